@@ -1,0 +1,5 @@
+import sys
+
+from jaxpt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,65 @@
+"""The `jaxpt` command.
+
+Each command is a module with `add_arguments(parser)` and `run(args)`. It imports what is heavy
+inside `run`, so that help is quick.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxpt.core.errors import JaxptError
+
+COMMANDS = {
+    "train": "train a model, or resume its run",
+    "eval": "score a model on a task",
+    "neighbors": "show the words nearest to some words",
+    "generate": "continue a prompt",
+    "export": "write a model in another tool's format",
+    "data": "look at data sets and corpora",
+    "list": "show the presets and the tasks",
+}
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="jaxpt",
+        description="NLP pre-training, from word2vec to GPT, behind one JAX runner.",
+        epilog="Start with: jaxpt train quickstart --workdir runs/quickstart",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if name in arguments[:1]:
+            module = importlib.import_module(f"jaxpt.cli.{name}")
+            command.description = module.__doc__
+            command.formatter_class = argparse.RawDescriptionHelpFormatter
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    args, extra = parser.parse_known_args(arguments)
+    if "extra" in args:  # a command sets this default to read the remaining arguments itself
+        args.extra = extra
+    elif extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    return args
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        args = _parse(sys.argv[1:] if arguments is None else arguments)
+        args.run(args)
+        sys.stdout.flush()
+    except JaxptError as error:
+        print(f"jaxpt: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("jaxpt: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # a full disk, say: a traceback would add nothing
+        print(f"jaxpt: {error}", file=sys.stderr)
+        return 2 if isinstance(error, PermissionError | FileNotFoundError) else 1
+    return 0

@@ -1,0 +1,1 @@
+"""The contracts that methods are written against, and what every layer shares."""

@@ -1,0 +1,73 @@
+"""Paths, and files that are written whole or not at all."""
+
+import contextlib
+import json
+import os
+import pathlib
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from jaxpt.core.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """An absolute path, on local disk or in a bucket."""
+    name = os.fspath(path)
+    return epath.Path(os.path.abspath(os.path.expanduser(name)) if is_local(name) else name)
+
+
+def cache_dir() -> pathlib.Path:
+    """The folder on local disk for what can be made again, such as token stores."""
+    default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxpt"
+    return pathlib.Path(os.environ.get("JAXPT_CACHE_DIR") or default).expanduser().absolute()
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` only if the block ends without an error."""
+    target = as_path(path)
+    if target.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file.")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file: Any = draft.open("wb")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
+    try:
+        with file:
+            yield file
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        value = json.loads(as_path(path).read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore it from a copy.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
+    return value

@@ -1,0 +1,1 @@
+"""Readers, the catalogue of named data sets, and the token store."""

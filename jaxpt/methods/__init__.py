@@ -1,0 +1,6 @@
+"""The pre-training methods. Each is imported only when a config names it."""
+
+METHODS = {
+    "word2vec": "jaxpt.methods.word2vec:Word2Vec",
+    "gpt": "jaxpt.methods.gpt:Gpt",
+}

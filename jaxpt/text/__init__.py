@@ -1,0 +1,1 @@
+"""Text to tokens: words, phrases, n-grams and subwords."""

@@ -1,0 +1,1 @@
+"""The runner, its optimizers and its logs."""

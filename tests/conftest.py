@@ -1,0 +1,45 @@
+import os
+import pathlib
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["NO_GCE_CHECK"] = "true"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAXPT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def _folder_from(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to run this test")
+    return pathlib.Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The real data sets. For tests marked `full`."""
+    return _folder_from("JAXPT_DATA_DIR")
+
+
+@pytest.fixture(scope="session")
+def real_formats():
+    """Other tools' files with known answers. For tests marked `full`."""
+    return _folder_from("JAXPT_FORMATS_DIR")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns (exit status, standard output, standard error)."""
+    from jaxpt.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

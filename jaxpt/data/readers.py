@@ -1,0 +1,164 @@
+"""Users' files as bytes and as text, whatever their compression, Unicode form and line ends."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike, as_path
+
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+
+_BLOCK_BYTES = 1 << 20
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_MARKS = {  # UTF-32's come first, because one of them starts with UTF-16's
+    codecs.BOM_UTF32_LE: "UTF-32-LE",
+    codecs.BOM_UTF32_BE: "UTF-32-BE",
+    codecs.BOM_UTF16_LE: "UTF-16-LE",
+    codecs.BOM_UTF16_BE: "UTF-16-BE",
+    codecs.BOM_UTF8: "UTF-8",
+}
+_CONTAINERS = {
+    rb"PK\x03\x04": "a zip archive or an office document. Unpack it, or save it as plain text",
+    rb"(?s).{257}ustar[\x00 ][0 ]": "a tar archive. Unpack it, and give the folder",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
+    rb"%PDF-\d": "a PDF. Extract its text first",
+}
+
+
+class NotText(UserError):
+    """A file that is binary, and not merely text in a wrong encoding."""
+
+
+@contextlib.contextmanager
+def open_binary(path: PathLike) -> Iterator[IO[bytes]]:
+    """Opens a file, decompressing it if its content is gzip, bzip2 or xz."""
+    try:
+        file: Any = as_path(path).open("rb")
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise UserError(f"{path} is a folder. Give a file.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+    with file:
+        head = _peek(file, 10)
+        decompress = next((d for magic, d in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+        if decompress is None:
+            yield file
+            return
+        with io.BufferedReader(_Decompressed(decompress(file), path)) as content:
+            yield content
+
+
+def _peek(file: Any, size: int) -> bytes:
+    if not file.seekable():  # a pipe
+        return file.peek(size)
+    head = file.read(size)
+    file.seek(0)
+    return head
+
+
+class _Decompressed(io.RawIOBase):
+    """Reports damage where it is met, so that the caller's own errors are never taken for it."""
+
+    def __init__(self, stream: Any, path: PathLike) -> None:
+        self._stream = stream
+        self._path = path
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._call(self._stream.readinto, buffer)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._call(self._stream.seek, offset, whence)
+
+    def _call(self, method: Callable[..., int], *arguments: Any) -> int:
+        try:
+            return method(*arguments)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(
+                f"{self._path} is damaged or cut short ({error}). Download or copy it again."
+            ) from None
+
+
+def read_blocks(path: PathLike, block_bytes: int = _BLOCK_BYTES) -> Iterator[str]:
+    """A file's text in bounded blocks, with `\\n` for every line end and no byte-order mark."""
+    with open_binary(path) as file:
+        block = file.read(max(block_bytes, 512))
+        mark = next((mark for mark in _MARKS if block.startswith(mark)), b"")
+        if not mark:
+            _require_text(path, block)
+        encoding = _MARKS.get(mark, "UTF-8")
+        decoder = codecs.getincrementaldecoder(encoding)()
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        block, line = block[len(mark) :], 1
+        while True:
+            try:
+                text = newlines.decode(decoder.decode(block, not block), not block)
+            except UnicodeDecodeError as error:
+                before = newlines.decode(error.object[: error.start].decode(encoding), True)
+                line += before.count("\n")
+                raise UserError(
+                    f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
+                    f"{encoding}. Save the file as UTF-8; from Western European Windows text, "
+                    "`iconv -f cp1252 -t utf-8` converts it."
+                ) from None
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise UserError(
+                    f"{path}, line {line}: a NUL character, so the file is binary or damaged. "
+                    "If the rest is sound, `tr -d '\\000'` removes them."
+                )
+            line += text.count("\n")
+            if text := text.replace("\ufeff", ""):  # joining files leaves marks in the middle
+                yield text
+            if not block:
+                return
+            block = file.read(block_bytes)
+
+
+def _require_text(path: PathLike, block: bytes) -> None:
+    head = block[:4096]
+    for magic, description in _CONTAINERS.items():
+        if re.match(magic, head):
+            raise NotText(f"{path} is not text: it is {description}.")
+    if re.match(rb"(?:[\t-~]\x00){4}|(?:\x00[\t-~]){4}", head):
+        raise UserError(f"{path} looks like UTF-16 with no byte-order mark. Save it as UTF-8.")
+    controls = len(head) - len(head.translate(None, bytes([*range(8), *range(14, 27)])))
+    if controls > len(head) / 50:  # random bytes have 8%
+        raise NotText(f"{path} is binary, not text. Give a text file in UTF-8.")
+
+
+def read_lines(path: PathLike) -> Iterator[str]:
+    """A text file's lines, without their ends."""
+    unfinished: list[str] = []
+    for block in read_blocks(path):
+        *lines, rest = block.split("\n")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished.clear()
+        yield from lines
+        unfinished.append(rest)
+    if last := "".join(unfinished):
+        yield last
+
+
+def read_text(path: PathLike) -> str:
+    return "".join(read_blocks(path))

@@ -1,0 +1,198 @@
+"""The token store: a corpus tokenised once, as flat arrays on local disk."""
+
+import collections
+import concurrent.futures
+import hashlib
+import os
+import pathlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import read_json, write_json
+from jaxpt.core.progress import notice, progress
+from jaxpt.data.cache import cached_folder
+from jaxpt.data.corpus import Chunk, Corpus
+
+FORMAT = 1
+
+Shard = TypeVar("Shard")
+
+_SHARD_CHARACTERS = 1 << 22
+_MOST_THREADS = 8
+_BLOCK_TOKENS = 1 << 22
+_JOURNAL = ".journal.json"
+_ENDS = ("line_ends.int64", "document_ends.int64")
+
+
+def map_array(path: pathlib.Path) -> np.ndarray:
+    """A raw array, whose type is its file's suffix, as a read-only memory map."""
+    dtype = path.suffix[1:]
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
+
+
+class TokenStore:
+    """Token ids, and the offsets at which lines and documents end.
+
+    Both kinds of offset rise strictly and finish at `len(store)`. A document's end is a line's too.
+    """
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self.folder = folder
+        self.fingerprint = folder.name
+        (self._path,) = folder.glob("tokens.*")
+        self.tokens = map_array(self._path)
+        self.line_ends, self.document_ends = (map_array(folder / name) for name in _ENDS)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """`tokens[start:stop]` as int32. Unlike the map, it leaves no pages in this process."""
+        start, stop, _ = slice(start, stop).indices(len(self))
+        count, offset = max(stop - start, 0), start * self.tokens.itemsize
+        tokens = np.fromfile(self._path, self.tokens.dtype, count, offset=offset)
+        return tokens.astype(np.int32, copy=False)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        return (self.read(i, i + _BLOCK_TOKENS) for i in range(0, len(self), _BLOCK_TOKENS))
+
+    def lines_in(self, start: int, stop: int) -> np.ndarray:
+        """For each token of `read(start, stop)`, the number of its line, counted from there."""
+        stop = min(stop, len(self))
+        first, last = np.searchsorted(self.line_ends, [start + 1, stop])
+        lengths = np.diff(self.line_ends[first:last], prepend=start, append=stop)
+        return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+
+
+class StoreWriter:
+    """Appends to a draft store, and goes on from its last checkpoint if the files bear it out."""
+
+    def __init__(self, folder: pathlib.Path, dtype: str, extra_files: Iterable[str] = ()) -> None:
+        self.folder = folder
+        self._dtype = dtype
+        self._names = [f"tokens.{dtype}", *_ENDS, *extra_files]
+        self._journal = folder / _JOURNAL
+        try:
+            self._restore(read_json(self._journal))
+        except (ValueError, KeyError, TypeError):
+            nothing = [0, hashlib.sha256().hexdigest()]
+            self._restore({"place": [0, 0], "files": dict.fromkeys(self._names, nothing)})
+
+    def _restore(self, journal: dict[str, Any]) -> None:
+        self._digests = {}
+        for name in self._names:
+            size, expected = journal["files"][name]
+            with open(self.folder / name, "a+b") as file:
+                file.truncate(size)
+                file.seek(0)
+                self._digests[name] = hashlib.file_digest(file, "sha256")
+            if self._digests[name].hexdigest() != expected:
+                raise ValueError(f"{name} is damaged")
+        self.place: tuple[int, int] = tuple(journal["place"])
+        self.length = len(map_array(self.folder / self._names[0]))
+        self._last_ends = {n: int(map_array(self.folder / n)[-1:].sum()) for n in _ENDS}
+
+    @property
+    def is_between_documents(self) -> bool:
+        return self._last_ends[_ENDS[1]] == self.length
+
+    def write(self, name: str, content: Any) -> None:
+        with open(self.folder / name, "ab") as file:
+            file.write(content)
+        self._digests[name].update(content)
+
+    def append(self, tokens: np.ndarray, line_ends: np.ndarray, document_ends: np.ndarray) -> None:
+        """Takes sorted offsets within `tokens`. Empty lines and documents are dropped."""
+        for name, offsets in zip(_ENDS, (line_ends, document_ends), strict=True):
+            ends = offsets.astype(np.int64) + self.length
+            self.write(name, ends[np.diff(ends, prepend=self._last_ends[name]) > 0])
+            self._last_ends[name] = int(ends.max(initial=self._last_ends[name]))
+        self.write(self._names[0], np.ascontiguousarray(tokens, self._dtype))
+        self.length += len(tokens)
+
+    def checkpoint(self, place: tuple[int, int]) -> None:
+        files = {
+            name: [(self.folder / name).stat().st_size, digest.hexdigest()]
+            for name, digest in self._digests.items()
+        }
+        write_json(self._journal, {"place": place, "files": files})
+
+
+def cached_store(
+    kind: str, corpus: Corpus, tokenizer: bytes, build: Callable[[pathlib.Path], None]
+) -> pathlib.Path:
+    """The folder of a corpus's store under a tokenizer, given in its stored form."""
+    fingerprint = corpus.fingerprint()
+
+    def checked_build(draft: pathlib.Path) -> None:
+        try:
+            build(draft)
+        finally:
+            if corpus.fingerprint() != fingerprint:
+                (draft / _JOURNAL).unlink(missing_ok=True)
+                raise UserError(f"{corpus.name} changed while it was read. Run the command again.")
+
+    digest = hashlib.sha256(tokenizer).hexdigest()
+    recipe = {"format": FORMAT, "corpus": fingerprint, "tokenizer": digest}
+    return cached_folder(kind, recipe, checked_build)
+
+
+def tokenise(
+    corpus: Corpus,
+    writer: StoreWriter,
+    encode: Callable[[list[Chunk]], Shard],
+    save: Callable[[Shard], None],
+) -> None:
+    """Encodes shards of the corpus on several threads, and saves them in order on this one."""
+    if writer.length:
+        notice(f"Tokenising {corpus.name}: going on after {writer.length:,} tokens.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MOST_THREADS)
+    pending: collections.deque[Any] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool, progress("Tokenising") as bar:
+
+        def save_all_but(kept: int) -> None:
+            while len(pending) > kept:
+                future, place = pending.popleft()
+                save(future.result())
+                writer.checkpoint(place)
+                where = f"tokens, in file {place[0] + 1:,} of {len(corpus.parts):,}"
+                bar.advance(writer.length - bar.done, where)
+
+        for shard in _shards(corpus.chunks(writer.place)):
+            pending.append((pool.submit(encode, shard), shard[-1].place))
+            save_all_but(threads)
+        save_all_but(0)
+    if not writer.length:
+        raise UserError(f"There is no text in {corpus.name}. Give a corpus with words in it.")
+
+
+def _shards(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    shard, characters = [], 0
+    for chunk in chunks:
+        shard.append(chunk)
+        characters += len(chunk.text) + 64  # a short chunk costs more than its characters
+        if characters >= _SHARD_CHARACTERS:
+            yield shard
+            shard, characters = [], 0
+    if shard:
+        yield shard
+
+
+def expand(
+    pieces: np.ndarray, tokens: np.ndarray, lengths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of a text, and the offset in them of each piece's start and of the end.
+
+    Text repeats itself, so both stores tokenise only its distinct pieces. `pieces` indexes those,
+    and `tokens` holds theirs end to end, `lengths` of them for each.
+    """
+    counts = lengths.astype(np.int32)[pieces]
+    offsets = np.zeros(len(pieces) + 1, np.int32)
+    np.cumsum(counts, out=offsets[1:])
+    starts = (np.cumsum(lengths) - lengths).astype(np.int32)
+    shifts = np.repeat(starts[pieces] - offsets[:-1], counts)
+    return tokens[shifts + np.arange(len(shifts), dtype=np.int32)], offsets

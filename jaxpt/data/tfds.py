@@ -1,0 +1,98 @@
+"""`tfds:NAME[:SPLIT]`: TensorFlow Datasets, read without TensorFlow and without a network."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from etils import epath
+
+from jaxpt.core.errors import UserError, did_you_mean
+from jaxpt.data.cache import digest_of
+from jaxpt.data.parts import Part, record_text, require_field
+
+PREFIX = "tfds:"
+# A name may end in a version, and a split may be a slice with a colon of its own.
+_SOURCE = re.compile(r"tfds:(?P<name>[^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(?P<split>.+))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class TfdsSplit(Part):
+    records: Any  # a random-access data source
+    shards: Any  # which records of which files make the split
+
+    kind = "tfds"
+
+    def documents(self, text_field: str) -> Iterator[Iterable[str]]:
+        for number, record in enumerate(self.records, 1):
+            place = f"{self.name}, record {number}"
+            require_field(place, text_field, record)
+            yield [record_text(place, text_field, record[text_field])]
+
+    def files(self) -> list[epath.Path]:
+        return [epath.Path(shard.filename) for shard in self.shards]
+
+    def digest(self, of_files: list[str]) -> str:
+        return digest_of([of_files, [(int(s.skip), int(s.take)) for s in self.shards]])
+
+
+def tfds_part(source: str) -> TfdsSplit:
+    match = _SOURCE.fullmatch(source)
+    if not match:
+        raise UserError(f"{source} names no data set. Write tfds:NAME or tfds:NAME:SPLIT.")
+    name, split = match["name"], match["split"] or "train"
+    tfds = _import_offline()
+    with contextlib.redirect_stdout(sys.stderr):  # TFDS reports its progress on standard output
+        builder = _prepared(tfds, name)
+    try:
+        shards = builder.info.splits[split].file_instructions
+        records = tfds.data_source(name, split=split, download=False, try_gcs=False)
+    except (KeyError, ValueError, AssertionError) as error:
+        raise UserError(
+            f"{source} has no records in the split {split!r}. "
+            f"Its splits are: {', '.join(map(str, builder.info.splits))}."
+        ) from error
+    return TfdsSplit(source, epath.Path(builder.data_dir), records, shards)
+
+
+def _import_offline() -> Any:
+    """TFDS, kept from the bucket and the metadata server that it would otherwise ask."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import visibility
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+    visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
+    return tfds
+
+
+def _prepared(tfds: Any, name: str) -> Any:
+    """The builder of a data set. One that needs no download is prepared here."""
+    reason = "it has files to download"
+    try:
+        builder = tfds.builder(name)
+        if builder.is_prepared():
+            if builder.info.file_format in tfds.core.FileFormat.with_random_access():
+                return builder
+            reason = f"{builder.data_dir} is in a format for TensorFlow alone; move it away"
+        elif not builder.url_infos:
+            offline = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=offline, file_format="array_record")
+            return builder
+    except tfds.core.DatasetNotFoundError:
+        raise UserError(
+            f"TFDS has no data set {name!r}.{did_you_mean(name, tfds.list_builders(False))} "
+            "For one that you prepared yourself, set TFDS_DATA_DIR to its data folder."
+        ) from None
+    except Exception as error:  # a builder is foreign code, and fails in its own ways
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+    raise UserError(
+        f"tfds:{name} is not ready ({reason}). Prepare it once, in any environment:\n"
+        "  pip install tensorflow-datasets tensorflow apache-beam\n"
+        f"  tfds build {name} --file_format=array_record\n"
+        "Set TFDS_DATA_DIR there and here to keep it outside ~/tensorflow_datasets."
+    )

@@ -1,0 +1,137 @@
+"""GPT-2's byte-level BPE, on top of the `tokenizers` library."""
+
+import itertools
+import json
+import random
+from collections.abc import Iterable, Sequence
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike, as_path, read_json
+from jaxpt.text.chunks import chunks
+
+END_OF_TEXT = "<|endoftext|>"
+_SMALLEST_VOCABULARY = 257  # the bytes, and the end of text
+_PASSAGE_CHARACTERS = 1 << 13
+_TRAINING_CHARACTERS = 1 << 27
+
+
+class ByteBpe:
+    """Any text to ids and back, exactly. Only `end_of_text` is special, and no text gives it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        pre_tokenizer = tokenizer.pre_tokenizer
+        if not (
+            isinstance(tokenizer.model, models.BPE)
+            and isinstance(pre_tokenizer, pre_tokenizers.ByteLevel)
+            and pre_tokenizer.use_regex
+            and not pre_tokenizer.add_prefix_space
+            and tokenizer.token_to_id(END_OF_TEXT) is not None
+        ):
+            raise ValueError(f"it is not GPT-2's kind of byte-level BPE, with {END_OF_TEXT}")
+        tokenizer.add_special_tokens([END_OF_TEXT])
+        tokenizer.encode_special_tokens = True  # which means: as plain text
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        self.end_of_text: int = tokenizer.token_to_id(END_OF_TEXT)
+        self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "ByteBpe":
+        """Learns merges from the texts, or from an even sample of them if they are very long.
+
+        The vocabulary comes out smaller than asked when the texts run out of pairs to merge.
+        """
+        if vocab_size < _SMALLEST_VOCABULARY:
+            raise UserError(
+                f"A byte-level vocabulary needs at least {_SMALLEST_VOCABULARY} entries, one for "
+                f"each byte and the end of text, not {vocab_size}."
+            )
+        tokenizer = _byte_level(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size - 1,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(_sample(texts), trainer)
+        # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
+        model = json.loads(tokenizer.to_str())["model"]
+        vocab = {**model["vocab"], END_OF_TEXT: len(model["vocab"])}
+        return cls(_byte_level(models.BPE(vocab, [tuple(pair) for pair in model["merges"]])))
+
+    @classmethod
+    def from_folder(cls, path: PathLike) -> "ByteBpe":
+        """Reads tokenizer.json, or vocab.json and merges.txt."""
+        whole, vocab, merges = (
+            as_path(path) / name for name in ("tokenizer.json", "vocab.json", "merges.txt")
+        )
+        if not (whole.exists() or (vocab.exists() and merges.exists())):
+            raise UserError(
+                f"{path} holds no tokenizer. Give a folder with tokenizer.json, or with "
+                "vocab.json and merges.txt."
+            )
+        try:
+            if whole.exists():
+                return cls(Tokenizer.from_buffer(whole.read_bytes()))
+            lines = merges.read_bytes().decode().splitlines()
+            pairs = [tuple(line.split()) for line in lines if line and line[:9] != "#version:"]
+            return cls(_byte_level(models.BPE(read_json(vocab), pairs)))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(
+                f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT-2 family."
+            ) from None
+
+    def to_bytes(self) -> bytes:
+        """A tokenizer.json."""
+        return self._tokenizer.to_str().encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "ByteBpe":
+        try:
+            return cls(Tokenizer.from_buffer(content))
+        except Exception as error:
+            raise UserError(
+                f"The stored tokenizer is damaged ({error}). Restore the run folder from a copy."
+            ) from None
+
+    def encode(self, text: str) -> list[int]:
+        # The library needs a hundred times a text's size, so a long one goes in passages.
+        passages = chunks([text], _PASSAGE_CHARACTERS)
+        ids: list[int] = []
+        while batch := list(itertools.islice(passages, 64)):
+            ids.extend(itertools.chain.from_iterable(self.encode_batch(batch)))
+        return ids
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        except (TypeError, UnicodeError):
+            raise UserError("The text is not valid Unicode. Give strings in UTF-8.") from None
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=False)
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sample(texts: Iterable[str]) -> list[str]:
+    """A reservoir of passages. The trainer keeps every distinct word, so its input is bounded."""
+    generator = random.Random(0)
+    kept: list[str] = []
+    characters = 0
+    passages = (passage for text in texts for passage in chunks([text], _PASSAGE_CHARACTERS))
+    for seen, passage in enumerate(passages, 1):
+        if characters < _TRAINING_CHARACTERS:
+            kept.append(passage)
+            characters += len(passage) + 64  # a short string costs more than its characters
+        elif (place := generator.randrange(seen)) < len(kept):
+            kept[place] = passage
+    return kept

@@ -1,0 +1,62 @@
+"""Shows the words nearest to some words, with their cosines.
+
+jaxpt neighbors MODEL king paris                 each word's own neighbours
+jaxpt neighbors MODEL king woman --minus man     those of king + woman - man
+jaxpt neighbors MODEL german river --sum         those of german + river
+jaxpt neighbors MODEL king paris --plot map.png  a picture as well
+"""
+
+import argparse
+
+from jaxpt.cli.common import add_model_arguments, load_model, print_table, printable
+from jaxpt.core.errors import UserError
+from jaxpt.core.interfaces import require
+from jaxpt.core.progress import notice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("words", metavar="WORD", nargs="+")
+    parser.add_argument(
+        "--minus",
+        metavar="WORD",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="subtract these from the sum of the words",
+    )
+    parser.add_argument("--sum", action="store_true", help="add the words up into one query")
+    parser.add_argument(
+        "--topn", type=int, default=10, metavar="N", help="neighbours to show (default: 10)"
+    )
+    parser.add_argument("--plot", metavar="FILE", help="draw the words in a .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxpt.core.word_vectors import WordVectors
+    from jaxpt.formats.word_map import draw_word_map, picture_format
+
+    if args.topn < 1:
+        raise UserError(f"--topn must be at least 1, not {args.topn}.")
+    if args.plot:
+        picture_format(args.plot)
+    model = require(load_model(args), WordVectors, "neighbors")
+
+    queries = [args.words] if args.minus or args.sum else [[word] for word in args.words]
+    answers, groups = {}, {}
+    for positive in queries:
+        title = printable(" - ".join([" + ".join(positive), *args.minus]))
+        answers[title] = model.most_similar(positive, args.minus, args.topn)
+        groups[title] = [word for word, _ in answers[title]]
+    asked = list(dict.fromkeys(args.words + args.minus))
+    for word in asked:
+        if word not in model:
+            notice(f"{word!r} is not in the vocabulary. Its vector is made from its n-grams.")
+
+    for number, (title, neighbours) in enumerate(answers.items()):
+        if len(answers) > 1:
+            print(f"\n{title}:" if number else f"{title}:")
+        print_table(neighbours)
+    if args.plot:
+        draw_word_map(model, asked, groups, args.plot)
+        notice(f"Wrote {args.plot}")

@@ -1,0 +1,23 @@
+"""Writes a model in another tool's format."""
+
+import pkgutil
+import typing
+
+from jaxpt.core.errors import require_choice
+from jaxpt.core.files import PathLike
+from jaxpt.core.interfaces import Model, require
+
+# Each is a function of (model, path). The annotation of `model` is the interface that it needs.
+FORMATS = {
+    "word2vec": "jaxpt.formats.text_vectors:write_word2vec",
+    "word2vec-binary": "jaxpt.formats.binary_vectors:write_word2vec_binary",
+    "glove": "jaxpt.formats.text_vectors:write_glove",
+    "fasttext": "jaxpt.formats.fasttext:write_fasttext",
+}
+
+
+def export(model: Model, format: str, path: PathLike) -> None:
+    """Writes the whole model to `path`, or leaves `path` as it was."""
+    require_choice("The format", format, FORMATS)
+    write = pkgutil.resolve_name(FORMATS[format])
+    write(require(model, typing.get_type_hints(write)["model"], f"The {format} format"), path)

@@ -1,0 +1,75 @@
+"""Opens a file of word vectors, whatever its name: the content says which format it is."""
+
+import codecs
+import re
+
+import numpy as np
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike
+from jaxpt.core.word_vectors import WordVectors
+from jaxpt.data.readers import open_binary
+from jaxpt.formats import rows
+from jaxpt.formats.binary_vectors import read_binary_rows
+from jaxpt.formats.fasttext import is_fasttext, read_fasttext
+from jaxpt.formats.text_vectors import is_number, parse_header, read_text_rows
+from jaxpt.methods.static.vectors import StaticVectors
+
+_HEAD_BYTES = 1 << 18
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f]")
+_NOT_SUPPORTED = {
+    b"PK\x03\x04": "a zip archive. Unpack it, and give the file of vectors inside",
+    b"\x93NUMPY": "a NumPy array, without words. Use jaxpt.WordVectors(words, array) in Python",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+    **dict.fromkeys(
+        (b"\x80\x02c", b"\x80\x03c", b"\x80\x04\x95", b"\x80\x05\x95"),
+        "a Python pickle, which could run code. If it is gensim's, write it out with "
+        "`save_word2vec_format`",
+    ),
+}
+
+
+def _is_binary(body: bytes, dim: int) -> bool:
+    """Whether the rows after a header hold raw floats. Damaged text should still count as text."""
+    fields = body.lstrip().partition(b"\n")[0].split()
+    if len(fields) == dim + 1 > 3 and all(map(is_number, fields[1:])):
+        return False
+    vector = body.partition(b" ")[2][: 4 * dim]
+    if re.fullmatch(rb"[-+.0-9eE \t]*[0-9] ?(\r?\n.*)?", vector, re.DOTALL):
+        return bool(_CONTROL.search(body[:4096]))  # a float's bytes can begin like a number
+    try:
+        codecs.utf_8_decode(vector)
+    except UnicodeDecodeError:
+        return True
+    return bool(_CONTROL.search(body[:4096]))
+
+
+def read_vectors(
+    path: PathLike, *, max_words: int | None = None, lenient: bool = False
+) -> WordVectors:
+    """The vectors in a word2vec, GloVe or fastText file, compressed or not.
+
+    `max_words` stops after that many rows. `lenient` accepts words that are not UTF-8.
+    """
+    if max_words is not None and max_words < 1:
+        raise UserError(f"--max-words must be at least 1, not {max_words}.")
+    with open_binary(path) as file:
+        source = rows.Source(file, path)
+        head = source.peek(_HEAD_BYTES)
+        if is_fasttext(head):
+            return read_fasttext(source, max_words, lenient)
+        for signature, what in _NOT_SUPPORTED.items():
+            if head.startswith(signature):
+                raise UserError(f"{path} is {what}.")
+        line, _, body = head.partition(b"\n")
+        header = parse_header(line)
+        if header and 0 in header:
+            raise UserError(f"{path} has no vectors: its header says {header}. Make it again.")
+        if header and _is_binary(body, header[1]):
+            raw_words, vectors = read_binary_rows(source, *header, max_words)
+        else:
+            raw_words, vectors = read_text_rows(source, max_words)
+    words = rows.decode_words(path, raw_words, lenient)
+    rows.require_finite(path, words, vectors)
+    kept = rows.first_occurrences(path, words)
+    return StaticVectors(np.array(words, object)[kept].tolist(), vectors[kept])

@@ -1,0 +1,89 @@
+"""A picture of some words, on the two principal components of their unit vectors."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike, replacing
+from jaxpt.core.word_vectors import WordVectors, unit_length
+
+_LABEL_POINTS = 9
+
+
+def picture_format(path: PathLike) -> str:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in (".png", ".svg", ".pdf"):
+        raise UserError(f"Cannot draw {path}. Give a name that ends in .png, .svg or .pdf.")
+    return suffix[1:]
+
+
+def project(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points (words, 2), and the share of the variance along each axis."""
+    centred = unit_length(vectors) - unit_length(vectors).mean(axis=0)
+    centred = np.pad(centred, ((0, 1), (0, 1)))  # two components exist even for one word
+    left, spreads, _ = np.linalg.svd(centred, full_matrices=False)
+    return left[:-1, :2] * spreads[:2], spreads[:2] ** 2 / max((spreads**2).sum(), 1e-30)
+
+
+def draw_word_map(
+    model: WordVectors, asked: Sequence[str], groups: Mapping[str, Sequence[str]], path: PathLike
+) -> None:
+    """Draws the words asked about in bold, and each titled group of neighbours in a colour."""
+    from matplotlib import rc_context
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    words = list(dict.fromkeys([*asked, *(word for group in groups.values() for word in group)]))
+    points, shares = project(model[words])
+    place = dict(zip(words, points, strict=True))
+
+    with rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
+        figure = Figure(figsize=(9, 7), dpi=150)
+        FigureCanvasAgg(figure)
+        figure.subplots_adjust(left=0.05, right=0.98, bottom=0.06, top=0.92)
+        axes = figure.subplots()
+
+        def mark(group: Sequence[str], **style: Any) -> Any:
+            x, y = np.reshape([place[word] for word in group], (-1, 2)).T
+            return axes.scatter(x, y, **style)
+
+        dots = [mark(group, s=18) for group in groups.values()]
+        mark(asked, marker="*", s=80, color="black")
+        axes.margins(0.12)
+        axes.set(xticks=[], yticks=[])
+        axes.set_xlabel(f"first principal component ({shares[0]:.0%} of the variance)")
+        axes.set_ylabel(f"second principal component ({shares[1]:.0%})")
+        titles = [f"near {title}" for title in groups]
+        figure.legend(dots, titles, loc="upper center", ncols=5, frameon=False)
+        _label(axes, place, bold=asked)
+        with replacing(path) as file:
+            figure.savefig(file, format=picture_format(path))
+
+
+def _label(axes: Any, place: Mapping[str, np.ndarray], bold: Sequence[str]) -> None:
+    """Puts each word at the nearest spot beside its point that covers no point or other word."""
+    from matplotlib.transforms import Bbox
+
+    axes.figure.canvas.draw()
+    pixels = axes.transData.transform(list(place.values()))
+    taken = [Bbox([centre - 4, centre + 4]) for centre in pixels]
+    spots = [(side, step * 5) for step in sorted(range(-16, 17), key=abs) for side in (6, -6)]
+    for word, point in place.items():
+        style = {"size": _LABEL_POINTS, "weight": "bold" if word in bold else "normal"}
+        label = axes.annotate(word, point, (0, 0), textcoords="offset points", va="center", **style)
+        for spot in [*spots, spots[0]]:
+            label.set(position=spot, ha="left" if spot[0] > 0 else "right")
+            box = label.get_window_extent()
+            if (
+                not box.count_overlaps(taken)
+                and axes.bbox.contains(*box.min)
+                and axes.bbox.contains(*box.max)
+            ):
+                break
+        taken.append(box)
+        if abs(spot[1]) > 5:
+            line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
+            axes.annotate("", point, spot, textcoords="offset points", arrowprops=line)

@@ -1,0 +1,1 @@
+"""Methods that learn one vector per word."""

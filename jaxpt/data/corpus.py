@@ -5,7 +5,7 @@ import glob
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -34,7 +34,7 @@ class Corpus:
 
     def __init__(self, source: Source, text_field: str = "text") -> None:
         self.parts = _parts(source)
-        self.name = ", ".join(map(os.fspath, _listed(source)))
+        self.name = ", ".join(_listed(source))
         self.text_field = text_field
         for part in self.parts:
             if part.kind != "text":
@@ -78,18 +78,18 @@ def fingerprints(source: Source) -> dict[str, str]:
     return named
 
 
-def _listed(source: Source) -> Sequence[PathLike]:
-    sources = source if isinstance(source, list | tuple) else [source]
+def _listed(source: Source) -> list[str]:
+    sources: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(one, str | os.PathLike) and one for one in sources):
         raise UserError(
             f"{source!r} is not a corpus. Give a file, a folder, a glob, tfds:NAME, a name from "
             "`jaxpt data list`, or a list of these."
         )
-    return sources  # type: ignore[return-value]
+    return [os.fspath(one) for one in sources]
 
 
 def _parts(source: Source) -> list[Part]:
-    return [part for one in _listed(source) for part in _resolve(os.fspath(one))]
+    return [part for one in _listed(source) for part in _resolve(one)]
 
 
 def _resolve(source: str) -> list[Part]:

@@ -1,9 +1,6 @@
 """The token store: a corpus tokenised once, as flat arrays on local disk."""
 
-import collections
-import concurrent.futures
 import hashlib
-import os
 import pathlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -15,13 +12,13 @@ from jaxpt.core.files import read_json, write_json
 from jaxpt.core.progress import notice, progress
 from jaxpt.data.cache import cached_folder
 from jaxpt.data.corpus import Chunk, Corpus
+from jaxpt.data.threads import map_in_threads
 
 FORMAT = 1
 
 Shard = TypeVar("Shard")
 
 _SHARD_CHARACTERS = 1 << 22
-_MOST_THREADS = 8
 _BLOCK_TOKENS = 1 << 22
 _JOURNAL = ".journal.json"
 _ENDS = ("line_ends.int64", "document_ends.int64")
@@ -59,11 +56,19 @@ class TokenStore:
     def blocks(self) -> Iterator[np.ndarray]:
         return (self.read(i, i + _BLOCK_TOKENS) for i in range(0, len(self), _BLOCK_TOKENS))
 
+    def ends_in(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where lines and documents end in `read(start, stop)`, as offsets within it."""
+        lines, documents = (
+            # A map of its own, whose pages leave the process with it.
+            ends[slice(*np.searchsorted(ends, [start, stop], "right"))] - start
+            for ends in (np.asarray(map_array(self.folder / name)) for name in _ENDS)
+        )
+        return lines, documents
+
     def lines_in(self, start: int, stop: int) -> np.ndarray:
         """For each token of `read(start, stop)`, the number of its line, counted from there."""
-        stop = min(stop, len(self))
-        first, last = np.searchsorted(self.line_ends, [start + 1, stop])
-        lengths = np.diff(self.line_ends[first:last], prepend=start, append=stop)
+        stop = max(start, min(stop, len(self)))
+        lengths = np.diff(self.ends_in(start, stop)[0], prepend=0, append=stop - start)
         return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
 
@@ -149,23 +154,13 @@ def tokenise(
     """Encodes shards of the corpus on several threads, and saves them in order on this one."""
     if writer.length:
         notice(f"Tokenising {corpus.name}: going on after {writer.length:,} tokens.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MOST_THREADS)
-    pending: collections.deque[Any] = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool, progress("Tokenising") as bar:
-
-        def save_all_but(kept: int) -> None:
-            while len(pending) > kept:
-                future, place = pending.popleft()
-                save(future.result())
-                writer.checkpoint(place)
-                where = f"tokens, in file {place[0] + 1:,} of {len(corpus.parts):,}"
-                bar.advance(writer.length - bar.done, where)
-
-        for shard in _shards(corpus.chunks(writer.place)):
-            pending.append((pool.submit(encode, shard), shard[-1].place))
-            save_all_but(threads)
-        save_all_but(0)
+    shards = _shards(corpus.chunks(writer.place))
+    with progress("Tokenising") as bar:
+        for shard, place in map_in_threads(lambda s: (encode(s), s[-1].place), shards):
+            save(shard)
+            writer.checkpoint(place)
+            where = f"tokens, in file {place[0] + 1:,} of {len(corpus.parts):,}"
+            bar.advance(writer.length - bar.done, where)
     if not writer.length:
         raise UserError(f"There is no text in {corpus.name}. Give a corpus with words in it.")
 

@@ -1,6 +1,7 @@
 """A corpus as word ids, over all of its distinct words, so that one store serves any vocabulary."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import pathlib
@@ -50,6 +51,13 @@ class WordStore(TokenStore):
 
 
 def word_store(corpus: Corpus, splitter: WordSplitter) -> WordStore:
+    """The words that `splitter.split` gives for the corpus."""
+    if splitter.phrases:
+        from jaxpt.data.phrase_store import join_pairs  # which builds on this module
+
+        earlier = dataclasses.replace(splitter, phrases=splitter.phrases[:-1])
+        return join_pairs(word_store(corpus, earlier), splitter.phrases[-1])
+
     def build(folder: pathlib.Path) -> None:
         writer = WordWriter(folder)
 
@@ -69,7 +77,7 @@ class WordWriter(StoreWriter):
     def __init__(self, folder: pathlib.Path) -> None:
         super().__init__(folder, "int32", [WORDS])
         known = _read_words(folder)
-        self._ids = collections.defaultdict(itertools.count(len(known)).__next__)
+        self._ids: dict[str, int] = collections.defaultdict(itertools.count(len(known)).__next__)
         self._ids.update(zip(known, itertools.count()))
 
     def ids_of(self, words: list[str]) -> np.ndarray:

@@ -35,8 +35,9 @@ class ByteBpe:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self._tokenizer = tokenizer
-        self.end_of_text: int = tokenizer.token_to_id(END_OF_TEXT)
-        self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
+        ids = tokenizer.get_vocab()
+        self.end_of_text: int = ids[END_OF_TEXT]
+        self.vocab_size: int = max(ids.values()) + 1
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "ByteBpe":

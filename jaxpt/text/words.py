@@ -6,6 +6,7 @@ import re
 import unicodedata
 
 from jaxpt.core.errors import require_choice
+from jaxpt.text.phrases import Pairs, Span, join_phrases
 from jaxpt.text.stored import store_fields, stored_fields
 
 RULES = ("split", "whitespace")
@@ -44,26 +45,44 @@ class WordSplitter:
     `split`: a word is a run of letters, digits and underscores, with their combining marks. Every
     punctuation mark, symbol and ideograph stands alone.
     `whitespace`: a word is whatever lies between ASCII spaces, as in word2vec, GloVe and fastText.
+    `phrases` then joins pairs of words, pass by pass.
     """
 
     rule: str = "split"
     lowercase: bool = True
+    phrases: tuple[Pairs, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         require_choice("data.words", self.rule, RULES)
 
     def split(self, text: str) -> list[str]:
+        if self.phrases:
+            return [word for word, _ in self._with_phrases(text)]
+        return self._words(text)
+
+    def spans(self, text: str) -> list[Span]:
+        """Where each word of `split` starts and stops in the text."""
+        if self.phrases:
+            return [span for _, span in self._with_phrases(text)]
+        return self._spans(text)
+
+    def _words(self, text: str) -> list[str]:
         words = _pattern(self.rule).findall(text)
         return [word.lower() for word in words] if self.lowercase else words
 
-    def spans(self, text: str) -> list[tuple[int, int]]:
-        """Where each word of `split` starts and stops in the text."""
+    def _spans(self, text: str) -> list[Span]:
         return [match.span() for match in _pattern(self.rule).finditer(text)]
 
+    def _with_phrases(self, text: str) -> list[tuple[str, Span]]:
+        words = zip(self._words(text), self._spans(text), strict=True)
+        return join_phrases(text, words, self.phrases)
+
     def to_bytes(self) -> bytes:
-        return store_fields(_FORMAT, rule=self.rule, lowercase=self.lowercase)
+        phrases = [sorted(pairs) for pairs in self.phrases]
+        return store_fields(_FORMAT, rule=self.rule, lowercase=self.lowercase, phrases=phrases)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "WordSplitter":
         with stored_fields(content, "word splitter", _FORMAT) as fields:
-            return cls(**fields)
+            phrases = tuple(frozenset((a, b) for a, b in pairs) for pairs in fields["phrases"])
+            return cls(fields["rule"], fields["lowercase"], phrases)

@@ -34,7 +34,7 @@ def real_formats():
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command in this process, and returns (exit status, standard output, standard error)."""
+    """Runs a command in this process, and returns its exit status, output and error output."""
     from jaxpt.cli import main
 
     def run(*arguments):

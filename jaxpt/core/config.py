@@ -1,12 +1,26 @@
 """The keys that every config has, and the checks on their values."""
 
+import copy
+import json
 import math
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from jaxpt.core.errors import UserError, require_choice
+
+
+class _TrainKeys(ConfigDict):
+    """Of `steps` and `epochs`, the one that is set last wins."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        other = {"steps": "epochs", "epochs": "steps"}.get(key)
+        if other and self[key] is not None and self.get(other) is not None:
+            super().__setitem__(other, None)
 
 
 def base_config(method: str) -> ConfigDict:
@@ -26,12 +40,14 @@ def base_config(method: str) -> ConfigDict:
                 "text_field": "text",
             },
             "model": {},
-            "train": {
-                "steps": placeholder(int),
-                "epochs": placeholder(float),
-                "batch_size": placeholder(int),
-                "micro_batch_size": placeholder(int),
-            },
+            "train": _TrainKeys(
+                {
+                    "steps": placeholder(int),
+                    "epochs": placeholder(float),
+                    "batch_size": placeholder(int),
+                    "micro_batch_size": placeholder(int),
+                }
+            ),
             "optimizer": {
                 "name": "adamw",
                 "learning_rate": 1e-3,
@@ -67,6 +83,26 @@ def flatten(config: ConfigDict | dict[str, Any], prefix: str = "") -> dict[str, 
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def plain(config: ConfigDict) -> dict[str, Any]:
+    """The config as it reads back from JSON."""
+
+    def as_text(value: Any) -> str:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        raise UserError(f"A config holds only numbers, text, paths and lists, not {value!r}.")
+
+    return json.loads(json.dumps(config.to_dict(), default=as_text))
+
+
+def changed(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """A copy of the config, with other values for some dotted keys."""
+    result = copy.deepcopy(config)
+    with result.ignore_type():
+        for key, value in values.items():
+            result[key] = value
+    return result
 
 
 def require_range(

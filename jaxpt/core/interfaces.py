@@ -40,7 +40,7 @@ class LanguageModel(Model, abc.ABC):
 
     @abc.abstractmethod
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
-        """Per (context, continuation): its log-probability, and whether greedy decoding gives it."""
+        """Per (context, continuation): its log-probability, and whether it is the greedy one."""
 
     @abc.abstractmethod
     def rolling_loglikelihood(
@@ -58,9 +58,9 @@ class LanguageModel(Model, abc.ABC):
         prompts: Sequence[str],
         max_new_tokens: int = 20,
         *,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
     ) -> list[str]:
-        """The continuation of each prompt. A temperature of 0 is greedy."""
+        """The continuation of each prompt. It is greedy unless an option asks for sampling."""

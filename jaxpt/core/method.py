@@ -64,7 +64,7 @@ class BaseMethod(abc.ABC):
         self.assets = assets
 
     @classmethod
-    def check(cls, config: ConfigDict) -> None:  # noqa: B027
+    def check(cls, config: ConfigDict) -> None:  # noqa: B027 (an optional hook)
         """Raises `UserError` for a value that cannot work, before any data is read."""
 
     @classmethod
@@ -99,7 +99,7 @@ class Dataset(abc.ABC):
         self.config = config
 
     def batch_size(self, step: int) -> int:
-        """The number of examples in the global batch. It may change with the step, as may shapes."""
+        """The examples in the global batch. It may change with the step, as may shapes."""
         return self.config.train.batch_size
 
     def steps_for(self, epochs: float) -> int:

@@ -1,7 +1,7 @@
 """An NNX module taken apart: a blueprint without values, and a flat dictionary of arrays.
 
 The dictionary's names, such as `blocks.mlp.up.kernel`, are the names in checkpoints. A variable
-names its logical axes as metadata: `nnx.Param(value, axes=("embed", "mlp"))`.
+names its last logical axes as metadata: `nnx.Param(value, axes=("embed", "mlp"))`.
 """
 
 from collections.abc import Callable, Mapping
@@ -53,8 +53,9 @@ class Blueprint(Generic[Module]):
         described = {}
         for name, (_, variable) in self._variables.items():
             value = variable.get_value()
-            default = ("batch",) if isinstance(variable, Carry) else ()
-            axes = variable.get_metadata().get("axes", default)
+            named = variable.get_metadata().get("axes", ())
+            stacked = (None,) * (value.ndim - len(named))
+            axes = ("batch",) if isinstance(variable, Carry) else (*stacked, *named)
             place = None if mesh is None else sharding(mesh, value.shape, axes)
             described[name] = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=place)
         return described

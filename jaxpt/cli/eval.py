@@ -1,0 +1,63 @@
+"""Scores a model on a task, and says how.
+
+    jaxpt eval runs/vectors analogy
+    jaxpt eval openai-community/gpt2 perplexity --data book.txt --stride 512
+
+A task's own options are flags too. `jaxpt list` shows the tasks and their options.
+"""
+
+import argparse
+import json
+import typing
+from typing import Any
+
+from jaxpt.cli.common import add_model_arguments, load_model, print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("task", metavar="TASK")
+    parser.add_argument("--data", metavar="PATH", help="a file, or a data set's name")
+    parser.add_argument("--limit", metavar="N", type=int, help="score the first N examples only")
+    parser.add_argument("--seed", metavar="S", type=int, help="for tasks that draw at random")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(extra=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxpt.evaluation import evaluate
+
+    options = _task_options(args.task, args.extra)
+    common = {"data": args.data, "limit": args.limit, "seed": args.seed}
+    result = evaluate(load_model(args), args.task, **common, **options)
+    if args.json:
+        print(json.dumps(result))
+        return
+    if sections := result.get("sections"):
+        print_table([list(section.values()) for section in sections], header=list(sections[0]))
+        print()
+    print_table([*result["metrics"].items(), ("examples", result["examples"])])
+    print(f"\nProtocol of {result['task']}:")
+    print_table([(f"  {key}", v) for key, v in result["protocol"].items() if v is not None])
+
+
+def _task_options(task: str, arguments: list[str]) -> dict[str, Any]:
+    """Reads `--name value`, `--name=value` and `--name` (true) by the task's signature."""
+    from jaxpt.core.errors import UserError
+    from jaxpt.core.overrides import parse_value
+    from jaxpt.evaluation import check_options, task_options
+
+    known, options, rest = task_options(task), {}, list(arguments)
+    while rest:
+        flag, equals, text = rest.pop(0).partition("=")
+        name = flag.removeprefix("--").replace("-", "_")
+        check_options(task, [name])
+        kind = (typing.get_args(known[name]) or [known[name]])[0]
+        if not equals and rest and not rest[0].startswith("--"):
+            text = rest.pop(0)
+        elif not equals and kind is bool:
+            text = "true"
+        elif not equals:
+            raise UserError(f"{flag} needs a value.")
+        options[name] = parse_value(flag, text, kind)
+    return options

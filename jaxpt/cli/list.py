@@ -1,0 +1,39 @@
+"""Shows the presets and the tasks or, given a config, its keys and values."""
+
+import argparse
+import json
+
+from jaxpt.cli.common import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", metavar="CONFIG", nargs="?", help="a preset, or FILE.py[:VARIANT]"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxpt.core.config import flatten, plain
+    from jaxpt.core.presets import load_config, preset_files
+    from jaxpt.core.user_code import import_file
+    from jaxpt.evaluation import TASKS, task_interface, task_options
+
+    if args.config:
+        values = flatten(plain(load_config(args.config)))
+        print_table([(key, json.dumps(value)) for key, value in sorted(values.items())])
+        return
+
+    presets = {name: import_file(file) for name, file in preset_files().items()}
+    print_table(
+        [
+            (name, " ".join(getattr(module, "VARIANTS", ())), str(module.__doc__).splitlines()[0])
+            for name, module in presets.items()
+        ],
+        header=("preset", "variants (the first is the default)", ""),
+    )
+    print()
+    flags = {task: [f"--{name.replace('_', '-')}" for name in task_options(task)] for task in TASKS}
+    print_table(
+        [(task, task_interface(task).description, " ".join(flags[task])) for task in TASKS],
+        header=("task", "needs", "options"),
+    )

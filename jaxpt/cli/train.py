@@ -1,0 +1,84 @@
+"""Trains a model. Run the same command again to resume.
+
+    jaxpt train word2vec:skipgram --workdir runs/vectors data.train=corpus.txt model.dim=300
+
+Any number of key=value arguments change the config. `jaxpt list CONFIG` shows its keys.
+"""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jaxpt.cli.common import print_table, printable
+from jaxpt.core.signals import stop_requests
+
+if TYPE_CHECKING:
+    from jaxpt.core.interfaces import Model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s CONFIG --workdir DIR [key=value ...]"
+    parser.add_argument("config", metavar="CONFIG", help="a preset, or FILE.py[:VARIANT]")
+    parser.add_argument("--workdir", metavar="DIR", required=True, help="the run folder")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="let init be a run of an outside method"
+    )
+    parser.set_defaults(extra=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
+        from jaxpt.core.presets import load_config
+
+        config = load_config(args.config, _join_flag_values(args.extra))
+
+        from jaxpt.core.files import read_json
+        from jaxpt.core.run_folder import RunFolder
+        from jaxpt.training.runner import train
+
+    model = train(config, args.workdir, trust_code=args.trust_code)
+    results = read_json(RunFolder(args.workdir).results_file)
+    print_table([("step", results["step"]), *results["metrics"].items()])
+    _preview(model, [str(item) for item in config.log.preview], args.workdir)
+
+
+def _join_flag_values(arguments: Sequence[str]) -> list[str]:
+    """`--config.key value` as `--config.key=value`."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined and joined[-1].startswith("--config.") and "=" not in joined[-1]:
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
+def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
+    """Shows what the model has learnt, and what to try next."""
+    from jaxpt.core.interfaces import LanguageModel
+    from jaxpt.core.word_vectors import WordVectors
+
+    commands = []
+    if isinstance(model, WordVectors):
+        words = [word for word in items if word in model]
+        if words:
+            print("\nNearest words:")
+            near = [" ".join(other for other, _ in model.most_similar(w, topn=6)) for w in words]
+            print_table([(f"  {word}:", others) for word, others in zip(words, near, strict=True)])
+        commands = [
+            ["neighbors", workdir, (words or model.words)[0]],
+            ["eval", workdir, "analogy"],
+            ["export", workdir, "--format", "word2vec", "--out", "vectors.txt"],
+        ]
+    elif isinstance(model, LanguageModel):
+        for prompt, text in zip(items, model.generate(items, 60, temperature=0.8), strict=True):
+            print(f"\nA sample:\n{printable(prompt + text)}")
+        commands = [
+            ["generate", workdir, "Once upon a time", "--temperature", "0.8"],
+            ["eval", workdir, "perplexity", "--data", "FILE"],
+        ]
+    if commands:
+        print("\nTry next:")
+        for command in commands:
+            print(printable(f"  jaxpt {shlex.join(command)}"))

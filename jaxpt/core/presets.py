@@ -1,0 +1,55 @@
+"""CONFIG to config: a preset such as `gpt2:124m`, or `file.py[:variant]`."""
+
+import inspect
+import pathlib
+from collections.abc import Callable, Iterable
+
+from ml_collections import ConfigDict
+
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.files import as_path
+from jaxpt.core.overrides import apply_overrides
+from jaxpt.core.user_code import import_file, split_reference
+
+
+def preset_files() -> dict[str, pathlib.Path]:
+    package = pathlib.Path(__file__).parents[1]
+    installed = package / "configs"
+    folder = installed if installed.is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
+
+
+def load_config(name: str, overrides: Iterable[str] = ()) -> ConfigDict:
+    """A config with `key=value` overrides applied. It is locked, so a misspelt key raises."""
+    name = str(name)
+    if reference := split_reference(name):
+        file, variant = reference
+    else:
+        preset, _, variant = name.partition(":")
+        require_choice("The preset", preset, preset_files())
+        file = str(preset_files()[preset])
+
+    module = import_file(file)
+    if not hasattr(module, "get_config"):
+        raise UserError(f"{file} is not a config: it must define get_config(variant).")
+    variants = list(getattr(module, "VARIANTS", ()))
+    if variants:
+        variant = variant or variants[0]
+        require_choice(f"The variant of {as_path(file).stem}", variant, variants)
+    config = _call(module.get_config, variant, file)
+    if not isinstance(config, ConfigDict) or "method" not in config:
+        raise UserError(f"get_config in {file} must return a config made by jaxpt.base_config.")
+
+    if outside := split_reference(config.method):  # a method's file is relative to its config
+        config.method = f"{as_path(file).parent / outside[0]}:{outside[1]}"
+    apply_overrides(config, overrides)
+    return config.lock()
+
+
+def _call(get_config: Callable[..., object], variant: str, file: str) -> object:
+    """Calls `get_config`, which may take a variant, have a default for it, or take none."""
+    parameters = list(inspect.signature(get_config).parameters.values())
+    if variant and not parameters:
+        raise UserError(f"{file} has no variants. Leave out ':{variant}'.")
+    required = parameters and parameters[0].default is inspect.Parameter.empty
+    return get_config(variant) if variant or required else get_config()

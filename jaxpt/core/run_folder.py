@@ -1,0 +1,147 @@
+"""The files of a run. docs/runs.md describes the format."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import pathlib
+import platform
+import shutil
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxpt.core.checkpoints import Checkpoints, find_damage, read_arrays
+from jaxpt.core.config import base_config, plain
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike, as_path, read_json, write_bytes, write_json
+from jaxpt.core.method import Assets
+from jaxpt.core.weights import Weights
+
+FORMAT_VERSION = 1
+
+_LIBRARIES = ("jaxpt", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+        self.info_file = self.path / "run.json"
+        self.config_file = self.path / "config.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.results_file = self.path / "results.json"
+        self.code_file = self.path / "method.py"
+        self.assets_folder = self.path / "tokenizer"
+        self.frozen_folder = self.path / "frozen"
+        self.tensorboard_folder = self.path / "tensorboard"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def is_run(self) -> bool:
+        return self.info_file.exists()
+
+    def has_trained(self) -> bool:
+        """Whether the folder holds anything that starting afresh would lose."""
+        logged = self.metrics_file.exists() and self.metrics_file.stat().length > 0
+        return logged or bool(self.checkpoints.steps())
+
+    def require_usable(self) -> None:
+        """Refuses a folder in which a run would overwrite somebody else's files."""
+        if self.is_run():
+            self.info()
+            return
+        ours = (self.config_file, self.metrics_file, self.results_file, self.assets_folder)
+        for path in (*ours, self.code_file, self.frozen_folder, self.path / "checkpoints"):
+            if path.exists():
+                raise UserError(
+                    f"{self.path} is not a jaxpt run (it has no run.json), and training would "
+                    f"overwrite its {path.name}. Choose another --workdir."
+                )
+
+    def info(self) -> dict[str, Any]:
+        info = read_json(self.info_file)
+        version = info.get("format_version")
+        if not isinstance(version, int):
+            raise UserError(f"{self.info_file} was not written by jaxpt: it has no format_version.")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, and this jaxpt reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxpt."
+            )
+        return info
+
+    def config(self) -> ConfigDict:
+        """The stored config. A common key that is newer than the run takes its default."""
+        self.info()
+        stored = read_json(self.config_file)
+        if not isinstance(stored.get("method"), str):
+            raise UserError(f"{self.config_file} names no method. Restore it from a copy.")
+        return ConfigDict(_merged(plain(base_config(stored["method"])), stored))
+
+    def assets(self) -> Assets:
+        assets = {}
+        for name, checksum in self.info()["assets"].items():
+            path = self.assets_folder / as_path(name).name
+            if not path.exists() or _digest(content := path.read_bytes()) != checksum:
+                raise UserError(f"{path} is missing or was changed. Restore it from a copy.")
+            assets[name] = content
+        return assets
+
+    def write(
+        self,
+        config: ConfigDict,
+        assets: Assets,
+        requested: Mapping[str, Any],
+        data: Mapping[str, Mapping[str, str]],
+    ) -> None:
+        """Records a run. `requested` has the user's value of each key that was filled in."""
+        info = {
+            "format_version": FORMAT_VERSION,
+            "versions": {"python": platform.python_version(), **_library_versions()},
+            "commit": _commit(),
+            "devices": {"kind": jax.devices()[0].device_kind, "count": jax.device_count()},
+            "data": data,
+            "requested": requested,
+            "assets": {name: _digest(content) for name, content in assets.items()},
+        }
+        write_json(self.info_file, info)
+        self.assets_folder.mkdir(exist_ok=True)
+        for name, content in assets.items():
+            write_bytes(self.assets_folder / name, content)
+        write_json(self.config_file, plain(config))
+
+    def read_frozen(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
+        if not wanted:
+            return {}
+        if damage := find_damage(self.frozen_folder):
+            raise UserError(f"{self.frozen_folder} is damaged: {damage}. Restore it from a copy.")
+        return read_arrays(self.frozen_folder, wanted)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _merged(defaults: Any, stored: Any) -> Any:
+    if isinstance(stored, dict):
+        defaults = defaults if isinstance(defaults, dict) else {}
+        return defaults | {key: _merged(defaults.get(key), value) for key, value in stored.items()}
+    return stored
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _commit() -> str | None:
+    """jaxpt's own commit, when it runs from a checkout."""
+    checkout = pathlib.Path(__file__).parents[2]
+    if not (checkout / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None

@@ -1,0 +1,125 @@
+"""Hugging Face models, from the hub or a folder. Only safetensors are read, so no code runs."""
+
+import contextlib
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import is_local, read_json
+from jaxpt.core.interfaces import Model
+from jaxpt.core.progress import notice
+from jaxpt.core.weights import Blueprint, Module
+
+# By `model_type`: a function of (folder, config, tensors) that gives the model.
+_LAYOUTS = {"gpt2": "jaxpt.formats.huggingface_gpt2:read"}
+
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"]
+_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+
+
+def download(name: str, *, weights: bool) -> epath.Path:
+    """The folder, in Hugging Face's own cache, with the files of a hub model that we read."""
+    import huggingface_hub
+
+    def fetch(patterns: list[str]) -> epath.Path:
+        try:
+            return epath.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        except Exception as error:  # the hub raises its own errors, and its HTTP client's
+            raise UserError(
+                f"{name!r} is not a file or folder here, and the Hugging Face hub did not supply "
+                f"it ({type(error).__name__}). Check the name and the connection, or give a path."
+            ) from error
+
+    with huggingface_hub.utils.disable_progress_bars():
+        folder = fetch(["config.json", *_TOKENIZER_FILES])
+    if weights:
+        _layout(folder)  # refuse an unknown kind of model before its gigabytes arrive
+        cached = any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+        if not cached:
+            notice(f"Downloading the weights of {name}.")
+        with contextlib.ExitStack() as stack:
+            if cached or not sys.stderr.isatty():
+                stack.enter_context(huggingface_hub.utils.disable_progress_bars())
+            fetch(_WEIGHT_FILES)
+    return folder
+
+
+def _layout(folder: epath.Path) -> str:
+    kind = read_json(folder / "config.json").get("model_type")
+    if not isinstance(kind, str) or kind not in _LAYOUTS:
+        raise UserError(
+            f"{folder / 'config.json'} has model_type {kind!r}. jaxpt reads: {', '.join(_LAYOUTS)}."
+        )
+    return _LAYOUTS[kind]
+
+
+def read_model(folder: epath.Path) -> Model:
+    read = pkgutil.resolve_name(_layout(folder))
+    return read(folder, read_json(folder / "config.json"), Tensors(folder))
+
+
+class Tensors:
+    """The arrays in a folder's safetensors files."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        index = folder / "model.safetensors.index.json"
+        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
+        self._arrays: dict[str, np.ndarray] = {}
+        for name in sorted(names) or ["model.safetensors"]:
+            self._arrays |= _read_safetensors(folder / epath.Path(name).name)
+
+    def rename(self, rule: Callable[[str], str]) -> None:
+        self._arrays = {rule(name): array for name, array in self._arrays.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def get(self, name: str, *shape: int) -> np.ndarray:
+        if name not in self._arrays or self._arrays[name].shape != shape:
+            found = f"has shape {self._arrays[name].shape}" if name in self else "is missing"
+            raise UserError(
+                f"In {self._folder}, {name} {found}, but config.json calls for {shape}. "
+                "Download or save the model again."
+            )
+        return np.asarray(self._arrays[name], np.float32)
+
+
+def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
+    import safetensors.numpy
+
+    if not path.exists():
+        raise UserError(
+            f"{path} is missing. jaxpt does not open pickled weights, which can run code; "
+            "save the model as safetensors."
+        )
+    try:
+        if is_local(path):
+            return safetensors.numpy.load_file(path)
+        return safetensors.numpy.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Download or save it again.") from None
+
+
+def sizes(folder: epath.Path, config: Mapping[str, Any], *keys: str) -> list[int]:
+    """Values of config.json that must be positive whole numbers."""
+    for key in keys:
+        if type(config.get(key)) is not int or config[key] < 1:
+            raise UserError(f"{folder / 'config.json'} needs a positive whole number for {key}.")
+    return [config[key] for key in keys]
+
+
+def assemble(blueprint: Blueprint[Module], weights: dict[str, np.ndarray]) -> Module:
+    """The module with these weights. A table with too few rows is padded with zeros."""
+    placed = {}
+    for name, wanted in blueprint.abstract().items():
+        array = weights.pop(name)
+        padding = [(0, wanted.shape[0] - len(array))] + [(0, 0)] * (array.ndim - 1)
+        placed[name] = jnp.asarray(np.pad(array, padding).reshape(wanted.shape))
+    return blueprint.merge(placed)

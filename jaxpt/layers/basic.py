@@ -1,0 +1,71 @@
+"""Linear maps, embeddings and layer normalisation: float32 weights with logical axis names.
+
+Each computes in the type of its input, so a model sets its precision once, at the embedding.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxpt.core.mesh import Axes
+
+
+def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float, axes: Axes) -> nnx.Param:
+    return nnx.Param(deviation * jax.random.normal(rngs.params(), shape), axes=tuple(axes))
+
+
+class Linear(nnx.Module):
+    """Maps the last axis to `shape[1:]`."""
+
+    def __init__(self, shape: tuple[int, ...], axes: Axes, deviation: float, rngs: nnx.Rngs):
+        self.kernel = normal_param(rngs, shape, deviation, axes)
+        self.bias = nnx.Param(jnp.zeros(shape[1:]), axes=tuple(axes[1:]))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.tensordot(x, self.kernel[...].astype(x.dtype), 1) + self.bias[...].astype(
+            x.dtype
+        )
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        self.scale = nnx.Param(jnp.ones(dim))
+        self.bias = nnx.Param(jnp.zeros(dim))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x.astype(jnp.float32) - x.mean(-1, keepdims=True, dtype=jnp.float32)
+        variance = jnp.square(centred).mean(-1, keepdims=True)
+        normalised = centred * jax.lax.rsqrt(variance + self.eps)
+        return (normalised * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class TokenEmbedding(nnx.Module):
+    """Token vectors, which also serve as the output matrix."""
+
+    # Accelerators multiply such sizes much faster, and they divide among devices.
+    ROW_MULTIPLE = 128
+
+    def __init__(self, vocab_size: int, dim: int, deviation: float, rngs: nnx.Rngs) -> None:
+        rows = vocab_size + -vocab_size % self.ROW_MULTIPLE
+        self.embedding = normal_param(rngs, (rows, dim), deviation, ("vocab", "embed"))
+        self.vocab_size = vocab_size
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return self.embedding[...][ids]
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """One logit per row of the table. The rows past the vocabulary get no probability."""
+        table = self.embedding[...].astype(x.dtype)
+        logits = jnp.einsum("...d,vd->...v", x, table)
+        if len(table) == self.vocab_size:
+            return logits
+        return jnp.where(jnp.arange(len(table)) < self.vocab_size, logits, -jnp.inf)
+
+
+def log_probabilities(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """The float32 log-probability of each target, with no float32 copy of the logits."""
+    # A mask, unlike a gather, fuses with the sums and works on a sharded vocabulary.
+    is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
+    chosen = jnp.where(is_target, logits, 0).sum(-1, dtype=jnp.float32)
+    return chosen - jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)

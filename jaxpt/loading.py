@@ -1,0 +1,117 @@
+"""MODEL to model: a run folder, a Hugging Face id or folder, or another tool's file."""
+
+import pkgutil
+import re
+
+import jax
+from etils import epath
+from ml_collections import ConfigDict
+
+from jaxpt.core.checkpoints import find_damage, read_arrays
+from jaxpt.core.config import changed
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.interfaces import Model
+from jaxpt.core.method import Assets, BaseMethod
+from jaxpt.core.run_folder import RunFolder
+from jaxpt.core.user_code import import_file, split_reference
+from jaxpt.core.weights import Blueprint, Frozen
+from jaxpt.formats import huggingface
+from jaxpt.methods import METHODS
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
+
+
+def load(
+    model: PathLike,
+    *,
+    trust_code: bool = False,
+    max_words: int | None = None,
+    lenient: bool = False,
+) -> Model:
+    """Opens a model, recognised by its content.
+
+    A run folder gives its newest checkpoint, and `RUN/checkpoints/STEP` gives that one. The run of
+    a method from outside the package holds code, which runs only with `trust_code`. `max_words`
+    and `lenient` (accept words that are not UTF-8) apply to vector files.
+    """
+    path = _locate(model, weights=True)
+    if not path.is_dir():
+        from jaxpt.formats.vectors import read_vectors
+
+        return read_vectors(path, max_words=max_words, lenient=lenient)
+    if max_words is not None:
+        raise UserError(f"A limit on words applies to vector files, and {model} is not one.")
+    if RunFolder(path).is_run():
+        return _load_run(RunFolder(path), None, trust_code)
+    if path.name.isdecimal() and RunFolder(path.parent.parent).is_run():
+        return _load_run(RunFolder(path.parent.parent), int(path.name), trust_code)
+    if (path / "config.json").exists():
+        return huggingface.read_model(path)
+    raise UserError(
+        f"{model} is not a model: it has neither a run's run.json nor Hugging Face's config.json."
+    )
+
+
+def tokenizer_folder(model: PathLike) -> epath.Path:
+    """Where a model's tokenizer files are. No weights are downloaded."""
+    path = _locate(model, weights=False)
+    if not path.is_dir():
+        return path.parent
+    return RunFolder(path).assets_folder if RunFolder(path).is_run() else path
+
+
+def _locate(model: PathLike, weights: bool) -> epath.Path:
+    path, name = as_path(model), str(model)
+    if name and path.exists():
+        return path
+    meant_a_path = _FILE_ENDING.fullmatch(name) or ("/" in name and path.parent.exists())
+    if meant_a_path or not _HUB_ID.fullmatch(name):
+        raise UserError(f"There is no model at {name!r}. Check the path.")
+    return huggingface.download(name, weights=weights)
+
+
+def method_class(name: str, code: PathLike | None = None) -> type[BaseMethod]:
+    """The class that a config's `method` names. `code` stands in for an outside method's file."""
+    outside = split_reference(name)
+    if outside is None:
+        require_choice("method", name, METHODS)
+        return pkgutil.resolve_name(METHODS[name])
+    file, class_name = outside
+    found = getattr(import_file(code or file), class_name, None)
+    if not (isinstance(found, type) and issubclass(found, BaseMethod)):
+        raise UserError(
+            f"{file} defines no subclass of jaxpt.Method named {class_name!r}. "
+            "Set method to FILE.py:CLASS."
+        )
+    return found
+
+
+def in_float32(method: type[BaseMethod], config: ConfigDict, assets: Assets) -> BaseMethod:
+    """The method as it is scored and published, whatever precision it trained in."""
+    return method(changed(config, {"precision": "float32"}), assets)
+
+
+def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
+    config = run.config()
+    if split_reference(config.method) and not trust_code:
+        raise UserError(
+            f"{run.path} was trained by a method from outside jaxpt, and opening it runs "
+            f"{run.code_file}. If you trust that code, pass --trust-code (trust_code=True)."
+        )
+    if step is None:
+        step = run.checkpoints.newest_sound()
+        if step is None:
+            raise UserError(f"{run.path} has no sound checkpoint. Run its training command again.")
+    elif damage := find_damage(run.checkpoints.path(step)):
+        raise UserError(f"{run.checkpoints.path(step)} is damaged: {damage}. Use another step.")
+
+    method = in_float32(method_class(config.method, run.code_file), config, run.assets())
+    blueprint = Blueprint(method.build)
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    wanted = {name: value.update(sharding=here) for name, value in blueprint.abstract().items()}
+    weights = run.read_frozen({name: wanted.pop(name) for name in blueprint.names(Frozen)})
+    stored = read_arrays(run.checkpoints.path(step), {f"weights.{n}": v for n, v in wanted.items()})
+    weights |= {name: stored[f"weights.{name}"] for name in wanted}
+    return method.publish(blueprint.merge(weights))

@@ -1,0 +1,61 @@
+"""metrics.jsonl and TensorBoard."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from jaxpt.core.files import is_local, write_bytes
+from jaxpt.core.run_folder import RunFolder
+
+_SECONDS_BETWEEN_UPLOADS = 60
+
+
+class Log:
+    """The log of a run that stands at `step`. Lines after that step are cut, to be made again."""
+
+    def __init__(self, run: RunFolder, step: int, tensorboard: bool) -> None:
+        self._file = run.metrics_file
+        stored = self._file.read_bytes().splitlines() if self._file.exists() else []
+        self._lines = [line + b"\n" for line in stored if 0 < _step_of(line) <= step]
+        self._replace_file()
+        self._board: Any = None
+        if tensorboard:
+            import tensorboardX
+
+            folder = str(run.tensorboard_folder)
+            self._board = tensorboardX.SummaryWriter(folder, purge_step=step + 1, flush_secs=30)
+
+    def write(self, step: int, values: Mapping[str, float | None]) -> None:
+        line = json.dumps({"step": step, **values}).encode() + b"\n"
+        self._lines.append(line)
+        if is_local(self._file):
+            with open(self._file, "ab") as file:
+                file.write(line)
+        elif time.monotonic() - self._replaced > _SECONDS_BETWEEN_UPLOADS:
+            self._replace_file()
+        for name, value in values.items():
+            if self._board and value is not None:
+                self._board.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        if not is_local(self._file):  # a bucket has no append
+            self._replace_file()
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        self.flush()
+        if self._board:
+            self._board.close()
+
+    def _replace_file(self) -> None:
+        write_bytes(self._file, b"".join(self._lines))
+        self._replaced = time.monotonic()
+
+
+def _step_of(line: bytes) -> int:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):  # half a line, from a process that was killed
+        return 0

@@ -1,0 +1,198 @@
+"""The one training loop."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxpt.core.errors import Diverged
+from jaxpt.core.files import write_json
+from jaxpt.core.lease import Lease
+from jaxpt.core.method import Measures, State, Update
+from jaxpt.core.progress import Progress, notice, progress, warn
+from jaxpt.core.run_folder import RunFolder
+from jaxpt.core.schedules import learning_rates
+from jaxpt.core.signals import StopRequest
+from jaxpt.core.weights import Weights
+from jaxpt.evaluation.result import Result
+from jaxpt.training.logs import Log
+from jaxpt.training.meter import Meter, Sums, means
+from jaxpt.training.state import StateLayout, is_finite
+
+# When the config does not say how often.
+_LOG_LINES_PER_RUN = 100
+_CHECKPOINTS_PER_RUN = 5
+
+
+@dataclasses.dataclass
+class Notes:
+    """The loop's own state, which a checkpoint holds beside the arrays."""
+
+    step: int = 0
+    total_steps: int = 0
+    unlogged: Sums = dataclasses.field(default_factory=dict)
+    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the latest of each
+    evaluations: dict[str, Result] = dataclasses.field(default_factory=dict)
+    best: dict[str, Any] | None = None  # step, metric and value
+
+
+class _Call(NamedTuple):
+    """A call of the update whose measures have not been fetched yet."""
+
+    end: int
+    rates: np.ndarray
+    measures: Measures
+
+
+@dataclasses.dataclass
+class Loop:
+    config: ConfigDict
+    run: RunFolder
+    lease: Lease
+    update: Update
+    layout: StateLayout
+    evaluate: Callable[[Weights], dict[str, Result]]
+    notes: Notes
+
+    def __post_init__(self) -> None:
+        config, total = self.config, self.notes.total_steps
+        self._log_every = config.log.every_steps or math.ceil(total / _LOG_LINES_PER_RUN)
+        self._save_every = config.checkpoint.every_steps or math.ceil(total / _CHECKPOINTS_PER_RUN)
+        self._score_every = config.eval.every_steps or self._save_every
+        self._meter = Meter(self.notes.unlogged)
+        self._saved_step = self.notes.step
+
+    def train(self, state: State, stop: StopRequest) -> State:
+        """Trains to the last step. On a stop request it saves, and raises `Interrupted`."""
+        notes, total = self.notes, self.notes.total_steps
+        with contextlib.ExitStack() as stack:
+            self._log = Log(self.run, notes.step, self.config.log.tensorboard)
+            stack.callback(self._log.close)
+            stack.callback(self.run.checkpoints.wait)
+            bar = stack.enter_context(progress("Training", total, notes.step))
+            stop.deferred = True
+            previous = None
+            while notes.step < total and not stop.received:
+                rates = self._next_rates()
+                state, measures = self.update.advance(state, notes.step, rates)
+                notes.step += len(rates)
+                # The devices already have their next work when the host waits for the last.
+                self._record(previous, bar)
+                previous = _Call(notes.step, rates, measures)
+                if self._is_due(self._score_every) or self._is_due(self._save_every):
+                    self._record(previous, bar)
+                    previous = None
+                    self._score_and_save(state)
+                self.run.checkpoints.raise_if_failed()
+            self._record(previous, bar)
+            self._save(state)
+        if notes.step < total:
+            raise stop.error(f"Stopped and saved at step {notes.step:,}. The same command resumes.")
+        results = {key: getattr(notes, key) for key in ("step", "metrics", "best", "evaluations")}
+        write_json(self.run.results_file, results)
+        return state
+
+    def _next_rates(self) -> np.ndarray:
+        """The rates of the next call's steps. It ends where something else is due."""
+        step, total = self.notes.step, self.notes.total_steps
+        intervals = (self._log_every, self._save_every, self._score_every)
+        ends = [step + every - step % every for every in intervals]
+        end = min(*ends, step + self.update.reach(step), total)
+        return learning_rates(self.config, np.arange(step, end), total)
+
+    def _is_due(self, every: int, step: int | None = None) -> bool:
+        step = self.notes.step if step is None else step
+        return step % every == 0 or step == self.notes.total_steps
+
+    def _record(self, call: _Call | None, bar: Progress) -> None:
+        if call is None:
+            return
+        if not self._meter.add(call.measures, len(call.rates)):
+            raise self._diverged("The loss or its gradient", call.end)
+        values = means(self._meter.sums)
+        speed = self._meter.tokens_per_second()
+        bar.advance(len(call.rates), f"loss {values['loss']:.4f}  {speed:,.0f} tokens/s")
+        if self._is_due(self._log_every, call.end):
+            rate = float(f"{call.rates[-1]:.7g}")
+            self._log.write(call.end, values | {"learning_rate": rate, "tokens_per_second": speed})
+            self.notes.metrics |= values
+            self._meter = Meter({})
+
+    def _score_and_save(self, state: State) -> None:
+        try:
+            if self._is_due(self._score_every):
+                started = time.monotonic()
+                self._score(state)
+                self._meter.discount(time.monotonic() - started)
+        except Diverged:
+            raise
+        except Exception:
+            self._save(state)  # a failing evaluator must not cost the training before it
+            raise
+        is_best = self.notes.best and self.notes.best["step"] == self.notes.step
+        if is_best or self._is_due(self._save_every):
+            self._save(state)
+
+    def _score(self, state: State) -> None:
+        self._require_finite(state)
+        notes, scores = self.notes, dict[str, float | None]()
+        if terms := self.update.validate(state.weights):
+            sums = {name: np.float64([t.total, t.count, t.weight]) for name, t in terms.items()}
+            if not np.isfinite(list(sums.values())).all():
+                raise self._diverged("The validation loss", notes.step)
+            scores = {f"valid/{name}": float(value) for name, value in means(sums).items()}
+        notes.evaluations = self.evaluate(state.weights)
+        for name, result in notes.evaluations.items():
+            scores |= {f"{name}/{metric}": value for metric, value in result["metrics"].items()}
+        if not scores:
+            return
+        self._log.write(notes.step, scores)
+        notes.metrics |= scores
+        shown = (f"{name} {value:.4f}" for name, value in scores.items() if value is not None)
+        notice(f"Step {notes.step:,}: {'  '.join(shown)}")
+        self._note_if_best(scores)
+
+    def _note_if_best(self, scores: dict[str, float | None]) -> None:
+        metric, best = self.config.checkpoint.best_metric, self.notes.best
+        if metric not in scores and metric != "valid/loss":
+            warn(f"checkpoint.best_metric={metric} is not among the scores: {', '.join(scores)}.")
+        value = scores.get(metric)
+        sign = 1 if self.config.checkpoint.best_mode == "min" else -1
+        if value is not None and (
+            best is None or best["metric"] != metric or sign * value < sign * best["value"]
+        ):
+            self.notes.best = {"step": self.notes.step, "metric": metric, "value": value}
+
+    def _save(self, state: State) -> None:
+        notes = self.notes
+        if notes.step == self._saved_step:
+            return
+        self._require_finite(state)
+        self.lease.check()
+        self._log.flush()
+        notes.unlogged = self._meter.sums
+        self.run.checkpoints.save(
+            notes.step,
+            self.layout.checkpointed(state),
+            copy.deepcopy(vars(notes)),
+            keep_last=self.config.checkpoint.keep,
+            keep_step=notes.best["step"] if notes.best else None,
+        )
+        self._saved_step = notes.step
+
+    def _require_finite(self, state: State) -> None:
+        if not is_finite(state):
+            raise self._diverged("A weight", self.notes.step)
+
+    def _diverged(self, what: str, step: int) -> Diverged:
+        kept = f"The checkpoint of step {self._saved_step:,} is kept. " if self._saved_step else ""
+        return Diverged(
+            f"Training diverged. {what} is not finite by step {step:,}. {kept}"
+            "Try a lower optimizer.learning_rate, in another --workdir."
+        )

@@ -1,0 +1,55 @@
+"""True means of the loss and its terms over the steps between two log lines."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+
+from jaxpt.core.method import Measures
+
+Sums = Mapping[str, Sequence[float]]  # per term: total, count and weight
+
+
+def means(sums: Sums) -> dict[str, float]:
+    """The loss, and each term that says more than the loss does."""
+    mean = {name: total / (count or 1) for name, (total, count, _) in sums.items()}
+    weights = {name: float(weight) for name, (_, _, weight) in sums.items() if weight}
+    loss = sum(weight * mean[name] for name, weight in weights.items())
+    if list(weights.values()) == [1]:
+        del mean[next(iter(weights))]
+    return {"loss": loss} | {name: value for name, value in mean.items() if name != "loss"}
+
+
+class Meter:
+    """`sums` goes into checkpoints, so a line that spans a restart equals an unbroken run's."""
+
+    def __init__(self, sums: Sums) -> None:
+        self.sums = dict(sums)
+        self._tokens = 0.0
+        self._started = time.monotonic()
+
+    def add(self, measures: Measures, steps: int) -> bool:
+        """Waits for a call's measures and adds them. False if any is not finite."""
+        terms, tokens = jax.device_get(measures)
+        self._tokens += float(tokens)
+        for name, term in terms.items():
+            total, count, _ = self.sums.get(name, (0.0, 0.0, 0.0))
+            self.sums[name] = (
+                _add_in_order(total, term.total, steps),
+                _add_in_order(count, term.count, steps),
+                float(np.ravel(term.weight)[0]),
+            )
+        return bool(np.isfinite(list(self.sums.values())).all())
+
+    def tokens_per_second(self) -> float:
+        return self._tokens / max(time.monotonic() - self._started, 1e-9)
+
+    def discount(self, seconds: float) -> None:
+        """Leaves time that was not spent on training out of the speed."""
+        self._started += seconds
+
+
+def _add_in_order(start: float, per_step: jax.typing.ArrayLike, steps: int) -> float:
+    # One at a time, so that the sum does not depend on where calls began and ended.
+    return float(np.cumsum(np.append(np.float64(start), np.ravel(per_step)[:steps]))[-1])

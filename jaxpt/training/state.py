@@ -1,0 +1,61 @@
+"""The state on the devices: where it lives, how it starts, and its names in a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxpt.core.checkpoints import read_arrays
+from jaxpt.core.mesh import sharding
+from jaxpt.core.method import State, Update
+from jaxpt.core.run_folder import RunFolder
+from jaxpt.core.weights import Blueprint, Frozen
+
+
+class StateLayout:
+    def __init__(self, blueprint: Blueprint[Any], update: Update, mesh: Mesh) -> None:
+        self._blueprint, self._update, self._mesh = blueprint, update, mesh
+        weights = blueprint.abstract(mesh)
+
+        def beside_its_weight(path: Any, value: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            weight = weights.get(_name(path[-1:]))
+            place = sharding(mesh)
+            if weight is not None and value.shape == weight.shape[: value.ndim]:
+                place = NamedSharding(mesh, PartitionSpec(*weight.sharding.spec[: value.ndim]))
+            return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=place)
+
+        optimizer = jax.tree.map_with_path(beside_its_weight, jax.eval_shape(update.init, weights))
+        self._abstract = State(weights, optimizer)
+
+    def start(self, seed: int, given: Mapping[str, Any]) -> State:
+        weights = self._blueprint.initialise(jax.random.key(seed), self._mesh, given)
+        placement = jax.tree.map(lambda value: value.sharding, self._abstract.optimizer)
+        return State(weights, jax.jit(self._update.init, out_shardings=placement)(weights))
+
+    def frozen(self, state: State) -> dict[str, Any]:
+        return {name: state.weights[name] for name in self._blueprint.names(Frozen)}
+
+    def checkpointed(self, state: State) -> dict[str, Any]:
+        """The arrays of a checkpoint: `weights.NAME`, and `optimizer.` with a path in its state."""
+        arrays = {_name(path): value for path, value in jax.tree.leaves_with_path(state)}
+        for name in self.frozen(state):
+            del arrays[f"weights.{name}"]
+        return arrays
+
+    def restore(self, run: RunFolder, step: int) -> State:
+        arrays = read_arrays(run.checkpoints.path(step), self.checkpointed(self._abstract))
+        frozen = run.read_frozen(self.frozen(self._abstract))
+        arrays |= {f"weights.{name}": value for name, value in frozen.items()}
+        return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], self._abstract)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+@jax.jit
+def is_finite(state: State) -> jax.Array:
+    floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in floats]))

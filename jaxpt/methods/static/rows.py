@@ -1,0 +1,74 @@
+"""Optimizers that touch only the rows of a table that a step has used."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from jaxpt.core.mesh import constrain
+
+OPTIMIZERS = ("sgd", "adagrad")
+
+# The originals update a row after every use. Here a step's updates are all computed from the same
+# weights, and many of them summed would overshoot.
+MOST_USES = 8
+
+
+def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows for `ids`, spread over the mesh. An id past the table's end is padding."""
+    return constrain(table.at[ids].get(mode="clip"), "batch")
+
+
+def _uses(ids: jax.Array, rows: int) -> jax.Array:
+    """How often each id occurs. Rare rows share counters, so the cost follows the batch."""
+    counters = min(rows, 16 * ids.size)
+    counted = jnp.zeros(counters).at[ids % counters].add(jnp.where(ids < rows, 1.0, 0.0))
+    return counted[ids % counters]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOptimizer:
+    """SGD or row-wise AdaGrad, on gradients that come as (ids, rows).
+
+    sgd:      row -= rate * sum(gradients) * min(1, MOST_USES / number of gradients)
+    adagrad:  G += sum(mean(gradient^2));  row -= rate * sum(gradients) / sqrt(G)
+    """
+
+    name: str
+    initial_accumulator: float = 0.1
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> "RowOptimizer":
+        return cls(config.optimizer.name, config.optimizer.initial_accumulator)
+
+    def init(self, tables: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """One accumulator per row of each table, or none for SGD."""
+        if self.name == "sgd":
+            return {}
+        return {
+            name: jnp.full(len(table), self.initial_accumulator, jnp.float32)
+            for name, table in tables.items()
+        }
+
+    def apply(
+        self,
+        tables: dict[str, jax.Array],
+        accumulators: dict[str, jax.Array],
+        gradients: dict[str, tuple[jax.Array, jax.Array]],
+        rate: jax.Array,
+    ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+        """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim)."""
+        tables, accumulators = dict(tables), dict(accumulators)
+        for name, (ids, rows) in gradients.items():
+            # Every device applies every row to its own copy, so no table is ever exchanged.
+            ids, rows = constrain(ids), constrain(rows)
+            if self.name == "sgd":
+                scale = MOST_USES / jnp.maximum(_uses(ids, len(tables[name])), MOST_USES)
+            else:
+                squares = jnp.mean(rows * rows, axis=-1)
+                accumulators[name] = accumulators[name].at[ids].add(squares, mode="drop")
+                scale = jax.lax.rsqrt(accumulators[name].at[ids].get(mode="clip") + 1e-12)
+            steps = (-rate * scale)[..., None] * rows
+            tables[name] = tables[name].at[ids].add(steps, mode="drop")
+        return tables, accumulators

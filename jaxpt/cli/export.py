@@ -7,6 +7,7 @@ A file of vectors whose name ends in .gz, .bz2 or .xz is compressed.
 """
 
 import argparse
+import os
 
 from jaxpt.cli.common import add_model_arguments, load_model
 from jaxpt.core.errors import UserError
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if as_path(args.out) == as_path(args.model):
+    if os.path.realpath(as_path(args.out)) == os.path.realpath(as_path(args.model)):
         raise UserError(f"--out {args.out} would replace the model itself. Give another name.")
     export(load_model(args), args.format, args.out)
     notice(f"Wrote {args.out}")

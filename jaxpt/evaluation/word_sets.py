@@ -1,8 +1,10 @@
 """Files of analogy questions and of rated word pairs, and the rule that matches their words."""
 
 import csv
+import itertools
 import math
 import re
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from jaxpt.data.readers import read_lines
 
 CASE_RULE = "ignored; the commonest variant gives the vector"
 
+_EXAMPLE = "Write each line as two words and a number, such as 'tiger,cat,7.35'."
 _SEPARATORS = "\t;, "
 _RATING = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _RATING_HEADING = re.compile("sim|score|rating|mean|human|gold|average", re.IGNORECASE)
@@ -86,37 +89,62 @@ def _rating(field: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _columns(row: list[str], header: list[str]) -> tuple[int, int, int] | None:
-    """Where a row has its two words and its rating, if it looks like a rated pair."""
-    numbers = [i for i, field in enumerate(row) if _rating(field) is not None]
-    if len(row) > 7 and "<b>" in row[5] and 7 in numbers:
+def _is_pair(row: list[str]) -> bool:
+    return any(_rating(field) is not None for field in row[2:])
+
+
+def _columns(path: PathLike, rows: list[list[str]]) -> tuple[int, int, int]:
+    """The columns of the two words and of the rating, judged by what most rows hold."""
+    pairs = [row for row in rows if _is_pair(row)]
+    width = statistics.mode(map(len, pairs))
+    columns = list(zip(*(row for row in pairs if len(row) == width), strict=True))
+    if width > 7 and "<b>" in columns[5][-1]:
         return 1, 3, 7  # SCWS: id, word, tag, word, tag, two contexts, the mean rating
-    words = [i for i, field in enumerate(row) if field and i not in numbers]
-    if len(row) == 3 or len(words) < 2:
-        words = [0, 1]  # a word may be a number
-    ratings = [i for i in numbers if i > words[1]]
-    named = [i for i in ratings if i < len(header) and _RATING_HEADING.search(header[i])]
-    return (words[0], words[1], (named or ratings)[0]) if ratings else None
+    numeric = [
+        i
+        for i, column in enumerate(columns)
+        if 2 * sum(_rating(field) is not None for field in column) >= len(column)
+    ]
+    textual = [i for i, column in enumerate(columns) if i not in numeric and any(column)]
+    if len(textual) < 2:
+        textual = [0, 1]  # words may be numbers
+    ratings = [i for i in numeric if i > textual[1]]
+    if not ratings:
+        raise UserError(f"{path} has no column of ratings after its words. {_EXAMPLE}")
+    # Of three columns before the rating, the least varied is a tag, such as a part of speech.
+    before = [i for i in textual if i < ratings[0]]
+    first, second = sorted(sorted(before, key=lambda i: -len(set(columns[i])))[:2])
+
+    above = itertools.takewhile(lambda row: not _has_rating(row, ratings[0]), rows)
+    header = next((row for row in above if len(row) == width), [])
+    named = [i for i in ratings if header and _RATING_HEADING.search(header[i])]
+    if len(ratings) > 1 and not named:
+        warn(
+            f"{path} has several columns of numbers, and column {ratings[0] + 1} is taken as the "
+            "rating. To choose another, name it 'score' in a header."
+        )
+    return first, second, (named or ratings)[0]
+
+
+def _has_rating(row: list[str], column: int) -> bool:
+    return column < len(row) and _rating(row[column]) is not None
 
 
 def read_rated_pairs(path: PathLike) -> list[RatedPair]:
     """Lines of two words and a rating, under an optional header. Other columns are ignored."""
     lines = list(_content(path))
-    example = "Write each line as two words and a number, such as 'tiger,cat,7.35'."
 
-    # The separator is the one under which most lines are pairs; a title or header is not.
     def pairs_under(separator: str) -> int:
-        return sum(bool(_columns(_fields(line, separator), [])) for _, line in lines[:50])
+        return sum(_is_pair(_fields(line, separator)) for _, line in lines[:50])
 
     separator = max(_SEPARATORS, key=pairs_under)
     if not pairs_under(separator):
-        raise UserError(f"{path} has no rated word pairs. {example}")
+        raise UserError(f"{path} has no rated word pairs. {_EXAMPLE}")
     rows = [_fields(line, separator) for _, line in lines]
-    start = next(i for i, row in enumerate(rows) if _columns(row, []))
+    columns = _columns(path, rows)
+    start = next(i for i, row in enumerate(rows) if _has_rating(row, columns[2]))
     if start > 1:
         warn(f"{path}: the {start} lines before line {lines[start][0]} are taken as a header.")
-    columns = _columns(rows[start], rows[start - 1] if start else [])
-    assert columns is not None
 
     pairs = []
     for (number, line), row in zip(lines[start:], rows[start:], strict=True):
@@ -127,7 +155,7 @@ def read_rated_pairs(path: PathLike) -> list[RatedPair]:
         if rating is None or shifted or not (first and second):
             raise UserError(
                 f"{path}, line {number}: {line[:80]!r} is not a rated pair laid out like line "
-                f"{lines[start][0]}. {example}"
+                f"{lines[start][0]}. {_EXAMPLE}"
             )
         pairs.append(RatedPair(first, second, rating))
     return pairs

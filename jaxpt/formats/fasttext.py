@@ -125,8 +125,10 @@ def read_fasttext(source: Source, max_words: int | None, lenient: bool) -> Subwo
     settings = _arguments(*_unpack(source, f"{_ARGUMENTS.size}s", "in its header"))
     if settings is None:
         raise _damaged(source, "its training arguments are impossible")
-    if version == 11 and settings["model"] == "supervised":
-        settings["maxn"] = 0  # those classifiers ignored the argument
+    if settings["model"] == "supervised":
+        lenient = True  # a classifier keeps every token that it saw, stray bytes included
+        if version == 11:
+            settings["maxn"] = 0  # those classifiers ignored the argument
     ngrams = NgramHasher(settings["minn"], settings["maxn"], settings["bucket"])
 
     raw_words, counts = _read_dictionary(source, version)
@@ -139,7 +141,7 @@ def read_fasttext(source: Source, max_words: int | None, lenient: bool) -> Subwo
     if shape[0] < 0 or shape[1] != settings["dim"]:
         raise _damaged(source, f"its output matrix has shape {shape}")
     _read_matrix(source, shape, "output", keep=False)
-    rows.require_finite(path, rows.decode_words(path, raw_words, lenient=True), inputs)
+    rows.require_finite(path, raw_words, inputs)
 
     word_rows, ngram_rows = inputs[: len(words)], inputs[len(raw_words) :]
     if lenient:

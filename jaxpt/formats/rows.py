@@ -79,15 +79,16 @@ def cut_short(path: PathLike, place: str) -> UserError:
 
 def decode_words(path: PathLike, raw_words: Sequence[bytes], lenient: bool) -> list[str]:
     """Words as text. Leniently, a byte that is not UTF-8 is spelt out, so words stay distinct."""
-    words = []
-    for row, raw in enumerate(raw_words, 1):
-        try:
-            words.append(raw.decode(errors="backslashreplace" if lenient else "strict"))
-        except UnicodeDecodeError:
+    words = [raw.decode(errors="backslashreplace") for raw in raw_words]
+    bad = [row for row, raw in enumerate(raw_words) if words[row].encode() != raw]
+    if bad:
+        fault = f"{path}, row {bad[0] + 1}: the word {raw_words[bad[0]][:60]!r} is not valid UTF-8."
+        if not lenient:
             raise UserError(
-                f"{path}, row {row}: the word {raw[:60]!r} is not valid UTF-8. Pass --lenient "
-                "(lenient=True in Python) to read it with the bad bytes spelt out."
-            ) from None
+                f"{fault} Pass --lenient (lenient=True in Python) to read it with the bad bytes "
+                "spelt out."
+            )
+        warn(f"{fault} Its bad bytes are spelt out; words like it: {len(bad):,}.")
     return words
 
 
@@ -113,11 +114,11 @@ def first_non_finite(matrix: np.ndarray) -> int | None:
     return None
 
 
-def require_finite(path: PathLike, words: Sequence[str], matrix: np.ndarray) -> None:
+def require_finite(path: PathLike, words: Sequence[bytes], matrix: np.ndarray) -> None:
     """Rows of the matrix past the last word are n-grams'."""
     row = first_non_finite(matrix)
     if row is not None:
-        owner = repr(words[row]) if row < len(words) else "an n-gram"
+        owner = quote(words[row]) if row < len(words) else "an n-gram"
         raise UserError(
             f"{path}, row {row + 1}: the vector of {owner} holds a value that is not a finite "
             "float32. The file is damaged or its training diverged: remove the row, or train again."

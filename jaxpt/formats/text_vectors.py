@@ -116,8 +116,8 @@ def _parse_carefully(block: bytes, dim: int, path: PathLike, first_line: int, ro
         if len(fields) != dim + 1:
             cause = "is cut short" if len(fields) <= dim else "is too long, or its word has a space"
             raise UserError(
-                f"{place}: expected {dim} numbers after the word, but found {len(fields) - 1}. "
-                f"The row {cause}: mend it, or copy the file again."
+                f"{place}: {len(fields) - 1} numbers follow the word, but the file's first line "
+                f"sets {dim}. The row {cause}: mend it, or copy the file again."
             )
         if bad := next(itertools.filterfalse(is_number, fields[1:]), None):
             raise UserError(f"{place}: {quote(bad)} is not a number. Write numbers as in -0.25.")

@@ -70,6 +70,6 @@ def read_vectors(
         else:
             raw_words, vectors = read_text_rows(source, max_words)
     words = rows.decode_words(path, raw_words, lenient)
-    rows.require_finite(path, words, vectors)
+    rows.require_finite(path, raw_words, vectors)
     kept = rows.first_occurrences(path, words)
     return StaticVectors(np.array(words, object)[kept].tolist(), vectors[kept])

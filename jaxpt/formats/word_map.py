@@ -72,8 +72,11 @@ def _label(axes: Any, place: Mapping[str, np.ndarray], bold: Sequence[str]) -> N
     taken = [Bbox([centre - 4, centre + 4]) for centre in pixels]
     spots = [(side, step * 5) for step in sorted(range(-16, 17), key=abs) for side in (6, -6)]
     for word, point in place.items():
+        shown = word if word.isprintable() else repr(word)[1:-1]
         style = {"size": _LABEL_POINTS, "weight": "bold" if word in bold else "normal"}
-        label = axes.annotate(word, point, (0, 0), textcoords="offset points", va="center", **style)
+        label = axes.annotate(
+            shown, point, (0, 0), textcoords="offset points", va="center", **style
+        )
         for spot in [*spots, spots[0]]:
             label.set(position=spot, ha="left" if spot[0] > 0 else "right")
             box = label.get_window_extent()

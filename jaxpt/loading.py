@@ -18,6 +18,7 @@ from jaxpt.core.user_code import import_file, split_reference
 from jaxpt.core.weights import Blueprint, Frozen
 from jaxpt.formats import huggingface
 from jaxpt.methods import METHODS
+from jaxpt.tasks import TASK_METHODS
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
@@ -76,8 +77,9 @@ def method_class(name: str, code: PathLike | None = None) -> type[BaseMethod]:
     """The class that a config's `method` names. `code` stands in for an outside method's file."""
     outside = split_reference(name)
     if outside is None:
-        require_choice("method", name, METHODS)
-        return pkgutil.resolve_name(METHODS[name])
+        built_in = METHODS | TASK_METHODS
+        require_choice("method", name, built_in)
+        return pkgutil.resolve_name(built_in[name])
     file, class_name = outside
     found = getattr(import_file(code or file), class_name, None)
     if not (isinstance(found, type) and issubclass(found, BaseMethod)):

@@ -56,6 +56,7 @@ def base_config(method: str) -> ConfigDict:
                 "b1": 0.9,
                 "b2": 0.999,
                 "eps": 1e-8,
+                "bias_correction": True,
                 "weight_decay": 0.0,
                 "no_decay": ("bias", "scale"),
                 "clip_norm": placeholder(float),

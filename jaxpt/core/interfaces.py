@@ -1,7 +1,7 @@
 """What a trained or imported model offers. Tasks and evaluations see nothing else of a method."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from jaxpt.core.errors import UserError
@@ -29,6 +29,16 @@ def require(model: Model, interface: type[Interface], purpose: str) -> Interface
     if not isinstance(model, interface):
         raise UserError(f"{purpose} needs {interface.description}, not {model.description}.")
     return model
+
+
+class Predictor(Model, abc.ABC):
+    """A model that `jaxpt predict` can run on a file."""
+
+    description = "a model that predicts"
+
+    @abc.abstractmethod
+    def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
+        """One record per example of the file, in order. Each has a `prediction`."""
 
 
 class LanguageModel(Model, abc.ABC):

@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
+from jaxpt.core.errors import UserError
 from jaxpt.core.interfaces import Model
 from jaxpt.core.weights import Weights
 
@@ -44,8 +45,15 @@ class Term:
 class Pretrained:
     """What the config names from earlier models, loaded by the runner."""
 
-    init: Model | None = None
+    inits: tuple[Model, ...] = ()  # `init=MODEL`, or `init=[A,B]`
     tokenizer: epath.Path | None = None  # the folder of `tokenizer.source`'s files
+
+    @property
+    def init(self) -> Model | None:
+        """The one model to start from, for a method that cannot combine several."""
+        if len(self.inits) > 1:
+            raise UserError(f"This method's init takes one model, not {len(self.inits)}.")
+        return self.inits[0] if self.inits else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +92,10 @@ class BaseMethod(abc.ABC):
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         """The weights, by name, that are taken from `init`. The others start at random."""
         return init.weights()
+
+    def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
+        """`warm_start`, if there is an `init`. A method that takes several overrides this."""
+        return {} if pretrained.init is None else self.warm_start(pretrained.init)
 
     def publish(self, model: Any) -> Model:
         """Wraps the trained module in the interfaces that it offers."""

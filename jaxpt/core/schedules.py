@@ -11,7 +11,7 @@ _DECAYS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "linear": lambda passed: 1 - passed,
     "cosine": lambda passed: (1 + np.cos(np.pi * passed)) / 2,
 }
-SCHEDULES = (*_DECAYS, "inverse_sqrt")
+SCHEDULES = (*_DECAYS, "linear_from_start", "inverse_sqrt")
 
 
 def learning_rates(config: ConfigDict, steps: np.ndarray, total_steps: int) -> np.ndarray:
@@ -21,7 +21,10 @@ def learning_rates(config: ConfigDict, steps: np.ndarray, total_steps: int) -> n
     if schedule.name == "inverse_sqrt":
         share = np.sqrt(max(warmup, 1) / (steps + 1))
     else:
-        remaining = _DECAYS[schedule.name]((steps - warmup) / max(total_steps - warmup, 1))
+        # A fall that is measured from step 0 makes the rate drop where the warm-up ends.
+        decay, from_start, _ = schedule.name.partition("_from_start")
+        start = 0 if from_start else warmup
+        remaining = _DECAYS[decay]((steps - start) / max(total_steps - start, 1))
         share = schedule.final_share + (1 - schedule.final_share) * remaining
     share = np.where(steps < warmup, (steps + 1) / max(warmup, 1), share)
     return (config.optimizer.learning_rate * share).astype(np.float32)

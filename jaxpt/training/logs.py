@@ -1,6 +1,7 @@
 """metrics.jsonl and TensorBoard."""
 
 import json
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -21,10 +22,8 @@ class Log:
         self._replace_file()
         self._board: Any = None
         if tensorboard:
-            import tensorboardX
-
             folder = str(run.tensorboard_folder)
-            self._board = tensorboardX.SummaryWriter(folder, purge_step=step + 1, flush_secs=30)
+            self._board = _summary_writer()(folder, purge_step=step + 1, flush_secs=30)
 
     def write(self, step: int, values: Mapping[str, float | None]) -> None:
         line = json.dumps({"step": step, **values}).encode() + b"\n"
@@ -52,6 +51,18 @@ class Log:
     def _replace_file(self) -> None:
         write_bytes(self._file, b"".join(self._lines))
         self._replaced = time.monotonic()
+
+
+def _summary_writer() -> Any:
+    # tensorboardX imports PyTorch if it can, for a type hint: two seconds and 200 MB.
+    modules: dict[str, Any] = sys.modules
+    hidden = modules.setdefault("torch", None) is None
+    try:
+        from tensorboardX import SummaryWriter
+    finally:
+        if hidden:
+            del modules["torch"]
+    return SummaryWriter
 
 
 def _step_of(line: bytes) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import optax
 from ml_collections import ConfigDict
 
@@ -20,7 +21,17 @@ def _adagrad(settings: ConfigDict, numbers: Mapping[str, Any]) -> optax.Gradient
 
 
 def _adam(settings: ConfigDict, numbers: Mapping[str, Any]) -> optax.GradientTransformation:
-    return optax.scale_by_adam(numbers["b1"], numbers["b2"], numbers["eps"])
+    b1, b2, eps = numbers["b1"], numbers["b2"], numbers["eps"]
+    if settings.bias_correction:
+        return optax.scale_by_adam(b1, b2, eps)
+
+    def update(gradient: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
+        mu = optax.tree.update_moment(gradient, state.mu, b1, 1)
+        nu = optax.tree.update_moment(gradient, state.nu, b2, 2)
+        direction = jax.tree.map(lambda first, second: first / (second**0.5 + eps), mu, nu)
+        return direction, optax.ScaleByAdamState(state.count + 1, mu, nu)
+
+    return optax.GradientTransformation(optax.scale_by_adam().init, update)
 
 
 OPTIMIZERS: dict[str, _Rule] = {"sgd": _sgd, "adagrad": _adagrad, "adam": _adam, "adamw": _adam}

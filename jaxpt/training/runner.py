@@ -66,9 +66,9 @@ def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = Fal
             layout = StateLayout(Blueprint(method.build), update, mesh)
             notes = _notes(run, step, config.train.steps or update.steps_for(config.train.epochs))
             if step is None:
-                init = (pretrained or _load_pretrained(config, trust_code)).init
-                state = layout.start(config.seed, {} if init is None else method.warm_start(init))
-                del init, pretrained
+                pretrained = pretrained or _load_pretrained(config, trust_code)
+                state = layout.start(config.seed, method.first_weights(pretrained))
+                del pretrained
             else:
                 state = layout.restore(run, step)
             if evaluators:
@@ -89,7 +89,8 @@ def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = Fal
 
 def _check(config: ConfigDict, kind: type[BaseMethod]) -> None:
     check_common_keys(config)
-    require_choice("schedule.name", config.schedule.name, SCHEDULES)
+    if config.schedule.name is not None:  # `prepare` may fill it in
+        require_choice("schedule.name", config.schedule.name, SCHEDULES)
     kind.check(config)
 
 
@@ -116,10 +117,9 @@ def _owned(run: RunFolder) -> Iterator[Lease]:
 
 def _load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
     tokenizer = flatten(config).get("tokenizer.source")
-    if isinstance(config.init, list | tuple):
-        raise UserError(f"init takes one model, not the list {list(config.init)}.")
+    names = config.init if isinstance(config.init, list | tuple) else [config.init]
     return Pretrained(
-        init=loading.load(config.init, trust_code=trust_code) if config.init else None,
+        inits=tuple(loading.load(str(name), trust_code=trust_code) for name in names if name),
         tokenizer=loading.tokenizer_folder(tokenizer) if tokenizer else None,
     )
 

@@ -1,0 +1,3 @@
+"""Downstream tasks: methods that put a head on any `Encoder`."""
+
+TASK_METHODS: dict[str, str] = {}

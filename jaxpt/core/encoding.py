@@ -1,0 +1,123 @@
+"""From texts to batches, for any featurizer: truncation, sliding windows and padding."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxpt.core.buckets import by_length
+from jaxpt.core.errors import UserError
+from jaxpt.core.featurizer import Featurizer, Packed, Text, Units
+
+
+def room(featurizer: Featurizer, texts: Sequence[Units], max_length: int) -> int:
+    """How many units of a text or pair fit in `max_length` positions, beside the markers."""
+    markers = featurizer.pack(*(units[:0] for units in texts)).length
+    if max_length < markers + len(texts):
+        raise UserError(
+            f"encoder.max_length={max_length} leaves no room for text. "
+            f"Use at least {markers + len(texts)}."
+        )
+    return max_length - markers
+
+
+def pack_truncated(
+    featurizer: Featurizer, examples: Sequence[Sequence[Text]], max_length: int
+) -> tuple[list[Packed], list[int]]:
+    """Packs examples of one text or two, and gives the indices of those that were cut.
+
+    A pair loses units from the end of whichever text is longer, and of the second on a tie.
+    """
+    tokenised = iter(featurizer.tokenize([text for example in examples for text in example]))
+    packed, cut = [], []
+    for index, example in enumerate(examples):
+        texts = [next(tokenised) for _ in example]
+        whole = featurizer.pack(*texts)
+        if whole.length > max_length:
+            sizes = _shares([len(units) for units in texts], room(featurizer, texts, max_length))
+            whole = featurizer.pack(*(u[:size] for u, size in zip(texts, sizes, strict=True)))
+            cut.append(index)
+        packed.append(whole)
+    return packed, cut
+
+
+def _shares(sizes: Sequence[int], total: int) -> tuple[int, ...]:
+    if len(sizes) == 1:
+        return (total,)
+    second = min(sizes[1], max(total // 2, total - sizes[0]))
+    return total - second, second
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A stretch of a text. Both ranges count units from the start of the whole text."""
+
+    packed: Packed
+    seen: range
+    owned: range  # the units that have more context here than in any other window
+
+    def position(self, unit: int | np.ndarray) -> int | np.ndarray:
+        """Where the state of a unit of the text is."""
+        return unit - self.seen.start + self.packed.starts[-1]
+
+
+def windows(
+    featurizer: Featurizer,
+    text: Units,
+    max_length: int,
+    *,
+    stride: int | None = None,
+    after: Units | None = None,
+) -> list[Window]:
+    """Windows `stride` units apart, by default half a window. Exactly one owns each unit.
+
+    Each is packed as a pair with `after`, such as a question, if that is given. It keeps at most
+    half of the room when the two do not fit together.
+    """
+    before = [] if after is None else [after]
+    size = room(featurizer, [*before, text], max_length)
+    if after is not None:
+        before = [after[: max(size // 2, size - len(text))]]
+        size -= len(before[0])
+    step = max(min(stride or size // 2, size), 1)
+    starts = range(0, max(len(text) - size, 0) + step, step)
+    seen = [range(start, min(start + size, len(text))) for start in starts]
+    # Two windows share their overlap equally, so a unit goes where its nearer edge is furthest.
+    borders = [0, *(start + (size - step) // 2 for start in starts[1:]), len(text)]
+    return [
+        Window(featurizer.pack(*before, text[part.start : part.stop]), part, range(first, last))
+        for part, first, last in zip(seen, borders, borders[1:], strict=False)
+    ]
+
+
+def first_units(text: Units) -> np.ndarray:
+    """The index of each word's first unit, whose state stands for the word."""
+    return np.flatnonzero(np.diff(text.words, prepend=-1))
+
+
+def pad(examples: Sequence[Packed], shape: tuple[int, int]) -> dict[str, np.ndarray]:
+    """A batch of (rows, positions), with `length`. Spare rows are zeros, of length 0.
+
+    An array may have more entries than there are positions, as n-grams do. Its axis then grows
+    fourfold until they fit, so hosts agree on shapes only if each pads the whole global batch.
+    """
+    rows, positions = shape
+    batch = {"length": np.zeros(rows, np.int32)}
+    batch["length"][: len(examples)] = [example.length for example in examples]
+    for name, first in examples[0].arrays.items():
+        arrays = [example.arrays[name] for example in examples]
+        size, longest = positions, max(map(len, arrays))
+        while size < longest:
+            size *= 4
+        batch[name] = np.zeros((rows, size, *first.shape[1:]), first.dtype)
+        for row, array in enumerate(arrays):
+            batch[name][row, : len(array)] = array
+    return batch
+
+
+def batches(
+    examples: Sequence[Packed], max_length: int, positions: int = 4096
+) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
+    """Examples of like length, in batches of about `positions`: their indices, and the batch."""
+    for group, shape in by_length([example.length for example in examples], max_length, positions):
+        yield group, pad([examples[index] for index in group], shape)

@@ -97,6 +97,10 @@ class BaseMethod(abc.ABC):
         """`warm_start`, if there is an `init`. A method that takes several overrides this."""
         return {} if pretrained.init is None else self.warm_start(pretrained.init)
 
+    def score(self, model: Any) -> dict[str, float | None]:
+        """Validation metrics that are not sums over batches, such as F1."""
+        return {}
+
     def publish(self, model: Any) -> Model:
         """Wraps the trained module in the interfaces that it offers."""
         return Model(model)

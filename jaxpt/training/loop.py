@@ -57,6 +57,7 @@ class Loop:
     lease: Lease
     update: Update
     layout: StateLayout
+    score: Callable[[Weights], dict[str, float | None]]
     evaluate: Callable[[Weights], dict[str, Result]]
     notes: Notes
 
@@ -147,6 +148,7 @@ class Loop:
             if not np.isfinite(list(sums.values())).all():
                 raise self._diverged("The validation loss", notes.step)
             scores = {f"valid/{name}": float(value) for name, value in means(sums).items()}
+        scores |= {f"valid/{name}": value for name, value in self.score(state.weights).items()}
         notes.evaluations = self.evaluate(state.weights)
         for name, result in notes.evaluations.items():
             scores |= {f"{name}/{metric}": value for metric, value in result["metrics"].items()}

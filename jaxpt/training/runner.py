@@ -83,7 +83,11 @@ def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = Fal
             def evaluate(weights: Weights) -> dict[str, Result]:
                 return evaluators(publish(weights)) if evaluators else {}
 
-            state = Loop(config, run, lease, update, layout, evaluate, notes).train(state, stop)
+            def score(weights: Weights) -> dict[str, float | None]:
+                return scoring_method.score(scoring_blueprint.merge(weights))
+
+            loop = Loop(config, run, lease, update, layout, score, evaluate, notes)
+            state = loop.train(state, stop)
     return publish(state.weights)
 
 

@@ -17,7 +17,10 @@ from jaxpt.core.progress import notice
 from jaxpt.core.weights import Blueprint, Module
 
 # By `model_type`: a function of (folder, config, tensors) that gives the model.
-_LAYOUTS = {"gpt2": "jaxpt.formats.huggingface_gpt2:read"}
+_LAYOUTS = {
+    "bert": "jaxpt.formats.huggingface_bert:read",
+    "gpt2": "jaxpt.formats.huggingface_gpt2:read",
+}
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
@@ -25,7 +28,7 @@ _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.s
 
 def download(name: str, *, weights: bool) -> epath.Path:
     """The folder, in Hugging Face's own cache, with the files of a hub model that we read."""
-    import huggingface_hub
+    import huggingface_hub.utils
 
     def fetch(patterns: list[str]) -> epath.Path:
         try:

@@ -51,12 +51,14 @@ class SelfAttention(nnx.Module):
         )
         self.spec = spec
 
-    def __call__(self, x: jax.Array, lengths: jax.Array | None, keys: Keys) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, lengths: jax.Array | None, keys: Keys, outputs: int | None = None
+    ) -> jax.Array:
         spec = self.spec
         qkv = self.qkv(x).reshape(*x.shape[:2], 3, spec.heads, -1)
         query, key, value = (constrain(qkv[:, :, i], "batch", None, "heads") for i in range(3))
         mixed = attend(
-            query,
+            query[:, :outputs],
             key,
             value,
             causal=spec.causal,
@@ -64,7 +66,7 @@ class SelfAttention(nnx.Module):
             dropout_rate=spec.attention_dropout,
             keys=keys,
         )
-        return self.out(mixed.reshape(x.shape))
+        return self.out(mixed.reshape(*mixed.shape[:2], -1))
 
 
 class Mlp(nnx.Module):
@@ -89,8 +91,13 @@ class Block(nnx.Module):
         self.mlp = Mlp(spec, rngs)
         self.spec = spec
 
-    def __call__(self, x: jax.Array, lengths: jax.Array | None, keys: Keys) -> jax.Array:
-        attention = functools.partial(self.attention, lengths=lengths, keys=fold(keys, 0))
+    def __call__(
+        self, x: jax.Array, lengths: jax.Array | None, keys: Keys, outputs: int | None = None
+    ) -> jax.Array:
+        """Given `outputs`, only that many positions are computed, from the first."""
+        attention = functools.partial(
+            self.attention, lengths=lengths, keys=fold(keys, 0), outputs=outputs
+        )
         x = self._residual(x, attention, self.attention_norm, fold(keys, 1))
         return self._residual(x, self.mlp, self.mlp_norm, fold(keys, 2))
 
@@ -98,7 +105,7 @@ class Block(nnx.Module):
         self, x: jax.Array, branch: Callable[[jax.Array], jax.Array], norm: LayerNorm, keys: Keys
     ) -> jax.Array:
         change = branch(norm(x) if self.spec.pre_norm else x)
-        x = constrain(x + dropout(change, self.spec.dropout, keys), "batch")
+        x = constrain(x[:, : change.shape[1]] + dropout(change, self.spec.dropout, keys), "batch")
         return x if self.spec.pre_norm else norm(x)
 
 
@@ -114,6 +121,12 @@ class Transformer(nnx.Module):
         self, x: jax.Array, lengths: jax.Array | None = None, keys: Keys = None
     ) -> tuple[jax.Array, jax.Array]:
         """The top layer's states, and every layer's. The compiler drops whichever is not used."""
+        return self.with_first(x, lengths, keys)[:2]
+
+    def with_first(
+        self, x: jax.Array, lengths: jax.Array | None, keys: Keys
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Also the top state of position 0. A caller that uses only this saves most of a layer."""
         graph, stacked = nnx.split(self.blocks)
 
         def layer(x: jax.Array, weights_and_index: Any) -> tuple[jax.Array, jax.Array]:
@@ -125,11 +138,13 @@ class Transformer(nnx.Module):
             layer = jax.checkpoint(layer, prevent_cse=not self.spec.scan)
         per_layer = (stacked, jnp.arange(self.spec.layers))
         if self.spec.scan:
-            return jax.lax.scan(layer, x, per_layer)
+            top, every = jax.lax.scan(layer, x, per_layer)
+            return top, every, top[:, 0]
         # The gradient of `unstack` is one concatenation; that of indexing is a sum of paddings.
         leaves, structure = jax.tree.flatten(per_layer)
-        states = []
+        states = [x]
         for one_layer in zip(*map(jnp.unstack, leaves), strict=True):
-            x, _ = layer(x, structure.unflatten(one_layer))
-            states.append(x)
-        return x, jnp.stack(states)
+            weights, index = structure.unflatten(one_layer)
+            states.append(layer(states[-1], (weights, index))[0])
+        first = nnx.merge(graph, weights)(states[-2], lengths, fold(keys, index), outputs=1)
+        return states[-1], jnp.stack(states[1:]), first[:, 0]

@@ -3,7 +3,10 @@
 METHODS = {
     "word2vec": "jaxpt.methods.word2vec:Word2Vec",
     "glove": "jaxpt.methods.glove:Glove",
+    "fasttext": "jaxpt.methods.fasttext:FastText",
     "gpt": "jaxpt.methods.gpt:Gpt",
 }
 
-FEATURIZERS: dict[str, str] = {}
+FEATURIZERS = {
+    "bert": "jaxpt.methods.bert.featurizer:BertFeaturizer",
+}

@@ -1,0 +1,168 @@
+"""BERT in the layout of transformers. Its kernels are (out, in), the transpose of ours."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+from flax import nnx
+
+from jaxpt.core.encoder import LinearHead
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.progress import warn
+from jaxpt.core.weights import Blueprint
+from jaxpt.formats.huggingface import Tensors, assemble, sizes
+from jaxpt.formats.huggingface_gpt2 import _ACTIVATIONS as ACTIVATIONS
+from jaxpt.methods.bert.featurizer import BertFeaturizer
+from jaxpt.methods.bert.model import BertModel
+from jaxpt.methods.bert.network import BertNetwork, BertSpec
+from jaxpt.text.wordpiece import WordPiece
+
+_SIZES = {
+    "layers": "num_hidden_layers",
+    "dim": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_dim": "intermediate_size",
+    "context": "max_position_embeddings",
+    "segments": "type_vocab_size",
+}
+_NUMBERS = {
+    "norm_eps": "layer_norm_eps",
+    "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+}
+_ONLY_SUPPORTED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+}
+# By task: the class in transformers, and its output layer.
+_HEADS = {
+    "classify": ("BertForSequenceClassification", "classifier"),
+    "tag": ("BertForTokenClassification", "classifier"),
+    "span": ("BertForQuestionAnswering", "qa_outputs"),
+    "multiple_choice": ("BertForMultipleChoice", "classifier"),
+}
+
+_TABLES = {
+    "encoder.tokens.embedding": "embeddings.word_embeddings.weight",
+    "encoder.positions": "embeddings.position_embeddings.weight",
+    "encoder.segments": "embeddings.token_type_embeddings.weight",
+    "word_head.bias": "cls.predictions.bias",
+}
+_BLOCKS = "encoder.transformer.blocks."
+_MODULES = {
+    "encoder.embedding_norm": ["embeddings.LayerNorm"],
+    _BLOCKS + "attention.qkv": [f"attention.self.{part}" for part in ("query", "key", "value")],
+    _BLOCKS + "attention.out": ["attention.output.dense"],
+    _BLOCKS + "attention_norm": ["attention.output.LayerNorm"],
+    _BLOCKS + "mlp.up": ["intermediate.dense"],
+    _BLOCKS + "mlp.down": ["output.dense"],
+    _BLOCKS + "mlp_norm": ["output.LayerNorm"],
+    "encoder.pooler": ["pooler.dense"],
+    "word_head.transform": ["cls.predictions.transform.dense"],
+    "word_head.norm": ["cls.predictions.transform.LayerNorm"],
+    "sentence_head": ["cls.seq_relationship"],
+}
+_BY_TOKEN = ("encoder.tokens.embedding", "word_head.bias")
+
+
+def _parts(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The tensors of transformers that make up one of our weights, as views of it."""
+    if name in _TABLES:
+        yield _TABLES[name], array
+        return
+    module, _, kind = name.rpartition(".")
+    stacked = name.startswith(_BLOCKS)
+    for index, layer in enumerate(array if stacked else [array]):
+        prefix = f"encoder.layer.{index}." if stacked else ""
+        fused = len(_MODULES[module]) > 1
+        views = np.moveaxis(layer, -2, 0) if fused else [layer]
+        for theirs, view in zip(_MODULES[module], views, strict=True):
+            yield f"{prefix}{theirs}.{'bias' if kind == 'bias' else 'weight'}", view.T
+
+
+def _modern_name(name: str) -> str:
+    return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix("bert.")))
+
+
+def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertModel:
+    spec, tokenizer = _read_spec(folder, config), WordPiece.from_folder(folder)
+    (rows,) = sizes(folder, config, "vocab_size")
+    if tokenizer.vocab_size > rows or spec.dim % spec.heads:
+        raise UserError(
+            f"{folder} does not add up: {tokenizer.vocab_size} tokens for {rows} embeddings, and "
+            f"{spec.heads} heads for {spec.dim} dimensions. Download or save the model again."
+        )
+    tensors.rename(_modern_name)
+
+    def build(rngs: nnx.Rngs) -> BertNetwork:
+        return BertNetwork(
+            BertFeaturizer(spec, tokenizer).build(rngs, "float32"),
+            rngs,
+            words="cls.predictions.bias" in tensors and config.get("tie_word_embeddings", True),
+            next_sentence="cls.seq_relationship.weight" in tensors,
+        )
+
+    blueprint, weights = Blueprint(build), {}
+    if "pooler.dense.weight" not in tensors:  # then the pooled vector is tanh of `[CLS]`'s state
+        weights["encoder.pooler.kernel"] = np.eye(spec.dim, dtype=np.float32)
+        weights["encoder.pooler.bias"] = np.zeros(spec.dim, np.float32)
+    for name, wanted in blueprint.abstract().items():
+        if name in _BY_TOKEN:
+            table = tensors.get(_TABLES[name], rows, *wanted.shape[1:])
+            weights[name] = table[: tokenizer.vocab_size]
+        elif name not in weights:
+            weights[name] = np.empty(wanted.shape, np.float32)
+            for theirs, view in _parts(name, weights[name]):
+                view[...] = tensors.get(theirs, *view.shape)
+    head = _read_head(folder, config, tensors, spec.dim)
+    return BertModel(assemble(blueprint, weights), tokenizer, head)
+
+
+def _read_spec(folder: epath.Path, config: dict[str, Any]) -> BertSpec:
+    for key, supported in _ONLY_SUPPORTED.items():
+        if config.get(key, supported) != supported:
+            raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
+    activation = config.get("hidden_act", "gelu")
+    require_choice(f"hidden_act in {folder}", activation, ACTIVATIONS)
+    settings: dict[str, Any] = dict(
+        zip(_SIZES, sizes(folder, config, *_SIZES.values()), strict=True)
+    )
+    for ours, theirs in _NUMBERS.items():
+        settings[ours] = config.get(theirs, getattr(BertSpec, ours))
+        if not (isinstance(settings[ours], int | float) and 0 <= settings[ours] < 1):
+            raise UserError(f"{folder / 'config.json'} needs a number from 0 to 1 for {theirs}.")
+    return BertSpec(activation=ACTIVATIONS[activation], **settings)
+
+
+def _read_head(
+    folder: epath.Path, config: dict[str, Any], tensors: Tensors, dim: int
+) -> LinearHead | None:
+    classes = config.get("architectures") or ()
+    task = next((task for task, (kind, _) in _HEADS.items() if kind in classes), None)
+    if task is None:
+        return None
+    if config.get("problem_type") == "multi_label_classification":
+        warn(f"{folder} gives a text several labels, which jaxpt cannot. Its head is left out.")
+        return None
+    labels = _read_labels(folder, config) if task in ("classify", "tag") else ()
+    outputs = len(labels) or (2 if task == "span" else 1)
+    layer = _HEADS[task][1]
+    kernel = tensors.get(f"{layer}.weight", outputs, dim).T
+    is_regression = task == "classify" and outputs == 1
+    return LinearHead(
+        task, () if is_regression else labels, kernel, tensors.get(f"{layer}.bias", outputs)
+    )
+
+
+def _read_labels(folder: epath.Path, config: dict[str, Any]) -> tuple[str, ...]:
+    try:
+        count = config.get("num_labels", config.get("_num_labels", 2))
+        names = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count)}
+        return tuple(str(names[str(index)]) for index in range(len(names)))
+    except (LookupError, TypeError):
+        raise UserError(
+            f"{folder / 'config.json'} needs an id2label that names each output, from 0."
+        ) from None

@@ -16,6 +16,8 @@ _HOMES = {
     "Model": "jaxpt.core.interfaces",
     "LanguageModel": "jaxpt.core.interfaces",
     "WordVectors": "jaxpt.core.word_vectors",
+    "Encoder": "jaxpt.core.encoder",
+    "Corpus": "jaxpt.data.corpus",
     "Method": "jaxpt.core.method",
     "Dataset": "jaxpt.core.method",
     "Term": "jaxpt.core.method",

@@ -102,7 +102,8 @@ def changed(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     result = copy.deepcopy(config)
     with result.ignore_type():
         for key, value in values.items():
-            result[key] = value
+            section, _, name = key.rpartition(".")
+            (result[section] if section else result)[name] = value
     return result
 
 

@@ -10,10 +10,8 @@ from jaxpt.core.config import changed, flatten, plain
 from jaxpt.core.errors import UserError
 from jaxpt.core.run_folder import RunFolder
 
-_FREE_TO_CHANGE = (
-    *("mesh.", "log.", "checkpoint."),
-    *("train.micro_batch_size", "train.steps", "train.epochs"),
-)
+_LENGTH = ("train.steps", "train.epochs")
+_FREE_TO_CHANGE = ("mesh.", "log.", "checkpoint.", "train.micro_batch_size", *_LENGTH)
 _MOST_FILES_NAMED = 5
 
 Fingerprints = Mapping[str, Mapping[str, str]]  # config key to file name to digest
@@ -31,7 +29,6 @@ def resumed_config(
     """The config to carry on with, and its `filled_in` keys. Refuses a different experiment."""
     info, stored = run.info(), flatten(plain(run.config()))
     was, now = stored | info["requested"], flatten(plain(config))
-    kept = {key: value for key, value in info["requested"].items() if now.get(key) == value}
 
     differences = []
     for key in sorted(was.keys() & now.keys()):
@@ -46,8 +43,13 @@ def resumed_config(
             f"{run.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
             "Give the same settings and data to resume it, or choose another --workdir."
         )
-    if now["train.steps"] or now["train.epochs"]:
-        kept = {key: kept[key] for key in kept.keys() - {"train.steps", "train.epochs"}}
+    kept = {
+        key: requested
+        for key, requested in info["requested"].items()
+        if key not in _LENGTH and (now.get(key) == requested or not key.startswith(_FREE_TO_CHANGE))
+    }
+    if all(now[key] is None for key in _LENGTH):
+        kept |= dict.fromkeys(_LENGTH)
     return changed(config, {key: stored[key] for key in kept}), kept
 
 

@@ -1,0 +1,32 @@
+# Each target makes its own environment under .venv/, and needs only Python 3.11 or later.
+PYTHON ?= python3
+PYTEST = -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+.PHONY: demo test test-all lint
+.PRECIOUS: .venv/%/ready
+
+demo: .venv/demo/ready
+	.venv/demo/bin/jaxpt train quickstart --workdir runs/quickstart
+	@echo; echo 'To put jaxpt on your path:  . .venv/demo/bin/activate'
+
+test: .venv/dev/ready
+	.venv/dev/bin/python $(PYTEST) -m 'not full'
+
+# Tests of real files run when JAXPT_DATA_DIR and JAXPT_FORMATS_DIR are set: see docs/development.md.
+test-all: .venv/peers/ready
+	.venv/peers/bin/python $(PYTEST) -rs
+
+lint: .venv/dev/ready
+	.venv/dev/bin/ruff check
+	.venv/dev/bin/ruff format --check
+	.venv/dev/bin/mypy
+	.venv/dev/bin/lint-imports
+
+EXTRAS_demo = demo
+EXTRAS_dev = dev,demo
+EXTRAS_peers = dev,demo,peers
+
+.venv/%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS_$*)]'
+	touch $@

@@ -1,0 +1,94 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxpt
+from jaxpt.core.method import Context
+from jaxpt.methods.gpt import Gpt
+from jaxpt.text.bpe import ByteBpe
+
+TOKENIZER = ByteBpe.train(["so what ? so what now ? " * 9], 262)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    sizes = {"n_layer": 1, "n_embd": 4, "n_head": 2, "n_positions": 8, "vocab_size": 262}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    (tmp_path / "tokenizer.json").write_bytes(TOKENIZER.to_bytes())
+    safetensors.numpy.save_file({"wte.weight": np.zeros((262, 5))}, tmp_path / "model.safetensors")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: None, r"wte.weight has shape \(262, 5\), but config.json calls for \(262, 4\)"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"\xff" * 64), "is damaged"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled"),
+        (lambda f: (f / "config.json").write_text('{"model_type": "t5"}'), "model_type 't5'"),
+        (lambda f: (f / "config.json").write_text('{"model_type": "gpt2"}'), "n_layer"),
+        (lambda f: (f / "config.json").unlink(), "is not a model"),
+    ],
+)
+def test_a_bad_folder_is_named(folder, damage, message):
+    damage(folder)
+    with pytest.raises(jaxpt.UserError, match=message):
+        jaxpt.load(folder)
+
+
+@pytest.mark.full
+def test_logits_and_gradients_equal_transformers(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 3, "n_embd": 24, "n_head": 4, "n_positions": 16, "vocab_size": 262}
+    peer = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    for weight in peer.parameters():  # so that no bias is zero and no scale one
+        weight.data += 0.2 * torch.randn_like(weight)
+    peer.save_pretrained(folder)
+    network = jaxpt.load(folder).module
+
+    ids = torch.randint(262, (3, 16))
+    theirs = peer(ids, labels=ids)
+    logits = network.logits(network(ids.numpy()))[..., :262]
+    np.testing.assert_allclose(logits, theirs.logits.detach(), atol=1e-4)
+
+    method = Gpt(jaxpt.load_config("gpt2"), {"tokenizer.json": TOKENIZER.to_bytes()})
+    batch = {"inputs": ids.numpy()[:, :-1], "targets": ids.numpy()[:, 1:]}
+    batch["mask"] = np.ones((3, 15), bool)
+
+    def loss(network):
+        (term,) = method.loss(network, batch, Context(None, {})).values()
+        return term.total / term.count
+
+    ours = jaxpt.Model(jax.jit(jax.grad(loss))(network)).weights()
+    # Their gradients, saved as a model, come back in our layout.
+    theirs.loss.backward()
+    for weight in peer.parameters():
+        weight.data = weight.grad
+    peer.save_pretrained(folder)
+    for name, gradient in jaxpt.load(folder).weights().items():
+        assert np.abs(gradient).max() > 1e-3
+        np.testing.assert_allclose(ours[name], gradient, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.full
+def test_the_published_model_agrees_with_transformers():
+    import torch
+    import transformers
+
+    name, prompt = "openai-community/gpt2", "The capital of France, so what ?"
+    model, peer = jaxpt.load(name), transformers.GPT2LMHeadModel.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    assert model.tokenizer.encode(prompt) == ids[0].tolist()
+    with torch.no_grad():
+        loss = peer(ids, labels=ids).loss.item()
+        text = tokenizer.decode(peer.generate(ids, max_new_tokens=5)[0, -5:])
+    ((total, count),) = model.rolling_loglikelihood([prompt])
+    assert -total / count == pytest.approx(loss, abs=1e-4)
+    assert model.generate([prompt], max_new_tokens=5) == [text]

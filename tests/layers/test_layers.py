@@ -1,0 +1,69 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxpt.core.weights import Blueprint, weights_of
+from jaxpt.layers import attention
+from jaxpt.layers.basic import TokenEmbedding, log_probabilities
+from jaxpt.layers.dropout import dropout, fold
+from jaxpt.layers.transformer import Transformer
+from jaxpt.methods.gpt.network import gpt2_spec
+
+
+def test_dropout_masks_are_fair_and_independent():
+    keys, ones = jax.random.split(jax.random.key(0), 4), jnp.ones((4, 200, 256))
+    dropped = np.asarray(dropout(ones, 0.1, keys))
+    np.testing.assert_allclose(np.unique(dropped), [0, 1 / 0.9], rtol=1e-6)
+    assert (dropped == 0).mean() == pytest.approx(0.1, abs=0.002)
+    neighbours = [np.roll(dropped, 1, axis) for axis in range(3)]
+    for other in (*neighbours, np.asarray(dropout(ones, 0.1, fold(keys, 1)))):
+        assert abs(np.corrcoef(dropped.ravel(), other.ravel())[0, 1]) < 0.01
+    np.testing.assert_array_equal(dropout(ones[2:], 0.1, keys[2:]), dropped[2:])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cudnn_call_asks_for_the_same_attention(monkeypatch, causal):
+    """JAX's own attention stands in for cuDNN's, and so also checks the plain formula."""
+    qkv, lengths = jax.random.normal(jax.random.key(0), (3, 2, 6, 2, 8)), jnp.array([6, 4])
+    plain = attention.attend(*qkv, causal=causal, lengths=lengths)
+    real, asked = jax.nn.dot_product_attention, []
+
+    def stand_in(*arrays, implementation, **options):
+        asked.append(implementation)
+        return real(*arrays, **options)
+
+    monkeypatch.setattr(attention, "_cudnn_can_run", lambda query: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    fused = attention.attend(*qkv, causal=causal, lengths=lengths)
+    assert asked == ["cudnn"]
+    np.testing.assert_allclose(fused[0], plain[0], atol=1e-5)
+    np.testing.assert_allclose(fused[1, :4], plain[1, :4], atol=1e-5)
+
+
+def test_padded_vocabulary_rows_get_no_probability():
+    table = TokenEmbedding(5, 4, 1.0, nnx.Rngs(0))
+    logits = table.logits(jnp.ones((5, 4)))
+    assert logits.shape == (5, 128)
+    assert np.exp(log_probabilities(logits, jnp.arange(5))).sum() == pytest.approx(1)
+
+
+def test_scanned_unrolled_and_rematerialised_layers_share_weights_and_gradients():
+    spec = gpt2_spec(
+        layers=2, dim=8, heads=2, mlp_dim=16, activation="relu", norm_eps=1e-5, dropout=0.2
+    )
+    weights = jax.jit(lambda: weights_of(Transformer(spec, nnx.Rngs(0))))()
+    x, keys = jax.random.normal(jax.random.key(1), (2, 5, 8)), jax.random.split(jax.random.key(2))
+
+    def gradient(**changes):
+        blueprint = Blueprint(lambda rngs: Transformer(dataclasses.replace(spec, **changes), rngs))
+        return jax.jit(jax.grad(lambda w: jnp.sin(blueprint.merge(w)(x, keys=keys)[1]).sum()))(
+            weights
+        )
+
+    unrolled, scanned = gradient(scan=False), gradient(scan=True, remat=True)
+    for name in weights:
+        np.testing.assert_allclose(scanned[name], unrolled[name], atol=1e-5)

@@ -76,7 +76,7 @@ class StaticMethod(SparseMethod):
         if init is None:
             vocabulary = store.vocabulary(config.data.min_count, config.data.max_words)
         else:
-            adopt(config, "model.dim", init.dim)
+            config.model.dim = init.dim
             vocabulary = _extended(init, store, config)
         if len(vocabulary) < 2:
             raise UserError(
@@ -141,19 +141,11 @@ def _counts_in(store: WordStore, vocabulary: Vocabulary) -> np.ndarray:
     return counts
 
 
-def adopt(config: ConfigDict, key: str, value: Any) -> None:
-    """Takes over a setting of `init`, without which its weights would not fit."""
-    if config[key] != value:
-        notice(f"{key} is {value}, as in init.")
-        config[key] = value
-
-
 def _splitter(config: ConfigDict, corpus: Corpus, init: WordVectors | None) -> WordSplitter:
     splitter = WordSplitter(config.data.words, config.data.lowercase)
     if isinstance(init, StaticVectors) and init.splitter:
         splitter = init.splitter
-        adopt(config, "data.words", splitter.rule)
-        adopt(config, "data.lowercase", splitter.lowercase)
+        config.data.update(words=splitter.rule, lowercase=splitter.lowercase)
     if splitter.phrases:
         notice("The phrases are those of init.")
         return splitter

@@ -13,6 +13,7 @@ OPTIMIZERS = ("sgd", "adagrad")
 # The originals update a row after every use. Here a step's updates are all computed from the same
 # weights, and many of them summed would overshoot.
 MOST_USES = 8
+_COUNTERS = 2**16
 
 
 def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -21,8 +22,8 @@ def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _uses(ids: jax.Array, rows: int) -> jax.Array:
-    """How often each id occurs. Rare rows share counters, so the cost follows the batch."""
-    counters = min(rows, 16 * ids.size)
+    """How often each id occurs. Rare rows share counters, so that the cost stays bounded."""
+    counters = min(rows, _COUNTERS)
     counted = jnp.zeros(counters).at[ids % counters].add(jnp.where(ids < rows, 1.0, 0.0))
     return counted[ids % counters]
 

@@ -1,0 +1,46 @@
+"""word2vec: skip-gram and CBOW.
+
+    jaxpt train word2vec:skipgram --workdir runs/skipgram data.train=text8
+
+skipgram      100 dimensions, window 5, 5 negatives, 5 epochs
+cbow          the same with CBOW
+paper         skip-gram as in Mikolov et al. (2013): 300 dimensions, 15 negatives, t = 1e-5
+large_batch   skip-gram with 32,768 words a step and AdaGrad, to keep an accelerator busy
+tiny          for a quick trial
+
+Each takes model.objective=negative_sampling, hierarchical_softmax or softmax.
+"""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxpt.methods.word2vec import word2vec_config
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "skipgram": {},
+    "cbow": {"model.architecture": "cbow", "model.nodes_per_word": 16},
+    "paper": {
+        "data.words": "whitespace",
+        "data.lowercase": False,
+        "data.subsample": 1e-5,
+        "model.dim": 300,
+        "model.negatives": 15,
+        "model.shared_negatives": 32,
+        "model.nodes_per_word": 20,
+        "optimizer.learning_rate": 0.025,
+    },
+    "large_batch": {
+        "model.shared_negatives": 32,
+        "train.batch_size": 32_768,
+        "optimizer.name": "adagrad",
+        "optimizer.learning_rate": 0.1,
+    },
+    "tiny": {"data.min_count": 1, "model.dim": 16, "train.batch_size": 256},
+}
+
+
+def get_config(variant: str = "skipgram") -> ConfigDict:
+    config = word2vec_config("word2vec")
+    config.update_from_flattened_dict(VARIANTS[variant])
+    return config

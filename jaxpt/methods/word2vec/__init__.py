@@ -1,0 +1,160 @@
+"""word2vec: word vectors that predict their neighbours, or are predicted by them.
+
+    skip-gram:  minimise  Σ_t Σ_{0 < |j| ≤ r}  loss(w_t | v(w_{t+j}))
+    CBOW:       minimise  Σ_t  loss(w_t | mean_{0 < |j| ≤ r} v(w_{t+j}))
+
+over subsampled text, with r uniform in 1..window. With negative sampling,
+
+    loss(w | h) = -log σ(u_w·h) - Σ_{k noise words n} log σ(-u_n·h)
+
+Mikolov, Chen, Corrado and Dean (2013), Efficient Estimation of Word Representations in Vector
+Space.
+Mikolov, Sutskever, Chen, Corrado and Dean (2013), Distributed Representations of Words and Phrases
+and their Compositionality.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from jaxpt.core.config import require_range
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.interfaces import Model, require
+from jaxpt.core.method import Update
+from jaxpt.core.weights import weights_of
+from jaxpt.core.word_vectors import WordVectors
+from jaxpt.methods.static.method import StaticMethod, Tables, static_config
+from jaxpt.methods.static.rows import RowOptimizer
+from jaxpt.methods.word2vec import objectives
+from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities
+from jaxpt.methods.word2vec.update import TileUpdate
+from jaxpt.methods.word2vec.windows import ARCHITECTURES, Predictor
+
+OBJECTIVES = ("negative_sampling", "hierarchical_softmax", "softmax")
+
+INITIAL_SCALE = 1.0
+
+
+def word2vec_config(method: str) -> ConfigDict:
+    """The keys of word2vec and of the methods built on it; docs/word2vec.md describes them."""
+    config = static_config(method)
+    config.data.subsample = placeholder(float)
+    config.model.update(
+        architecture="skipgram",
+        objective="negative_sampling",
+        negatives=5,
+        shared_negatives=8,
+        noise_power=0.75,
+        nodes_per_word=6,
+    )
+    config.train.epochs = 5.0
+    config.optimizer.learning_rate = 0.05
+    config.schedule.update(name="linear", final_share=1e-4)
+    return config
+
+
+def widened(table: ArrayLike) -> jax.Array:
+    """A table with columns of zeros up to a multiple of 8, at which a CPU moves rows twice as fast.
+
+    They stay zero, because each table's gradient is a sum of the other's rows.
+    """
+    return jnp.pad(table, ((0, 0), (0, -np.shape(table)[1] % 8)))
+
+
+class Word2Vec(StaticMethod):
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        super().check(config)
+        require_choice("model.architecture", config.model.architecture, ARCHITECTURES)
+        require_choice("model.objective", config.model.objective, OBJECTIVES)
+        require_range(
+            config, "model.negatives", "model.shared_negatives", "model.nodes_per_word", at_least=1
+        )
+        require_range(config, "model.window", at_most=100)
+        require_range(config, "data.subsample", "model.noise_power", at_least=0, at_most=1)
+
+    def fill_in(self, init: WordVectors | None) -> None:
+        config, store = self.config, self.store()
+        if len(store.line_ends) == len(store):
+            raise UserError(
+                "No line of data.train has two words, and windows stop at the end of a line. "
+                "Give running text, with spaces between its words."
+            )
+        counts = self.counts_in(store)
+        if config.data.subsample is None:
+            # 1e-4 suits natural text. With few distinct words it would leave next to nothing.
+            thresholds = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+            enough = (
+                t for t in thresholds if keep_probabilities(counts, t) @ counts > counts.sum() / 3
+            )
+            config.data.subsample = next(enough)
+        if config.train.batch_size is None:
+            kept = keep_probabilities(counts, config.data.subsample) @ counts
+            config.train.batch_size = 2 ** min(max(round(math.log2(kept) / 2) - 2, 5), 13)
+
+    @functools.cached_property
+    def objective(self) -> objectives.Objective:
+        model = self.config.model
+        if model.objective == "negative_sampling":
+            return objectives.NegativeSampling(
+                model.negatives, model.shared_negatives, model.noise_power
+            )
+        if model.objective == "softmax":
+            return objectives.Softmax()
+        return objectives.HierarchicalSoftmax(model.nodes_per_word)
+
+    def build(self, rngs: nnx.Rngs) -> Tables:
+        inputs = widened(self.random_table(rngs.params(), INITIAL_SCALE))
+        return Tables(inputs=inputs, **{self.objective.table: jnp.zeros_like(inputs)})
+
+    def warm_start(self, init: Model) -> Mapping[str, Any]:
+        weights = {"inputs": self.grown(require(init, WordVectors, "init").vectors, INITIAL_SCALE)}
+        # The nodes of an earlier Huffman tree mean nothing in the tree of the new counts.
+        if self.objective.table == "outputs" and "outputs" in init.weights():
+            weights["outputs"] = self.grown(init.weights()["outputs"])
+        return {name: np.array(widened(table)) for name, table in weights.items()}
+
+    def publish(self, model: Tables) -> Model:
+        tables = {name: self.narrowed(table) for name, table in weights_of(model).items()}
+        return self.published(tables["inputs"], tables)
+
+    def narrowed(self, table: ArrayLike) -> np.ndarray:
+        """Undoes `widened`."""
+        return np.array(np.asarray(table)[:, : self.config.model.dim])
+
+    def update(self, mesh: Mesh) -> Update:
+        return TileUpdate(*self.update_parts())
+
+    def update_parts(
+        self,
+    ) -> tuple[Predictor, RowOptimizer, dict[str, Any], TileStream, TileStream | None]:
+        """The arguments of a `TileUpdate`."""
+        config, store = self.config, self.store()
+        counts = self.counts_in(store)
+        predictor = Predictor(config.model.architecture, config.model.window, self.objective)
+        width = self.objective.tile_width(config.model.window)
+        stream = functools.partial(
+            TileStream,
+            vocabulary=self.vocabulary,
+            keep=keep_probabilities(counts, config.data.subsample),
+            shape=(math.ceil(config.train.batch_size / width), width),
+            draw=self.objective.draw,
+            seed=config.seed,
+        )
+        return (
+            predictor,
+            RowOptimizer.from_config(config),
+            {"objective": self.objective.constants(counts)},
+            stream(store),
+            stream(self.store("data.valid")) if config.data.valid else None,
+        )

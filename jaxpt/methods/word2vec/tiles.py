@@ -1,0 +1,163 @@
+"""A corpus as batches of tiles: short runs of consecutive words that survived subsampling.
+
+The corpus is cut into equal blocks. Each epoch visits them in a new order, and subsamples, tiles
+and shuffles one at a time on the device. A block's number of steps follows from the number of words
+that it is expected to keep, so any step can be found without replaying earlier ones.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpt.core.mesh import constrain, shard_count
+from jaxpt.data.word_store import WordStore
+from jaxpt.methods.word2vec.sampling import random_bits, uniform
+from jaxpt.text.vocabulary import Vocabulary
+
+BLOCK_WORDS = 2**20
+
+
+class Tiles(NamedTuple):
+    """One batch, or with a first axis of steps, the batches of a block."""
+
+    words: jax.Array  # (tiles, width); padding is the size of the vocabulary
+    lines: jax.Array  # (tiles, width): from 1; padding has negative ones, all different
+    draws: Any  # (tiles, ...): the objective's random choices
+
+    def spread(self, padding: int) -> "Tiles":
+        """A batch cut across the current mesh, with empty tiles to make the parts equal."""
+        mesh = jax.sharding.get_abstract_mesh()
+        spare = 0 if mesh.empty else -len(self.words) % shard_count(mesh, "batch")
+
+        def filled(array: jax.Array, empty: Any) -> jax.Array:
+            extra = jnp.full((spare, *array.shape[1:]), empty, array.dtype)
+            return constrain(jnp.concatenate([array, extra]), "batch")
+
+        return Tiles(
+            filled(self.words, padding),
+            filled(self.lines, _no_lines(self.lines.shape[1])),
+            jax.tree.map(lambda draws: filled(draws, padding), self.draws),
+        )
+
+
+def _no_lines(width: int) -> jax.Array:
+    return -1 - jnp.arange(width)
+
+
+class Place(NamedTuple):
+    epoch: int
+    block: int
+    step: int  # within the block
+
+
+def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:
+    """sqrt(t/f) + t/f for a word of frequency f, as in word2vec's code. t = 0 keeps all."""
+    if threshold == 0:
+        return np.ones(len(counts))
+    ratio = threshold * counts.sum() / np.maximum(counts, 1)
+    return np.minimum(np.sqrt(ratio) + ratio, 1)
+
+
+class TileStream:
+    def __init__(
+        self,
+        store: WordStore,
+        vocabulary: Vocabulary,
+        keep: np.ndarray,
+        shape: tuple[int, int],
+        draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
+        seed: int,
+    ) -> None:
+        """`keep` is the chance that each word of the vocabulary survives subsampling.
+
+        A batch has `shape` (tiles, width). `draw(constants, key, (steps, tiles))` makes its draws.
+        """
+        self._store, self._seed, self.shape = store, seed, shape
+        self.blocks = math.ceil(len(store) / BLOCK_WORDS)
+        self._block_words = math.ceil(len(store) / self.blocks)
+        self.words = len(vocabulary)
+        word_ids = store.ids_in(vocabulary)
+        keep_stored = np.where(word_ids >= 0, keep[word_ids], 0).astype(np.float32)
+        self.steps = np.array(
+            [self._steps_for(keep_stored[self._read(b)]) for b in range(self.blocks)]
+        )
+        self.steps_per_epoch = int(self.steps.sum())
+        self._lookup = jnp.asarray(word_ids), jnp.asarray(keep_stored)
+        self._cut = jax.jit(functools.partial(_cut, shape[1], self.words, draw))
+
+    def _bounds(self, block: int) -> tuple[int, int]:
+        words = len(self._store)
+        return words * block // self.blocks, words * (block + 1) // self.blocks
+
+    def _read(self, block: int) -> np.ndarray:
+        return self._store.read(*self._bounds(block))
+
+    def _steps_for(self, keep: np.ndarray) -> int:
+        """Enough steps for an unusually large sample, and for the shift of the tiles' edges."""
+        mean, variance = keep.sum(dtype=np.float64), (keep * (1 - keep)).sum(dtype=np.float64)
+        tiles, width = self.shape
+        return math.ceil((mean + 4 * math.sqrt(variance) + width - 1) / (tiles * width))
+
+    def locate(self, step: int) -> Place:
+        epoch, step = divmod(step, self.steps_per_epoch)
+        order = np.random.default_rng([self._seed, epoch]).permutation(self.blocks)
+        ends = np.cumsum(self.steps[order])
+        turn = int(np.searchsorted(ends, step, side="right"))
+        block = int(order[turn])
+        return Place(epoch, block, int(step - ends[turn] + self.steps[block]))
+
+    def corpus_words(self, place: Place, steps: int) -> int:
+        """The words, before subsampling, that some steps of a block stand for."""
+        start, stop = self._bounds(place.block)
+        words, parts = stop - start, int(self.steps[place.block])
+        return words * (place.step + steps) // parts - words * place.step // parts
+
+    def batches(self, epoch: int, block: int, constants: Any) -> Tiles:
+        """A block's batches. All blocks give arrays of one shape, padded with unused steps."""
+        start, stop = self._bounds(block)
+        stored = np.zeros(self._block_words, np.int32)
+        stored[: stop - start] = self._read(block)
+        lines = np.full(self._block_words, -1, np.int32)
+        lines[: stop - start] = self._store.lines_in(start, stop)
+
+        random = np.random.default_rng([self._seed, epoch, block + 1])
+        steps, tiles = self.steps[block], self.shape[0]
+        order = np.zeros((self.steps.max(), tiles), np.int32)
+        order[:steps] = random.permutation(steps * tiles).reshape(steps, tiles)
+        shift = np.int32(random.integers(self.shape[1]))
+        key = random.integers(2**32, size=(2, 2), dtype=np.uint32)
+        return self._cut(*self._lookup, constants, stored, lines, order, shift, key)
+
+
+def _cut(
+    width: int,
+    padding: int,
+    draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
+    word_ids: jax.Array,
+    keep: jax.Array,
+    constants: Any,
+    stored: jax.Array,
+    lines: jax.Array,
+    order: jax.Array,
+    shift: jax.Array,
+    key: jax.Array,
+) -> Tiles:
+    kept = (uniform(random_bits(key[0], stored.shape)) < keep[stored]) & (lines >= 0)
+    ends = shift + jnp.cumsum(kept, dtype=jnp.int32)
+    room = order.size * width
+    sources = jnp.full(room, len(stored)).at[jnp.where(kept, ends - 1, room)]
+    sources = sources.set(jnp.arange(len(stored)), mode="drop").reshape(-1, width)
+    # A block has a few more tiles than it fills. No step is left with empty ones alone.
+    order = order.at[:, 0].set(order[:, 0] % jnp.maximum(-(-ends[-1] // width), 1))
+    sources = sources[order]
+    filled = sources < len(stored)
+    return Tiles(
+        jnp.where(filled, word_ids[stored[sources]], padding),
+        jnp.where(filled, lines[sources] + 1, _no_lines(width)),
+        draw(constants, key[1], (order.shape[0], order.shape[1])),
+    )

@@ -143,8 +143,12 @@ def read_rated_pairs(path: PathLike) -> list[RatedPair]:
     rows = [_fields(line, separator) for _, line in lines]
     columns = _columns(path, rows)
     start = next(i for i, row in enumerate(rows) if _has_rating(row, columns[2]))
-    if start > 1:
-        warn(f"{path}: the {start} lines before line {lines[start][0]} are taken as a header.")
+    headers = [i for i in range(start) if _RATING_HEADING.search(" ".join(rows[i][2:]))]
+    if headers:
+        start = headers[-1] + 1  # whatever follows must be a pair
+    elif start:
+        number, line = lines[start - 1]
+        warn(f"{path}, line {number}: {line[:80]!r} has no rating, and is taken as a header.")
 
     pairs = []
     for (number, line), row in zip(lines[start:], rows[start:], strict=True):
@@ -154,8 +158,8 @@ def read_rated_pairs(path: PathLike) -> list[RatedPair]:
         shifted = separator in ", " and len(row) != len(rows[start])
         if rating is None or shifted or not (first and second):
             raise UserError(
-                f"{path}, line {number}: {line[:80]!r} is not a rated pair laid out like line "
-                f"{lines[start][0]}. {_EXAMPLE}"
+                f"{path}, line {number}: {line[:80]!r} is not a rated pair laid out like the "
+                f"others. {_EXAMPLE}"
             )
         pairs.append(RatedPair(first, second, rating))
     return pairs

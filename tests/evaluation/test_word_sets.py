@@ -54,6 +54,13 @@ def test_a_bad_pair_is_named(file, line):
         read_rated_pairs(file(laid_out("{},{},{}") + line))
 
 
+def test_a_bad_first_pair_is_never_dropped_in_silence(file, capsys):
+    with pytest.raises(UserError, match="line 2"):
+        read_rated_pairs(file(laid_out("{},{},{}", "a,b,score\ncar,bus,n/a\n")))
+    assert read_rated_pairs(file(laid_out("{},{},{}", "car,bus,n/a\n"))) == PAIRS
+    assert "line 1: 'car,bus,n/a' has no rating" in capsys.readouterr().err
+
+
 def test_analogies_belong_to_the_last_section_opened(file):
     questions = read_analogies(file("a b c d\r\n\r\n: gram one\r\ne\tf  g h \r\n"))
     assert questions == [("questions", list("abcd")), ("gram one", list("efgh"))]

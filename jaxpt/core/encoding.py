@@ -56,9 +56,10 @@ class Window:
     seen: range
     owned: range  # the units that have more context here than in any other window
 
-    def position(self, unit: int | np.ndarray) -> int | np.ndarray:
-        """Where the state of a unit of the text is."""
-        return unit - self.seen.start + self.packed.starts[-1]
+    @property
+    def offset(self) -> int:
+        """What to add to a unit's index in the text, for its position in this window."""
+        return self.packed.starts[-1] - self.seen.start
 
 
 def windows(
@@ -90,9 +91,15 @@ def windows(
     ]
 
 
-def first_units(text: Units) -> np.ndarray:
-    """The index of each word's first unit, whose state stands for the word."""
-    return np.flatnonzero(np.diff(text.words, prepend=-1))
+def word_windows(
+    featurizer: Featurizer, text: Units, max_length: int
+) -> list[tuple[Packed, np.ndarray]]:
+    """Windows, each with the positions of the words that it owns: every word once, in order."""
+    units = featurizer.word_units(text)
+    return [
+        (w.packed, w.offset + units[(w.owned.start <= units) & (units < w.owned.stop)])
+        for w in windows(featurizer, text, max_length)
+    ]
 
 
 def pad(examples: Sequence[Packed], shape: tuple[int, int]) -> dict[str, np.ndarray]:

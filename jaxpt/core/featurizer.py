@@ -7,6 +7,7 @@ the two host steps, so they are the same for every encoder.
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -17,6 +18,12 @@ from flax import nnx
 from jaxpt.core.method import Assets, Batch, Term
 
 Text = str | Sequence[str]  # running text, or words that are already split
+
+
+def joined_spans(words: Sequence[str]) -> list[tuple[int, int]]:
+    """Where each word starts and stops, once spaces join them."""
+    stops = itertools.accumulate(len(word) + 1 for word in words)
+    return [(stop - 1 - len(word), stop - 1) for word, stop in zip(words, stops, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +75,13 @@ class Featurizer(abc.ABC):
     @abc.abstractmethod
     def tokenize(self, texts: Sequence[Text]) -> list[Units]: ...
 
+    def word_units(self, text: Units) -> np.ndarray:
+        """Per word, the index of the unit whose state stands for it: the first, as in BERT."""
+        return np.flatnonzero(np.diff(text.words, prepend=-1))
+
     @abc.abstractmethod
     def pack(self, first: Units, second: Units | None = None) -> Packed:
-        """Adds the same number of markers whatever the units, and truncates nothing."""
+        """Adds the same number of markers whatever the units, even none, and truncates nothing."""
 
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs, precision: str) -> nnx.Module:
@@ -80,7 +91,8 @@ class Featurizer(abc.ABC):
     def apply(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
         """The states of padded `Packed.arrays`, with each example's positions under `length`.
 
-        Padding changes no real position's state. Without keys there is no dropout.
+        Padding changes no real position's state, and a row of zeros gives finite states. Without
+        keys there is no dropout.
         """
 
     @abc.abstractmethod

@@ -8,5 +8,8 @@ METHODS = {
 }
 
 FEATURIZERS = {
+    "vectors": "jaxpt.methods.static.featurizer:VectorFeaturizer",
     "bert": "jaxpt.methods.bert.featurizer:BertFeaturizer",
+    "gpt": "jaxpt.methods.gpt.featurizer:GptFeaturizer",
+    "stack": "jaxpt.methods.stack:StackFeaturizer",
 }

@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Iterable, Sequence
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, read_json
@@ -13,6 +13,7 @@ from jaxpt.text.chunks import chunks
 
 END_OF_TEXT = "<|endoftext|>"
 _SMALLEST_VOCABULARY = 257  # the bytes, and the end of text
+_NOT_UNICODE = "The text is not valid Unicode. Give strings in UTF-8."
 _PASSAGE_CHARACTERS = 1 << 13
 _TRAINING_CHARACTERS = 1 << 27
 
@@ -109,8 +110,16 @@ class ByteBpe:
         try:
             encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         except (TypeError, UnicodeError):
-            raise UserError("The text is not valid Unicode. Give strings in UTF-8.") from None
+            raise UserError(_NOT_UNICODE) from None
         return [encoding.ids for encoding in encodings]
+
+    def aligned(self, text: str | Sequence[str]) -> Encoding:
+        """Ids with their offsets and word indices. Pieces in a list are encoded apart, as words."""
+        try:
+            is_split = not isinstance(text, str)
+            return self._tokenizer.encode(text, is_pretokenized=is_split, add_special_tokens=False)
+        except (TypeError, UnicodeError):
+            raise UserError(_NOT_UNICODE) from None
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=False)

@@ -1,19 +1,21 @@
-"""A trained or imported GPT as a `LanguageModel`."""
+"""A trained or imported GPT as a `LanguageModel` and an `Encoder`."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpt.core.buckets import bucket, by_length, padded
+from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError
 from jaxpt.core.interfaces import LanguageModel
 from jaxpt.core.progress import progress
 from jaxpt.decoding.sampling import Sampler, make_sampler
 from jaxpt.layers.basic import log_probabilities
+from jaxpt.methods.gpt.featurizer import GptFeaturizer, first_markers
 from jaxpt.methods.gpt.network import GptNetwork
 from jaxpt.text.bpe import ByteBpe
 
@@ -47,13 +49,19 @@ def _next_tokens(
     return sampler(network.logits(network(ids)[jnp.arange(len(ids)), last]), keys)
 
 
-class GptLanguageModel(LanguageModel):
+class GptLanguageModel(LanguageModel, Encoder):
     description = "a GPT language model"
 
     def __init__(self, network: GptNetwork, tokenizer: ByteBpe) -> None:
         super().__init__(network)
         self.tokenizer = tokenizer
         self.context_length = network.positions.shape[0]
+
+    def featurizer(self) -> GptFeaturizer:
+        return GptFeaturizer(self.module.transformer.spec, self.context_length, self.tokenizer)
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return {**self.weights(), "markers": first_markers(self.module, self.tokenizer)}
 
     def _encode_context(self, text: str) -> list[int]:
         return self.tokenizer.encode(text) or [self.tokenizer.end_of_text]

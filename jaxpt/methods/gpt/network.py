@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxpt.core.mesh import constrain
@@ -31,10 +32,15 @@ class GptNetwork(nnx.Module):
 
     def __call__(self, ids: jax.Array, keys: Keys = None) -> jax.Array:
         """(batch, length) ids to (batch, length, dim) states. Padding goes on the right."""
-        x = (self.tokens(ids) + self.positions[: ids.shape[1]]).astype(self.dtype)
+        return self.states(self.tokens(ids), keys)[0]
+
+    def states(self, tokens: jax.Array, keys: Keys) -> tuple[jax.Array, jax.Array]:
+        """From embedded tokens: the top layer's states, and every layer's, the input's first."""
+        x = (tokens + self.positions[: tokens.shape[1]]).astype(self.dtype)
         x = dropout(constrain(x, "batch"), self.transformer.spec.dropout, fold(keys, 0))
-        x, _ = self.transformer(x, keys=fold(keys, 1))
-        return self.final_norm(x)
+        last, layers = self.transformer(x, keys=fold(keys, 1))
+        top = self.final_norm(last)
+        return top, jnp.concatenate([x[None], layers[:-1], top[None]])
 
     def logits(self, states: jax.Array) -> jax.Array:
         return constrain(self.tokens.logits(states), "batch", *[None] * (states.ndim - 2), "vocab")

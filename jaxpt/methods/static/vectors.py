@@ -1,19 +1,22 @@
 """What word2vec, GloVe and fastText publish: word vectors that remember how they were made."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError
 from jaxpt.core.word_vectors import WordVectors
+from jaxpt.methods.static.featurizer import VectorFeaturizer
 from jaxpt.text.ngrams import NgramHasher
 from jaxpt.text.words import WordSplitter
 
 _WORDS_AT_ONCE = 1 << 15
 
 
-class StaticVectors(WordVectors):
+class StaticVectors(WordVectors, Encoder):
     """Word vectors with their splitter, their words' counts and their training tables."""
 
     def __init__(
@@ -33,6 +36,13 @@ class StaticVectors(WordVectors):
     def weights(self) -> dict[str, Any]:
         """The training tables, from which `init=` goes on."""
         return dict(self._tables)
+
+    def featurizer(self) -> VectorFeaturizer:
+        splitter = self.splitter or WordSplitter(lowercase=False)
+        return VectorFeaturizer(self.words, self.dim, splitter)
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return {"vectors": self.vectors}
 
     def _cased(self, word: str) -> str:
         return word.lower() if self.splitter and self.splitter.lowercase else word
@@ -90,6 +100,14 @@ class SubwordVectors(StaticVectors):
             total, number = sum_ngrams(words[part], self.ngram_rows, ngrams)
             vectors[part] = (self.word_rows[part] + total) / (number + 1)
         super().__init__(words, vectors, splitter=splitter, counts=counts, tables=tables)
+
+    def featurizer(self) -> VectorFeaturizer:
+        ngrams = self.ngrams if self.ngrams.buckets else None
+        return dataclasses.replace(super().featurizer(), ngrams=ngrams)
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        ngrams = {"ngrams": self.ngram_rows} if self.ngrams.buckets else {}
+        return {**super().encoder_weights(), **ngrams}
 
     def get(self, word: str) -> np.ndarray | None:
         if word in self:

@@ -1,0 +1,163 @@
+"""Several encoders as one: `init=[A,B]`.
+
+    state of a word = [mix of A's layers; mix of B's layers]
+
+Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence Labeling".
+
+The members agree on words and on nothing else. So a word takes as many of the stack's units as its
+longest spelling in any member, all with the same state, and whatever fits the stack fits them all.
+"""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxpt.core.encoder import Encoder
+from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
+from jaxpt.core.method import Assets, Batch
+from jaxpt.layers.dropout import fold
+from jaxpt.layers.mix import LayerMix
+from jaxpt.methods import FEATURIZERS
+from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.text.words import WordSplitter
+
+_FORMAT = 1
+_SPLITTER = WordSplitter("split", lowercase=False)
+
+
+def _prefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{index}.{name}": value for name, value in named.items()}
+
+
+def _unprefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
+    prefix = f"{index}."
+    return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
+
+
+class StackNetwork(nnx.Module):
+    def __init__(self, members: Sequence[Featurizer], rngs: nnx.Rngs, precision: str) -> None:
+        self.members = nnx.List([member.build(rngs, precision) for member in members])
+        self.mix = nnx.List([LayerMix(member.layer_count) for member in members])
+
+
+class StackFeaturizer(Featurizer):
+    name = "stack"
+    layer_count = 1
+
+    def __init__(self, members: Sequence[Featurizer]) -> None:
+        self.members = list(members)
+        self.dim = sum(member.dim for member in members)
+        limits = [member.max_positions for member in members if member.max_positions]
+        self.max_positions = min(limits, default=None)
+
+    def recipe(self, task: str) -> Mapping[str, Any]:
+        return {"encoder.frozen": True}
+
+    def tokenize(self, texts: Sequence[Text]) -> list[Units]:
+        split, spans = [], []
+        for text in texts:
+            split.append(_SPLITTER.split(text) if isinstance(text, str) else text)
+            spans.append(_SPLITTER.spans(text) if isinstance(text, str) else joined_spans(text))
+        spellings = zip(*(member.tokenize(split) for member in self.members), strict=True)
+        return [_aligned(*pair) for pair in zip(spellings, spans, strict=True)]
+
+    def pack(self, first: Units, second: Units | None = None) -> Packed:
+        texts = [first] if second is None else [first, second]
+        units = sum(map(len, texts))
+        arrays, sources, markers = {}, [], 0
+        for index, member in enumerate(self.members):
+            own = [_spelling(text, index) for text in texts]
+            packed = member.pack(*own)
+            markers = max(markers, packed.length - sum(map(len, own)))
+            arrays |= _prefixed(index, {**packed.arrays, "length": np.int32([packed.length])})
+            places = zip(texts, own, packed.starts, strict=True)
+            sources.append(
+                np.concatenate([at + _word_units(member, *pair) for *pair, at in places])
+            )
+        # The positions that make room for the members' markers come first, and read the first.
+        arrays["sources"] = np.pad(np.stack(sources, 1), [(markers, 0), (0, 0)]).astype(np.int32)
+        return Packed(arrays, markers + units, (markers, markers + len(first))[: len(texts)])
+
+    def build(self, rngs: nnx.Rngs, precision: str) -> StackNetwork:
+        return StackNetwork(self.members, rngs, precision)
+
+    def apply(self, network: StackNetwork, batch: Batch, keys: jax.Array | None) -> States:
+        mixed, pooled, auxiliary = [], [], {}
+        for index, member in enumerate(self.members):
+            own = _unprefixed(index, batch)
+            own["length"] = own["length"][:, 0]
+            states = member.apply(network.members[index], own, fold(keys, index))
+            sources = batch["sources"][..., index, None]
+            mixed.append(jnp.take_along_axis(network.mix[index](states.layers), sources, 1))
+            pooled.append(states.pooled)
+            auxiliary |= _prefixed(index, states.auxiliary)
+        top = jnp.concatenate(mixed, -1)
+        return States(top, top[None], jnp.concatenate(pooled, -1), auxiliary)
+
+    def to_assets(self) -> Assets:
+        assets = {"stack.json": store_fields(_FORMAT, members=[m.name for m in self.members])}
+        for index, member in enumerate(self.members):
+            assets |= _prefixed(index, member.to_assets())
+        return assets
+
+    @classmethod
+    def from_assets(cls, assets: Assets) -> Self:
+        with stored_fields(assets.get("stack.json", b""), "list of encoders", _FORMAT) as fields:
+            kinds = [pkgutil.resolve_name(FEATURIZERS[name]) for name in fields["members"]]
+        return cls([kind.from_assets(_unprefixed(i, assets)) for i, kind in enumerate(kinds)])
+
+
+def _aligned(spellings: Sequence[Units], word_spans: Any) -> Units:
+    """One text's units. Each has a field per member for a unit of that member, or a gap."""
+    spans = np.int32(word_spans).reshape(-1, 2)
+    counts = np.stack([np.bincount(units.words, minlength=len(spans)) for units in spellings])
+    words = np.repeat(np.arange(len(spans)), counts.max(0))
+    place_in_word = np.arange(len(words)) - np.searchsorted(words, words)
+    fields = [(str(i), u.values.dtype, u.values.shape[1:]) for i, u in enumerate(spellings)]
+    values = np.zeros(len(words), [("filled", bool, (len(spellings),)), *fields])
+    values["filled"] = (place_in_word < counts[:, words]).T
+    for index, units in enumerate(spellings):
+        values[str(index)][values["filled"][:, index]] = units.values
+    return Units(values, spans[words], words)
+
+
+def _spelling(text: Units, index: int) -> Units:
+    filled = text.values["filled"][:, index]
+    return Units(text.values[str(index)][filled], text.spans[filled], text.words[filled])
+
+
+def _word_units(member: Featurizer, text: Units, spelling: Units) -> np.ndarray:
+    """Per unit of the stack, the member's unit that stands for its word.
+
+    A window that opens inside a word may hold none of it. The next word then stands in.
+    """
+    chosen = member.word_units(spelling)
+    return np.append(chosen, 0)[np.searchsorted(spelling.words[chosen], text.words)]
+
+
+class Stack(Encoder):
+    description = "a stack of encoders"
+
+    def __init__(self, members: Sequence[Encoder]) -> None:
+        super().__init__()
+        self.members = list(members)
+
+    def featurizer(self) -> StackFeaturizer:
+        return StackFeaturizer([member.featurizer() for member in self.members])
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return {
+            f"members.{index}.{name}": value
+            for index, member in enumerate(self.members)
+            for name, value in member.encoder_weights().items()
+        }
+
+
+def stacked(encoders: Sequence[Encoder]) -> Encoder:
+    """The encoders side by side. One alone comes back as it is."""
+    return encoders[0] if len(encoders) == 1 else Stack(encoders)

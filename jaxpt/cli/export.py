@@ -11,7 +11,6 @@ import os
 
 from jaxpt.cli.common import add_model_arguments, load_model
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import as_path
 from jaxpt.core.progress import notice
 from jaxpt.formats.export import FORMATS, export
 
@@ -23,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxpt.core.files import as_path
+
     if os.path.realpath(as_path(args.out)) == os.path.realpath(as_path(args.model)):
         raise UserError(f"--out {args.out} would replace the model itself. Give another name.")
     export(load_model(args), args.format, args.out)

@@ -4,8 +4,10 @@ import pkgutil
 import typing
 
 from jaxpt.core.errors import require_choice
-from jaxpt.core.files import PathLike
 from jaxpt.core.interfaces import Model, require
+
+if typing.TYPE_CHECKING:  # `jaxpt export --help` reads the table, and should not wait for imports
+    from jaxpt.core.files import PathLike
 
 # Each is a function of (model, path). The annotation of `model` is the interface that it needs.
 FORMATS = {
@@ -16,7 +18,7 @@ FORMATS = {
 }
 
 
-def export(model: Model, format: str, path: PathLike) -> None:
+def export(model: Model, format: str, path: "PathLike") -> None:
     """Writes the whole model to `path`, or leaves `path` as it was."""
     require_choice("The format", format, FORMATS)
     write = pkgutil.resolve_name(FORMATS[format])

@@ -87,6 +87,6 @@ def _label(axes: Any, place: Mapping[str, np.ndarray], bold: Sequence[str]) -> N
             ):
                 break
         taken.append(box)
-        if abs(spot[1]) > 5:
+        if spot[1]:
             line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
             axes.annotate("", point, spot, textcoords="offset points", arrowprops=line)

@@ -171,11 +171,29 @@ CATALOGUE: dict[str, DataSet] = {
         65,
         "c243f3a91c3f5d8cf67f21a67f6fb80bde8b6bb060851a6a48e6f2d68ec98c9f",
     ),
+    "mrpc": DataSet(
+        "GLUE: paraphrases in the news",
+        "Dolan and Brockett (2005)",
+        "Microsoft Research's terms",
+        {
+            "train": File("glue/MRPC/train.tsv", examples=3_668),
+            "valid": File("glue/MRPC/dev.tsv", examples=408),
+        },
+    ),
     "scws": DataSet(
         "word similarity: pairs in context",
         "Huang et al. (2012)",
         _UNSTATED,
-        {"test": File("word-similarity/SCWS/ratings.txt", examples=2_003)},
+        {
+            "test": File(
+                "word-similarity/SCWS/ratings.txt",
+                Download(
+                    "https://raw.githubusercontent.com/benathi/word2gm/56bda7d964b2eede9b0280e7b9a3b9cdbb06fa38/evaluation_data/ehuang_sim_wcontext/SCWS/ratings.txt",
+                    "b371cee6142e6be9fad9129a2b6cc7e3b945b7bc931b355051043fb438c16000",
+                ),
+                2_003,
+            )
+        },
     ),
 }
 

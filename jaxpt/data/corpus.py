@@ -21,6 +21,7 @@ from jaxpt.text.chunks import chunks
 Source = PathLike | Sequence[PathLike]
 
 _CHUNK_CHARACTERS = 1 << 18
+_SOURCES = "a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`"
 
 
 class Chunk(NamedTuple):
@@ -79,12 +80,11 @@ def fingerprints(source: Source) -> dict[str, str]:
 
 
 def _listed(source: Source) -> list[str]:
+    if source is None:
+        raise UserError(f"There is no text to read. Set data.train to {_SOURCES}.")
     sources: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(one, str | os.PathLike) and one for one in sources):
-        raise UserError(
-            f"{source!r} is not a corpus. Give a file, a folder, a glob, tfds:NAME, a name from "
-            "`jaxpt data list`, or a list of these."
-        )
+        raise UserError(f"{source!r} is not a corpus. Give {_SOURCES}, or a list of these.")
     return [os.fspath(one) for one in sources]
 
 
@@ -99,11 +99,6 @@ def _resolve(source: str) -> list[Part]:
     if path.is_dir():
         return _gather(source, path, _files_under(path))
     if path.exists():
-        if is_local(path) and not os.path.isfile(path):
-            raise UserError(
-                f"{source} is a pipe or a device, and a corpus is read more than once. "
-                "Save the text to a file first."
-            )
         return [file_part(path.name, path)]
     if glob.has_magic(source):
         root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
@@ -111,7 +106,7 @@ def _resolve(source: str) -> list[Part]:
     nearby = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
     raise UserError(
         f"{source} does not exist.{did_you_mean(path.name, [*nearby, *catalogue.CATALOGUE])} "
-        "Give a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`."
+        f"Give {_SOURCES}."
     )
 
 

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -10,8 +11,9 @@ from typing import Any, ClassVar
 from etils import epath
 
 from jaxpt.core.errors import UserError
+from jaxpt.core.files import is_local
 from jaxpt.data.cache import file_digests
-from jaxpt.data.readers import open_binary, read_blocks, read_lines
+from jaxpt.data.readers import NotText, open_binary, read_blocks, read_lines
 
 _HEAD_BYTES = 1 << 14
 
@@ -125,6 +127,11 @@ def record_text(place: str, text_field: str, value: Any) -> str:
 
 def file_part(name: str, path: epath.Path) -> Part:
     """The part for a file, by the start of its content and, for JSON Lines, its name."""
+    if is_local(path) and not os.path.isfile(path):
+        raise NotText(
+            f"{path} is a pipe, a device or a dead link, and a corpus is read more than once. "
+            "Save the text to a file first."
+        )
     with open_binary(path) as file:
         if file.read(5) == b"PAR1\x15":
             return Parquet(name, path)

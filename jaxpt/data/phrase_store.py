@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from jaxpt.data.store import FORMAT
 from jaxpt.data.tally import Tally, sum_sorted, total
 from jaxpt.data.threads import map_in_threads
 from jaxpt.data.word_store import WordStore, WordWriter, word_store
-from jaxpt.text.phrases import Pairs, can_join, joined, phrase_scores
+from jaxpt.text.phrases import Pairs, can_join, joined
 from jaxpt.text.words import WordSplitter
 
 _BLOCK_TOKENS = 1 << 21
@@ -44,17 +44,21 @@ def learn_phrases(
     corpus: Corpus, splitter: WordSplitter, thresholds: Sequence[float], min_count: int
 ) -> WordSplitter:
     """The splitter with one more pass for each threshold."""
+    passes = list(phrase_passes(corpus, splitter, thresholds, min_count))
+    return passes[-1][1] if passes else splitter
+
+
+def phrase_passes(
+    corpus: Corpus, splitter: WordSplitter, thresholds: Sequence[float], min_count: int
+) -> Iterator[tuple[list[Phrase], WordSplitter]]:
+    """What each pass finds, and the splitter that joins all that has been found so far."""
     for threshold in thresholds:
         found = find_phrases(word_store(corpus, splitter), threshold, min_count)
-        if not found:
+        if pairs := frozenset((phrase.first, phrase.second) for phrase in found):
+            splitter = dataclasses.replace(splitter, phrases=(*splitter.phrases, pairs))
+        else:
             warn(f"No pair of words scores over {threshold:g} as a phrase. Try a lower threshold.")
-        splitter = with_pass(splitter, found)
-    return splitter
-
-
-def with_pass(splitter: WordSplitter, phrases: Sequence[Phrase]) -> WordSplitter:
-    pairs = frozenset((phrase.first, phrase.second) for phrase in phrases)
-    return dataclasses.replace(splitter, phrases=(*splitter.phrases, pairs)) if pairs else splitter
+        yield found, splitter
 
 
 def find_phrases(store: WordStore, threshold: float, min_count: int) -> list[Phrase]:
@@ -75,7 +79,7 @@ def find_phrases(store: WordStore, threshold: float, min_count: int) -> list[Phr
         with progress("Finding phrases", len(starts)) as bar:
             for keys, together in total(map_in_threads(count, starts), folder):
                 a, b = np.divmod(keys, len(words))
-                scores = phrase_scores(together, counts[a], counts[b], len(store), min_count)
+                scores = (together - min_count) / counts[a] / counts[b] * len(store)
                 for i in np.flatnonzero(scores > threshold):
                     found.append(Phrase(words[a[i]], words[b[i]], int(together[i]), scores[i]))
         found.sort(key=lambda phrase: (-phrase.together, phrase))

@@ -49,13 +49,17 @@ def tfds_part(source: str) -> TfdsSplit:
         builder = _prepared(tfds, name)
     try:
         shards = builder.info.splits[split].file_instructions
-        records = tfds.data_source(name, split=split, download=False, try_gcs=False)
+        records = tfds.data_source(name, split=split, data_dir=_data_dir(), download=False)
     except (KeyError, ValueError, AssertionError) as error:
         raise UserError(
             f"{source} has no records in the split {split!r}. "
             f"Its splits are: {', '.join(map(str, builder.info.splits))}."
         ) from error
     return TfdsSplit(source, epath.Path(builder.data_dir), records, shards)
+
+
+def _data_dir() -> str | None:
+    return os.environ.get("TFDS_DATA_DIR") or None  # TFDS itself looks only when it is imported
 
 
 def _import_offline() -> Any:
@@ -74,7 +78,7 @@ def _prepared(tfds: Any, name: str) -> Any:
     """The builder of a data set. One that needs no download is prepared here."""
     reason = "it has files to download"
     try:
-        builder = tfds.builder(name)
+        builder = tfds.builder(name, data_dir=_data_dir())
         if builder.is_prepared():
             if builder.info.file_format in tfds.core.FileFormat.with_random_access():
                 return builder
@@ -84,8 +88,9 @@ def _prepared(tfds: Any, name: str) -> Any:
             builder.download_and_prepare(download_config=offline, file_format="array_record")
             return builder
     except tfds.core.DatasetNotFoundError:
+        known = tfds.list_builders(with_community_datasets=False)
         raise UserError(
-            f"TFDS has no data set {name!r}.{did_you_mean(name, tfds.list_builders(False))} "
+            f"TFDS has no data set {name!r}.{did_you_mean(name, known)} "
             "For one that you prepared yourself, set TFDS_DATA_DIR to its data folder."
         ) from None
     except Exception as error:  # a builder is foreign code, and fails in its own ways

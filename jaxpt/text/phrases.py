@@ -9,16 +9,8 @@ has it. A word that has just been joined starts no other pair in the same pass.
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 Pairs = frozenset[tuple[str, str]]  # what one pass joins
 Span = tuple[int, int]
-
-
-def phrase_scores(
-    together: np.ndarray, first: np.ndarray, second: np.ndarray, total: int, min_count: int
-) -> np.ndarray:
-    return (together - min_count) / first / second * total
 
 
 def can_join(word: str) -> bool:

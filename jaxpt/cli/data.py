@@ -1,0 +1,186 @@
+"""Looks at data sets and corpora.
+
+A CORPUS is a file, a folder, a glob, tfds:NAME[:SPLIT] or a name from `jaxpt data list`.
+
+  jaxpt data show wikitext-2
+  jaxpt data cooccurrence text8 ice steam solid gas water fashion
+  jaxpt data phrases text8 --thresholds 200 100
+"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from jaxpt.cli.common import print_table
+from jaxpt.core.errors import UserError, did_you_mean
+from jaxpt.text.words import RULES, WordSplitter
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_PAPERS_WORDS = ["ice", "steam", "solid", "gas", "water", "fashion"]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    actions.add_parser("list", help="list the named data sets").set_defaults(action=_list)
+    show = actions.add_parser("show", help="describe a named data set, or measure a corpus")
+    table = actions.add_parser("cooccurrence", help="compare the contexts of two words")
+    phrases = actions.add_parser("phrases", help="list the phrases that training would join")
+
+    for command, action in ((show, _show), (table, _cooccurrence), (phrases, _phrases)):
+        command.set_defaults(action=action)
+        command.add_argument("corpus", metavar="CORPUS")
+        command.add_argument("--text-field", default="text", help="as data.text_field")
+        command.add_argument("--words", choices=RULES, default="split", help="as data.words")
+        command.add_argument("--cased", action="store_true", help="as data.lowercase=False")
+        command.add_argument("--min-count", type=_positive, default=5, help="as data.min_count")
+
+    table.add_argument(
+        "compared",
+        nargs="*",
+        default=_PAPERS_WORDS,
+        metavar="WORD",
+        help="two words, then contexts; without contexts, the most telling ones are chosen",
+    )
+    table.add_argument("--window", type=_positive, default=10, help="as model.window")
+    phrases.add_argument(
+        "--thresholds", nargs="+", type=float, default=[100], metavar="T", help="as data.phrases"
+    )
+    phrases.add_argument("--limit", type=_positive, metavar="N", help="list N phrases a pass")
+
+
+def run(args: argparse.Namespace) -> None:
+    args.action(args)
+
+
+def _list(args: argparse.Namespace) -> None:
+    from jaxpt.data.catalogue import CATALOGUE, find
+
+    rows = []
+    for name, data_set in CATALOGUE.items():
+        here = [split for split, file in data_set.splits.items() if find(data_set, file)]
+        rows.append((name, ",".join(data_set.splits), ",".join(here) or None, data_set.summary))
+    print_table(rows, ("name", "splits", "on disk", "contents"))
+
+
+def _show(args: argparse.Namespace) -> None:
+    from jaxpt.data.catalogue import CATALOGUE
+
+    if args.corpus in CATALOGUE:
+        _describe(args.corpus)
+    else:
+        _measure(args)
+
+
+def _describe(name: str) -> None:
+    from jaxpt.data.catalogue import CATALOGUE, data_dir, find
+
+    data_set = CATALOGUE[name]
+    rows = [
+        ("contents", data_set.summary),
+        ("credit", data_set.credit),
+        ("licence", data_set.licence),
+    ]
+    for download in dict.fromkeys(file.download for file in data_set.splits.values()):
+        rows += [("source", download.url), ("sha256", download.sha256)] if download else []
+    for split, file in data_set.splits.items():
+        expected = (
+            f"the package {data_set.package[0]}" if data_set.package else data_dir() / file.path
+        )
+        size = f" ({file.examples:,} examples as published)" if file.examples else ""
+        rows.append((split, f"{find(data_set, file) or f'missing: {expected}'}{size}"))
+    print_table(rows)
+
+
+def _measure(args: argparse.Namespace) -> None:
+    from jaxpt.data.corpus import Corpus
+    from jaxpt.data.word_store import word_store
+
+    corpus = Corpus(args.corpus, args.text_field)
+    store = word_store(corpus, WordSplitter(args.words, not args.cased))
+    print_table(
+        {
+            "files": len(corpus.parts),
+            "documents": len(store.document_ends),
+            "lines": len(store.line_ends),
+            "words": len(store),
+            "distinct words": len(store.words),
+            f"with {args.min_count} or more uses": int((store.counts >= args.min_count).sum()),
+            "commonest": " ".join(store.vocabulary(1, 12).words),
+            "first": " ".join(store.words[i][:40] for i in store.read(0, 12)),
+            "store": store.folder,
+        }.items()
+    )
+
+
+def _cooccurrence(args: argparse.Namespace) -> None:
+    import numpy as np
+
+    from jaxpt.data.cooccurrence import cooccurrences
+    from jaxpt.data.corpus import Corpus
+    from jaxpt.data.word_store import word_store
+
+    if len(args.compared) < 2:
+        raise UserError("Give two words to compare, such as: ice steam.")
+    corpus = Corpus(args.corpus, args.text_field)
+    store = word_store(corpus, WordSplitter(args.words, not args.cased))
+    vocabulary = store.vocabulary(args.min_count)
+    words = [word if args.cased else word.lower() for word in args.compared]
+    for word in words:
+        if word not in vocabulary.index:
+            raise UserError(
+                f"{word!r} occurs fewer than {args.min_count} time(s) in {args.corpus}."
+                f"{did_you_mean(word, vocabulary.words)} Give other words, or lower --min-count."
+            )
+    ids = [vocabulary.index[word] for word in words]
+    counts = cooccurrences(store, vocabulary, args.window).rows(ids[:2], len(vocabulary))
+    contexts = ids[2:] or _telling_contexts(counts, ids)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        first, second = counts[:, contexts] / counts.sum(axis=1, keepdims=True)
+        values = (first, second, first / second)
+    labels = (f"P(k|{words[0]})", f"P(k|{words[1]})", "ratio")
+    print_table(
+        (
+            [label, *(None if np.isnan(value) else f"{value:.3g}" for value in row)]
+            for label, row in zip(labels, values, strict=True)
+        ),
+        ["k", *(vocabulary.words[i] for i in contexts)],
+    )
+
+
+def _telling_contexts(counts: "np.ndarray", compared: list[int]) -> list[int]:
+    """Three contexts that favour each of the two words, and the commonest one."""
+    import numpy as np
+
+    # A few counts are lent to every context, or those seen once would have the extreme ratios.
+    lent = 5 * counts.sum(axis=1, keepdims=True) / max(counts.sum(), 1) + 1e-9
+    order = np.argsort((counts + lent)[1] / (counts + lent)[0], kind="stable")
+    seen = [i for i in order.tolist() if counts[:, i].any() and i not in compared]
+    return list(dict.fromkeys([*seen[:3], *seen[-3:], int(counts.sum(axis=0).argmax())]))
+
+
+def _phrases(args: argparse.Namespace) -> None:
+    from jaxpt.data.corpus import Corpus
+    from jaxpt.data.phrase_store import check_thresholds, phrase_passes
+    from jaxpt.text.phrases import joined
+
+    check_thresholds(args.thresholds)
+    corpus, splitter = (
+        Corpus(args.corpus, args.text_field),
+        WordSplitter(args.words, not args.cased),
+    )
+    passes = phrase_passes(corpus, splitter, args.thresholds, args.min_count)
+    print_table(
+        (
+            (joined(phrase.first, phrase.second), number, phrase.together, f"{phrase.score:.1f}")
+            for number, (found, _) in enumerate(passes, 1)
+            for phrase in found[: args.limit]
+        ),
+        ("phrase", "pass", "count", "score"),
+    )

@@ -12,7 +12,7 @@ OPTIMIZERS = ("sgd", "adagrad")
 
 # The originals update a row after every use. Here a step's updates are all computed from the same
 # weights, and many of them summed would overshoot.
-MOST_USES = 8
+MOST_USES = 2
 _COUNTERS = 2**16
 
 
@@ -56,18 +56,21 @@ class RowOptimizer:
         self,
         tables: dict[str, jax.Array],
         accumulators: dict[str, jax.Array],
-        gradients: dict[str, tuple[jax.Array, jax.Array]],
+        gradients: dict[str, tuple[jax.Array, ...]],
         rate: jax.Array,
     ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim)."""
+        """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim).
+
+        The rows' mean squares (...) may follow, from a caller that has a quick way to them.
+        """
         tables, accumulators = dict(tables), dict(accumulators)
-        for name, (ids, rows) in gradients.items():
+        for name, (ids, rows, *known) in gradients.items():
             # Every device applies every row to its own copy, so no table is ever exchanged.
             ids, rows = constrain(ids), constrain(rows)
             if self.name == "sgd":
                 scale = MOST_USES / jnp.maximum(_uses(ids, len(tables[name])), MOST_USES)
             else:
-                squares = jnp.mean(rows * rows, axis=-1)
+                squares = constrain(known[0]) if known else jnp.mean(rows * rows, axis=-1)
                 accumulators[name] = accumulators[name].at[ids].add(squares, mode="drop")
                 scale = jax.lax.rsqrt(accumulators[name].at[ids].get(mode="clip") + 1e-12)
             steps = (-rate * scale)[..., None] * rows

@@ -1,0 +1,32 @@
+"""GloVe.
+
+    jaxpt train glove --workdir runs/glove data.train=text8
+
+default   100 dimensions, window 10, x_max 10, 15 passes
+paper     Pennington et al. (2014): 300 dimensions, x_max 100, 400,000 words, 100 passes
+tiny      for a quick trial
+"""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxpt.methods.glove import glove_config
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "data.max_words": 400_000,
+        "model.dim": 300,
+        "model.x_max": 100.0,
+        "train.epochs": 100.0,
+        "optimizer.learning_rate": 0.05,
+    },
+    "tiny": {"data.min_count": 1, "model.dim": 16, "train.batch_size": 256},
+}
+
+
+def get_config(variant: str = "default") -> ConfigDict:
+    config = glove_config()
+    config.update_from_flattened_dict(VARIANTS[variant])
+    return config

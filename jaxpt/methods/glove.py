@@ -1,0 +1,230 @@
+"""GloVe: word vectors whose products are the logarithms of co-occurrence counts.
+
+    minimise  Σ_{X_ij > 0}  ½ f(X_ij) (w_i·w̃_j + b_i + b̃_j - log X_ij)²
+    f(x) = min(1, (x / x_max)^alpha)
+
+A word's vector is w + w̃.
+
+Pennington, Socher and Manning (2014), GloVe: Global Vectors for Word Representation.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from jaxpt.core.config import require_range
+from jaxpt.core.interfaces import Model, require
+from jaxpt.core.mesh import constrain
+from jaxpt.core.method import Measures, State, Term, Update
+from jaxpt.core.weights import Weights, weights_of
+from jaxpt.core.word_vectors import WordVectors
+from jaxpt.data.cooccurrence import GROUP_SIZE, Cooccurrences, cooccurrences
+from jaxpt.methods.static.method import StaticMethod, Tables, static_config
+from jaxpt.methods.static.rows import RowOptimizer, gather
+from jaxpt.methods.static.steps import MOST_STEPS, StepLoop
+
+INITIAL_SCALE = 0.5
+ENTRIES_PER_GROUP = 2 * GROUP_SIZE  # a stored pair stands for X_ij and X_ji
+GROUPS_PER_BLOCK = 1 << 16
+
+# Rows are [w, b, 1, 0...] and [w̃, 1, b̃, 0...], so that one product adds the biases too. The zeros
+# fill a row to whole SIMD registers, which halves the time that a CPU takes to update it.
+ROW_MULTIPLE = 8
+ONE_AFTER_VECTOR = {"words": 1, "contexts": 0}
+
+
+def glove_config() -> ConfigDict:
+    """GloVe's keys; docs/glove.md describes them."""
+    config = static_config("glove")
+    config.model.update(window=10, x_max=10.0, alpha=0.75)
+    config.train.epochs = 15.0
+    config.optimizer.update(name="adagrad", learning_rate=0.2)
+    return config
+
+
+class Glove(StaticMethod):
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        super().check(config)
+        require_range(config, "model.x_max", above=0)
+        require_range(config, "model.alpha", at_least=0)
+
+    def counts(self, key: str = "data.train") -> Cooccurrences:
+        return cooccurrences(self.store(key), self.vocabulary, self.config.model.window)
+
+    def fill_in(self, init: WordVectors | None) -> None:
+        entries = len(self.counts()) * ENTRIES_PER_GROUP
+        if self.config.train.batch_size is None:
+            self.config.train.batch_size = 2 ** min(max(round(math.log2(entries) / 2), 6), 16)
+
+    def build(self, rngs: nnx.Rngs) -> Tables:
+        vectors = {
+            name: self.random_table(rngs.params(), INITIAL_SCALE) for name in ONE_AFTER_VECTOR
+        }
+        return Tables(**{name: as_rows(name, table) for name, table in vectors.items()})
+
+    def warm_start(self, init: Model) -> Mapping[str, Any]:
+        known, weights = require(init, WordVectors, "init").vectors, init.weights()
+        # Vectors from elsewhere are shared out unevenly: equal halves would stay equal for ever.
+        apart = self.grown(known[:0], INITIAL_SCALE)
+        tables = {}
+        for name, sign in (("words", 1), ("contexts", -1)):
+            tables[name] = np.array(as_rows(name, self.grown(known) / 2 + sign * apart))
+            if weights.keys() == ONE_AFTER_VECTOR.keys():
+                tables[name][: len(known)] = weights[name]
+        return tables
+
+    def publish(self, model: Tables) -> Model:
+        tables = {name: np.asarray(table) for name, table in weights_of(model).items()}
+        dim = self.config.model.dim
+        return self.published(tables["words"][:, :dim] + tables["contexts"][:, :dim], tables)
+
+    def update(self, mesh: Mesh) -> Update:
+        return GloveUpdate(self)
+
+
+def as_rows(name: str, vectors: Any) -> jax.Array:
+    """The table of that name, for the vectors and biases of zero."""
+    dim = vectors.shape[1]
+    rows = jnp.pad(vectors, [(0, 0), (0, 2 + -(dim + 2) % ROW_MULTIPLE)])
+    return rows.at[:, dim + ONE_AFTER_VECTOR[name]].set(1.0)
+
+
+class Groups(NamedTuple):
+    """Each group is a word, in the first place, and others that occur with it."""
+
+    ids: jax.Array  # (..., 1 + GROUP_SIZE)
+    counts: jax.Array  # likewise; 0 in the first place, and for padding
+
+
+def loss_and_gradients(
+    weights: Weights, groups: Groups, dim: int, x_max: float, alpha: float
+) -> tuple[Term, dict[str, Any]]:
+    """The loss over X[word, others] and X[others, word], and its gradients for `RowOptimizer`."""
+    ids, counts = groups
+    # On the diagonal, the two entries are one.
+    share = jnp.where(counts > 0, jnp.where(ids == ids[:, :1], 0.5, 1.0), 0.0)
+    log_counts = jnp.log(jnp.where(counts > 0, counts, 1.0))
+    weight = share * jnp.exp(alpha * jnp.minimum(log_counts - math.log(x_max), 0.0))
+
+    rows = {name: gather(table, ids) for name, table in weights.items()}  # (group, place, width)
+    partners = {"words": rows["contexts"], "contexts": rows["words"]}
+    errors = {n: jnp.einsum("gw,gpw->gp", rows[n][:, 0], partners[n]) - log_counts for n in rows}
+
+    gradients, is_word = {}, jnp.arange(1 + GROUP_SIZE) == 0
+    for name, other in (("words", "contexts"), ("contexts", "words")):
+        is_trained = jnp.arange(rows[name].shape[-1]) != dim + ONE_AFTER_VECTOR[name]
+        of_word = jnp.einsum("gp,gpw->gw", weight * errors[name], partners[name]) * is_trained
+        # The others' gradients are multiples of one row, and so are their squares.
+        slopes, row = weight * errors[other], partners[name][:, 0] * is_trained
+        gradients[name] = (
+            ids,
+            jnp.where(is_word[:, None], of_word[:, None], slopes[..., None] * row[:, None]),
+            jnp.where(is_word, _mean_square(of_word), slopes**2 * _mean_square(row)),
+        )
+    loss = jnp.sum(weight * (errors["words"] ** 2 + errors["contexts"] ** 2)) / 2
+    return Term(loss, 2 * share.sum()), gradients
+
+
+def _mean_square(rows: jax.Array) -> jax.Array:
+    return jnp.mean(rows**2, axis=-1, keepdims=True)
+
+
+class GloveUpdate(Update):
+    """Streams the counts from disk, a block at a time. Each epoch shuffles the blocks and, in
+    each block, the groups."""
+
+    def __init__(self, method: Glove) -> None:
+        config = method.config
+        self._seed, self._padding = config.seed, len(method.vocabulary)
+        self._optimizer = RowOptimizer.from_config(config)
+        self._score = functools.partial(
+            loss_and_gradients,
+            dim=config.model.dim,
+            x_max=config.model.x_max,
+            alpha=config.model.alpha,
+        )
+        self._loop = StepLoop(self._step)
+        self._counts, self._words = method.counts(), len(method.store())
+        self._valid = None
+        if config.data.valid:  # its counts are scaled to the size of the training text
+            scale = self._words / len(method.store("data.valid"))
+            self._valid = method.counts("data.valid"), scale
+
+        self._groups_per_step = math.ceil(config.train.batch_size / ENTRIES_PER_GROUP)
+        self._steps_per_epoch = math.ceil(len(self._counts) / self._groups_per_step)
+        fitting = math.ceil(GROUPS_PER_BLOCK / self._groups_per_step)
+        self._steps_per_block = min(fitting, self._steps_per_epoch)
+        self._on_device = functools.lru_cache(maxsize=1)(self._shuffled_block)
+
+    def steps_for(self, epochs: float) -> int:
+        return math.ceil(epochs * self._steps_per_epoch)
+
+    def init(self, weights: Weights) -> Any:
+        return self._optimizer.init(weights)
+
+    def reach(self, step: int) -> int:
+        return min(self._locate(step)[3], MOST_STEPS)
+
+    def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
+        epoch, block, done, _ = self._locate(step)
+        state, loss = self._loop(state, self._on_device(epoch, block), done, rates)
+        return state, Measures({"loss": loss}, self._words * len(rates) / self._steps_per_epoch)
+
+    def validate(self, weights: Weights) -> dict[str, Term]:
+        if self._valid is None:
+            return {}
+        (counts, scale), sums = self._valid, np.zeros(2)
+        size = min(len(counts), 4096)
+        for start in range(0, len(counts), size):
+            ids, found = self._padded(counts.read(start, start + size), size)
+            loss = self._loss(weights, Groups(ids, found * scale))
+            sums += float(loss.total), float(loss.count)
+        return {"loss": Term(*sums)}
+
+    @functools.cached_property
+    def _loss(self) -> Any:
+        return jax.jit(lambda weights, groups: self._score(weights, groups)[0])
+
+    def _step(
+        self, state: State, block: Groups, index: jax.Array, rate: jax.Array
+    ) -> tuple[State, Any, Any]:
+        groups = Groups(*(constrain(array[index], "batch") for array in block))
+        loss, gradients = self._score(state.weights, groups)
+        return State(*self._optimizer.apply(*state, gradients, rate)), loss.total, loss.count
+
+    def _locate(self, step: int) -> tuple[int, int, int, int]:
+        """A step's epoch and block, and how many of the block's steps are done and left."""
+        epoch, step = divmod(step, self._steps_per_epoch)
+        firsts = np.arange(0, self._steps_per_epoch, self._steps_per_block)
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(firsts))
+        lengths = np.diff(firsts, append=self._steps_per_epoch)[order]
+        ends = np.cumsum(lengths)
+        place = np.searchsorted(ends, step, "right")
+        left = int(ends[place] - step)
+        return epoch, int(order[place]), int(lengths[place]) - left, left
+
+    def _shuffled_block(self, epoch: int, block: int) -> Groups:
+        shape = (self._steps_per_block, self._groups_per_step)
+        size = math.prod(shape)
+        groups = self._counts.read(block * size, (block + 1) * size)
+        order = np.random.default_rng([self._seed, epoch, block + 1]).permutation(len(groups))
+        padded = self._padded(groups.take(order), size)
+        return jax.device_put(Groups(*(array.reshape(*shape, -1) for array in padded)))
+
+    def _padded(self, groups: np.ndarray, size: int) -> tuple[Any, Any]:
+        """The ids and counts of `size` groups. An id past the vocabulary is never updated."""
+        ids = np.full((size, 1 + GROUP_SIZE), self._padding, np.int32)
+        counts = np.zeros(ids.shape, np.float32)
+        counts[: len(groups), 1:] = groups["counts"]
+        ids[: len(groups), 0] = groups["word"]
+        np.copyto(ids[: len(groups), 1:], groups["contexts"], where=groups["counts"] > 0)
+        return ids, counts

@@ -1,3 +1,5 @@
 """Downstream tasks: methods that put a head on any `Encoder`."""
 
-TASK_METHODS: dict[str, str] = {}
+TASK_METHODS = {
+    "classify": "jaxpt.tasks.classify.task:Classify",
+}

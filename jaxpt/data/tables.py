@@ -1,0 +1,261 @@
+"""Tables as people save them: CSV, TSV, JSON Lines, Parquet, or a TFDS data set.
+
+A layout names the column of each role, such as `{"text": "review", "label": "stars"}`. Columns are
+found by name whatever the case, or by number from 1 in a file with no header.
+"""
+
+import codecs
+import contextlib
+import csv
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.progress import notice
+from jaxpt.data import tfds
+from jaxpt.data.readers import NotText, open_binary, read_text
+
+Layout = Mapping[str, str]
+
+_DELIMITERS = "\t,;|"
+_LINES_ABOVE_HEADER = 30
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+
+class Row(NamedTuple):
+    place: str  # such as "reviews.csv, line 7"
+    values: dict[str, Any]  # by role. An optional role is left out if the table has no such column
+
+
+class MissingColumn(UserError):
+    """No layout fits the table."""
+
+
+def read_table(
+    source: PathLike, layouts: Sequence[Layout], optional: Collection[str] = ()
+) -> list[Row]:
+    """Every row that is not blank, in the first layout that fits."""
+    wanted = _Wanted(layouts, optional)
+    if str(source).startswith(tfds.PREFIX):
+        return wanted.pick(_tfds_records(str(source)))
+    with open_binary(source) as file:
+        if file.read(5) == b"PAR1\x15":
+            return wanted.pick(_parquet_records(source))
+    text = table_text(source)
+    is_json = re.match(r'\s*(\[\s*)?\{\s*"', text) or ".jsonl" in as_path(source).suffixes
+    if is_json:
+        return wanted.pick(json_records(source, text))
+    return _delimited(source, text.split("\n"), wanted)
+
+
+def table_text(path: PathLike) -> str:
+    """A file's text. Spreadsheets save Windows-1252, so that is accepted beside Unicode."""
+    try:
+        text = read_text(path)
+    except NotText:
+        raise
+    except UserError:
+        with open_binary(path) as file:
+            content = file.read()
+        has_unicode = not content.decode(errors="ignore").isascii()
+        if has_unicode or b"\0" in content or content.startswith(codecs.BOM_UTF16):
+            raise
+        text = ""
+        with contextlib.suppress(UnicodeDecodeError):
+            text = re.sub("\r\n?", "\n", content.decode("cp1252"))
+        if not text:
+            raise
+        notice(f"{path} is not UTF-8, so it is read as Windows-1252.")
+    if not text.strip():
+        raise UserError(f"{path} is empty. Give a file with examples in it.")
+    return text
+
+
+def _key(name: object) -> str:
+    return re.sub(r"[\s_-]+", " ", str(name).casefold()).strip()
+
+
+class _Wanted(NamedTuple):
+    layouts: Sequence[Layout]
+    optional: Collection[str]
+
+    def match(self, place: str, names: Sequence[str]) -> dict[str, int] | None:
+        """Each role's column."""
+        keys = [_key(name) for name in names]
+        for layout in self.layouts:
+            if any(_key(layout[role]) not in keys for role in layout if role not in self.optional):
+                continue
+            found = {role: name for role, name in layout.items() if _key(name) in keys}
+            for name in found.values():
+                if keys.count(_key(name)) > 1 and names.count(name) != 1:
+                    raise UserError(f"{place}: two columns are named {name!r}. Rename one.")
+            return {
+                role: names.index(name) if name in names else keys.index(_key(name))
+                for role, name in found.items()
+            }
+        return None
+
+    def missing(self, place: str, names: Sequence[str]) -> MissingColumn:
+        keys = [_key(name) for name in names]
+        absent = [
+            [(r, n) for r, n in layout.items() if r not in self.optional and _key(n) not in keys]
+            for layout in self.layouts
+        ]
+        role, name = min(absent, key=len)[0]
+        shown = ", ".join(repr(name[:30]) for name in names[:20])
+        return MissingColumn(
+            f"{place}: there is no column {name!r} among {shown or 'none'}. Give a column that "
+            f"name, or for training name another in data.{role}_field."
+        )
+
+    def pick(self, records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Row]:
+        rows, columns = [], dict[tuple[str, ...], dict[str, int] | None]()
+        for place, record in records:
+            names = tuple(record)
+            if names not in columns:
+                columns[names] = self.match(place, names)
+            if (found := columns[names]) is None:
+                raise self.missing(place, names)
+            rows.append(Row(place, {role: record[names[at]] for role, at in found.items()}))
+        return rows
+
+
+def json_records(path: PathLike, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of JSON Lines, or of one JSON list, each with its place."""
+    decoder = json.JSONDecoder(strict=False)
+    between = re.compile(r"[\s,\[\]]*" if re.match(r"\s*\[\s*\{", text) else r"[\s,]*")
+    line, start, end = 1, 0, 0
+    while (gap := between.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start, place = gap.end(), f"{path}, line {line}"
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{place} is not JSON ({getattr(error, 'msg', error)}). Mend or remove the record."
+            ) from None
+        if not isinstance(record, dict):
+            raise UserError(f"{place} is not a JSON object. Give one {{...}} on each line.")
+        yield place, record
+
+
+def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with open_binary(path) as file:
+        try:
+            records = pq.ParquetFile(file).read(use_threads=False).to_pylist()
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(
+                f"{path} is damaged or cut short ({error}). Download or copy it again."
+            ) from None
+    return ((f"{path}, row {number}", record) for number, record in enumerate(records, 1))
+
+
+def _tfds_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Class numbers become their names. TFDS hides a label as -1, which becomes None."""
+    records = tfds.tfds_part(source).records
+    features = records.dataset_info.features
+    classes = {name: f for name, f in features.items() if hasattr(f, "int2str")}
+    for number, record in enumerate(records, 1):
+        for name, feature in classes.items():
+            record[name] = None if record[name] < 0 else feature.int2str(record[name])
+        yield f"{source}, record {number}", record
+
+
+def _delimited(path: PathLike, lines: list[str], wanted: _Wanted) -> list[Row]:
+    delimiter, header_line, columns, width = _find_header(path, lines, wanted)
+    rows = []
+    for line, cells in _cells(path, lines, header_line, delimiter, width):
+        place = f"{path}, line {line}"
+        if len(cells) <= max(columns.values()) or any(cell.strip() for cell in cells[width:]):
+            raise UserError(
+                f"{place} has {len(cells)} column(s), and the table has {width}. Fill in what is "
+                f"missing, or put double quotes around a cell that holds {delimiter!r} or a "
+                "line break."
+            )
+        rows.append(Row(place, {role: cells[at] for role, at in columns.items()}))
+    return rows
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+
+
+def _find_header(
+    path: PathLike, lines: list[str], wanted: _Wanted
+) -> tuple[str, int, dict[str, int], int]:
+    """The delimiter, the header's line number (0 for none), each role's column, and the width."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    candidates = [
+        (number, delimiter, _split_line(line, delimiter))
+        for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER)
+        for delimiter in _DELIMITERS
+    ]
+    named = [one for one in wanted.layouts if not all(map(str.isdecimal, one.values()))]
+    matches = [
+        (number, delimiter, columns, len(names))
+        for number, delimiter, names in candidates
+        if (columns := wanted._replace(layouts=named).match(f"{path}, line {number}", names))
+    ]
+    if matches:
+        number, delimiter, columns, width = max(matches, key=lambda m: (len(m[2]), -m[0], m[3]))
+        if above := sum(bool(line.strip(f"{_DELIMITERS} ")) for line in lines[: number - 1]):
+            notice(f"{path}: the header is on line {number}. Skipped the {above} line(s) above.")
+        return delimiter, number, columns, width
+
+    for layout in (one for one in wanted.layouts if one not in named):
+        columns = {role: int(name) - 1 for role, name in layout.items()}
+        for _, delimiter, cells in candidates[: len(_DELIMITERS)]:
+            if 0 <= min(columns.values()) <= max(columns.values()) < len(cells):
+                return delimiter, 0, columns, len(cells)
+
+    known = {_key(name) for layout in named for name in layout.values()}
+    number, _, names = max(
+        candidates, key=lambda c: (len(known & set(map(_key, c[2]))), -c[0], len(c[2]))
+    )
+    raise wanted.missing(f"{path}, line {number}", names)
+
+
+def _cells(
+    path: PathLike, lines: list[str], after: int, delimiter: str, width: int
+) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the line where it starts."""
+    bare = [
+        (number, line.split(delimiter))
+        for number, line in enumerate(lines[after:], after + 1)
+        if line.replace(delimiter, "").strip()
+    ]
+    is_even = all(len(cells) == width for _, cells in bare)
+    # In many tab-separated files, GLUE's among them, a quotation mark is ordinary text.
+    if delimiter == "\t" and width > 1 and is_even:
+        opened = (cell for _, cells in bare for cell in cells if cell.startswith('"'))
+        if not all(map(_QUOTED.fullmatch, opened)):
+            return bare
+
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(
+        (f"{line}\n" for line in lines[after:]),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        strict=True,
+    )
+    rows, start = [], after + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                rows.append((start, cells))
+            start = after + reader.line_num + 1
+    except csv.Error:
+        if is_even or delimiter == "\t":
+            return bare
+        raise UserError(
+            f"{path}, line {start}: a quotation mark opens a cell and does not close it. Close "
+            'it, and write a mark inside a quoted cell twice: "she said ""no""".'
+        ) from None
+    return rows

@@ -1,0 +1,220 @@
+"""What every task shares: the encoder, the recipe, the held-out data and the trained model."""
+
+import abc
+import functools
+import json
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from jaxpt.core.encoder import Encoder, LinearHead
+from jaxpt.core.encoding import pack_truncated
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.featurizer import Featurizer, Packed, Text
+from jaxpt.core.interfaces import Predictor, require
+from jaxpt.core.mesh import constrain
+from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
+from jaxpt.core.progress import notice, progress
+from jaxpt.core.weights import weights_of
+from jaxpt.data import catalogue
+from jaxpt.methods import FEATURIZERS
+from jaxpt.methods.stack import stacked
+from jaxpt.tasks import config as keys
+from jaxpt.tasks.batches import Example, TaskDataset, inference_batches
+from jaxpt.tasks.network import LinearOutput, TaskNetwork
+
+Record = TypeVar("Record")  # one labelled item of a data file
+Metrics = dict[str, float | None]
+
+_DESCRIPTION, _FORMAT = "task.json", 1
+
+
+class Task(Method, Generic[Record]):
+    """A head on any encoder. `facts` is what the training data decided, such as the labels."""
+
+    name: ClassVar[str]  # as `Featurizer.recipe` and `LinearHead.task` call it
+    frozen_defaults: ClassVar[Mapping[str, Any]] = keys.FROZEN
+
+    def __init__(self, config: ConfigDict, assets: Assets) -> None:
+        super().__init__(config, assets)
+        description = json.loads(assets[_DESCRIPTION])
+        if description["format"] != _FORMAT:
+            raise UserError(f"This run's {_DESCRIPTION} is from a newer jaxpt. Upgrade to open it.")
+        require_choice("The run's encoder", description["featurizer"], FEATURIZERS)
+        kind = pkgutil.resolve_name(FEATURIZERS[description["featurizer"]])
+        self.featurizer: Featurizer = kind.from_assets(assets)
+        self.facts: dict[str, Any] = description["facts"]
+
+    @classmethod
+    @abc.abstractmethod
+    def read(cls, config: ConfigDict, source: Any) -> list[Record]:
+        """The labelled records of `data.train` or `data.valid`."""
+
+    @classmethod
+    def describe(cls, config: ConfigDict, records: Sequence[Record]) -> dict[str, Any]:
+        """The `facts`, as JSON, from all of `data.train`. It may fill in the task's own keys."""
+        return {}
+
+    def check_records(self, records: Sequence[Record]) -> None:
+        """Refuses records that the trained model could not be scored on."""
+
+    @abc.abstractmethod
+    def encode(self, records: Sequence[Record]) -> list[Example]:
+        """The training examples. A record may give several."""
+
+    @abc.abstractmethod
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        """Maps `Features` and keys to outputs. A linear head has a `LinearOutput` as `output`."""
+
+    @abc.abstractmethod
+    def task_loss(self, model: TaskNetwork, outputs: Any, batch: Batch) -> dict[str, Term]:
+        """The loss of outputs of shape (examples, choices, ...), where `batch["real"]`."""
+
+    @abc.abstractmethod
+    def publish(self, model: TaskNetwork) -> "TaskModel[Record]": ...
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        keys.check_keys(config)
+
+    @classmethod
+    def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+        featurizer = _encoder(pretrained).featurizer()
+        length_is_open = config.train.steps is None and config.train.epochs is None
+        keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
+        records = cls.read(config, config.data.train)
+        facts = cls.describe(config, records)
+        examples = len(records) - _held_out_count(config, len(records))
+        if length_is_open and not catalogue.is_named(config.data.train):
+            keys.lengthen_if_short(config, examples)
+        keys.fill_in_cadence(config, examples)
+        return cls.assets_of(featurizer, facts)
+
+    @staticmethod
+    def assets_of(featurizer: Featurizer, facts: Mapping[str, Any]) -> Assets:
+        description = {"format": _FORMAT, "featurizer": featurizer.name, "facts": facts}
+        return {**featurizer.to_assets(), _DESCRIPTION: json.dumps(description, indent=2).encode()}
+
+    def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
+        if not self.config.encoder.pretrained:
+            return {}
+        return {f"encoder.{n}": w for n, w in _encoder(pretrained).encoder_weights().items()}
+
+    def truncated(self, examples: Sequence[Sequence[Text]], places: Sequence[str]) -> list[Packed]:
+        """Packs texts or pairs, and says how many were too long."""
+        limit = self.config.encoder.max_length
+        packed, cut = pack_truncated(self.featurizer, examples, limit)
+        if cut:
+            notice(
+                f"Truncated {len(cut):,} of {len(examples):,} inputs to {limit} positions "
+                f"(encoder.max_length). The first is at {places[cut[0]]}."
+            )
+        return packed
+
+    def build(self, rngs: nnx.Rngs) -> TaskNetwork:
+        return TaskNetwork(self.featurizer, self.build_head(rngs), self.config, rngs)
+
+    def loss(self, model: TaskNetwork, batch: Batch, context: Context) -> dict[str, Term]:
+        outputs, terms = model(self.featurizer, batch, context.keys)
+        return {**self.task_loss(model, outputs, batch), **terms}
+
+    def dataset(self) -> Dataset:
+        data = self.config.data
+        records = self.read(self.config, data.train)
+        self.check_records(records)
+        if data.valid:  # a fault in it shows now, and not after training
+            self.check_records(self.read(self.config, data.valid))
+        training, held_out = _split(self.config, records)
+        if held_out:
+            notice(
+                f"{len(held_out):,} of {len(records):,} examples are held out for validation. "
+                "To train on all, give data.valid=FILE or data.valid_share=0."
+            )
+        return TaskDataset(self.config, self.encode(training))
+
+    @functools.cached_property
+    def validation_records(self) -> list[Record]:
+        if self.config.data.valid:
+            return self.read(self.config, self.config.data.valid)
+        return _split(self.config, self.read(self.config, self.config.data.train))[1]
+
+    def score(self, model: TaskNetwork) -> Metrics:
+        records = self.validation_records
+        return self.publish(model).measure(records) if records else {}
+
+    @functools.cached_property
+    def forward(self) -> Callable[[Any, Any, Batch], Any]:
+        """It belongs to the task, so that the models of all validations share its programs."""
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def forward(graph: Any, state: Any, batch: Batch) -> Any:
+            batch = jax.tree.map(lambda array: constrain(array, "batch"), batch)
+            with jax.default_matmul_precision("highest"):
+                outputs, _ = nnx.merge(graph, state)(self.featurizer, batch, None)
+            return jax.tree.map(constrain, outputs)  # whole on every host
+
+        return forward
+
+
+def _encoder(pretrained: Pretrained) -> Encoder:
+    return stacked([require(model, Encoder, "A task's init") for model in pretrained.inits])
+
+
+def _held_out_count(config: ConfigDict, records: int) -> int:
+    data = config.data
+    return 0 if data.valid else min(int(data.valid_share * records), data.valid_limit)
+
+
+def _split(config: ConfigDict, records: list[Record]) -> tuple[list[Record], list[Record]]:
+    order = np.random.default_rng([config.seed, 0]).permutation(len(records))
+    held_out, training = np.split(order, [_held_out_count(config, len(records))])
+    return [records[i] for i in sorted(training)], [records[i] for i in sorted(held_out)]
+
+
+class TaskModel(Encoder, Predictor, Generic[Record]):
+    """A model that was trained on a task. It is an encoder again, for other tasks."""
+
+    module: TaskNetwork
+
+    def __init__(self, task: Task[Record], module: TaskNetwork) -> None:
+        super().__init__(module)
+        self.task = task
+
+    @abc.abstractmethod
+    def measure(self, records: Sequence[Record]) -> Metrics:
+        """The task's metrics. The one named `loss` picks a run's best checkpoint."""
+
+    def featurizer(self) -> Featurizer:
+        return self.task.featurizer
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return weights_of(self.module.encoder)
+
+    def linear_head(self) -> LinearHead | None:
+        if self.task.config.head.kind != "linear":
+            return None
+        output: LinearOutput = self.module.head.output
+        labels = tuple(self.task.facts.get("labels", ()))
+        return LinearHead(
+            self.task.name, labels, np.asarray(output.kernel[...]), np.asarray(output.bias[...])
+        )
+
+    def outputs(self, examples: Sequence[Example]) -> list[Any]:
+        """The head's outputs for each example, in order, as (its choices, ...), still padded."""
+        graph, state = nnx.split(self.module)
+        results: list[Any] = [None] * len(examples)
+        with progress("Predicting", len(examples)) as bar:
+            for group, batch in inference_batches(examples, self.task.config):
+                leaves, tree = jax.tree.flatten(
+                    jax.device_get(self.task.forward(graph, state, batch))
+                )
+                for row, index in enumerate(group):
+                    choices = len(examples[index].inputs)
+                    results[index] = tree.unflatten(leaf[row, :choices] for leaf in leaves)
+                bar.advance(len(group))
+        return results

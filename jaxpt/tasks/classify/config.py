@@ -1,0 +1,31 @@
+"""The config keys of classification, and the columns that they name."""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from jaxpt.data.labelled import DEFAULT_LAYOUT
+from jaxpt.data.labelled_sets import LABELLED_SETS
+from jaxpt.data.tables import Layout
+from jaxpt.tasks.config import task_config
+
+
+def classify_config(named_set: str | None = None) -> ConfigDict:
+    config = task_config("classify")
+    config.data.update(
+        pair_field=DEFAULT_LAYOUT["pair"],
+        label_field=DEFAULT_LAYOUT["label"],
+        regression=placeholder(bool),  # true if a label is a fraction
+        set=placeholder(str),  # the named set whose columns, labels and metrics the files have
+    )
+    if named_set:
+        config.data.update(set=named_set, train=f"{named_set}:train", valid=f"{named_set}:valid")
+    return config
+
+
+def layouts_of(config: ConfigDict) -> list[Layout]:
+    """The columns that a run's files may have."""
+    own = {role: config.data[f"{role}_field"] for role in DEFAULT_LAYOUT}
+    layouts: list[Layout] = [own]
+    if own["pair"] == DEFAULT_LAYOUT["pair"]:  # a pair is needed only if the config names it
+        layouts.append({"text": own["text"], "label": own["label"]})
+    return [*layouts, *(LABELLED_SETS[config.data.set].layouts if config.data.set else ())]

@@ -1,0 +1,105 @@
+"""A model that gives a text, or a pair of texts, a class or a score."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from jaxpt.core.encoder import LinearHead
+from jaxpt.core.errors import UserError
+from jaxpt.data.labelled import Labelled, read_unlabelled, set_name
+from jaxpt.data.labelled_sets import LABELLED_SETS
+from jaxpt.tasks.base import Metrics, TaskModel
+from jaxpt.tasks.batches import Example
+from jaxpt.tasks.classify.config import layouts_of
+from jaxpt.tasks.classify.labels import Labels, scores_of
+from jaxpt.tasks.classify.metrics import class_metrics, score_metrics
+
+if TYPE_CHECKING:
+    from jaxpt.tasks.classify.task import Classify
+
+
+class Classifier(TaskModel[Labelled]):
+    description = "a classifier"
+
+    task: "Classify"
+
+    @property
+    def labels(self) -> list[str]:
+        """The classes, in the order of the outputs. A model of scores has none."""
+        return list(self.task.facts["labels"])
+
+    def predict(self, texts: Sequence[str | tuple[str, str]]) -> list[dict[str, Any]]:
+        """Per text or pair: the `prediction` and, for a class, each one's `probabilities`."""
+        if isinstance(texts, str):
+            raise UserError("Give a list of texts, not one string.")
+        records = [
+            Labelled(f"text {number}", (text,) if isinstance(text, str) else tuple(text), "")
+            for number, text in enumerate(texts)
+        ]
+        return self._predictions(records, self.labels)
+
+    def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
+        """Labels are spelt as a named set spells them, so that they can be submitted."""
+        records, names = read_unlabelled(path, layouts_of(self.task.config)), self.labels
+        if name := set_name(path):
+            known = LABELLED_SETS[name].labels
+            spelling = {Labels(names, known).find(label): label for label in known}
+            names = [spelling.get(output, label) for output, label in enumerate(names)]
+        return iter(self._predictions(records, names))
+
+    def _predictions(self, records: Sequence[Labelled], names: list[str]) -> list[dict[str, Any]]:
+        if not records:
+            return []
+        outputs = self._outputs(records)
+        if not names:
+            return [{"prediction": float(score)} for score in outputs[:, 0]]
+        return [
+            {
+                "prediction": names[shares.argmax()],
+                "probabilities": dict(zip(names, shares.tolist(), strict=True)),
+            }
+            for shares in softmax(outputs, axis=-1)
+        ]
+
+    def _outputs(self, records: Sequence[Labelled]) -> np.ndarray:
+        """Logits as (records, classes), or scores as (records, 1)."""
+        examples = [Example((packed,)) for packed in self.task.pack(records)]
+        outputs = np.concatenate(self.outputs(examples)).astype(np.float64)
+        facts = self.task.facts
+        return outputs if self.labels else outputs * facts["deviation"] + facts["mean"]
+
+    def measure(
+        self,
+        records: Sequence[Labelled],
+        named_set: str | None = None,
+        spellings: Sequence[str] | None = None,
+    ) -> Metrics:
+        """A named set, by default the run's, decides which metrics are given.
+
+        `spellings` are the records' names for the model's labels, if they have others.
+        """
+        known = LABELLED_SETS.get(named_set or self.task.config.data.set)
+        if self.labels:
+            labels = Labels(spellings or self.labels, known.labels if known else {})
+            truth, logits = labels.outputs(records), self._outputs(records)
+            loss = -log_softmax(logits, axis=-1)[np.arange(len(truth)), truth].mean()
+            positive = labels.find("1") if len(self.labels) == 2 else None
+            metrics = class_metrics(truth, logits.argmax(-1), len(self.labels), positive)
+        else:
+            truth, predicted = scores_of(records), self._outputs(records)[:, 0]
+            loss = np.square((truth - predicted) / self.task.facts["deviation"]).mean()
+            metrics = score_metrics(truth, predicted)
+        shown = [name for name in known.metrics if name in metrics] if known else []
+        return {name: metrics[name] for name in shown or metrics} | {"loss": float(loss)}
+
+    def linear_head(self) -> LinearHead | None:
+        head = super().linear_head()
+        if head is None or self.labels:
+            return head
+        mean, deviation = self.task.facts["mean"], self.task.facts["deviation"]
+        return dataclasses.replace(
+            head, kernel=head.kernel * deviation, bias=head.bias * deviation + mean
+        )

@@ -1,0 +1,111 @@
+"""A class or a score for a text, or for a pair of texts.
+
+    loss = - log P(label | text), or ((score - prediction) / deviation of the training scores)^2
+
+Devlin, Chang, Lee and Toutanova (2019), "BERT", section 4.1.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.featurizer import Packed
+from jaxpt.core.method import Batch, Term
+from jaxpt.data.labelled import Labelled, read_labelled, set_name
+from jaxpt.data.labelled_sets import LABELLED_SETS
+from jaxpt.tasks.base import Task
+from jaxpt.tasks.batches import Example
+from jaxpt.tasks.classify.config import layouts_of
+from jaxpt.tasks.classify.labels import Labels, are_scores, labels_of, scores_of
+from jaxpt.tasks.classify.model import Classifier
+from jaxpt.tasks.heads import class_terms, text_head
+from jaxpt.tasks.network import TaskNetwork
+
+
+class Classify(Task[Labelled]):
+    """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`."""
+
+    name = "classify"
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        super().check(config)
+        if config.data.set is not None:
+            require_choice("data.set", config.data.set, LABELLED_SETS)
+
+    @classmethod
+    def read(cls, config: ConfigDict, source: Any) -> list[Labelled]:
+        sources = source if isinstance(source, list | tuple) else [source]
+        return [record for one in sources for record in read_labelled(one, layouts_of(config))]
+
+    @classmethod
+    def describe(cls, config: ConfigDict, records: Sequence[Labelled]) -> dict[str, Any]:
+        data = config.data
+        data.set = data.set or set_name(data.train)
+        known = list(LABELLED_SETS[data.set].labels) if data.set else None
+        if data.regression is None:
+            data.regression = are_scores(records) if known is None else not known
+        facts: dict[str, Any] = {"texts": len(records[0].texts), "labels": []}
+        if data.regression:
+            scores = scores_of(records)
+            return facts | {"mean": scores.mean(), "deviation": scores.std() or 1.0}
+        facts["labels"] = known or labels_of(records)
+        if len(facts["labels"]) < 2:
+            raise UserError(
+                f"Every example of {data.train} has the label {records[0].label!r}. Give examples "
+                "of two classes or more, or name another column in data.label_field."
+            )
+        return facts
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        synonyms = LABELLED_SETS[self.config.data.set].labels if self.config.data.set else {}
+        return Labels(self.facts["labels"], synonyms)
+
+    def check_records(self, records: Sequence[Labelled]) -> None:
+        self._check_texts(records)
+        self._targets(records)
+
+    def _check_texts(self, records: Sequence[Labelled]) -> None:
+        texts = self.facts["texts"]
+        for record in records:
+            if texts not in (None, len(record.texts)):
+                has, wants = ("one text", "pairs") if texts == 2 else ("a pair", "single texts")
+                raise UserError(
+                    f"{record.place} has {has}, and the model takes {wants}. A pair's second text "
+                    f"goes in the column {self.config.data.pair_field!r}."
+                )
+
+    def _targets(self, records: Sequence[Labelled]) -> np.ndarray:
+        if self.facts["labels"]:
+            return self.labels.outputs(records)
+        return (scores_of(records) - self.facts["mean"]) / self.facts["deviation"]
+
+    def pack(self, records: Sequence[Labelled]) -> list[Packed]:
+        self._check_texts(records)
+        return self.truncated([one.texts for one in records], [one.place for one in records])
+
+    def encode(self, records: Sequence[Labelled]) -> list[Example]:
+        pairs = zip(self.pack(records), self._targets(records), strict=True)
+        return [Example((packed,), {"label": target}) for packed, target in pairs]
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        outputs = len(self.facts["labels"]) or 1
+        return text_head(self.featurizer, self.facts["texts"] or 1, outputs, self.config, rngs)
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        real = batch["real"][:, 0]
+        if self.facts["labels"]:
+            return class_terms(outputs[:, 0], batch["label"], real)
+        errors = jnp.square(outputs[:, 0, 0] - batch["label"])
+        return {"score": Term(errors.sum(where=real), real.sum())}
+
+    def publish(self, model: TaskNetwork) -> Classifier:
+        return Classifier(self, model)

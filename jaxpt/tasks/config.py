@@ -1,0 +1,115 @@
+"""The config keys that every task has, and how the unset ones are filled in."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from jaxpt.core.config import base_config, require_range
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.featurizer import Featurizer
+
+_FINE_TUNING = {
+    "head.kind": "linear",
+    "head.dropout": 0.1,
+    "train.batch_size": 32,
+    "train.epochs": 3.0,
+    "optimizer.name": "adamw",
+    "optimizer.learning_rate": 1e-4,
+    "optimizer.weight_decay": 0.01,
+    "optimizer.clip_norm": 1.0,
+    "optimizer.eps": 1e-8,
+    "optimizer.bias_correction": True,
+    "schedule.name": "linear",
+    "schedule.warmup": 0.1,
+}
+FROZEN = _FINE_TUNING | {
+    "head.kind": "deep",
+    "head.dropout": 0.2,
+    "train.epochs": 8.0,
+    "optimizer.learning_rate": 2e-3,
+    "optimizer.clip_norm": 5.0,
+    "schedule.warmup": 0.05,
+}
+_MAX_LENGTH = 512
+
+# A recipe's epochs suit thousands of examples. Fewer get more epochs, to reach enough steps.
+_FEWEST_STEPS, _MOST_EPOCHS = 200, 50
+# Scoring and saving a large encoder is slow, so a short run does it only a few times.
+_CHECKPOINTS_PER_RUN, _MOST_STEPS_BETWEEN_CHECKPOINTS = 3, 2000
+
+
+def task_config(method: str) -> ConfigDict:
+    """The keys that are unset here come from the recipe of the encoder that `init` names."""
+    config = base_config(method)
+    config.data.update(valid_share=0.1, valid_limit=2000, buckets=4)
+    config.encoder = ConfigDict(
+        {"frozen": placeholder(bool), "max_length": placeholder(int), "pretrained": True}
+    )
+    config.head = ConfigDict({"kind": placeholder(str), "dim": 256, "dropout": placeholder(float)})
+    for section in ("optimizer", "schedule"):
+        keys = config[section].to_dict()
+        for name in keys:
+            if f"{section}.{name}" in _FINE_TUNING:
+                keys[name] = placeholder(type(_FINE_TUNING[f"{section}.{name}"]))
+        del config[section]
+        config[section] = ConfigDict(keys)
+    config.checkpoint.keep = 1
+    return config
+
+
+def check_keys(config: ConfigDict) -> None:
+    if not config.init:
+        raise UserError(
+            "Say which encoder to use: init=MODEL, such as init=google-bert/bert-base-uncased, "
+            "a run folder or a file of word vectors."
+        )
+    if not config.data.train:
+        raise UserError("Say what to train on: data.train=FILE.")
+    require_range(config, "data.valid_share", "head.dropout", at_least=0, below=1)
+    counts = ("data.valid_limit", "data.buckets", "encoder.max_length", "head.dim")
+    require_range(config, *counts, at_least=1)
+    if config.head.kind is not None:
+        require_choice("head.kind", config.head.kind, ("linear", "deep"))
+
+
+def fill_in_recipe(
+    config: ConfigDict, featurizer: Featurizer, task: str, frozen_defaults: Mapping[str, Any]
+) -> None:
+    recipe = dict(featurizer.recipe(task))
+    usually_frozen = recipe.pop("encoder.frozen", False)
+    length = recipe.pop("encoder.max_length", _MAX_LENGTH)
+    frozen = usually_frozen if config.encoder.frozen is None else config.encoder.frozen
+    values = {
+        "encoder.frozen": frozen,
+        "encoder.max_length": min(length, featurizer.max_positions or length),
+        **(frozen_defaults if frozen else _FINE_TUNING),
+    }
+    if frozen == usually_frozen:
+        values |= recipe
+    elif usually_frozen:  # it learns along with the head that it needs when frozen
+        values |= {**frozen_defaults, **recipe}
+    if config.train.steps is not None:
+        del values["train.epochs"]
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        if config[section][name] is None:
+            config[section][name] = value
+    require_range(config, "encoder.max_length", at_most=featurizer.max_positions or math.inf)
+
+
+def lengthen_if_short(config: ConfigDict, examples: int) -> None:
+    needed = math.ceil(_FEWEST_STEPS / math.ceil(examples / config.train.batch_size))
+    config.train.epochs = max(config.train.epochs, float(min(needed, _MOST_EPOCHS)))
+
+
+def fill_in_cadence(config: ConfigDict, examples: int) -> None:
+    steps = config.train.steps or config.train.epochs * math.ceil(
+        examples / config.train.batch_size
+    )
+    if config.checkpoint.every_steps is None:
+        config.checkpoint.every_steps = min(
+            math.ceil(steps / _CHECKPOINTS_PER_RUN), _MOST_STEPS_BETWEEN_CHECKPOINTS
+        )

@@ -16,8 +16,10 @@ COMMANDS = {
     "train": "train a model, or resume its run",
     "eval": "score a model on a task",
     "neighbors": "show the words nearest to some words",
+    "embed": "write an encoder's features for a file",
     "generate": "continue a prompt",
     "export": "write a model in another tool's format",
+    "tokenizer": "train a subword tokenizer, or encode and decode with one",
     "data": "look at data sets and corpora",
     "list": "show the presets and the tasks",
 }

@@ -5,7 +5,7 @@ import json
 import os
 import pathlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any
 
 from etils import epath
@@ -54,6 +54,36 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
 def write_bytes(path: PathLike, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def require_replaceable(path: PathLike, names: Collection[str]) -> None:
+    """Refuses all but a new or empty folder, and one with just these files, as written before."""
+    folder = as_path(path)
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise UserError(f"{path} is a file. Give the name of a folder.")
+    found = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    if found and found != set(names):
+        raise UserError(f"{path} holds other files, such as {min(found)}. Give a new folder.")
+
+
+def write_folder(path: PathLike, files: Mapping[str, bytes]) -> None:
+    """Puts no file in place until all are written, and the first one last."""
+    require_replaceable(path, files)
+    folder = as_path(path)
+    is_new = not folder.exists()
+    try:
+        with contextlib.ExitStack() as drafts:
+            for name, content in files.items():
+                file = drafts.enter_context(replacing(folder / name))
+                file.write(content)
+                file.flush()
+    except BaseException:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 def write_json(path: PathLike, value: Any) -> None:

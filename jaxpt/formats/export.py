@@ -15,6 +15,7 @@ FORMATS = {
     "word2vec-binary": "jaxpt.formats.binary_vectors:write_word2vec_binary",
     "glove": "jaxpt.formats.text_vectors:write_glove",
     "fasttext": "jaxpt.formats.fasttext:write_fasttext",
+    "hf": "jaxpt.formats.huggingface_export:write_huggingface",
 }
 
 

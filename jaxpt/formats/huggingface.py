@@ -4,7 +4,7 @@ import contextlib
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +22,28 @@ _LAYOUTS = {
     "gpt2": "jaxpt.formats.huggingface_gpt2:read",
 }
 
+# Their names to ours. Of two, the first is the one that is written.
+ACTIVATIONS = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+}
+
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+
+
+class Saved(NamedTuple):
+    """What a model's folder will hold."""
+
+    config: dict[str, Any]
+    tensors: dict[str, np.ndarray]
+    tokenizer_files: dict[str, bytes]
+
+
+def their_activation(ours: str) -> str:
+    return next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)
 
 
 def download(name: str, *, weights: bool) -> epath.Path:

@@ -1,5 +1,6 @@
 """BERT in the layout of transformers. Its kernels are (out, in), the transpose of ours."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,15 +9,15 @@ import numpy as np
 from etils import epath
 from flax import nnx
 
-from jaxpt.core.encoder import LinearHead
+from jaxpt.core.encoder import Encoder, LinearHead
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.progress import warn
 from jaxpt.core.weights import Blueprint
-from jaxpt.formats.huggingface import Tensors, assemble, sizes
-from jaxpt.formats.huggingface_gpt2 import _ACTIVATIONS as ACTIVATIONS
+from jaxpt.formats.huggingface import ACTIVATIONS, Saved, Tensors, assemble, sizes, their_activation
 from jaxpt.methods.bert.featurizer import BertFeaturizer
 from jaxpt.methods.bert.model import BertModel
 from jaxpt.methods.bert.network import BertNetwork, BertSpec
+from jaxpt.text.folders import tokenizer_files
 from jaxpt.text.wordpiece import WordPiece
 
 _SIZES = {
@@ -166,3 +167,63 @@ def _read_labels(folder: epath.Path, config: dict[str, Any]) -> tuple[str, ...]:
         raise UserError(
             f"{folder / 'config.json'} needs an id2label that names each output, from 0."
         ) from None
+
+
+def save(model: Encoder) -> Saved:
+    featurizer, head = model.featurizer(), model.linear_head()
+    assert isinstance(featurizer, BertFeaturizer)
+    spec, tokenizer = featurizer.spec, featurizer.tokenizer
+    if spec.left_to_right:
+        raise UserError(
+            "The hf format holds bidirectional BERTs, and this one has model.left_to_right=true. "
+            "Use the run folder with jaxpt."
+        )
+    if head is not None:
+        weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}
+    elif isinstance(model, BertModel):
+        weights = model.weights()
+    else:
+        raise UserError(
+            "transformers has no class for this model's head. Train it with encoder.frozen=false "
+            "head.kind=linear, or use `jaxpt predict`."
+        )
+    if spec.segments < 2:  # their tokenizer marks a second text whatever the model is
+        row = weights.get("encoder.segments", np.zeros((1, spec.dim), np.float32))
+        weights["encoder.segments"] = np.repeat(row, 2, axis=0)
+        spec = dataclasses.replace(spec, segments=2)
+
+    tensors = {}
+    for name, value in weights.items():
+        array = np.asarray(value)[: tokenizer.vocab_size if name in _BY_TOKEN else None]
+        prefix = "bert." if name.startswith("encoder.") else ""
+        tensors |= {prefix + theirs: view for theirs, view in _parts(name, array)}
+    config = {
+        "model_type": "bert",
+        "architectures": [_pretrained_class(weights) if head is None else _HEADS[head.task][0]],
+        "vocab_size": tokenizer.vocab_size,
+        **{theirs: getattr(spec, ours) for ours, theirs in (_SIZES | _NUMBERS).items()},
+        "hidden_act": their_activation(spec.activation),
+        "pad_token_id": tokenizer.pad,
+    }
+    if head is not None:
+        layer = _HEADS[head.task][1]
+        tensors |= {f"{layer}.weight": head.kernel.T, f"{layer}.bias": head.bias}
+        config |= _label_keys(head)
+        if head.task in ("tag", "span"):  # their classes for these have no pooler
+            del tensors["bert.pooler.dense.weight"], tensors["bert.pooler.dense.bias"]
+    return Saved(config, tensors, tokenizer_files(tokenizer, model_max_length=spec.context))
+
+
+def _pretrained_class(weights: dict[str, Any]) -> str:
+    if "word_head.bias" not in weights:
+        return "BertModel"
+    return "BertForPreTraining" if "sentence_head.bias" in weights else "BertForMaskedLM"
+
+
+def _label_keys(head: LinearHead) -> dict[str, Any]:
+    if head.labels:
+        ids = {label: index for index, label in enumerate(head.labels)}
+        return {"id2label": dict(enumerate(head.labels)), "label2id": ids}
+    if head.task == "classify":
+        return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
+    return {}

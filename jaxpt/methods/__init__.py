@@ -4,6 +4,7 @@ METHODS = {
     "word2vec": "jaxpt.methods.word2vec:Word2Vec",
     "glove": "jaxpt.methods.glove:Glove",
     "fasttext": "jaxpt.methods.fasttext:FastText",
+    "bert": "jaxpt.methods.bert:Bert",
     "gpt": "jaxpt.methods.gpt:Gpt",
 }
 

@@ -5,7 +5,6 @@ white space, punctuation and CJK characters. Each word is then cut into the long
 match, from the left; all but the first begin with `##`. A word that cannot be cut is `[UNK]`.
 """
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -110,14 +109,9 @@ class WordPiece:
                 f"The stored tokenizer is damaged ({error}). Restore the run folder from a copy."
             ) from None
 
-    def to_files(self, **settings: Any) -> dict[str, bytes]:
-        """The files of a folder that `from_folder` and transformers read."""
-        settings |= {k: getattr(self._tokenizer.normalizer, v) for k, v in _CONFIG_KEYS.items()}
-        settings["tokenizer_class"] = _TOKENIZER_CLASSES[0]
-        return {
-            "tokenizer.json": self.to_bytes(),
-            "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
-        }
+    def settings(self) -> dict[str, Any]:
+        """The normaliser's settings, under their names in tokenizer_config.json."""
+        return {key: getattr(self._tokenizer.normalizer, own) for key, own in _CONFIG_KEYS.items()}
 
     @property
     def lowercase(self) -> bool:

@@ -63,12 +63,13 @@ class BertEncoder(nnx.Module):
         x = self.embedding_norm(constrain(x, "batch")).astype(self.dtype)
         x = dropout(x, self.spec.dropout, fold(keys, 0))
         lengths = jnp.maximum(lengths, 1)  # a row that only fills a batch must attend to something
-        top, layers, summary = self.transformer.with_first(x, lengths, fold(keys, 1))
-        if self.spec.left_to_right:  # only the last position has seen the whole text
-            summary = top[jnp.arange(len(top)), lengths - 1]
-        return States(top, jnp.concatenate([x[None], layers]), self.pool(summary))
+        top, layers, first = self.transformer.with_first(x, lengths, fold(keys, 1))
+        pooled = self.pool(top if self.spec.left_to_right else first[:, None], lengths)
+        return States(top, jnp.concatenate([x[None], layers]), pooled)
 
-    def pool(self, summary: jax.Array) -> jax.Array:
+    def pool(self, top: jax.Array, lengths: jax.Array) -> jax.Array:
+        """The whole text, as `[CLS]` sees it. From left to right, only the last position can."""
+        summary = top[jnp.arange(len(top)), lengths - 1] if self.spec.left_to_right else top[:, 0]
         return jnp.tanh(self.pooler(summary))
 
 

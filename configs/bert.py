@@ -1,0 +1,76 @@
+"""BERT: masked-token and next-sentence prediction over WordPiece.
+
+    jaxpt train bert:tiny --workdir runs/bert data.train=sentences.txt
+
+`base` and `large` are the paper's: a million steps of 256 sequences, the last tenth of them at
+length 512. `small` has the same recipe at the size of Turc et al. (2019).
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from jaxpt import base_config
+
+# layers, dim, heads
+VARIANTS = {
+    "base": (12, 768, 12),
+    "large": (24, 1024, 16),
+    "small": (4, 512, 8),
+    "tiny": (2, 128, 2),
+}
+
+
+def get_config(variant: str = "base") -> ConfigDict:
+    layers, dim, heads = VARIANTS[variant]
+    config = base_config("bert")
+    config.model.update(
+        layers=layers,
+        dim=dim,
+        heads=heads,
+        mlp_dim=placeholder(int),  # 4 x dim
+        context=512,
+        segments=2,
+        left_to_right=False,
+        activation="gelu",
+        norm_eps=1e-12,
+        dropout=0.1,
+        attention_dropout=0.1,
+        scan=False,
+        remat=False,
+    )
+    config.tokenizer = ConfigDict(
+        {"source": placeholder(str), "vocab_size": 30522, "lowercase": True}
+    )
+    config.objective = ConfigDict(
+        {
+            "mask_rate": 0.15,
+            "mask_share": 0.8,
+            "random_share": 0.1,
+            "whole_words": False,
+            "next_sentence": True,
+        }
+    )
+    config.data.update(
+        length=128,
+        final_length=placeholder(int),  # the context
+        final_share=0.1,
+        short_share=0.1,
+        valid_share=0.01,
+        valid_limit=1024,
+    )
+    config.train.update(batch_size=256, steps=1_000_000)
+    config.optimizer.update(
+        learning_rate=1e-4, eps=1e-6, bias_correction=False, weight_decay=0.01, clip_norm=1.0
+    )
+    config.schedule.update(name="linear_from_start", warmup=0.01)
+    if variant == "tiny":
+        config.model.update(context=128, dropout=0.0, attention_dropout=0.0)
+        config.tokenizer.vocab_size = 2048
+        config.data.update(length=32, final_share=0.02)
+        config.train.update(batch_size=32, steps=1500)
+        config.optimizer.update(learning_rate=2e-3, b2=0.98, bias_correction=True)
+        config.schedule.update(name="linear", warmup=0.1)
+    else:
+        config.checkpoint.every_steps = 10_000
+        config.log.every_steps = 100
+    return config

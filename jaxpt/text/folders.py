@@ -1,0 +1,33 @@
+"""A subword tokenizer of either kind as a folder, in the form that transformers reads too."""
+
+import json
+from typing import Any
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike, as_path, read_json
+from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.wordpiece import WordPiece
+
+FILES = _WHOLE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+
+
+def tokenizer_files(tokenizer: WordPiece | ByteBpe, **settings: Any) -> dict[str, bytes]:
+    if isinstance(tokenizer, WordPiece):
+        settings |= {"tokenizer_class": "BertTokenizer", **tokenizer.settings()}
+    else:
+        settings |= {"tokenizer_class": "GPT2Tokenizer"}
+    return {_WHOLE: tokenizer.to_bytes(), _CONFIG: json.dumps(settings, indent=2).encode()}
+
+
+def read_tokenizer(path: PathLike) -> WordPiece | ByteBpe:
+    folder = as_path(path)
+    if (folder / _WHOLE).exists():
+        # Older files do not name their kind, but only BPE has merges.
+        model = read_json(folder / _WHOLE).get("model")
+        is_bpe = isinstance(model, dict) and "merges" in model
+    elif not (is_bpe := (folder / "merges.txt").exists()) and not (folder / "vocab.txt").exists():
+        raise UserError(
+            f"{path} holds no subword tokenizer. Give a BERT or a GPT, or a folder made by "
+            "`jaxpt tokenizer train`."
+        )
+    return ByteBpe.from_folder(folder) if is_bpe else WordPiece.from_folder(folder)

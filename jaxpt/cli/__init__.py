@@ -6,6 +6,7 @@ inside `run`, so that help is quick.
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ COMMANDS = {
     "eval": "score a model on a task",
     "neighbors": "show the words nearest to some words",
     "embed": "write an encoder's features for a file",
+    "predict": "label each example of a file",
     "generate": "continue a prompt",
     "export": "write a model in another tool's format",
     "tokenizer": "train a subword tokenizer, or encode and decode with one",
@@ -49,6 +51,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not know every script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parse(sys.argv[1:] if arguments is None else arguments)
         args.run(args)

@@ -53,18 +53,17 @@ class Encoder(Model, abc.ABC):
         long for the model is read in overlapping windows.
         """
         run = self._forward
-        split = [text.split() if isinstance(text, str) else text for text in _checked(sentences)]
+        split = split_words(sentences)
         packed, places = [], []
         for sentence, units in enumerate(run.featurizer.tokenize(split)):
-            done = 0
-            for window, positions in word_windows(run.featurizer, units, run.max_length):
-                packed.append(window)
-                places.append((sentence, slice(done, done := done + len(positions)), positions))
+            for window in word_windows(run.featurizer, units, run.max_length):
+                packed.append(window.packed)
+                places.append((sentence, window))
         layers, dim = run.featurizer.layer_count, run.featurizer.dim
         embedded = [np.empty((layers, len(words), dim), np.float32) for words in split]
         for index, states in run.layers(packed):
-            sentence, words, positions = places[index]
-            embedded[sentence][:, words] = states[:, positions]
+            sentence, (_, seen, positions, owned) = places[index]
+            embedded[sentence][:, seen][:, owned] = states[:, positions[owned]]
         return embedded
 
     def pool(self, texts: Sequence[Text]) -> np.ndarray:
@@ -87,6 +86,11 @@ class Encoder(Model, abc.ABC):
     @functools.cached_property
     def _forward(self) -> "_Forward":
         return _Forward(self.featurizer(), self.encoder_weights())
+
+
+def split_words(sentences: Sequence[Text]) -> list[Sequence[str]]:
+    """A caller's sentences as lists of words."""
+    return [text.split() if isinstance(text, str) else text for text in _checked(sentences)]
 
 
 def _checked(texts: Sequence[Text]) -> Sequence[Text]:

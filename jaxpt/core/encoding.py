@@ -1,7 +1,9 @@
 """From texts to batches, for any featurizer: truncation, sliding windows and padding."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,6 +57,7 @@ class Window:
     packed: Packed
     seen: range
     owned: range  # the units that have more context here than in any other window
+    before: int  # how many units of another text come first
 
     @property
     def offset(self) -> int:
@@ -85,21 +88,27 @@ def windows(
     seen = [range(start, min(start + size, len(text))) for start in starts]
     # Two windows share their overlap equally, so a unit goes where its nearer edge is furthest.
     borders = [0, *(start + (size - step) // 2 for start in starts[1:]), len(text)]
-    return [
-        Window(featurizer.pack(*before, text[part.start : part.stop]), part, range(first, last))
-        for part, first, last in zip(seen, borders, borders[1:], strict=False)
-    ]
+    packed = [featurizer.pack(*before, text[part.start : part.stop]) for part in seen]
+    owned = itertools.starmap(range, itertools.pairwise(borders))
+    return [Window(*each, sum(map(len, before))) for each in zip(packed, seen, owned, strict=True)]
 
 
-def word_windows(
-    featurizer: Featurizer, text: Units, max_length: int
-) -> list[tuple[Packed, np.ndarray]]:
-    """Windows, each with the positions of the words that it owns: every word once, in order."""
-    units = featurizer.word_units(text)
-    return [
-        (w.packed, w.offset + units[(w.owned.start <= units) & (units < w.owned.stop)])
-        for w in windows(featurizer, text, max_length)
-    ]
+class WordWindow(NamedTuple):
+    packed: Packed
+    seen: slice  # of the text's words
+    positions: np.ndarray  # of the state of each word seen
+    owned: slice  # of the words seen
+
+
+def word_windows(featurizer: Featurizer, text: Units, max_length: int) -> list[WordWindow]:
+    """Windows in terms of words. Together they own every word once, in order."""
+    units, found = featurizer.word_units(text), []
+    for window in windows(featurizer, text, max_length):
+        edges = window.seen.start, window.seen.stop, window.owned.start, window.owned.stop
+        start, stop, first, last = np.searchsorted(units, edges).tolist()
+        positions, owned = units[start:stop] + window.offset, slice(first - start, last - start)
+        found.append(WordWindow(window.packed, slice(start, stop), positions, owned))
+    return found
 
 
 def pad(examples: Sequence[Packed], shape: tuple[int, int]) -> dict[str, np.ndarray]:

@@ -1,9 +1,7 @@
 """Data sets by name: where their files lie, where they come from, and on what terms."""
 
-import dataclasses
 import importlib.util
 import os
-from collections.abc import Mapping
 
 from etils import epath
 
@@ -11,43 +9,15 @@ from jaxpt.core.errors import UserError, did_you_mean, require_choice
 from jaxpt.core.files import PathLike, as_path, cache_dir
 from jaxpt.core.progress import warn
 from jaxpt.data.download import DownloadError, download
+from jaxpt.data.entries import UNSTATED, DataSet, Download, File
 from jaxpt.data.readers import COMPRESSED_SUFFIXES
-
-
-@dataclasses.dataclass(frozen=True)
-class Download:
-    url: str
-    sha256: str  # checked on download only: files that the user supplies are taken as they are
-    folder: str | None = None  # for an archive: the folder in it that holds the files
-
-
-@dataclasses.dataclass(frozen=True)
-class File:
-    path: str  # under the data folder, where it may also lie compressed
-    download: Download | None = None
-    examples: int | None = None  # as published
-
-    @property
-    def member(self) -> str:
-        """Its name in the archive, or "" if the download is the file itself."""
-        if self.download is None or self.download.folder is None:
-            return ""
-        return f"{self.download.folder}/{self.path.rpartition('/')[2]}".lstrip("/")
-
-
-@dataclasses.dataclass(frozen=True)
-class DataSet:
-    summary: str
-    credit: str
-    licence: str
-    splits: Mapping[str, File]  # the first is the default
-    package: tuple[str, str] | None = None  # the Python package that holds the files, and its extra
+from jaxpt.data.task_sets import TASK_SETS
 
 
 def _similarity(what: str, credit: str, file: str, pairs: int, sha256: str) -> DataSet:
     download = Download(f"{_WORD_SIM}/{file}", sha256)
     test = File(f"word-similarity/{file}", download, pairs)
-    return DataSet(f"word similarity: {what}", credit, _UNSTATED, {"test": test})
+    return DataSet(f"word similarity: {what}", credit, UNSTATED, {"test": test})
 
 
 def _analogies(what: str, file: str, questions: int, sha256: str) -> DataSet:
@@ -63,7 +33,16 @@ def _wikitext(what: str, suffix: str, archive: Download) -> DataSet:
     return DataSet(f"Wikipedia articles, {what}", "Merity et al. (2016)", "CC BY-SA 3.0", splits)
 
 
-_UNSTATED = "published for research; see the source"
+def _squad(part: str, questions: int, sha256: str) -> File:
+    url = f"https://rajpurkar.github.io/SQuAD-explorer/dataset/{part}-v1.1.json"
+    return File(f"squad/{part}-v1.1.json", Download(url, sha256), questions)
+
+
+_CONLL2000 = Download(
+    "https://raw.githubusercontent.com/nltk/nltk_data/gh-pages/packages/corpora/conll2000.zip",
+    "01e65164f268366e7caa0db92332a1955d081908c87016e2c7640c3c5279b7cd",
+    folder="conll2000",
+)
 _WORD2VEC = (
     "https://raw.githubusercontent.com/tmikolov/word2vec/20c129af10659f7c50e86e3be406df663beff438"
 )
@@ -171,19 +150,10 @@ CATALOGUE: dict[str, DataSet] = {
         65,
         "c243f3a91c3f5d8cf67f21a67f6fb80bde8b6bb060851a6a48e6f2d68ec98c9f",
     ),
-    "mrpc": DataSet(
-        "GLUE: paraphrases in the news",
-        "Dolan and Brockett (2005)",
-        "Microsoft Research's terms",
-        {
-            "train": File("glue/MRPC/train.tsv", examples=3_668),
-            "valid": File("glue/MRPC/dev.tsv", examples=408),
-        },
-    ),
     "scws": DataSet(
         "word similarity: pairs in context",
         "Huang et al. (2012)",
-        _UNSTATED,
+        UNSTATED,
         {
             "test": File(
                 "word-similarity/SCWS/ratings.txt",
@@ -193,6 +163,39 @@ CATALOGUE: dict[str, DataSet] = {
                 ),
                 2_003,
             )
+        },
+    ),
+    **TASK_SETS,
+    "conll2003": DataSet(
+        "named entities, chunks and parts of speech in English news",
+        "Tjong Kim Sang and De Meulder (2003)",
+        "research use, under an agreement with Reuters",
+        {
+            "train": File("conll2003/eng.train", examples=14_041),
+            "valid": File("conll2003/eng.testa", examples=3_250),
+            "test": File("conll2003/eng.testb", examples=3_453),
+        },
+    ),
+    "conll2000": DataSet(
+        "chunks and parts of speech in the Wall Street Journal",
+        "Tjong Kim Sang and Buchholz (2000)",
+        UNSTATED,
+        {
+            "train": File("conll2000/train.txt", _CONLL2000, 8_936),
+            "test": File("conll2000/test.txt", _CONLL2000, 2_012),
+        },
+    ),
+    "squad": DataSet(
+        "SQuAD 1.1: questions answered by spans of Wikipedia",
+        "Rajpurkar et al. (2016)",
+        "CC BY-SA 4.0",
+        {
+            "train": _squad(
+                "train", 87_599, "3527663986b8295af4f7fcdff1ba1ff3f72d07d61a20f487cb238a6ef92fd955"
+            ),
+            "valid": _squad(
+                "dev", 10_570, "95aa6a52d5d6a735563366753ca50492a658031da74f301ac5238b03966972c9"
+            ),
         },
     ),
 }
@@ -260,7 +263,7 @@ def _obtain(name: str, data_set: DataSet, file: File) -> epath.Path:
     if file.download is None:
         raise UserError(f"{name} has no download. Put the file of {data_set.credit} {remedy}")
     missing = {
-        other.member: data_dir() / other.path
+        other.make or other.member: data_dir() / other.path
         for other in data_set.splits.values()
         if other.download == file.download and not find(data_set, other)
     }
@@ -268,6 +271,7 @@ def _obtain(name: str, data_set: DataSet, file: File) -> epath.Path:
         download(file.download.url, file.download.sha256, missing)
     except (DownloadError, UserError) as error:
         what = f"its {file.member}" if file.member else "it"
+        what = "this split of it" if file.make else what
         raise UserError(
             f"Cannot download {name}: {str(error).rstrip('.')}. "
             f"Get {file.download.url} by other means and put {what} {remedy}"
@@ -275,12 +279,14 @@ def _obtain(name: str, data_set: DataSet, file: File) -> epath.Path:
     return target
 
 
-def check_size(name_or_path: PathLike, examples: int, split: str | None = None) -> None:
-    """Warns when a named set's file does not hold the published number of examples."""
-    if is_named(name_or_path):
-        published = _entry(os.fspath(name_or_path), split)[1].examples
-        if published not in (None, examples):
-            warn(
-                f"{name_or_path} has {examples:,} examples here and {published:,} as published, "
-                "so scores on it are not comparable with published ones."
-            )
+def check_size(name_or_path: PathLike, examples: int, split: str | None = None) -> int | None:
+    """A named set's published number of examples. Warns if its file holds another."""
+    if not is_named(name_or_path):
+        return None
+    published = _entry(os.fspath(name_or_path), split)[1].examples
+    if published not in (None, examples):
+        warn(
+            f"{name_or_path} has {examples:,} examples here and {published:,} as published, "
+            "so scores on it are not comparable with published ones."
+        )
+    return published

@@ -15,6 +15,21 @@ TASKS = {
     "analogy": "jaxpt.evaluation.analogy:analogy",
     "similarity": "jaxpt.evaluation.similarity:similarity",
     "perplexity": "jaxpt.evaluation.perplexity:perplexity",
+    "classify": "jaxpt.evaluation.classification:classify",
+    **{
+        f"glue:{name}": f"jaxpt.evaluation.classification:{name}"
+        for name in ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
+    },
+    "sst5": "jaxpt.evaluation.classification:sst5",
+    "snli": "jaxpt.evaluation.classification:snli",
+    "multiple_choice": "jaxpt.evaluation.choosing:multiple_choice",
+    "storycloze": "jaxpt.evaluation.choosing:storycloze",
+    "race": "jaxpt.evaluation.choosing:race",
+    "tag": "jaxpt.evaluation.tagging:tag",
+    "conll2003": "jaxpt.evaluation.tagging:conll2003",
+    "conll2000": "jaxpt.evaluation.tagging:conll2000",
+    "span": "jaxpt.evaluation.answering:span",
+    "squad": "jaxpt.evaluation.answering:squad",
 }
 
 

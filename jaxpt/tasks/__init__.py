@@ -2,4 +2,7 @@
 
 TASK_METHODS = {
     "classify": "jaxpt.tasks.classify.task:Classify",
+    "multiple_choice": "jaxpt.tasks.multiple_choice.task:MultipleChoice",
+    "tag": "jaxpt.tasks.tag.task:Tag",
+    "span": "jaxpt.tasks.span.task:Span",
 }

@@ -22,6 +22,7 @@ class Features(NamedTuple):
     pooled: jax.Array  # (rows, any size)
     length: jax.Array  # (rows,): 0 for padding
     starts: jax.Array  # (rows, texts): the position of each text's first unit
+    inputs: Batch  # the padded `Packed.arrays`, to which a task may add its own
 
 
 class LinearOutput(nnx.Module):
@@ -64,7 +65,8 @@ class TaskNetwork(nnx.Module):
             )
         states = featurizer.apply(self.encoder, inputs, None if self.frozen else fold(keys, 0))
         mixed = states.top if self.mix is None else self.mix(states.layers)
-        outputs = self.head(Features(mixed, states.pooled, inputs["length"], starts), fold(keys, 1))
+        features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
+        outputs = self.head(features, fold(keys, 1))
 
         terms = {} if self.frozen else dict(states.auxiliary)
         if self.mix is not None and featurizer.layer_count > 1:

@@ -1,0 +1,14 @@
+"""Answers that are spans of a passage, for your own file in SQuAD's layout.
+
+    jaxpt train span --workdir runs/answers init=MODEL data.train=train.json
+
+The encoder's recipe sets the rest.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxpt.tasks.span.config import span_config
+
+
+def get_config() -> ConfigDict:
+    return span_config()

@@ -1,0 +1,14 @@
+"""A tagger for your own file: CoNLL's columns or CoNLL-U.
+
+    jaxpt train tag --workdir runs/tagger init=MODEL data.train=train.conll
+
+The encoder's recipe sets the rest. Word vectors take a minute or two for 200,000 words.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxpt.tasks.tag.config import tag_config
+
+
+def get_config() -> ConfigDict:
+    return tag_config()

@@ -1,0 +1,42 @@
+"""Writes an encoder's features for a text file, with one entry for each of its lines.
+
+    jaxpt embed MODEL lines.txt --out words.npz               an array (words, dim) a line
+    jaxpt embed MODEL lines.txt --out words.npz --all-layers  an array (layers, words, dim) a line
+    jaxpt embed MODEL lines.txt --out lines.npy --pooled      one matrix, with a row a line
+
+A line's words are what lies between its spaces. In a .npz, line 1 has the name "0". A name that
+ends in .jsonl gives JSON Lines.
+"""
+
+import argparse
+import os
+
+from jaxpt.cli.common import add_model_arguments, load_model
+from jaxpt.core.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("file", metavar="FILE", help="a text a line")
+    parser.add_argument("--out", required=True, metavar="FILE", help="a .npz, .npy or .jsonl")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--pooled", action="store_true", help="one vector a line")
+    what.add_argument("--all-layers", action="store_true", help="every layer, the top one last")
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxpt.core.encoder import Encoder
+    from jaxpt.core.files import as_path, replacing
+    from jaxpt.core.interfaces import require
+    from jaxpt.core.progress import notice
+    from jaxpt.formats.features import features_of, spooled_lines, writer_for
+
+    write = writer_for(args.out, args.pooled)
+    if os.path.realpath(as_path(args.out)) in {
+        os.path.realpath(as_path(path)) for path in (args.file, args.model)
+    }:
+        raise UserError(f"--out {args.out} would replace an input. Give another name.")
+    with spooled_lines(args.file) as (lines, count), replacing(args.out) as file:
+        model = require(load_model(args), Encoder, "embed")
+        write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
+    notice(f"Wrote the features of {count:,} lines to {args.out}")

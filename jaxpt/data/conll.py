@@ -1,0 +1,185 @@
+"""Tagged sentences: CoNLL's columns and CoNLL-U, with a word a line and blank lines between."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike
+from jaxpt.data.tables import table_text
+
+Column = int | str | None  # a number from 1, or from -1 for the last; a name; or the default
+Line = tuple[int, str]
+
+_CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
+_HEADER = re.compile(r"(word|token|form|text)s?\s(.*\s)?(tag|label|ner|u?pos|chunk)s?", re.I)
+_SPAN_TAG = re.compile(r"O|[BIESLU]-.+")
+# Punctuation leaves the edges of a word. Only a line's last full stop does: others may abbreviate.
+_PLAIN_WORD = re.compile(r"""[("“\[](?=\S*\w)|\S+?(?=[)"”\],;:!?]*(?:\s|\.?[)"”\]]*$))""")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sentence:
+    words: tuple[str, ...]
+    tags: tuple[str, ...]  # empty where they were not read
+    file: str
+    lines: tuple[int, ...]  # of each word
+
+    def place(self, word: int = 0) -> str:
+        return f"{self.file}, line {self.lines[word]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    sentences: list[list[tuple[int, list[str]]]]  # each word's line and cells
+    width: int
+    names: Sequence[str]
+
+    def index(self, path: PathLike, key: str, column: int | str) -> int:
+        if isinstance(column, str) and column.lower() in self.names:
+            return self.names.index(column.lower())
+        number = int(column) if re.fullmatch(r"-?\d+", str(column)) else 0
+        if 1 <= abs(number) <= self.width:
+            return number - 1 if number > 0 else self.width + number
+        named = f", or one of {', '.join(self.names)}" if self.names else ""
+        raise UserError(
+            f"{path} has no column {column!r}. Set {key} to a number from 1 to {self.width}{named}."
+        )
+
+
+def read_tagged(
+    path: PathLike, word_column: Column = None, tag_column: Column = None
+) -> list[Sentence]:
+    """By default the first column and the last, or CoNLL-U's FORM and UPOS."""
+    table = _table(path, _blocks(path))
+    is_conllu = table.names is _CONLLU
+    word = _word_index(path, table, word_column)
+    default = "upos" if is_conllu else -1
+    tag = table.index(path, "data.tag_column", default if tag_column is None else tag_column)
+    if tag == word:
+        raise UserError(
+            f"{path}, line {table.sentences[0][0][0]}: there is a word and no tag. Give a word a "
+            "line, with its tag after a space or a tab, and a blank line after each sentence."
+        )
+    if is_conllu and _CONLLU[tag] in ("upos", "xpos", "deprel"):  # elsewhere _ is a value
+        for number, cells in itertools.chain.from_iterable(table.sentences):
+            if cells[tag] in ("_", ""):
+                raise UserError(
+                    f"{path}, line {number}: {cells[word]!r} has no {_CONLLU[tag].upper()}. "
+                    "Fill it in, or name another column in data.tag_column."
+                )
+    return [_sentence(path, rows, word, tag) for rows in table.sentences]
+
+
+def read_untagged(path: PathLike, word_column: Column, tags: Collection[str]) -> list[Sentence]:
+    """Columns, or else plain text with a sentence a line. `tags` help to tell the two apart."""
+    blocks = _blocks(path)
+    if _has_columns(blocks, tags):
+        table = _table(path, blocks)
+        word = _word_index(path, table, word_column if table.width > 1 else None)
+        return [_sentence(path, rows, word, None) for rows in table.sentences]
+    lines = itertools.chain.from_iterable(blocks)
+    split = ((number, _PLAIN_WORD.findall(line)) for number, line in lines)
+    return [Sentence(tuple(words), (), str(path), (n,) * len(words)) for n, words in split]
+
+
+def _word_index(path: PathLike, table: _Table, column: Column) -> int:
+    default = "form" if table.names is _CONLLU else 1
+    return table.index(path, "data.word_column", default if column is None else column)
+
+
+def _sentence(
+    path: PathLike, rows: Sequence[tuple[int, list[str]]], word: int, tag: int | None
+) -> Sentence:
+    lines, cells = zip(*rows, strict=True)
+    tags = () if tag is None else tuple(row[tag] for row in cells)
+    return Sentence(tuple(row[word] for row in cells), tags, str(path), lines)
+
+
+def _blocks(path: PathLike) -> list[list[Line]]:
+    """The runs of lines between blank lines and CoNLL-2003's marks of a new document."""
+    lines = enumerate((line.strip(" \t") for line in table_text(path).split("\n")), 1)
+    runs = itertools.groupby(lines, lambda x: not x[1].strip() or x[1].startswith("-DOCSTART-"))
+    blocks = [list(run) for is_gap, run in runs if not is_gap]
+    if not blocks:
+        raise UserError(f"{path} holds no words. Give a file with a word a line.")
+    return blocks
+
+
+def _cells(line: str) -> list[str]:
+    """Between tabs, a word may hold spaces. No other white space ever separates cells."""
+    cells = [cell.strip(" ") for cell in line.split("\t") if cell.strip(" ")]
+    return re.split(r"[ \t]+", line) if " " in cells[-1] else cells
+
+
+def _is_conllu(blocks: Sequence[Sequence[Line]]) -> bool:
+    lines = (line for block in blocks for _, line in block if not line.startswith("#"))
+    sample = [re.split(r"[ \t]+", line) for line in itertools.islice(lines, 20)]
+    fitting = sum(len(row) >= len(_CONLLU) and bool(_CONLLU_ID.fullmatch(row[0])) for row in sample)
+    return fitting > len(sample) / 2 and sample[0][0] in ("1", "1-2", "1-3", "1-4", "0.1")
+
+
+def _usual_width(blocks: Sequence[Sequence[Line]]) -> int:
+    widths = collections.Counter(len(_cells(line)) for block in blocks for _, line in block)
+    return max(widths, key=lambda width: (widths[width], width))
+
+
+def _has_columns(blocks: Sequence[Sequence[Line]], tags: Collection[str]) -> bool:
+    rows = [_cells(line) for block in blocks for _, line in block]
+    widths = collections.Counter(map(len, rows))
+    ends = [row[-1] for row in rows]
+    tagged = sum(
+        _SPAN_TAG.fullmatch(end) is not None or (end in tags and end != ".") for end in ends
+    )
+    tabbed = sum("\t" in line for block in blocks for _, line in block)
+    is_regular = len(widths) == 1 and len(rows) > len(blocks) > 1
+    return _is_conllu(blocks) or is_regular or max(widths[1], tagged, tabbed) > len(rows) / 2
+
+
+def _table(path: PathLike, blocks: list[list[Line]]) -> _Table:
+    if _is_conllu(blocks):
+        names: Sequence[str] = _CONLLU
+        width, sentences = len(_CONLLU), [list(_conllu_rows(path, block)) for block in blocks]
+    else:
+        width, names = _usual_width(blocks), ()
+        sentences = [list(_column_rows(path, block, width)) for block in blocks]
+        if sentences[0] and _HEADER.fullmatch(" ".join(sentences[0][0][1])):
+            names = [name.lower() for name in sentences[0].pop(0)[1]]
+    if not any(sentences):
+        raise UserError(f"{path} holds no words. Give a file with a word a line.")
+    return _Table([rows for rows in sentences if rows], width, names)
+
+
+def _conllu_rows(path: PathLike, block: Sequence[Line]) -> Iterator[tuple[int, list[str]]]:
+    for number, line in block:
+        if line.startswith("#"):
+            continue
+        cells = [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else _cells(line)
+        if len(cells) != len(_CONLLU) or not _CONLLU_ID.fullmatch(cells[0]):
+            raise UserError(
+                f"{path}, line {number}: CoNLL-U needs a word's number and nine more columns, and "
+                f"this line has {len(cells)} in all. Separate them by tabs, with _ in empty ones."
+            )
+        if cells[0].isdecimal():  # neither a range nor an empty node
+            yield number, cells
+
+
+def _column_rows(
+    path: PathLike, block: Sequence[Line], width: int
+) -> Iterator[tuple[int, list[str]]]:
+    def is_comment(numbered: Line) -> bool:  # and not the word #
+        line = numbered[1]
+        return line.startswith("# ") and (" = " in line or len(_cells(line)) != width)
+
+    for number, line in itertools.dropwhile(is_comment, block):
+        cells = _cells(line)
+        if len(cells) != width:
+            raise UserError(
+                f"{path}, line {number}: {line[:60]!r} has {len(cells)} column(s), and most lines "
+                f"have {width}. Give each word the same columns; if a word holds a space, "
+                "separate them by tabs."
+            )
+        yield number, cells

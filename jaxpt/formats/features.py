@@ -1,0 +1,98 @@
+"""An encoder's features for each line of a file, as NumPy arrays or JSON Lines.
+
+Lines are read, encoded and written a few at a time, so memory does not grow with the file.
+"""
+
+import contextlib
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
+
+import numpy as np
+
+from jaxpt.core.encoder import Encoder
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike
+from jaxpt.core.progress import progress
+from jaxpt.data.readers import read_lines
+
+Entries = Iterable[tuple[str, np.ndarray]]  # a line, and its features
+Writer = Callable[[IO[bytes], Entries, int], None]
+
+_MOST_NUMBERS, _MOST_CHARACTERS = 1 << 26, 1 << 19  # held at once
+_CHARACTERS_PER_WORD = 5
+
+
+@contextlib.contextmanager
+def spooled_lines(path: PathLike) -> Iterator[tuple[Iterator[str], int]]:
+    """A file's lines and their number. A fault shows before any work, and a pipe is read once."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
+        count = sum(bool(spool.write(f"{line}\n")) for line in read_lines(path))
+        if not count:
+            raise UserError(f"{path} is empty. Give a file with a text a line.")
+        spool.seek(0)
+        yield (line[:-1] for line in spool), count
+
+
+def features_of(
+    model: Encoder, lines: Iterable[str], count: int, pooled: bool, all_layers: bool
+) -> Entries:
+    featurizer = model.featurizer()
+    most_words = _MOST_NUMBERS // (featurizer.layer_count * featurizer.dim)
+    with progress("Embedding", count) as bar:
+        for part in _parts(lines, min(most_words * _CHARACTERS_PER_WORD, _MOST_CHARACTERS)):
+            arrays = model.pool(part) if pooled else model.embed(part)
+            for line, array in zip(part, arrays, strict=True):
+                yield line, array if pooled or all_layers else array[-1]
+            bar.advance(len(part))
+
+
+def _parts(lines: Iterable[str], characters: int) -> Iterator[list[str]]:
+    part, size = [], 0
+    for line in lines:
+        part.append(line)
+        size += len(line) + _CHARACTERS_PER_WORD
+        if size >= characters:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
+
+
+def _write_npz(file: IO[bytes], entries: Entries, count: int) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for index, (_, array) in enumerate(entries):
+            with archive.open(f"{index}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _write_npy(file: IO[bytes], entries: Entries, count: int) -> None:
+    for index, (_, row) in enumerate(entries):
+        if index == 0:
+            header = {"descr": row.dtype.str, "fortran_order": False, "shape": (count, len(row))}
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(row.tobytes())
+
+
+def _write_jsonl(file: IO[bytes], entries: Entries, count: int) -> None:
+    for line, array in entries:
+        source = {"text": line} if array.ndim == 1 else {"words": line.split()}
+        file.write(json.dumps({**source, "features": array.tolist()}).encode() + b"\n")
+
+
+_WRITERS = {".npz": _write_npz, ".npy": _write_npy, ".jsonl": _write_jsonl}
+
+
+def writer_for(path: PathLike, pooled: bool) -> Writer:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in _WRITERS:
+        raise UserError(f"The name {path} tells no format. End it in {', '.join(_WRITERS)}.")
+    if suffix == ".npy" and not pooled:
+        raise UserError(
+            f"{path} can hold one matrix, and lines differ in length. Write a .npz, or ask for "
+            "one vector a line with --pooled."
+        )
+    return _WRITERS[suffix]

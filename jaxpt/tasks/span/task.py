@@ -1,0 +1,213 @@
+"""The span of a passage that answers a question.
+
+    loss = - (log P(start | question, window) + log P(end | question, window)) / 2
+
+A window that lacks the answer points at its first position instead. Devlin, Chang, Lee and
+Toutanova (2019), "BERT", section 4.2.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+from scipy.special import log_softmax
+
+from jaxpt.core.config import require_range
+from jaxpt.core.encoder import LinearHead
+from jaxpt.core.encoding import Window, windows
+from jaxpt.core.featurizer import Units
+from jaxpt.core.method import Batch, Term
+from jaxpt.core.progress import notice, progress
+from jaxpt.data import catalogue
+from jaxpt.data.squad import Question, read_questions
+from jaxpt.layers.basic import log_probabilities
+from jaxpt.tasks.base import Metrics, Task, TaskModel
+from jaxpt.tasks.batches import Example
+from jaxpt.tasks.config import FROZEN
+from jaxpt.tasks.network import TaskNetwork
+from jaxpt.tasks.span import heads
+from jaxpt.tasks.span.config import span_config
+from jaxpt.tasks.span.scoring import answer_scores
+
+_HIDDEN = -1e4  # the logit of a position that cannot be chosen
+
+
+class Reading(NamedTuple):
+    """A question with its passage, tokenised and cut into windows."""
+
+    question: Question
+    passage: Units
+    windows: list[Window]
+
+    def targets(self) -> list[tuple[int, int]]:
+        """Per window, the positions of the answer's first and last units."""
+        start, stop = self.question.answer_span()
+        spans = self.passage.spans
+        units = np.flatnonzero((spans[:, 1] > start) & (spans[:, 0] < stop)).tolist()
+        return [
+            (units[0] + window.offset, units[-1] + window.offset)
+            if units and units[0] in window.seen and units[-1] in window.seen
+            else (0, 0)
+            for window in self.windows
+        ]
+
+
+class Span(Task[Question]):
+    name = "span"
+    frozen_defaults = FROZEN | {"head.dropout": 0.1}
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        super().check(config)
+        lengths = ("data.stride", "data.max_question_length", "data.max_answer_length")
+        require_range(config, *lengths, at_least=1)
+
+    @classmethod
+    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
+        return span_config(), {}
+
+    @classmethod
+    def read(cls, config: ConfigDict, source: Any) -> list[Question]:
+        sources = source if isinstance(source, list | tuple) else [source]
+        return [question for one in sources for question in read_questions(catalogue.locate(one))]
+
+    def check_records(self, records: Sequence[Question]) -> None:
+        for question in records:
+            question.answer_span()
+
+    @property
+    def stride(self) -> int:
+        return self.config.data.stride or self.config.encoder.max_length // 3
+
+    def readings(self, records: Sequence[Question]) -> list[Reading]:
+        data, max_length = self.config.data, self.config.encoder.max_length
+        stride, readings, cut = self.stride, [], []
+        with progress("Tokenising", len(records)) as bar:
+            for text, group in itertools.groupby(records, lambda question: question.passage):
+                questions = list(group)
+                passage, *asked = self.featurizer.tokenize([text, *(q.text for q in questions)])
+                spelt = _spelt(text, passage)
+                for question, units in zip(questions, asked, strict=True):
+                    kept = units[: data.max_question_length]
+                    parts = windows(self.featurizer, passage, max_length, stride=stride, after=kept)
+                    if parts[0].before < len(units):
+                        cut.append(question.place)
+                    words = set(_spelt(question.text, units))
+                    roles = [heads.ECHO if unit in words else heads.PASSAGE for unit in spelt]
+                    readings.append(Reading(question, passage, [_cast(w, roles) for w in parts]))
+                bar.advance(len(questions))
+        if cut:
+            notice(
+                f"Truncated {len(cut):,} of {len(records):,} questions (data.max_question_length, "
+                f"encoder.max_length). The first is at {cut[0]}."
+            )
+        return readings
+
+    def encode(self, records: Sequence[Question]) -> list[Example]:
+        examples, lost = [], []
+        for reading in self.readings(records):
+            targets = reading.targets()
+            if set(targets) == {(0, 0)}:
+                lost.append(reading.question.place)
+            for window, (start, end) in zip(reading.windows, targets, strict=True):
+                examples.append(Example((window.packed,), {"start": start, "end": end}))
+        if lost:
+            notice(
+                f"{len(lost):,} of {len(records):,} answers fit in no window; raise "
+                f"encoder.max_length or lower data.stride. The first is at {lost[0]}."
+            )
+        return examples
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        kind = heads.LinearSpanHead if self.config.head.kind == "linear" else heads.DeepSpanHead
+        return kind(self.featurizer.dim, self.config.head, rngs)
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        possible = _possible(batch["inputs"]["span.roles"])  # (examples, 1, positions)
+        logits = jnp.where(possible, outputs[:, 0].mT, _HIDDEN)  # (examples, 2, positions)
+        truth, real = jnp.stack([batch["start"], batch["end"]], 1), batch["real"][:, 0]
+        losses, hits = -log_probabilities(logits, truth), logits.argmax(-1) == truth
+        return {
+            "span": Term(losses.mean(1).sum(where=real), real.sum()),
+            "accuracy": Term(hits.all(1).sum(where=real), real.sum(), weight=0),
+        }
+
+    def publish(self, model: TaskNetwork) -> "Answerer":
+        return Answerer(self, model)
+
+
+def _spelt(text: str, units: Units) -> list[str]:
+    return [text[start:stop].strip().lower() for start, stop in units.spans.tolist()]
+
+
+def _cast(window: Window, passage_roles: Sequence[int]) -> Window:
+    """The window, with the role of each position among its arrays."""
+    packed, seen = window.packed, window.seen
+    roles = np.full(packed.length, heads.OTHER, np.int8)
+    roles[packed.starts[0] :][: window.before] = heads.QUESTION
+    roles[packed.starts[1] :][: len(seen)] = passage_roles[seen.start : seen.stop]
+    packed = dataclasses.replace(packed, arrays={**packed.arrays, "span.roles": roles})
+    return dataclasses.replace(window, packed=packed)
+
+
+def _possible(roles: Any) -> Any:
+    return (roles >= heads.PASSAGE) | (np.arange(roles.shape[-1]) == 0)
+
+
+def best_span(
+    parts: Sequence[Window], logits: Sequence[np.ndarray], longest: int
+) -> tuple[int, int] | None:
+    """The first and last unit with the highest sum of logits. A window must own the first."""
+    best, best_score = None, -np.inf
+    for window, scores in zip(parts, logits, strict=True):
+        if window.owned:
+            firsts = np.array(window.owned)[:, None]
+            lasts = np.minimum(firsts + np.arange(min(longest, len(window.seen))), window.seen[-1])
+            sums = scores[firsts + window.offset, 0] + scores[lasts + window.offset, 1]
+            row, column = np.unravel_index(sums.argmax(), sums.shape)
+            if sums[row, column] > best_score:
+                best, best_score = (firsts[row, 0], lasts[row, column]), sums[row, column]
+    return best
+
+
+class Answerer(TaskModel[Question]):
+    description = "a model that answers questions"
+    task: Span
+
+    def _read(self, records: Sequence[Question]) -> Iterator[tuple[Reading, list[np.ndarray]]]:
+        """Per question, the logits (positions, 2) of each window."""
+        readings = self.task.readings(records)
+        outputs = iter(self.outputs([Example((w.packed,)) for r in readings for w in r.windows]))
+        for reading in readings:
+            yield reading, [next(outputs)[0, : w.packed.length] for w in reading.windows]
+
+    def _answer(self, reading: Reading, logits: Sequence[np.ndarray]) -> dict[str, Any]:
+        units = best_span(reading.windows, logits, self.task.config.data.max_answer_length)
+        spans = reading.passage.spans
+        start, stop = (0, 0) if units is None else (spans[units[0], 0], spans[units[1], 1])
+        text = reading.question.passage[start:stop]
+        start += len(text) - len(text.lstrip())  # a unit may begin with a space
+        return {"prediction": text.strip(), "answer_start": int(start)}
+
+    def measure(self, records: Sequence[Question]) -> Metrics:
+        predicted, losses = [], []
+        for reading, logits in self._read(records):
+            predicted.append(self._answer(reading, logits)["prediction"])
+            for window, scores, ends in zip(
+                reading.windows, logits, reading.targets(), strict=True
+            ):
+                possible = _possible(window.packed.arrays["span.roles"])[:, None]
+                losses.append(-log_softmax(np.where(possible, scores, _HIDDEN), 0)[ends, (0, 1)])
+        truth = [question.answers for question in records]
+        return {**answer_scores(truth, predicted), "loss": float(np.mean(losses))}
+
+    def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
+        for reading, logits in self._read(read_questions(catalogue.locate(path), answered=False)):
+            question = reading.question
+            yield {"id": question.id, "question": question.text, **self._answer(reading, logits)}

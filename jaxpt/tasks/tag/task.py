@@ -1,0 +1,182 @@
+"""A tag for each word, from the state of one of its units.
+
+    loss = - mean over words of log P(tag | window around the word)
+
+Devlin, Chang, Lee and Toutanova (2019), "BERT", section 5.3.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+from scipy.special import log_softmax
+
+from jaxpt.core.encoder import LinearHead, split_words
+from jaxpt.core.encoding import WordWindow, word_windows
+from jaxpt.core.errors import UserError
+from jaxpt.core.method import Batch, Term
+from jaxpt.core.progress import warn
+from jaxpt.data import catalogue
+from jaxpt.data.conll import Sentence, read_tagged, read_untagged
+from jaxpt.tasks.base import Metrics, Task, TaskModel
+from jaxpt.tasks.batches import Example
+from jaxpt.tasks.heads import class_terms
+from jaxpt.tasks.network import TaskNetwork
+from jaxpt.tasks.tag import scoring
+from jaxpt.tasks.tag.config import tag_config
+from jaxpt.tasks.tag.heads import DeepTagHead, LinearTagHead, head_inputs
+
+
+class Tag(Task[Sentence]):
+    """The facts are the `labels`, as the training data writes them, and their `scheme`."""
+
+    name = "tag"
+
+    @classmethod
+    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
+        scheme = scoring.scheme_of([[label] for label in head.labels])
+        return tag_config(), {"labels": list(head.labels), "scheme": scheme}
+
+    @classmethod
+    def read(cls, config: ConfigDict, source: Any) -> list[Sentence]:
+        columns = config.data.word_column, config.data.tag_column
+        sources = source if isinstance(source, list | tuple) else [source]
+        return [s for one in sources for s in read_tagged(catalogue.locate(one), *columns)]
+
+    @classmethod
+    def describe(cls, config: ConfigDict, records: Sequence[Sentence]) -> dict[str, Any]:
+        labels = sorted({tag for sentence in records for tag in sentence.tags})
+        if len(labels) < 2:
+            raise UserError(
+                f"Every word of {config.data.train} has the tag {labels[0]!r}. Give words of two "
+                "kinds or more, or name another column in data.tag_column."
+            )
+        _require_one_kind(records, labels)
+        return {"labels": labels, "scheme": scoring.scheme_of([one.tags for one in records])}
+
+    def check_records(self, records: Sequence[Sentence]) -> None:
+        """A few tags that the model lacks count against it; many mean that the column is wrong."""
+        labels, has_spans = self.facts["labels"], self.facts["scheme"] is not None
+
+        def kind(tag: str) -> str:
+            return tag[2:] if has_spans and scoring.mark_spans([tag]) else f" {tag}"
+
+        kinds, tags = set(map(kind, labels)), {tag for one in records for tag in one.tags}
+        unknown = {tag for tag in tags if kind(tag) not in kinds}
+        if not unknown:
+            return
+        misfits = {tag for tag in unknown if has_spans and not scoring.mark_spans([tag])}
+        sentence, word = _first(records, misfits or unknown)
+        problem = f"{sentence.place(word)}: the model has no tag {sentence.tags[word]!r}."
+        if misfits or unknown >= tags - {"O", "."}:
+            raise UserError(
+                f"{problem} Its tags are {', '.join(labels)}. Correct the line, or name another "
+                "column in data.tag_column (for eval, --tag-column)."
+            )
+        warn(f"{problem} Words with it, or {len(unknown) - 1} other such tag(s), count as errors.")
+
+    def windows(self, records: Sequence[Sentence]) -> list[tuple[int, WordWindow]]:
+        """Every window of every sentence, with the sentence's index."""
+        found = []
+        for index, units in enumerate(self.featurizer.tokenize([one.words for one in records])):
+            for window in word_windows(self.featurizer, units, self.config.encoder.max_length):
+                words = records[index].words[window.seen]
+                arrays = {**window.packed.arrays, **head_inputs(words, window.positions)}
+                packed = dataclasses.replace(window.packed, arrays=arrays)
+                found.append((index, window._replace(packed=packed)))
+        return found
+
+    def encode(self, records: Sequence[Sentence]) -> list[Example]:
+        outputs = {label: index for index, label in enumerate(self.facts["labels"])}
+        examples = []
+        for index, window in self.windows(records):
+            tags = np.int32([outputs[tag] for tag in records[index].tags[window.seen]])
+            owned = np.zeros(len(tags), bool)
+            owned[window.owned] = True
+            examples.append(Example((window.packed,), {"tags": tags, "owned": owned}))
+        return examples
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        kind = LinearTagHead if self.config.head.kind == "linear" else DeepTagHead
+        return kind(self.featurizer.dim, len(self.facts["labels"]), self.config.head, rngs)
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        return class_terms(outputs[:, 0], batch["tags"], batch["owned"])
+
+    def publish(self, model: TaskNetwork) -> "Tagger":
+        return Tagger(self, model)
+
+
+def _first(records: Sequence[Sentence], tags: set[str]) -> tuple[Sentence, int]:
+    return next((one, i) for one in records for i, tag in enumerate(one.tags) if tag in tags)
+
+
+def _require_one_kind(records: Sequence[Sentence], labels: Sequence[str]) -> None:
+    """One mistyped tag, such as 0 for O, would otherwise switch span scores off."""
+    misfits = {label for label in labels if not scoring.mark_spans([label])}
+    if misfits and len(misfits) < sum("-" in label for label in set(labels) - misfits):
+        sentence, word = _first(records, misfits)
+        raise UserError(
+            f"{sentence.place(word)}: the other tags mark spans, and {sentence.tags[word]!r} does "
+            "not. Write the letter O, or a type after B-, I-, E- or S-."
+        )
+
+
+class Tagger(TaskModel[Sentence]):
+    description = "a tagger"
+    task: Tag
+
+    def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+        """The tag of each word of each sentence."""
+        records = [Sentence(tuple(words), (), "", ()) for words in split_words(sentences)]
+        return self._best(self._log_probabilities(records))
+
+    def _log_probabilities(self, records: Sequence[Sentence]) -> list[np.ndarray]:
+        """Per sentence, (words, tags)."""
+        windows = self.task.windows(records)
+        outputs = self.outputs([Example((window.packed,)) for _, window in windows])
+        parts: list[list[np.ndarray]] = [[] for _ in records]
+        for (index, window), logits in zip(windows, outputs, strict=True):
+            parts[index].append(logits[0, window.owned])
+        return [log_softmax(np.concatenate(logits), axis=-1) for logits in parts]
+
+    def _best(self, scores: Sequence[np.ndarray]) -> list[list[str]]:
+        return [[self.task.facts["labels"][i] for i in words.argmax(-1)] for words in scores]
+
+    def measure(self, records: Sequence[Sentence]) -> Metrics:
+        return self.report(records)[0]
+
+    def report(self, records: Sequence[Sentence]) -> tuple[Metrics, list[dict[str, Any]]]:
+        """The metrics and, where the tags mark spans, a row of them for each type."""
+        labels, scores = self.task.facts["labels"], self._log_probabilities(records)
+        truth: Sequence[Sequence[str]] = [sentence.tags for sentence in records]
+        predicted, metrics, rows = self._best(scores), {}, list[dict[str, Any]]()
+        if scheme := self.task.facts["scheme"]:
+            metrics, rows = scoring.span_scores(truth, predicted)
+            if scoring.scheme_of(truth) != scheme:  # words are compared as the model writes them
+                truth = [scoring.in_scheme(tags, scheme) for tags in truth]
+        outputs = {label: index for index, label in enumerate(labels)}
+        losses = [
+            -words[index, outputs[tag]]
+            for words, tags in zip(scores, truth, strict=True)
+            for index, tag in enumerate(tags)
+            if tag in outputs
+        ]
+        loss = float(np.mean(losses)) if losses else None
+        return {**metrics, "accuracy": scoring.accuracy(truth, predicted), "loss": loss}, rows
+
+    def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
+        labels = self.task.facts["labels"]
+        records = read_untagged(catalogue.locate(path), self.task.config.data.word_column, labels)
+        for sentence, tags in zip(records, self.tag([one.words for one in records]), strict=True):
+            record: dict[str, Any] = {"words": list(sentence.words), "prediction": tags}
+            if self.task.facts["scheme"]:
+                record["spans"] = [
+                    {**span._asdict(), "text": " ".join(sentence.words[span.start : span.stop])}
+                    for span in scoring.spans_of(tags)
+                ]
+            yield record

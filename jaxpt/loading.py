@@ -19,6 +19,7 @@ from jaxpt.core.weights import Blueprint, Frozen
 from jaxpt.formats import huggingface
 from jaxpt.methods import METHODS
 from jaxpt.tasks import TASK_METHODS
+from jaxpt.tasks.imported import with_its_head
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
@@ -49,7 +50,7 @@ def load(
     if path.name.isdecimal() and RunFolder(path.parent.parent).is_run():
         return _load_run(RunFolder(path.parent.parent), int(path.name), trust_code)
     if (path / "config.json").exists():
-        return huggingface.read_model(path)
+        return with_its_head(huggingface.read_model(path))
     raise UserError(
         f"{model} is not a model: it has neither a run's run.json nor Hugging Face's config.json."
     )

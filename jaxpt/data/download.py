@@ -3,12 +3,13 @@
 import contextlib
 import hashlib
 import http.client
+import io
 import shutil
 import tarfile
 import tempfile
 import urllib.request
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
 from etils import epath
@@ -23,15 +24,28 @@ class DownloadError(Exception):
     """The message is the cause."""
 
 
-def download(url: str, sha256: str, targets: Mapping[str, epath.Path]) -> None:
-    """Saves members of the zip or tar archive at an address. The member "" is the file itself."""
+Member = str | Callable[[IO[bytes]], bytes]
+
+
+def download(url: str, sha256: str, targets: Mapping[Member, epath.Path]) -> None:
+    """Saves members of the zip or tar archive at an address.
+
+    The member "" is the file itself, and a function makes its content from the file.
+    """
+    with fetched(url, sha256) as file:
+        for member, target in targets.items():
+            with _open_member(file, member) as content, replacing(target) as saved:
+                shutil.copyfileobj(content, saved)
+
+
+@contextlib.contextmanager
+def fetched(url: str, sha256: str) -> Iterator[IO[bytes]]:
     notice(f"Downloading {url}")
     with tempfile.TemporaryFile() as file:
         if _receive(url, file) != sha256:
             raise DownloadError("what arrived does not have the published checksum")
-        for member, target in targets.items():
-            with _open_member(file, member) as content, replacing(target) as saved:
-                shutil.copyfileobj(content, saved)
+        file.seek(0)
+        yield file
 
 
 def _receive(url: str, file: IO[bytes]) -> str:
@@ -54,10 +68,12 @@ def _receive(url: str, file: IO[bytes]) -> str:
 
 
 @contextlib.contextmanager
-def _open_member(file: IO[bytes], member: str) -> Iterator[IO[bytes]]:
+def _open_member(file: IO[bytes], member: Member) -> Iterator[IO[bytes]]:
     is_zip = zipfile.is_zipfile(file)
     file.seek(0)
-    if not member:
+    if callable(member):
+        yield io.BytesIO(member(file))
+    elif not member:
         yield file
     elif is_zip:
         with zipfile.ZipFile(file) as zipped, zipped.open(member) as content:

@@ -1,12 +1,13 @@
 """Texts and pairs of texts with a label or a score each."""
 
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Sized
 from typing import Any, NamedTuple
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.files import PathLike, as_path, is_local
 from jaxpt.core.progress import notice
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.labelled_sets import LABELLED_SETS
@@ -32,30 +33,38 @@ def set_name(source: Any) -> str | None:
 
 def read_labelled(source: PathLike, layouts: Sequence[Layout]) -> list[Labelled]:
     """The examples that have a label. A named set is read by its own layouts."""
-    rows = _rows(source, layouts, set())
-    if rows and all(_is_hidden(row.values["label"]) for row in rows):
+    try:
+        rows = _rows(source, layouts)
+    except MissingColumn as error:
+        hint = f"For training, data.{error.role}_field can name another."
+        if error.role == "label":
+            hint += " A file without labels is for `jaxpt predict`."
+        raise UserError(f"{error} {hint}") from None
+    labels = [row.values["label"] for row in rows]
+    if labels and all(label is None or as_number(str(label)) == -1 for label in labels):
         raise UserError(
-            f"{source} has no labels: every one is {rows[0].values['label']!r}, as in a test set "
-            "whose labels are secret. `jaxpt predict` writes predictions for it."
+            f"{source} has no labels: all are -1 or null, as in a test set whose labels are "
+            "secret. `jaxpt predict` writes predictions for it."
         )
-    # These sources mark the examples on which the annotators did not agree.
-    mark = None if str(source).startswith(tfds.PREFIX) else "-"
-    if mark is None or any(layout["label"] == "gold_label" for layout in _own(source) or layouts):
-        kept = [row for row in rows if row.values["label"] != mark]
-        if len(kept) < len(rows):
-            notice(f"{source}: left out {len(rows) - len(kept):,} examples with no agreed label.")
-        rows = kept
+    # SNLI and MultiNLI mark the pairs on which their annotators did not agree.
+    is_tfds = str(source).startswith(tfds.PREFIX)
+    if is_tfds or {"-", *LABELLED_SETS["snli"].labels} >= set(map(str, labels)):
+        rows = [row for row in rows if row.values["label"] != (None if is_tfds else "-")]
+        if len(rows) < len(labels):
+            notice(f"{source}: left out {len(labels) - len(rows):,} with no agreed label.")
     return _examples(source, rows)
 
 
 def read_unlabelled(source: PathLike, layouts: Sequence[Layout]) -> list[Labelled]:
-    """Every example. A plain text file has one on each line."""
+    """Every example. A text file with no header has one on each line."""
+    suffixes = {suffix.lower() for suffix in as_path(source).suffixes}
+    is_table = set_name(source) or str(source).startswith(tfds.PREFIX) or suffixes & _TABLE_SUFFIXES
+    if not is_table:
+        layouts = [layout for layout in layouts if not layout["text"].isdecimal()]
     try:
-        rows = _rows(source, layouts, {"label"})
+        rows = _rows(source, layouts, {"label"}, titled=bool(is_table))
     except MissingColumn:
-        is_table = _TABLE_SUFFIXES & {suffix.lower() for suffix in as_path(source).suffixes}
-        is_path = not (_own(source) or str(source).startswith(tfds.PREFIX))
-        if is_table or not is_path or all("pair" in layout for layout in layouts):
+        if is_table:
             raise
         rows = [Row(place, {"text": line}) for place, line in _lines(source)]
     for row in rows:
@@ -63,29 +72,25 @@ def read_unlabelled(source: PathLike, layouts: Sequence[Layout]) -> list[Labelle
     return _examples(source, rows)
 
 
-def _own(source: PathLike) -> Sequence[Layout]:
-    name = set_name(source)
-    if name and name not in LABELLED_SETS:
-        raise UserError(f"{name} is not a classification set: {', '.join(LABELLED_SETS)} are.")
-    return LABELLED_SETS[name].layouts if name else ()
-
-
-def _rows(source: PathLike, layouts: Sequence[Layout], optional: set[str]) -> list[Row]:
+def _rows(
+    source: PathLike, layouts: Sequence[Layout], optional: Collection[str] = (), titled: bool = True
+) -> list[Row]:
     if str(source).startswith(tfds.PREFIX):
-        return read_table(source, layouts, optional)
-    layouts = _own(source) or layouts
+        own = tfds.own_layouts(str(source)) if DEFAULT_LAYOUT in layouts else []
+        return read_table(source, [*layouts, *own], optional)
+    if name := set_name(source):
+        require_choice("A classification set", name, LABELLED_SETS)
+        layouts = LABELLED_SETS[name].layouts
     path = catalogue.locate(source)
+    if is_local(path) and not os.path.isfile(path):
+        raise UserError(f"{source} is a folder, a pipe or a device. Give a file.")
     with open_binary(path) as file:
-        is_treebank = re.match(rb"\(\d \(\d ", file.read(6))
-    try:
-        rows = _trees(path) if is_treebank else read_table(path, layouts, optional)
-    except MissingColumn as error:
-        if "label" in optional:
-            raise
-        read_table(path, layouts, optional | {"label"})
-        raise MissingColumn(f"{error} Without labels, only `jaxpt predict` can read it.") from None
-    catalogue.check_size(source, len(rows))
-    return rows
+        start = file.read(64)
+    if re.match(rb"\(\d \(\d ", start):
+        return _trees(path)
+    if re.match(rb"[\w-]+\t[01]\t[*?]*\t", start):  # CoLA's files have no header
+        layouts = [*layouts, {"text": "4", "label": "2"}]
+    return read_table(path, layouts, optional, titled=titled)
 
 
 def _lines(path: PathLike) -> list[tuple[str, str]]:
@@ -106,10 +111,6 @@ def _trees(path: PathLike) -> list[Row]:
     return rows
 
 
-def _is_hidden(label: Any) -> bool:
-    return label is None or as_number(str(label)) == -1
-
-
 def _examples(source: PathLike, rows: Sequence[Row]) -> list[Labelled]:
     if not rows:
         raise UserError(f"{source} has no examples. Give a file with rows under its header.")
@@ -128,8 +129,8 @@ def _examples(source: PathLike, rows: Sequence[Row]) -> list[Labelled]:
 
 def as_text(place: str, role: str, value: Any) -> str:
     """A cell as a text file would give it."""
-    if isinstance(value, list | dict):
-        raise UserError(f"{place}: the {role} is a {type(value).__name__}. Give a single value.")
+    if isinstance(value, Sized) and not isinstance(value, str | bytes):
+        raise UserError(f"{place}: the {role} has several parts. Give a single value.")
     if isinstance(value, bool):
         return str(value).lower()
     try:

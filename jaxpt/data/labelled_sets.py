@@ -11,6 +11,7 @@ class LabelledSet:
     layouts: tuple[Layout, ...]
     labels: Mapping[str, str]  # as the files spell each, and as TFDS names it; none for scores
     metrics: tuple[str, ...] = ("accuracy",)
+    scored_split: str = "valid"  # GLUE keeps its test labels secret
 
 
 def _pair(text: str, pair: str, label: str) -> tuple[Layout, ...]:
@@ -35,7 +36,7 @@ _ENTAILMENT = _words("entailment", "not_entailment")
 
 LABELLED_SETS = {
     "cola": LabelledSet(
-        (_SENTENCE, {"text": "4", "label": "2"}),
+        (_SENTENCE,),
         _binary("unacceptable", "acceptable"),
         ("matthews", "accuracy"),
     ),
@@ -59,7 +60,19 @@ LABELLED_SETS = {
     "wnli": LabelledSet(_SENTENCES, _binary("not_entailment", "entailment")),
     "sst5": LabelledSet(
         (_SENTENCE,),
-        dict(zip("01234", ("very negative", "negative", "neutral", "positive", "very positive"))),  # noqa: B905
+        {
+            "0": "very negative",
+            "1": "negative",
+            "2": "neutral",
+            "3": "positive",
+            "4": "very positive",
+        },
+        scored_split="test",
     ),
-    "snli": _INFERENCE,
+    "snli": dataclasses.replace(_INFERENCE, scored_split="test"),
 }
+
+# Every named set's layout, pairs first, because a pair's table may also fit a single text's.
+KNOWN_LAYOUTS = sorted(
+    (layout for one in LABELLED_SETS.values() for layout in one.layouts), key=len, reverse=True
+)

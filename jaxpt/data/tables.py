@@ -32,16 +32,27 @@ class Row(NamedTuple):
 
 
 class MissingColumn(UserError):
-    """No layout fits the table."""
+    """No layout fits the table. `role` is what the nearest one lacks."""
+
+    def __init__(self, message: str, role: str) -> None:
+        super().__init__(message)
+        self.role = role
 
 
 def read_table(
-    source: PathLike, layouts: Sequence[Layout], optional: Collection[str] = ()
+    source: PathLike,
+    layouts: Sequence[Layout],
+    optional: Collection[str] = (),
+    *,
+    titled: bool = True,
 ) -> list[Row]:
-    """Every row that is not blank, in the first layout that fits."""
+    """Every row that is not blank, in the first layout that fits.
+
+    If the table may be `titled`, its header is looked for below the first line too.
+    """
     wanted = _Wanted(layouts, optional)
     if str(source).startswith(tfds.PREFIX):
-        return wanted.pick(_tfds_records(str(source)))
+        return wanted.pick(tfds.labelled_records(str(source)))
     with open_binary(source) as file:
         if file.read(5) == b"PAR1\x15":
             return wanted.pick(_parquet_records(source))
@@ -49,7 +60,7 @@ def read_table(
     is_json = re.match(r'\s*(\[\s*)?\{\s*"', text) or ".jsonl" in as_path(source).suffixes
     if is_json:
         return wanted.pick(json_records(source, text))
-    return _delimited(source, text.split("\n"), wanted)
+    return _delimited(source, text.split("\n"), wanted, _LINES_ABOVE_HEADER if titled else 0)
 
 
 def table_text(path: PathLike) -> str:
@@ -107,10 +118,8 @@ class _Wanted(NamedTuple):
         ]
         role, name = min(absent, key=len)[0]
         shown = ", ".join(repr(name[:30]) for name in names[:20])
-        return MissingColumn(
-            f"{place}: there is no column {name!r} among {shown or 'none'}. Give a column that "
-            f"name, or for training name another in data.{role}_field."
-        )
+        message = f"{place}: there is no column {name!r} among {shown or 'none'}."
+        return MissingColumn(f"{message} Give a column that name.", role)
 
     def pick(self, records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Row]:
         rows, columns = [], dict[tuple[str, ...], dict[str, int] | None]()
@@ -157,23 +166,19 @@ def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((f"{path}, row {number}", record) for number, record in enumerate(records, 1))
 
 
-def _tfds_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Class numbers become their names. TFDS hides a label as -1, which becomes None."""
-    records = tfds.tfds_part(source).records
-    features = records.dataset_info.features
-    classes = {name: f for name, f in features.items() if hasattr(f, "int2str")}
-    for number, record in enumerate(records, 1):
-        for name, feature in classes.items():
-            record[name] = None if record[name] < 0 else feature.int2str(record[name])
-        yield f"{source}, record {number}", record
-
-
-def _delimited(path: PathLike, lines: list[str], wanted: _Wanted) -> list[Row]:
-    delimiter, header_line, columns, width = _find_header(path, lines, wanted)
+def _delimited(path: PathLike, lines: list[str], wanted: _Wanted, most_above: int) -> list[Row]:
+    delimiter, header_line, columns, width = _find_header(path, lines, wanted, most_above)
+    found = _cells(path, lines, header_line, delimiter, width)
+    header = _split_line(lines[header_line - 1], delimiter) if header_line else None
+    if repeats := [line for line, cells in found if cells == header]:
+        notice(f"{path}: skipped {len(repeats)} repeat(s) of the header, from line {repeats[0]}.")
+    found = [(line, cells) for line, cells in found if cells != header]
+    # Some programs end every row with a delimiter. In one row alone, it means a shifted cell.
+    widest = max(width, min((len(cells) for _, cells in found), default=0))
     rows = []
-    for line, cells in _cells(path, lines, header_line, delimiter, width):
+    for line, cells in found:
         place = f"{path}, line {line}"
-        if len(cells) <= max(columns.values()) or any(cell.strip() for cell in cells[width:]):
+        if not max(columns.values()) < len(cells) <= widest or "".join(cells[width:]).strip():
             raise UserError(
                 f"{place} has {len(cells)} column(s), and the table has {width}. Fill in what is "
                 f"missing, or put double quotes around a cell that holds {delimiter!r} or a "
@@ -188,13 +193,13 @@ def _split_line(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(
-    path: PathLike, lines: list[str], wanted: _Wanted
+    path: PathLike, lines: list[str], wanted: _Wanted, most_above: int
 ) -> tuple[str, int, dict[str, int], int]:
     """The delimiter, the header's line number (0 for none), each role's column, and the width."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     candidates = [
         (number, delimiter, _split_line(line, delimiter))
-        for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER)
+        for number, line in itertools.islice(filled, most_above + 1)
         for delimiter in _DELIMITERS
     ]
     named = [one for one in wanted.layouts if not all(map(str.isdecimal, one.values()))]
@@ -252,7 +257,7 @@ def _cells(
                 rows.append((start, cells))
             start = after + reader.line_num + 1
     except csv.Error:
-        if is_even or delimiter == "\t":
+        if delimiter == "\t":
             return bare
         raise UserError(
             f"{path}, line {start}: a quotation mark opens a cell and does not close it. Close "

@@ -1,7 +1,9 @@
 """What every task shares: the encoder, the recipe, the held-out data and the trained model."""
 
 import abc
+import contextlib
 import functools
+import io
 import json
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +24,7 @@ from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretraine
 from jaxpt.core.progress import notice, progress
 from jaxpt.core.weights import weights_of
 from jaxpt.data import catalogue
+from jaxpt.data.corpus import Source, files_of
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.stack import stacked
 from jaxpt.tasks import config as keys
@@ -60,6 +63,11 @@ class Task(Method, Generic[Record]):
         """The `facts`, as JSON, from all of `data.train`. It may fill in the task's own keys."""
         return {}
 
+    @classmethod
+    @abc.abstractmethod
+    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
+        """The config and the `facts` of a model that another tool has fine-tuned."""
+
     def check_records(self, records: Sequence[Record]) -> None:
         """Refuses records that the trained model could not be scored on."""
 
@@ -87,7 +95,8 @@ class Task(Method, Generic[Record]):
         featurizer = _encoder(pretrained).featurizer()
         length_is_open = config.train.steps is None and config.train.epochs is None
         keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
-        records = cls.read(config, config.data.train)
+        with _quietly():
+            records = cls.read(config, config.data.train)
         facts = cls.describe(config, records)
         examples = len(records) - _held_out_count(config, len(records))
         if length_is_open and not catalogue.is_named(config.data.train):
@@ -139,9 +148,10 @@ class Task(Method, Generic[Record]):
 
     @functools.cached_property
     def validation_records(self) -> list[Record]:
-        if self.config.data.valid:
-            return self.read(self.config, self.config.data.valid)
-        return _split(self.config, self.read(self.config, self.config.data.train))[1]
+        data = self.config.data
+        with _quietly():
+            records = self.read(self.config, data.valid or data.train)
+        return records if data.valid else _split(self.config, records)[1]
 
     def score(self, model: TaskNetwork) -> Metrics:
         records = self.validation_records
@@ -159,6 +169,20 @@ class Task(Method, Generic[Record]):
             return jax.tree.map(constrain, outputs)  # whole on every host
 
         return forward
+
+
+def read_all(source: Source, read: Callable[[str], list[Record]]) -> list[Record]:
+    """The records of a file, a folder, a glob or a named set, or of a list of these."""
+    records = []
+    for file in files_of(source):
+        records += (own := read(file))
+        catalogue.check_size(file, len(own))
+    return records
+
+
+def _quietly() -> contextlib.AbstractContextManager[Any]:
+    """For reading data that `Task.dataset` also reads, so that its notices show once."""
+    return contextlib.redirect_stderr(io.StringIO())
 
 
 def _encoder(pretrained: Pretrained) -> Encoder:

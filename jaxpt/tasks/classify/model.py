@@ -43,7 +43,10 @@ class Classifier(TaskModel[Labelled]):
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """Labels are spelt as a named set spells them, so that they can be submitted."""
-        records, names = read_unlabelled(path, layouts_of(self.task.config)), self.labels
+        records, names = (
+            read_unlabelled(path, layouts_of(self.task.config, trained=True)),
+            self.labels,
+        )
         if name := set_name(path):
             known = LABELLED_SETS[name].labels
             spelling = {Labels(names, known).find(label): label for label in known}
@@ -83,10 +86,10 @@ class Classifier(TaskModel[Labelled]):
         """
         known = LABELLED_SETS.get(named_set or self.task.config.data.set)
         if self.labels:
-            labels = Labels(spellings or self.labels, known.labels if known else {})
-            truth, logits = labels.outputs(records), self._outputs(records)
+            truth = self._spelt(named_set, spellings).outputs(records)
+            logits = self._outputs(records)
             loss = -log_softmax(logits, axis=-1)[np.arange(len(truth)), truth].mean()
-            positive = labels.find("1") if len(self.labels) == 2 else None
+            positive = self.positive(named_set, spellings)
             metrics = class_metrics(truth, logits.argmax(-1), len(self.labels), positive)
         else:
             truth, predicted = scores_of(records), self._outputs(records)[:, 0]
@@ -94,6 +97,14 @@ class Classifier(TaskModel[Labelled]):
             metrics = score_metrics(truth, predicted)
         shown = [name for name in known.metrics if name in metrics] if known else []
         return {name: metrics[name] for name in shown or metrics} | {"loss": float(loss)}
+
+    def positive(self, named_set: str | None, spellings: Sequence[str] | None) -> int | None:
+        """The output that F1 is given for: of two classes, the one labelled 1."""
+        return self._spelt(named_set, spellings).find("1") if len(self.labels) == 2 else None
+
+    def _spelt(self, named_set: str | None, spellings: Sequence[str] | None) -> Labels:
+        known = LABELLED_SETS.get(named_set or self.task.config.data.set)
+        return Labels(spellings or self.labels, known.labels if known else {})
 
     def linear_head(self) -> LinearHead | None:
         head = super().linear_head()

@@ -15,14 +15,16 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
+from jaxpt.core.encoder import LinearHead
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Packed
 from jaxpt.core.method import Batch, Term
+from jaxpt.core.progress import notice
 from jaxpt.data.labelled import Labelled, read_labelled, set_name
 from jaxpt.data.labelled_sets import LABELLED_SETS
-from jaxpt.tasks.base import Task
+from jaxpt.tasks.base import Task, read_all
 from jaxpt.tasks.batches import Example
-from jaxpt.tasks.classify.config import layouts_of
+from jaxpt.tasks.classify.config import classify_config, layouts_of
 from jaxpt.tasks.classify.labels import Labels, are_scores, labels_of, scores_of
 from jaxpt.tasks.classify.model import Classifier
 from jaxpt.tasks.heads import class_terms, text_head
@@ -42,8 +44,12 @@ class Classify(Task[Labelled]):
 
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[Labelled]:
-        sources = source if isinstance(source, list | tuple) else [source]
-        return [record for one in sources for record in read_labelled(one, layouts_of(config))]
+        return read_all(source, lambda file: read_labelled(file, layouts_of(config)))
+
+    @classmethod
+    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
+        facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
+        return classify_config(), facts
 
     @classmethod
     def describe(cls, config: ConfigDict, records: Sequence[Labelled]) -> dict[str, Any]:
@@ -52,6 +58,8 @@ class Classify(Task[Labelled]):
         known = list(LABELLED_SETS[data.set].labels) if data.set else None
         if data.regression is None:
             data.regression = are_scores(records) if known is None else not known
+            if data.regression and known is None:
+                notice("The labels are taken as scores. For classes, set data.regression=false.")
         facts: dict[str, Any] = {"texts": len(records[0].texts), "labels": []}
         if data.regression:
             scores = scores_of(records)
@@ -61,6 +69,11 @@ class Classify(Task[Labelled]):
             raise UserError(
                 f"Every example of {data.train} has the label {records[0].label!r}. Give examples "
                 "of two classes or more, or name another column in data.label_field."
+            )
+        if not known and len(facts["labels"]) > max(len(records) / 2, 20):
+            raise UserError(
+                f"{data.train} has {len(facts['labels']):,} different labels in {len(records):,} "
+                "examples. Check data.label_field. If they are scores, set data.regression=true."
             )
         return facts
 

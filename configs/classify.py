@@ -1,0 +1,15 @@
+"""A class or a score for each text, or pair of texts, in your own table.
+
+    jaxpt train classify --workdir runs/reviews init=MODEL data.train=reviews.csv
+
+The table has the columns `text` and `label`, and `text_pair` for pairs. The encoder's recipe gives
+the other settings. Frozen word vectors take about a minute on two cores for 5,000 sentences.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxpt.tasks.classify.config import classify_config
+
+
+def get_config() -> ConfigDict:
+    return classify_config()

@@ -1,0 +1,15 @@
+"""Entailment, contradiction or neither, between image captions (Bowman et al., 2015).
+
+    jaxpt train snli --workdir runs/snli init=MODEL
+
+There are 549,367 training pairs, so fine-tuning needs an accelerator. GPT's paper reports a test
+accuracy of 89.9.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxpt.tasks.classify.config import classify_config
+
+
+def get_config() -> ConfigDict:
+    return classify_config("snli")

@@ -1,0 +1,98 @@
+"""Writes a prediction for each example of a file, one on each line and in order.
+
+    jaxpt predict runs/reviews new.csv --format csv > labelled.csv
+    jaxpt predict runs/rte rte:test --format glue > RTE.tsv
+
+The file is laid out like the training data, and needs no labels. For a model of single texts, it
+may also be plain text with one on each line. A pre-trained BERT fills in [MASK].
+"""
+
+import argparse
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from jaxpt.cli.common import add_model_arguments, load_model, printable
+from jaxpt.core.errors import UserError
+
+Records = Iterable[dict[str, Any]]
+
+_FORMULA = re.compile(r"\s*[=+@-]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_GLUE_SCORES = 0.0, 5.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("file", metavar="FILE", help="a file, or a named set's NAME:SPLIT")
+    parser.add_argument(
+        "--format",
+        choices=_WRITERS,
+        default="jsonl",
+        help="jsonl by default; csv has a header; glue is the file that GLUE's server takes",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxpt.core.interfaces import Predictor
+
+    model = load_model(args)
+    if not isinstance(model, Predictor):
+        raise UserError(
+            f"{args.model} is {model.description}, which has no labels to predict. Teach it some: "
+            f"jaxpt train classify --workdir DIR init={args.model} data.train=FILE"
+        )
+    _WRITERS[args.format](model.predict_file(args.file))
+
+
+def _json(value: Any) -> str:
+    """Readable in any script, with what could move a terminal or break a line escaped."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text if text.isprintable() else json.dumps(value)
+
+
+def _write_json_lines(records: Records) -> None:
+    for record in records:
+        print(_json(record))
+
+
+def _cell(value: Any) -> str:
+    """One line of text that no spreadsheet runs as a formula."""
+    if not isinstance(value, str):
+        return "" if value is None else _json(value)
+    text = printable(re.sub(r"[\t\n]", " ", value))
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _write_csv(records: Records) -> None:
+    # Every cell is quoted, because some spreadsheets would also split it at a semicolon.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for index, record in enumerate(records):
+        columns = {}
+        for name, value in record.items():
+            columns |= _spread(name, value)
+        if index == 0:
+            writer.writerow(map(_cell, columns))
+        writer.writerow(map(_cell, columns.values()))
+
+
+def _spread(name: str, value: Any) -> dict[str, Any]:
+    return (
+        {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+    )
+
+
+def _write_glue(records: Records) -> None:
+    for index, record in enumerate(records):
+        prediction = record["prediction"]
+        if isinstance(prediction, float):
+            prediction = f"{min(max(prediction, _GLUE_SCORES[0]), _GLUE_SCORES[1]):.3f}"
+        if index == 0:
+            print("index\tprediction")
+        print(f"{index}\t{_cell(prediction)}")
+
+
+_WRITERS = {"jsonl": _write_json_lines, "csv": _write_csv, "glue": _write_glue}

@@ -1,0 +1,1 @@
+"""Choosing among answers to a question, or endings to a text."""

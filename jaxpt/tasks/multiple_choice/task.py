@@ -1,0 +1,98 @@
+"""One of several choices. Each is read as a pair with the context, and gets one logit.
+
+    loss = - log softmax(logits over the choices)[the right one]
+
+Radford, Narasimhan, Salimans and Sutskever (2018), "Improving Language Understanding by Generative
+Pre-Training", section 3.3.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+from scipy.special import log_softmax
+
+from jaxpt.core.encoder import LinearHead
+from jaxpt.core.method import Batch, Term
+from jaxpt.data.choices import Question, choices_of, read_questions
+from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
+from jaxpt.tasks.batches import Example
+from jaxpt.tasks.config import task_config
+from jaxpt.tasks.heads import class_terms, text_head
+from jaxpt.tasks.network import TaskNetwork
+
+_BLANK = re.compile(r"(?<!\w)_+(?!\w)")
+
+
+def _statement(question: str, choice: str) -> str:
+    """The question with the choice in its blank, or else after it."""
+    filled, blanks = _BLANK.subn(lambda _: choice, question, count=1)
+    return filled if blanks else f"{question} {choice}".strip()
+
+
+class MultipleChoice(Task[Question]):
+    name = "multiple_choice"
+
+    @classmethod
+    def read(cls, config: ConfigDict, source: Any) -> list[Question]:
+        return read_all(source, read_questions)
+
+    @classmethod
+    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
+        return task_config(cls.name), {}
+
+    def encode(self, records: Sequence[Question]) -> list[Example]:
+        pairs = [(one.context, _statement(one.question, c)) for one in records for c in one.choices]
+        packed = iter(self.truncated(pairs, [one.place for one in records for _ in one.choices]))
+        return [
+            Example(tuple(itertools.islice(packed, len(one.choices))), {"answer": one.answer})
+            for one in records
+        ]
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        return text_head(self.featurizer, 2, 1, self.config, rngs)
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        logits = jnp.where(batch["real"], outputs[..., 0], -1e9)
+        return class_terms(logits, batch["answer"], batch["real"][:, 0])
+
+    def publish(self, model: TaskNetwork) -> "Chooser":
+        return Chooser(self, model)
+
+
+class Chooser(TaskModel[Question]):
+    description = "a multiple-choice model"
+
+    def predict(self, questions: Sequence[tuple[str, Sequence[str]]]) -> list[dict[str, Any]]:
+        """Per (context, choices): the index as `prediction`, the `choice`, and `probabilities`."""
+        records = [
+            Question(f"question {n}", context, "", choices_of(f"question {n}", choices), None)
+            for n, (context, choices) in enumerate(questions)
+        ]
+        return list(self._predictions(records))
+
+    def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
+        return self._predictions(read_questions(path, answered=False))
+
+    def _predictions(self, records: Sequence[Question]) -> Iterator[dict[str, Any]]:
+        for record, scores in zip(records, self._log_probabilities(records), strict=True):
+            best = int(scores.argmax())
+            shares = np.exp(scores).tolist()
+            yield {"prediction": best, "choice": record.choices[best], "probabilities": shares}
+
+    def _log_probabilities(self, records: Sequence[Question]) -> list[np.ndarray]:
+        outputs = self.outputs(self.task.encode(records))
+        return [log_softmax(logits[:, 0].astype(np.float64)) for logits in outputs]
+
+    def measure(self, records: Sequence[Question]) -> Metrics:
+        scored = list(zip(self._log_probabilities(records), records, strict=True))
+        return {
+            "accuracy": float(np.mean([scores.argmax() == one.answer for scores, one in scored])),
+            "loss": float(np.mean([-scores[one.answer] for scores, one in scored])),
+        }

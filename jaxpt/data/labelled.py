@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -118,10 +119,12 @@ def _examples(source: PathLike, rows: Sequence[Row]) -> list[Labelled]:
     examples = []
     for place, values in rows:
         label = as_text(place, "label", values.get("label"))
-        if "label" in values and not label:
+        if "label" in values and label.lower() in ("", "nan"):
             raise UserError(f"{place}: the label is empty. Fill it in, or remove the row.")
         texts = tuple(as_text(place, role, values.get(role)) for role in roles)
         examples.append(Labelled(place, texts, label))
+    if not any(example.texts[0] for example in examples):
+        raise UserError(f"Every text of {source} is empty. Check which column holds them.")
     if empty := [example.place for example in examples if not all(example.texts)]:
         notice(f"{len(empty):,} example(s) have an empty text. The first is at {empty[0]}.")
     return examples
@@ -145,7 +148,7 @@ def as_text(place: str, role: str, value: Any) -> str:
 
 def as_number(text: str) -> float | None:
     """A finite number, with a decimal point or comma. In 1,234 the comma is ambiguous."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         return None
     if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text):

@@ -2,27 +2,35 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from jaxpt.core.errors import UserError, did_you_mean
-from jaxpt.core.progress import notice
+from jaxpt.core.progress import notice, warn
 from jaxpt.data.labelled import Labelled, as_number
 
 
 def _key(label: str) -> tuple[int, float | str]:
     """Equal for `1` and `1.0`, and whatever the case. Numbers sort by value."""
-    number = as_number(label)
-    return (1, re.sub(r"[\s_]+", " ", label.casefold())) if number is None else (0, number)
+    if (number := as_number(label)) is not None:
+        return 0, number
+    return 1, re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold())
 
 
 def labels_of(records: Sequence[Labelled]) -> list[str]:
     """The distinct labels in order, each in its commonest spelling."""
     spellings: dict[tuple[int, float | str], str] = {}
-    for label, _ in collections.Counter(record.label for record in records).most_common():
+    lone = []
+    for label, count in collections.Counter(record.label for record in records).most_common():
         if (usual := spellings.setdefault(_key(label), label)) != label:
             notice(f"The label {label!r} is taken to be {usual!r}.")
+        elif count == 1:
+            lone.append(label)
+    if lone:
+        place = next(record.place for record in records if record.label == lone[0])
+        warn(f"{len(lone):,} label(s) occur once, and may be mistyped: {lone[0]!r} is at {place}.")
     return [spellings[key] for key in sorted(spellings)]
 
 

@@ -1,0 +1,197 @@
+import contextlib
+import io
+import json
+import tarfile
+
+import pytest
+
+from jaxpt.core.errors import UserError
+from jaxpt.data import download, task_sets
+from jaxpt.data.catalogue import CATALOGUE, find
+from jaxpt.data.choices import read_questions
+from jaxpt.data.labelled import as_number, read_labelled, read_unlabelled
+from jaxpt.tasks.classify.config import classify_config, layouts_of
+
+LAYOUTS = layouts_of(classify_config())
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(name, *lines):
+        lines = (line if isinstance(line, str) else json.dumps(line) for line in lines)
+        (tmp_path / name).write_text("".join(f"{line}\n" for line in lines))
+        return str(tmp_path / name)
+
+    return write
+
+
+def contents(records):
+    return [tuple(record[1:]) for record in records]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["label,text_pair,text", " a , b , c "], [(("c", "b"), "a")]),
+        ([{"text": 12, "label": True}], [(("12",), "true")]),
+        (["gj04\t0\t*\tHe go, she too."], [(("He go, she too.",), "0")]),
+        (["index\tquestion\tsentence\tlabel", "0\tq\ts\tentailment"], [(("q", "s"), "entailment")]),
+        (["(3 (2 -LRB-) (4 (2 Good) (2 film)))"], [(("( Good film",), "3")]),
+        (["text,label", "a,-1", "b,1"], [(("a",), "-1"), (("b",), "1")]),
+        (["text,label", "a,-", "b,+"], [(("a",), "-"), (("b",), "+")]),
+    ],
+)
+def test_layouts_are_recognised(file, lines, expected):
+    assert contents(read_labelled(file("data", *lines), LAYOUTS)) == expected
+
+
+def test_pairs_without_an_agreed_label_are_counted_and_still_predicted(file, capsys):
+    pairs = [{"sentence1": "a", "sentence2": "b", "gold_label": x} for x in ("-", "neutral")]
+    path = file("snli.jsonl", *pairs)
+    assert contents(read_labelled(path, LAYOUTS)) == [(("a", "b"), "neutral")]
+    assert "left out 1 " in capsys.readouterr().err
+    assert len(read_unlabelled(path, LAYOUTS)) == 2
+
+
+def test_a_named_column_is_never_replaced_by_a_usual_one(file):
+    config = classify_config()
+    config.data.text_field = "revew"
+    with pytest.raises(UserError, match=r"no column 'revew'.*data\.text_field"):
+        read_labelled(file("a.csv", "text,review,label", "a,b,c"), layouts_of(config))
+
+
+def test_plain_text_has_an_example_on_each_line(file):
+    lines = ['"Well, well', "text", "a;b;c;d"]
+    assert [one.texts[0] for one in read_unlabelled(file("a.txt", *lines), LAYOUTS)] == lines
+    with pytest.raises(UserError, match="line 1: there is no column 'text'"):
+        read_unlabelled(file("a.csv", "review,stars", "a,1"), LAYOUTS)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["text,label", "a,1", "b, "], "line 3: the label is empty"),
+        (['{"text": "a", "label": 1}', '{"text": "b", "label": NaN}'], "line 2: the label is"),
+        ([{"text": "a", "label": ["x", "y"]}], "line 1: the label has several parts"),
+        (["text,label", "a,-1", "b,-1.0"], "has no labels.*jaxpt predict"),
+        (["index\tsentence", "0\ta"], "no column 'label'.*jaxpt predict"),
+        (["text,label"], "has no examples"),
+        (["(3 (2 a) (2 b))", "(3 (2 a)"], "line 2 is not a tree"),
+    ],
+)
+def test_a_fault_is_named(file, lines, message):
+    with pytest.raises(UserError, match=message):
+        read_labelled(file("data", *lines), LAYOUTS)
+
+
+def test_numbers():
+    texts = ["2,5", "-1e2", "0,125", "1,234", "nan", "1e999", "1_0"]
+    assert list(map(as_number, texts)) == [2.5, -100, 0.125, None, None, None, None]
+
+
+def test_a_tfds_set_gives_its_classes_by_name(tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    class JaxptMoods(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            mood = tfds.features.ClassLabel(names=["sad", "glad"])
+            features = tfds.features.FeaturesDict({"post": tfds.features.Text(), "mood": mood})
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples([1, 0]), "test": self._generate_examples([-1])}
+
+        def _generate_examples(self, moods):
+            return ((n, {"post": f"é{n}", "mood": mood}) for n, mood in enumerate(moods))
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    found = read_labelled("tfds:jaxpt_moods", LAYOUTS)
+    assert contents(found) == [(("é0",), "glad"), (("é1",), "sad")]
+    with pytest.raises(UserError, match="has no labels"):
+        read_labelled("tfds:jaxpt_moods:test", LAYOUTS)
+    assert contents(read_unlabelled("tfds:jaxpt_moods:test", LAYOUTS)) == [(("é0",), "")]
+
+
+def test_an_answer_is_an_index_a_letter_or_a_choice(file):
+    labels = [1, "1", "C", "two"]
+    lines = [{"context": "c", "choices": ["one", "two", "three"], "label": x} for x in labels]
+    assert [one.answer for one in read_questions(file("q.jsonl", *lines))] == [1, 1, 2, 1]
+
+
+def test_story_cloze_counts_its_endings_from_one(file):
+    sentences = ",".join(f"InputSentence{n}" for n in range(1, 5))
+    header = f"{sentences},RandomFifthSentenceQuiz1,RandomFifthSentenceQuiz2,AnswerRightEnding"
+    found = read_questions(file("s.csv", header, "a,b,c,d,e,f,2"))
+    assert contents(found) == [("a b c d", "", ("e", "f"), 1)]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"choices": ["a", "b"], "label": 2}, "the label 2 is none of the 2 choices"),
+        ({"choices": ["a", "b"], "label": -1}, "the label -1 is none.*jaxpt predict"),
+        ({"choices": "a, b", "label": 0}, "the choices must be a list"),
+        ({"choices": ["a", "b"]}, "there is no column 'label'"),
+    ],
+)
+def test_a_bad_question_is_named(file, record, message):
+    with pytest.raises(UserError, match=f"line 1: {message}"):
+        read_questions(file("q.jsonl", {"context": "c", **record}))
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Stands in for the network, with the content of each address that holds a given word."""
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    served = {}
+
+    def fetched(url, sha256):
+        return contextlib.nullcontext(io.BytesIO(next(v for k, v in served.items() if k in url)))
+
+    monkeypatch.setattr(download, "fetched", fetched)
+    monkeypatch.setattr(task_sets, "fetched", fetched)
+    return served.update
+
+
+def test_mrpc_is_split_by_the_list_of_development_pairs(serve):
+    corpus = (
+        "\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\r\n1\t7\t8\ta\tb\r\n0\t7\t9\tc\td\r\n"
+    )
+    serve(paraphrase_train=corpus.encode(), dev_ids=b"7\t9\r\n")
+    assert contents(read_labelled("mrpc:train", [])) == [(("a", "b"), "1")]
+    assert contents(read_labelled("mrpc:valid", [])) == [(("c", "d"), "0")]
+
+
+def test_race_is_gathered_from_a_file_per_article(serve):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for name in ("test/high/1", "test/middle/2", "dev/high/3"):
+            article = {
+                "article": name,
+                "questions": ["q"],
+                "options": [["B", "A"]],
+                "answers": ["B"],
+            }
+            member = tarfile.TarInfo(f"RACE/{name}.txt")
+            member.size = len(content := json.dumps(article).encode())
+            archive.addfile(member, io.BytesIO(content))
+    serve(RACE=buffer.getvalue())
+    assert contents(read_questions("race:test-high")) == [("test/high/1", "q", ("B", "A"), 1)]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"{name}:valid" for name in ("cola", "sst2", "mrpc", "stsb", "mnli", "qnli", "rte")),
+        *("wnli:train", "stsb:train", "sst5:train", "snli:test", "storycloze:test"),
+        "race:test-high",
+    ],
+)
+def test_real_files_have_the_published_number_of_examples(real_data, source):
+    name, split = source.split(":")
+    file = CATALOGUE[name].splits[split]
+    assert find(CATALOGUE[name], file)
+    is_choice = name in ("storycloze", "race")
+    assert len(read_questions(source) if is_choice else read_labelled(source, [])) == file.examples

@@ -1,0 +1,98 @@
+import gzip
+import json
+
+import pytest
+
+from jaxpt.core.errors import UserError
+from jaxpt.data.tables import read_table
+
+LAYOUTS = [{"text": "text", "label": "label"}]
+ROWS = [("Café, très “bon”", "yes"), ('She said "no"; twice\nover', "no"), ("plain", "yes")]
+CSV = 'text,label\n"Café, très “bon”",yes\n"She said ""no""; twice\nover",no\nplain,yes\n'
+SEMICOLONS = 'text;label\nCafé, très “bon”;yes\n"She said ""no""; twice\nover";no\nplain;yes\n'
+OBJECTS = [{"Label": label, "text": text} for text, label in ROWS]
+
+
+def read(tmp_path, content, layouts=LAYOUTS, **options):
+    path = tmp_path / "table.csv"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_table(path, layouts, **options)
+
+
+def cells(rows):
+    return [tuple(row.values.values()) for row in rows]
+
+
+SAVED = {
+    "clean": CSV,
+    "semicolons": SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";l", "\tl").replace(";y", "\ty").replace(";n", "\tn"),
+    "byte-order mark": CSV.encode("utf-8-sig"),
+    "utf-16": CSV.encode("utf-16"),
+    "windows": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
+    "compressed windows": gzip.compress(CSV.encode("cp1252")),
+    "header case": CSV.replace("text,label", '"Text", LABEL '),
+    "title": "Reviews, by month\ntext\n\n" + CSV,
+    "blank rows": CSV.replace("yes\n", "yes\n\n,\n"),
+    "trailing delimiter": CSV.replace("yes\n", "yes,\n").replace(",no\n", ",no,\n"),
+    "joined files": CSV.replace("plain", "text,label\nplain"),
+    "json lines": "\n\n".join(map(json.dumps, OBJECTS)),
+    "json list": json.dumps(OBJECTS, indent=2),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, form):
+    assert cells(read(tmp_path, SAVED[form])) == ROWS
+
+
+def test_parquet(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.Table.from_pylist(OBJECTS), tmp_path / "table")
+    assert cells(read_table(tmp_path / "table", LAYOUTS)) == ROWS
+
+
+def test_a_row_is_placed_at_the_line_where_it_starts(tmp_path, capsys):
+    rows = read(tmp_path, "A title\n\n" + CSV)
+    assert [row.place.rpartition(" ")[2] for row in rows] == ["4", "5", "7"]
+    assert "Skipped the 1 line(s) above" in capsys.readouterr().err
+
+
+def test_bare_quotes_between_tabs_swallow_no_row(tmp_path):
+    texts = ['" It opens', "nothing here", 'it closes "', '"Whole"']
+    rows = read(tmp_path, "label\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert [row.values["text"] for row in rows] == texts
+
+
+def test_one_column_is_not_split_at_commas(tmp_path):
+    rows = read(tmp_path, 'text\nwell, yes\n"no, never"\n', optional={"label"})
+    assert cells(rows) == [("well, yes",), ("no, never",)]
+
+
+def test_columns_by_number_have_no_header(tmp_path):
+    rows = read(tmp_path, '3,Title,"One, two"\n1,Other,three\n', [{"text": "3", "label": "1"}])
+    assert cells(rows) == [("One, two", "3"), ("three", "1")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\nText;stars\na;1\n", "line 2: there is no column 'label' among 'Text', 'stars'"),
+        ("text,label\na,1\nb, c,1\n", "line 3 has 3 column"),
+        ("text,label,note\na,1,\nb, c,1,\n", "line 3 has 4 column"),
+        ("text,label\na,1\nb\n", "line 3 has 1 column"),
+        ('text,label\na,1\n"b,1\nc,0\n', "line 3: a quotation mark opens"),
+        ("text,label,label\na,1,0\n", "line 1: two columns are named 'label'"),
+        ('{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3: there is no column 'label'"),
+        ('{"text": "a", "label": 1}\n{"text": \n', "line 2 is not JSON"),
+        ('{"text": "a", "label": 1}\n[1]\n', "line 2 is not a JSON object"),
+        ("text,label\né,1\n".encode() + b"\xe9,0\n", "line 3: byte 0xe9"),
+        (b"PK\x03\x04 a workbook", "office document"),
+        ("\n \n", "is empty"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(tmp_path, content, message):
+    with pytest.raises(UserError, match=f"table.csv.*{message}"):
+        read(tmp_path, content)

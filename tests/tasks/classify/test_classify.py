@@ -1,0 +1,146 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxpt
+from jaxpt.core.encoder import LinearHead
+from jaxpt.formats.export import export
+from tests import runs
+from tests.berts import random_bert
+from tests.encoders import NAMES, vectors, write_vectors
+
+pytestmark = pytest.mark.xdist_group("classify")
+
+KINDS = {"mr": "=person", "in": "café"}
+
+
+def write_table(path, count, seed):
+    """One word decides the label. The file is as a European spreadsheet saves it."""
+    random, lines = np.random.default_rng(seed), ["My examples", "Text;Label"]
+    for cue in random.choice(list(KINDS), count):
+        words = random.permutation([cue, *random.choice(NAMES, random.integers(1, 6))])
+        lines.append(f"{' '.join(words)};{KINDS[cue]}")
+    path.write_bytes("\r\n".join(lines).encode("cp1252"))
+    return path
+
+
+def train_on_vectors(folder, name):
+    keys = f"init={folder / 'vectors.txt'}", f"data.train={folder / 'train.csv'}"
+    return runs.train("classify", folder / name, *keys, "log.tensorboard=false")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classify")
+    write_vectors(folder / "vectors.txt")
+    write_table(folder / "train.csv", 60, seed=0)
+    write_table(folder / "test.csv", 6, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return train_on_vectors(folder, "run")
+
+
+def test_frozen_vectors_learn_from_a_small_table_with_no_other_key(folder, model):
+    assert model.labels == ["=person", "café"]
+    assert runs.log_of(folder / "run")[-1]["valid/accuracy"] == 1
+    result = jaxpt.evaluate(model, "classify", data=str(folder / "test.csv"))
+    assert (result["examples"], result["metrics"]["accuracy"]) == (6, 1)
+    np.testing.assert_allclose(model.encoder_weights()["vectors"], vectors().vectors, rtol=1e-6)
+    assert not [name for name in runs.last_checkpoint(folder / "run") if "encoder" in name]
+
+
+def test_resuming_changes_nothing(folder, model):
+    with runs.signal_after(41), pytest.raises(jaxpt.Interrupted):
+        train_on_vectors(folder, "resumed")
+    train_on_vectors(folder, "resumed")
+    runs.assert_same_run(folder / "run", folder / "resumed")
+
+
+def test_a_moved_run_predicts_in_order_and_writes_no_formula(folder, model, tmp_path, cli):
+    shutil.copytree(folder / "run", tmp_path / "run")
+    (tmp_path / "new.txt").write_text("in bo\nada bo cy mr di\n\nmr ed\nflo in\nmr\nin\n")
+    status, out, _ = cli("predict", tmp_path / "run", tmp_path / "new.txt", "--format", "csv")
+    header, *rows = csv.reader(out.splitlines())
+    assert (status, header) == (0, ["prediction", "probabilities.=person", "probabilities.café"])
+    assert [row[0] for row in rows[:4]] == ["café", "'=person", "'=person", "café"]
+    assert len(rows) == 6
+
+
+def test_faults_in_the_validation_file_stop_training_at_once(folder, tmp_path):
+    keys = f"init={folder / 'vectors.txt'}", f"data.train={folder / 'train.csv'}"
+    for content, message in [
+        ("text,label\na,café\nb,town\n", "line 3: the label 'town'"),
+        ("text,text_pair,label\na,b,café\n", "line 2 has a pair"),
+    ]:
+        (tmp_path / "valid.csv").write_text(content)
+        with pytest.raises(jaxpt.UserError, match=message):
+            runs.train("classify", tmp_path / "run", *keys, f"data.valid={tmp_path}/valid.csv")
+        assert not (tmp_path / "run").exists()
+
+
+def test_fine_tuned_scores_keep_their_scale_through_an_export(tmp_path):
+    export(start := random_bert(layers=1), "hf", tmp_path / "bert")
+    pairs = [("a b", "c"), ("d", "e f g"), ("the " * 30, "h"), ("i", "j")]
+    scores = [1000.5, 1200, 1400, 1600]
+    rows = "".join(f"{a},{b},{y}\n" for (a, b), y in zip(pairs, scores, strict=True))
+    (table := tmp_path / "pairs.csv").write_text(f"text,text_pair,label\n{rows}")
+    keys = [f"init={tmp_path / 'bert'}", f"data.train={table}", "train.steps=60", "head.dropout=0"]
+    tuned = runs.train(
+        "classify", tmp_path / "run", *keys, "train.batch_size=4", "optimizer.learning_rate=0.003"
+    )
+    predicted = [record["prediction"] for record in tuned.predict(pairs)]
+    assert 900 < min(predicted) < 1300 < max(predicted) < 1700
+    name = "pooler.kernel"
+    assert not np.allclose(tuned.encoder_weights()[name], start.encoder_weights()[name])
+
+    export(tuned, "hf", tmp_path / "tuned")
+    again = [record["prediction"] for record in jaxpt.load(tmp_path / "tuned").predict(pairs)]
+    np.testing.assert_allclose(again, predicted, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """It orders MNLI's labels in its own way, and is certain of entailment."""
+    labels, bias = ("CONTRADICTION", "NEUTRAL", "ENTAILMENT"), np.float32([0, 0, 200])
+    head = LinearHead("classify", labels, np.zeros((16, 3), np.float32), bias)
+    path = tmp_path_factory.mktemp("checkpoint") / "mnli"
+    export(random_bert(head, layers=1), "hf", path)
+    return path
+
+
+@pytest.fixture
+def mnli(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (folder := tmp_path / "glue/MNLI").mkdir(parents=True)
+    header = "sentence1\tsentence2\tgold_label\n"
+    rows = ['"a\tb\tentailment\n'] * 3 + [f"{'a ' * 20}\tb\tcontradiction\n"]
+    (folder / "dev_matched.tsv").write_text(header + "".join(rows))
+    (folder / "test_matched.tsv").write_text(header + f"{'a ' * 20}\tb\t-1\n" * 4)
+
+
+def test_an_imported_head_is_matched_by_name(checkpoint, mnli, cli):
+    status, out, err = cli("eval", checkpoint, "glue:mnli", "--json")
+    result = json.loads(out)
+    assert (status, result["metrics"]["accuracy"]) == (0, 0.75)
+    assert result["protocol"]["partial"] == "4 of 9,815 examples"
+    assert "Truncated 1 of 4 inputs to 16 positions" in err
+    assert "dev_matched.tsv, line 5" in err
+
+    renamed = cli("eval", checkpoint, "glue:mnli", "--labels", "entailment,neutral,contradiction")
+    assert "0.2500" in renamed[1]
+    assert "has the labels 0, 1" in cli("eval", checkpoint, "glue:sst2")[2]
+
+
+def test_secret_labels_are_predicted_and_not_scored(checkpoint, mnli, cli):
+    status, _, err = cli("eval", checkpoint, "glue:mnli", "--data", "mnli:test")
+    assert (status, "has no labels" in err) == (2, True)
+    out = cli("predict", checkpoint, "mnli:test", "--format", "glue")[1]
+    assert out.splitlines() == ["index\tprediction", *(f"{n}\tentailment" for n in range(4))]
+    lines = cli("predict", checkpoint, "mnli:test")[1].splitlines()
+    assert [json.loads(line)["probabilities"]["entailment"] for line in lines] == [1.0] * 4

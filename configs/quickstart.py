@@ -16,5 +16,6 @@ def get_config(variant: str = "sotu") -> ConfigDict:
     config = word2vec_config("word2vec")
     config.data.train = "sotu"
     config.train.epochs = 10.0
+    config.optimizer.learning_rate = 0.05
     config.log.preview = ("france", "army", "taxes", "january", "three", "wheat", "schools")
     return config

@@ -19,7 +19,11 @@ from jaxpt.methods.word2vec import word2vec_config
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "skipgram": {},
-    "cbow": {"model.architecture": "cbow", "model.nodes_per_word": 16},
+    "cbow": {
+        "model.architecture": "cbow",
+        "model.nodes_per_word": 16,
+        "optimizer.learning_rate": 0.05,
+    },
     "paper": {
         "data.words": "whitespace",
         "data.lowercase": False,
@@ -28,7 +32,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "model.negatives": 15,
         "model.shared_negatives": 32,
         "model.nodes_per_word": 20,
-        "optimizer.learning_rate": 0.025,
     },
     "large_batch": {
         "model.shared_negatives": 32,

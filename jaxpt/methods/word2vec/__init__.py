@@ -36,13 +36,15 @@ from jaxpt.core.word_vectors import WordVectors
 from jaxpt.methods.static.method import StaticMethod, Tables, static_config
 from jaxpt.methods.static.rows import RowOptimizer
 from jaxpt.methods.word2vec import objectives
-from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities
+from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities, tile_width
 from jaxpt.methods.word2vec.update import TileUpdate
 from jaxpt.methods.word2vec.windows import ARCHITECTURES, Predictor
 
 OBJECTIVES = ("negative_sampling", "hierarchical_softmax", "softmax")
 
 INITIAL_SCALE = 1.0
+EPOCHS = 5
+FEWEST_WORDS = 10_000  # in a run of the default length: with fewer, vectors stay all alike
 
 
 def word2vec_config(method: str) -> ConfigDict:
@@ -53,12 +55,10 @@ def word2vec_config(method: str) -> ConfigDict:
         architecture="skipgram",
         objective="negative_sampling",
         negatives=5,
-        shared_negatives=8,
+        shared_negatives=16,
         noise_power=0.75,
         nodes_per_word=6,
     )
-    config.train.epochs = 5.0
-    config.optimizer.learning_rate = 0.05
     config.schedule.update(name="linear", final_share=1e-4)
     return config
 
@@ -98,8 +98,10 @@ class Word2Vec(StaticMethod):
                 t for t in thresholds if keep_probabilities(counts, t) @ counts > counts.sum() / 3
             )
             config.data.subsample = next(enough)
+        kept = keep_probabilities(counts, config.data.subsample) @ counts
+        if config.train.steps is None and config.train.epochs is None:
+            config.train.epochs = float(max(EPOCHS, math.ceil(FEWEST_WORDS / max(kept, 100))))
         if config.train.batch_size is None:
-            kept = keep_probabilities(counts, config.data.subsample) @ counts
             config.train.batch_size = 2 ** min(max(round(math.log2(kept) / 2) - 2, 5), 13)
 
     @functools.cached_property
@@ -142,7 +144,7 @@ class Word2Vec(StaticMethod):
         config, store = self.config, self.store()
         counts = self.counts_in(store)
         predictor = Predictor(config.model.architecture, config.model.window, self.objective)
-        width = self.objective.tile_width(config.model.window)
+        width = tile_width(config.model.window)
         stream = functools.partial(
             TileStream,
             vocabulary=self.vocabulary,

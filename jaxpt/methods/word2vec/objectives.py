@@ -10,12 +10,12 @@ Axes: b tile, i hidden vector, j predicted word, c output row, d dimension.
 
 import abc
 import dataclasses
-import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import optimization_barrier
 
 from jaxpt.methods.static.rows import gather
 from jaxpt.methods.word2vec.sampling import (
@@ -63,16 +63,12 @@ def _classify(
     rows = gather(table, ids)
     loss, d_scores = _logistic(jnp.einsum("bid,bcd->bic", hidden, rows), yes, no)
     # The barrier keeps the transposition out of the product, which it would slow on a CPU.
-    transposed = jax.lax.optimization_barrier(d_scores.swapaxes(1, 2))
+    transposed = optimization_barrier(d_scores.swapaxes(1, 2))
     return Scored(loss, d_scores @ rows, ids, transposed @ hidden)
 
 
 class Objective(abc.ABC):
     table: ClassVar[str] = "outputs"  # the name of its weights
-
-    def tile_width(self, window: int) -> int:
-        """Wider tiles cut fewer pairs apart, and waste more scores on pairs that are too far."""
-        return 24 * math.ceil(window / 8)
 
     def constants(self, counts: np.ndarray) -> Any:
         """The arrays that it derives from the words' counts."""
@@ -128,7 +124,9 @@ class NegativeSampling(Objective):
         noisy = _classify(table, draws, hidden, jnp.zeros(()), weights[:, :, None] * noise(draws))
         rows = gather(table, words)
         loss, d_scores = _logistic(jnp.sum(hidden * rows, axis=-1), weights, jnp.zeros(()))
-        d_rows = jnp.concatenate([d_scores[:, :, None] * hidden, noisy.d_rows], axis=1)
+        # On a CPU, a concatenation is a plain copy only if nothing is fused with it.
+        parts = optimization_barrier([d_scores[:, :, None] * hidden, noisy.d_rows])
+        d_rows = optimization_barrier(jnp.concatenate(parts, axis=1))
         return Scored(loss + noisy.loss, d_scores[:, :, None] * rows + noisy.d_hidden, ids, d_rows)
 
 
@@ -142,9 +140,6 @@ class HierarchicalSoftmax(Objective):
     table: ClassVar[str] = "nodes"
 
     nodes_per_word: int
-
-    def tile_width(self, window: int) -> int:
-        return 16 * math.ceil(window / 8)  # narrow, because every word brings many rows
 
     def constants(self, counts: np.ndarray) -> HuffmanPaths:
         return huffman_paths(np.maximum(counts, 1))

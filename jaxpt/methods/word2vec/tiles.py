@@ -55,6 +55,11 @@ class Place(NamedTuple):
     step: int  # within the block
 
 
+def tile_width(window: int) -> int:
+    """Wider tiles cut fewer pairs apart, but waste more scores and share noise words more widely."""
+    return 8 * max(math.ceil(window / 4), 2)
+
+
 def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:
     """sqrt(t/f) + t/f for a word of frequency f, as in word2vec's code. t = 0 keeps all."""
     if threshold == 0:

@@ -15,6 +15,7 @@ import filelock
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, cache_dir, is_local, read_json, write_json
 from jaxpt.core.progress import notice, progress, warn
+from jaxpt.data.readers import open_raw
 
 _MANIFEST = "manifest.json"
 # Within this time of a change, a second one may leave the file's clock as it is.
@@ -56,8 +57,7 @@ def _stamp(name: str) -> tuple[str, float]:
 
 def _sha256(name: str) -> str:
     digest = hashlib.sha256()
-    file: Any
-    with as_path(name).open("rb") as file:
+    with open_raw(name) as file:
         while block := file.read(1 << 18):
             digest.update(block)
     return digest.hexdigest()

@@ -4,7 +4,7 @@ import functools
 import glob
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -14,11 +14,12 @@ from jaxpt.core.files import PathLike, as_path, is_local
 from jaxpt.core.progress import warn
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of
-from jaxpt.data.parts import Empty, Part, file_part, part_digests
+from jaxpt.data.parts import Empty, Part, TextFile, file_part, part_digests
 from jaxpt.data.readers import NotText
 from jaxpt.text.chunks import chunks
 
 Source = PathLike | Sequence[PathLike]
+_PartOf = Callable[[str, str], Part]
 
 _CHUNK_CHARACTERS = 1 << 18
 _SOURCES = "a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`"
@@ -72,11 +73,33 @@ def _cut(document: Iterable[str]) -> Iterator[tuple[str, bool]]:
 
 def fingerprints(source: Source) -> dict[str, str]:
     """The digest of each file of a source, by its name within the source, in reading order."""
-    parts = _parts(source)
+    parts = _parts(source, _in_any_encoding)
     named: dict[str, str] = {}
     for number, (part, digest) in enumerate(zip(parts, part_digests(parts), strict=True), 1):
         named[f"{part.name} (file {number})" if part.name in named else part.name] = digest
     return named
+
+
+def files_of(source: Source) -> list[str]:
+    """The files of folders and globs, in reading order. Other sources stay as they are."""
+    files = []
+    for one in _listed(source):
+        is_one = one.startswith(tfds.PREFIX) or catalogue.is_named(one)
+        if is_one or (as_path(one).exists() and not as_path(one).is_dir()):
+            files.append(one)
+        else:
+            files += [str(part.path) for part in _resolve(one, _in_any_encoding)]
+    return files
+
+
+def _in_any_encoding(name: str, path: str) -> Part:
+    """A table may be in Windows-1252. Its reader will say if it is damaged."""
+    try:
+        return file_part(name, path)
+    except (NotText, Empty):
+        raise
+    except UserError:
+        return TextFile(name, path)
 
 
 def _listed(source: Source) -> list[str]:
@@ -88,21 +111,21 @@ def _listed(source: Source) -> list[str]:
     return [os.fspath(one) for one in sources]
 
 
-def _parts(source: Source) -> list[Part]:
-    return [part for one in _listed(source) for part in _resolve(one)]
+def _parts(source: Source, part_of: _PartOf = file_part) -> list[Part]:
+    return [part for one in _listed(source) for part in _resolve(one, part_of)]
 
 
-def _resolve(source: str) -> list[Part]:
+def _resolve(source: str, part_of: _PartOf) -> list[Part]:
     if source.startswith(tfds.PREFIX):
         return [tfds.tfds_part(source)]
     path = catalogue.locate(source) if catalogue.is_named(source) else as_path(source)
     if path.is_dir():
-        return _gather(source, path, _files_under(path))
+        return _gather(source, path, _files_under(str(path)), part_of)
     if path.exists():
-        return [file_part(path.name, path)]
+        return [part_of(path.name, str(path))]
     if glob.has_magic(source):
         root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
-        return _gather(source, root, _matches(root, str(path.relative_to(root))))
+        return _gather(source, root, _matches(root, str(path.relative_to(root))), part_of)
     nearby = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
     raise UserError(
         f"{source} does not exist.{did_you_mean(path.name, [*nearby, *catalogue.CATALOGUE])} "
@@ -110,32 +133,32 @@ def _resolve(source: str) -> list[Part]:
     )
 
 
-def _matches(root: epath.Path, pattern: str) -> Iterator[epath.Path]:
-    found: Iterable[epath.Path]
+def _matches(root: epath.Path, pattern: str) -> Iterator[str]:
     if is_local(root):  # epath has no `**`
-        found = (root / name for name in glob.iglob(pattern, root_dir=root, recursive=True))
+        found = glob.glob(os.path.join(glob.escape(str(root)), pattern), recursive=True)
     else:
-        found = root.glob(pattern)
-    for path in found:
-        yield from _files_under(path) if path.is_dir() else [path]
+        found = [str(path) for path in root.glob(pattern)]
+    return (file for path in found for file in _files_under(path))
 
 
-def _files_under(folder: epath.Path, above: tuple[str, ...] = ()) -> Iterator[epath.Path]:
-    real = os.path.realpath(folder)
-    if real in above:  # a link back to a folder that holds it
-        return
-    for path in folder.iterdir():
-        if not path.name.startswith("."):
-            yield from _files_under(path, (*above, real)) if path.is_dir() else [path]
+def _files_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """A file itself, or all in a folder that are not hidden. Strings are quicker than paths."""
+    if not (os.path.isdir(path) if is_local(path) else as_path(path).is_dir()):
+        yield path
+    elif (real := os.path.realpath(path)) not in above:  # a link may lead back to a parent
+        for child in as_path(path).iterdir():
+            if not child.name.startswith("."):
+                yield from _files_under(os.path.join(path, child.name), (*above, real))
 
 
-def _gather(source: str, root: epath.Path, files: Iterable[epath.Path]) -> list[Part]:
+def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartOf) -> list[Part]:
     """The parts among many files. One image should not stop a folder from being read."""
     prefix = len(str(root).rstrip("/")) + 1
     parts, binary = [], []
-    for name, path in sorted({str(path)[prefix:]: path for path in files}.items()):
+    for path in sorted(set(files)):
+        name = path[prefix:]
         try:
-            parts.append(file_part(name, path))
+            parts.append(part_of(name, path))
         except NotText as error:
             binary.append((name, error))
         except Empty:

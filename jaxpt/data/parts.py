@@ -8,8 +8,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from etils import epath
-
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import is_local
 from jaxpt.data.cache import file_digests
@@ -25,7 +23,7 @@ class Empty(UserError):
 @dataclasses.dataclass(frozen=True)
 class Part(abc.ABC):
     name: str  # the same wherever the corpus lies
-    path: epath.Path
+    path: str
 
     kind: ClassVar[str]
 
@@ -33,7 +31,7 @@ class Part(abc.ABC):
     def documents(self, text_field: str) -> Iterator[Iterable[str]]:
         """Each document, as consecutive blocks of its text."""
 
-    def files(self) -> list[epath.Path]:
+    def files(self) -> list[str]:
         return [self.path]
 
     def digest(self, of_files: list[str]) -> str:
@@ -91,7 +89,7 @@ class Parquet(Part):
         with open_binary(self.path) as file:
             try:
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                require_field(str(self.path), name, table.schema_arrow.names)
+                require_field(self.path, name, table.schema_arrow.names)
                 for batch in table.iter_batches(256, columns=[name], use_threads=False):
                     yield from batch.column(0).to_pylist()
             except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -125,7 +123,7 @@ def record_text(place: str, text_field: str, value: Any) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
 
 
-def file_part(name: str, path: epath.Path) -> Part:
+def file_part(name: str, path: str) -> Part:
     """The part for a file, by the start of its content and, for JSON Lines, its name."""
     if is_local(path) and not os.path.isfile(path):
         raise NotText(
@@ -138,8 +136,8 @@ def file_part(name: str, path: epath.Path) -> Part:
     head = next((block for block in read_blocks(path, _HEAD_BYTES) if not block.isspace()), None)
     if head is None:
         raise Empty(f"{path} is empty. Give a file with text in it.")
-    suffixes = {suffix.lower() for suffix in path.suffixes}
-    is_named_json = suffixes & {".jsonl", ".ndjson", ".json"}
-    if ".txt" not in suffixes and (is_named_json or re.match(r'\s*\{\s*"[^"\n]*"\s*:', head)):
+    suffixes = set(os.path.basename(path).lower().split(".")[1:])
+    is_named_json = suffixes & {"jsonl", "ndjson", "json"}
+    if "txt" not in suffixes and (is_named_json or re.match(r'\s*\{\s*"[^"\n]*"\s*:', head)):
         return JsonLines(name, path)
     return TextFile(name, path)

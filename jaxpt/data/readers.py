@@ -6,13 +6,14 @@ import contextlib
 import gzip
 import io
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.files import PathLike, as_path, is_local
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 
@@ -41,11 +42,16 @@ class NotText(UserError):
     """A file that is binary, and not merely text in a wrong encoding."""
 
 
+def open_raw(path: PathLike) -> Any:
+    """A file's bytes as they lie. Making an epath would cost more than reading a small file."""
+    return open(os.path.expanduser(path), "rb") if is_local(path) else as_path(path).open("rb")
+
+
 @contextlib.contextmanager
 def open_binary(path: PathLike) -> Iterator[IO[bytes]]:
     """Opens a file, decompressing it if its content is gzip, bzip2 or xz."""
     try:
-        file: Any = as_path(path).open("rb")
+        file = open_raw(path)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except IsADirectoryError:

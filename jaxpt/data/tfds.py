@@ -8,8 +8,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from etils import epath
-
 from jaxpt.core.errors import UserError, did_you_mean
 from jaxpt.data.cache import digest_of
 from jaxpt.data.parts import Part, record_text, require_field
@@ -32,8 +30,8 @@ class TfdsSplit(Part):
             require_field(place, text_field, record)
             yield [record_text(place, text_field, record[text_field])]
 
-    def files(self) -> list[epath.Path]:
-        return [epath.Path(shard.filename) for shard in self.shards]
+    def files(self) -> list[str]:
+        return [os.fspath(shard.filename) for shard in self.shards]
 
     def digest(self, of_files: list[str]) -> str:
         return digest_of([of_files, [(int(s.skip), int(s.take)) for s in self.shards]])
@@ -55,7 +53,7 @@ def tfds_part(source: str) -> TfdsSplit:
             f"{source} has no records in the split {split!r}. "
             f"Its splits are: {', '.join(map(str, builder.info.splits))}."
         ) from error
-    return TfdsSplit(source, epath.Path(builder.data_dir), records, shards)
+    return TfdsSplit(source, os.fspath(builder.data_dir), records, shards)
 
 
 def _data_dir() -> str | None:
@@ -101,3 +99,29 @@ def _prepared(tfds: Any, name: str) -> Any:
         f"  tfds build {name} --file_format=array_record\n"
         "Set TFDS_DATA_DIR there and here to keep it outside ~/tensorflow_datasets."
     )
+
+
+def labelled_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record with its place. A class is given by name, or as None if it is hidden."""
+    records = tfds_part(source).records
+    features = records.dataset_info.features
+    classes = {name: feature for name, feature in features.items() if hasattr(feature, "int2str")}
+    for number, record in enumerate(records, 1):
+        for name, feature in classes.items():
+            record[name] = None if record[name] < 0 else feature.int2str(record[name])
+        yield f"{source}, record {number}", record
+
+
+def own_layouts(source: str) -> list[dict[str, str]]:
+    """Which fields hold the text and the label, if the data set leaves no doubt."""
+    tfds, info = _import_offline(), tfds_part(source).records.dataset_info
+    keys = info.supervised_keys
+    if keys and all(isinstance(key, str) for key in keys):
+        return [{"text": keys[0], "label": keys[1]}]
+    texts, labels = (
+        [name for name, feature in info.features.items() if isinstance(feature, kind)]
+        for kind in (tfds.features.Text, tfds.features.ClassLabel)
+    )
+    if len(labels) == 1 and len(texts) in (1, 2):
+        return [dict(zip(("label", "text", "pair"), labels + sorted(texts), strict=False))]
+    return []

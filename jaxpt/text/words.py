@@ -34,7 +34,7 @@ def _pattern(rule: str) -> re.Pattern[str]:
     return re.compile(
         rf"{letter}+(?:{mark}+{letter}*)*"
         rf"|[{_KATAKANA}]+(?:{mark}+[{_KATAKANA}]*)*"
-        rf"|[^\s{_INVISIBLE}]{mark}*"
+        rf"|[^\s{_INVISIBLE}]{mark}*(?:(?<=\u200d)[^\w\s{_INVISIBLE}]{mark}*)*"  # joined emoji too
     )
 
 

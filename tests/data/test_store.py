@@ -1,4 +1,5 @@
 import concurrent.futures
+import pathlib
 import shutil
 import tracemalloc
 
@@ -103,7 +104,8 @@ def test_of_several_makers_only_one_does_the_work(corpus_of, shards):
 
 def test_text_that_changes_while_it_is_read_leaves_no_store(corpus_of, shards):
     corpus = corpus_of(*TEXTS)
-    shards.on_shard = lambda text: "w0" in text and corpus.parts[1].path.write_text("other")
+    second = pathlib.Path(corpus.parts[1].path)
+    shards.on_shard = lambda text: "w0" in text and second.write_text("other")
     with pytest.raises(UserError, match="changed while it was read"):
         words_of(corpus)
     del shards.on_shard

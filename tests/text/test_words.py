@@ -18,7 +18,7 @@ from jaxpt.text.words import WordSplitter
         ("東京のタワーにGo。", "東 京 の タワー に go 。"),
         ("한국어 말", "한국어 말"),
         ("a\u00a0b\u200bc\u3000d\x07e", "a b c d e"),
-        ("ok👍🏽❤️", "ok 👍🏽 ❤️"),
+        ("ok👍🏽❤️👩\u200d🔬", "ok 👍🏽 ❤️ 👩\u200d🔬"),
     ],
 )
 def test_split_puts_punctuation_apart_in_any_script(text, expected):

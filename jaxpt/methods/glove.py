@@ -46,7 +46,8 @@ def glove_config() -> ConfigDict:
     config = static_config("glove")
     config.model.update(window=10, x_max=10.0, alpha=0.75)
     config.train.epochs = 15.0
-    config.optimizer.update(name="adagrad", learning_rate=0.2)
+    config.optimizer.update(name="adagrad", learning_rate=0.35)
+    config.schedule.name = "linear"
     return config
 
 

@@ -3,7 +3,7 @@
     jaxpt train classify --workdir runs/reviews init=MODEL data.train=reviews.csv
 
 The table has the columns `text` and `label`, and `text_pair` for pairs. The encoder's recipe gives
-the other settings. Frozen word vectors take about a minute on two cores for 5,000 sentences.
+the other settings. Frozen word vectors take 30 seconds of CPU time for 1,000 sentences.
 """
 
 from ml_collections import ConfigDict

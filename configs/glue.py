@@ -2,8 +2,8 @@
 
     jaxpt train glue:mrpc --workdir runs/mrpc init=google-bert/bert-base-uncased
 
-With BERT this is its paper's recipe, which gives a development accuracy of 84 to 88 on MRPC. That
-takes about an hour on two cores.
+With BERT this is its paper's recipe, for which its authors report a development accuracy of 84 to
+88 on MRPC. google/bert_uncased_L-2_H-128_A-2 reaches 75, in two minutes of CPU time.
 """
 
 from ml_collections import ConfigDict

@@ -71,7 +71,7 @@ def _write_csv(records: Records) -> None:
     # Every cell is quoted, because some spreadsheets would also split it at a semicolon.
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for index, record in enumerate(records):
-        columns = {}
+        columns: dict[str, Any] = {}
         for name, value in record.items():
             columns |= _spread(name, value)
         if index == 0:

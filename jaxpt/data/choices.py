@@ -51,7 +51,11 @@ def _parts(
     if "context" in values:
         yield place, values["context"], values.get("question"), values["choices"], label
     elif "article" in values:
-        columns = [values["questions"], values["options"], label if answered else values["options"]]
+        columns: list[Any] = [
+            values["questions"],
+            values["options"],
+            label if answered else values["options"],
+        ]
         if not all(_is_list(column) and len(column) == len(columns[0]) for column in columns):
             raise UserError(f"{place}: questions, options and answers must be lists of one length.")
         for number, (question, options, letter) in enumerate(zip(*columns, strict=True), 1):

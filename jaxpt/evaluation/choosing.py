@@ -1,5 +1,7 @@
 """Multiple choice: how often the likeliest choice is the right one."""
 
+from typing import Any
+
 from jaxpt.data.choices import read_questions
 from jaxpt.data.corpus import files_of
 from jaxpt.data.labelled import set_name
@@ -16,7 +18,7 @@ def multiple_choice(model: Chooser, data: str | None = None, limit: int | None =
     trained_on = model.task.config.data.train
     own = set_name(trained_on[0] if isinstance(trained_on, list | tuple) else trained_on)
     data = str(data or own or own_data(model, "multiple_choice"))
-    sections, protocols = [], []
+    sections, protocols = list[dict[str, Any]](), []
     for file in _TEST_SETS.get(data) or files_of(data):
         questions, protocol = sample_of(read_questions(file), file, "test", limit)
         sections.append({"data": file, "examples": len(questions), **model.measure(questions)})

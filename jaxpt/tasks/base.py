@@ -186,7 +186,8 @@ def _quietly() -> contextlib.AbstractContextManager[Any]:
 
 
 def _encoder(pretrained: Pretrained) -> Encoder:
-    return stacked([require(model, Encoder, "A task's init") for model in pretrained.inits])
+    inits = pretrained.inits
+    return stacked([require(m, Encoder, "init") for m in inits])  # type: ignore[type-abstract]
 
 
 def _held_out_count(config: ConfigDict, records: int) -> int:
@@ -239,6 +240,6 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
                 )
                 for row, index in enumerate(group):
                     choices = len(examples[index].inputs)
-                    results[index] = tree.unflatten(leaf[row, :choices] for leaf in leaves)
+                    results[index] = jax.tree.unflatten(tree, (x[row, :choices] for x in leaves))
                 bar.advance(len(group))
         return results

@@ -145,7 +145,7 @@ class GloveUpdate(Update):
 
     def __init__(self, method: Glove) -> None:
         config = method.config
-        self._seed, self._padding = config.seed, len(method.vocabulary)
+        self._seed, self._dim, self._padding = config.seed, config.model.dim, len(method.vocabulary)
         self._optimizer = RowOptimizer.from_config(config)
         self._score = functools.partial(
             loss_and_gradients,
@@ -170,7 +170,12 @@ class GloveUpdate(Update):
         return math.ceil(epochs * self._steps_per_epoch)
 
     def init(self, weights: Weights) -> Any:
-        return self._optimizer.init(weights)
+        # AdaGrad's first steps are as long as the rate, which would scramble vectors from `init`.
+        # The loss curves with their squared length, so long vectors start with shorter steps.
+        return {
+            name: start + (4 * jnp.sum(weights[name][:, : self._dim] ** 2, axis=1)) ** 2
+            for name, start in self._optimizer.init(weights).items()
+        }
 
     def reach(self, step: int) -> int:
         return min(self._locate(step)[3], MOST_STEPS)

@@ -138,6 +138,12 @@ def test_init_keeps_what_was_learnt_and_adds_new_words(trained, tmp_path):
         )
 
 
+def test_going_on_from_a_run_does_not_undo_it(corpus, trained, tmp_path):
+    overrides = (f"data.train={corpus}", f"init={corpus.parent / 'run'}", "train.epochs=1")
+    model = runs.train("glove:tiny", tmp_path, *overrides)
+    assert np.linalg.norm(model.vectors - trained.vectors) < 0.02 * np.linalg.norm(trained.vectors)
+
+
 def test_a_loss_that_is_not_finite_saves_no_vectors(corpus, tmp_path):
     overrides = ("optimizer.name=sgd", "optimizer.learning_rate=1e12")
     with pytest.raises(jaxpt.Diverged, match="learning_rate"):

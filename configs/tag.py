@@ -2,7 +2,7 @@
 
     jaxpt train tag --workdir runs/tagger init=MODEL data.train=train.conll
 
-The encoder's recipe sets the rest. Word vectors take a minute or two for 200,000 words.
+The encoder's recipe sets the rest.
 """
 
 from ml_collections import ConfigDict

@@ -27,7 +27,7 @@ from jaxpt.core.progress import notice, progress
 from jaxpt.data import catalogue
 from jaxpt.data.squad import Question, read_questions
 from jaxpt.layers.basic import log_probabilities
-from jaxpt.tasks.base import Metrics, Task, TaskModel
+from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import FROZEN
 from jaxpt.tasks.network import TaskNetwork
@@ -74,8 +74,7 @@ class Span(Task[Question]):
 
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[Question]:
-        sources = source if isinstance(source, list | tuple) else [source]
-        return [question for one in sources for question in read_questions(catalogue.locate(one))]
+        return read_all(source, lambda file: read_questions(catalogue.locate(file)))
 
     def check_records(self, records: Sequence[Question]) -> None:
         for question in records:

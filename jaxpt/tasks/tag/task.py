@@ -22,7 +22,7 @@ from jaxpt.core.method import Batch, Term
 from jaxpt.core.progress import warn
 from jaxpt.data import catalogue
 from jaxpt.data.conll import Sentence, read_tagged, read_untagged
-from jaxpt.tasks.base import Metrics, Task, TaskModel
+from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.heads import class_terms
 from jaxpt.tasks.network import TaskNetwork
@@ -44,8 +44,7 @@ class Tag(Task[Sentence]):
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[Sentence]:
         columns = config.data.word_column, config.data.tag_column
-        sources = source if isinstance(source, list | tuple) else [source]
-        return [s for one in sources for s in read_tagged(catalogue.locate(one), *columns)]
+        return read_all(source, lambda file: read_tagged(catalogue.locate(file), *columns))
 
     @classmethod
     def describe(cls, config: ConfigDict, records: Sequence[Sentence]) -> dict[str, Any]:

@@ -1,0 +1,103 @@
+"""Tiny encoders with random weights, and tiny labelled files, made without compiling anything."""
+
+import json
+import string
+
+import jax
+import numpy as np
+
+from jaxpt.core.weights import Blueprint
+from jaxpt.methods.bert.model import BertModel
+from jaxpt.methods.bert.network import BertEncoder, BertNetwork, BertSpec
+from jaxpt.methods.gpt.language_model import GptLanguageModel
+from jaxpt.methods.gpt.network import GptNetwork, gpt2_spec
+from jaxpt.methods.static.vectors import StaticVectors, SubwordVectors
+from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.ngrams import NgramHasher
+from jaxpt.text.wordpiece import WordPiece
+
+NAMES = ["ada", "bo", "cy", "di", "ed", "flo"]
+WORDS = [*NAMES, "the", "mr", "in", "saw", "who", "where", "went", "and", "then", "."]
+CONTEXT = 16
+
+
+def _table(rows, dim=16):
+    return np.random.default_rng(rows).normal(size=(rows, dim)).astype(np.float32)
+
+
+def _random(build):
+    blueprint, random = Blueprint(build), np.random.default_rng(0)
+    shapes = {name: value.shape for name, value in blueprint.abstract().items()}
+    weights = {name: np.float32(random.normal(0, 0.5, shape)) for name, shape in shapes.items()}
+    return blueprint.merge(jax.device_put(weights))
+
+
+def vectors(splitter=None):
+    return StaticVectors(WORDS, _table(len(WORDS)), splitter=splitter)
+
+
+def fasttext(splitter=None):
+    hasher = NgramHasher(3, 6, 50)
+    return SubwordVectors(WORDS, _table(len(WORDS)), _table(50), hasher, splitter=splitter)
+
+
+def gpt():
+    tokenizer = ByteBpe.train([" ".join(WORDS)] * 3, 300)
+    spec = gpt2_spec(layers=2, dim=8, heads=2, mlp_dim=8, activation="gelu_tanh", norm_eps=1e-5)
+    network = _random(lambda rngs: GptNetwork(spec, tokenizer.vocab_size, CONTEXT, "float32", rngs))
+    return GptLanguageModel(network, tokenizer)
+
+
+def bert():
+    letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters]
+    tokenizer = WordPiece.from_pieces(pieces, lowercase=True)
+    spec = BertSpec(layers=1, dim=8, heads=2, mlp_dim=8, context=CONTEXT)
+
+    def build(rngs):
+        encoder = BertEncoder(spec, len(pieces), "float32", rngs)
+        return BertNetwork(encoder, rngs, words=False, next_sentence=False)
+
+    return BertModel(_random(build), tokenizer)
+
+
+def write_vectors(path):
+    rows = zip(WORDS, vectors().vectors, strict=True)
+    path.write_text("".join(f"{word} {' '.join(map(str, row))}\n" for word, row in rows))
+    return path
+
+
+def story(random, clauses):
+    """(word, tag) pairs. Only the word before a name tells a person from a place."""
+    tagged = []
+    for _ in range(clauses):
+        cue, kind = [("mr", "PER"), ("in", "LOC")][random.integers(2)]
+        first, *others = random.choice(NAMES, random.integers(1, 3))
+        tagged += [(cue, "O"), (first, f"B-{kind}"), *((name, f"I-{kind}") for name in others)]
+        tagged.append((random.choice(["saw", "went", "and"]), "O"))
+    return [(str(word), tag) for word, tag in tagged]
+
+
+def write_tagged(path, sentences):
+    path.write_text("\n".join("".join(f"{w} {t}\n" for w, t in words) for words in sentences))
+    return path
+
+
+def write_questions(path, paragraphs, seed=0, filler=3):
+    """Each passage has a person and a place, and is asked for both."""
+    random, written = np.random.default_rng(seed), []
+    for number in range(paragraphs):
+        person, place = random.choice(NAMES, 2, replace=False)
+        clauses = [f"mr {person} went", f"in {place} then", *["and"] * filler]
+        context = " ".join(random.permutation(clauses))
+        qas = [
+            {
+                "id": f"{word}{number}",
+                "question": f"{word} went",
+                "answers": [{"text": name, "answer_start": context.index(f" {name} ") + 1}],
+            }
+            for word, name in (("who", person), ("where", place))
+        ]
+        written.append({"context": context, "qas": qas})
+    path.write_text(json.dumps({"version": "1.1", "data": [{"title": "", "paragraphs": written}]}))
+    return path

@@ -1,0 +1,74 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import jaxpt
+from jaxpt.core.encoding import windows
+from jaxpt.data.squad import Question, read_questions
+from jaxpt.methods.stack import stacked
+from jaxpt.tasks.span.task import Reading, best_span
+from tests import encoders, runs
+
+pytestmark = pytest.mark.xdist_group("span")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Passages of 20 words, in windows of 14."""
+    folder = tmp_path_factory.mktemp("span")
+    valid = encoders.write_questions(folder / "valid.json", 10, seed=1, filler=14)
+    model = runs.train(
+        "span",
+        folder / "run",
+        f"init={encoders.write_vectors(folder / 'vectors.txt')}",
+        f"data.train={encoders.write_questions(folder / 'train.json', 100, filler=14)}",
+        f"data.valid={valid}",
+        "head.dim=32",
+        "encoder.max_length=16",
+        "data.buckets=1",
+        "checkpoint.every_steps=1000",
+        "log.tensorboard=false",
+    )
+    return model, valid
+
+
+def test_frozen_vectors_learn_answers_that_depend_on_the_question(run):
+    result = jaxpt.evaluate(run[0], "span")
+    assert result["examples"] == 20
+    assert result["metrics"]["exact_match"] == result["metrics"]["f1"] == 1
+
+
+def test_predictions_point_into_the_passage(run):
+    model, valid = run
+    found = [(r["id"], r["prediction"], r["answer_start"]) for r in model.predict_file(valid)]
+    assert found == [(q.id, q.answers[0], q.answer_start) for q in read_questions(valid)]
+
+
+@pytest.mark.parametrize("members", [["vectors"], ["gpt"], ["bert"], ["gpt", "bert"]])
+def test_targets_cover_the_answer_in_the_windows_that_hold_it(members):
+    featurizer = stacked([getattr(encoders, name)() for name in members]).featurizer()
+    text = "zed saw " * 4 + "(bo zed) " + "and then " * 8
+    question = Question(0, "who", text, ("bo zed",), 33, "")
+    passage, asked = featurizer.tokenize([text, "who"])
+    parts = windows(featurizer, passage, 16, stride=3, after=asked)
+    spelt = {
+        text[passage.spans[start - w.offset, 0] : passage.spans[end - w.offset, 1]] if end else None
+        for w, (start, end) in zip(parts, Reading(question, passage, parts).targets(), strict=True)
+    }
+    assert spelt == {"bo zed", None}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_best_span_is_that_of_an_exhaustive_search(seed):
+    featurizer, random = encoders.vectors().featurizer(), np.random.default_rng(seed)
+    passage, asked = featurizer.tokenize(["ada " * 30, "who went"])
+    parts = windows(featurizer, passage, 12, stride=4, after=asked)
+    logits = [random.normal(size=(part.packed.length, 2)) for part in parts]
+    _, *expected = max(
+        (scores[first + part.offset, 0] + scores[last + part.offset, 1], first, last)
+        for part, scores in zip(parts, logits, strict=True)
+        for first, last in itertools.product(part.owned, part.seen)
+        if first <= last < first + 5
+    )
+    assert list(best_span(parts, logits, longest=5)) == expected

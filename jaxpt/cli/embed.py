@@ -37,6 +37,6 @@ def run(args: argparse.Namespace) -> None:
     }:
         raise UserError(f"--out {args.out} would replace an input. Give another name.")
     with spooled_lines(args.file) as (lines, count), replacing(args.out) as file:
-        model = require(load_model(args), Encoder, "embed")
+        model = require(load_model(args), Encoder, "embed")  # type: ignore[type-abstract]
         write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
     notice(f"Wrote the features of {count:,} lines to {args.out}")

@@ -88,7 +88,7 @@ def windows(
     seen = [range(start, min(start + size, len(text))) for start in starts]
     # Two windows share their overlap equally, so a unit goes where its nearer edge is furthest.
     borders = [0, *(start + (size - step) // 2 for start in starts[1:]), len(text)]
-    packed = [featurizer.pack(*before, text[part.start : part.stop]) for part in seen]
+    packed = [featurizer.pack(*[*before, text[part.start : part.stop]]) for part in seen]
     owned = itertools.starmap(range, itertools.pairwise(borders))
     return [Window(*each, sum(map(len, before))) for each in zip(packed, seen, owned, strict=True)]
 

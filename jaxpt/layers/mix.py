@@ -16,5 +16,6 @@ class LayerMix(nnx.Module):
 
     def __call__(self, layers: jax.Array) -> jax.Array:
         """(layers, batch, positions, dim) to (batch, positions, dim)."""
-        normalised = jax.nn.standardize(layers.astype(jnp.float32), algorithm="stable")
+        wide = layers.astype(jnp.float32)
+        normalised = jax.nn.standardize(wide, variance=wide.var(-1, keepdims=True))
         return jnp.einsum("l,lbpd->bpd", self.shares(), normalised).astype(layers.dtype)

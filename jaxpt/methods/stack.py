@@ -19,7 +19,7 @@ from flax import nnx
 
 from jaxpt.core.encoder import Encoder
 from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
-from jaxpt.core.method import Assets, Batch
+from jaxpt.core.method import Assets, Batch, Term
 from jaxpt.layers.dropout import fold
 from jaxpt.layers.mix import LayerMix
 from jaxpt.methods import FEATURIZERS
@@ -69,12 +69,15 @@ class StackFeaturizer(Featurizer):
     def pack(self, first: Units, second: Units | None = None) -> Packed:
         texts = [first] if second is None else [first, second]
         units = sum(map(len, texts))
-        arrays, sources, markers = {}, [], 0
+        arrays: dict[str, np.ndarray] = {}
+        sources, markers = [], 0
         for index, member in enumerate(self.members):
             own = [_spelling(text, index) for text in texts]
             packed = member.pack(*own)
             markers = max(markers, packed.length - sum(map(len, own)))
-            arrays |= _prefixed(index, {**packed.arrays, "length": np.int32([packed.length])})
+            arrays |= _prefixed(
+                index, {**packed.arrays, "length": np.array([packed.length], np.int32)}
+            )
             places = zip(texts, own, packed.starts, strict=True)
             sources.append(
                 np.concatenate([at + _word_units(member, *pair) for *pair, at in places])
@@ -87,7 +90,8 @@ class StackFeaturizer(Featurizer):
         return StackNetwork(self.members, rngs, precision)
 
     def apply(self, network: StackNetwork, batch: Batch, keys: jax.Array | None) -> States:
-        mixed, pooled, auxiliary = [], [], {}
+        mixed, pooled = [], []
+        auxiliary: dict[str, Term] = {}
         for index, member in enumerate(self.members):
             own = _unprefixed(index, batch)
             own["length"] = own["length"][:, 0]
@@ -114,7 +118,7 @@ class StackFeaturizer(Featurizer):
 
 def _aligned(spellings: Sequence[Units], word_spans: Any) -> Units:
     """One text's units. Each has a field per member for a unit of that member, or a gap."""
-    spans = np.int32(word_spans).reshape(-1, 2)
+    spans = np.array(word_spans, np.int32).reshape(-1, 2)
     counts = np.stack([np.bincount(units.words, minlength=len(spans)) for units in spellings])
     words = np.repeat(np.arange(len(spans)), counts.max(0))
     place_in_word = np.arange(len(words)) - np.searchsorted(words, words)

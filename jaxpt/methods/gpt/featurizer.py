@@ -75,25 +75,25 @@ class GptFeaturizer(Featurizer):
 
     def _running(self, text: str) -> Units:
         encoding = self.tokenizer.aligned(text)
-        spans = np.int32(encoding.offsets).reshape(-1, 2)
-        return Units(np.int32(encoding.ids), spans, np.int32(encoding.word_ids))
+        spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+        return Units(np.array(encoding.ids, np.int32), spans, np.array(encoding.word_ids, np.int32))
 
     def _word_by_word(self, words: Sequence[str]) -> Units:
         # A word takes the space before it. An empty one is that space, even at the start.
         pieces = [word if word and not index else f" {word}" for index, word in enumerate(words)]
         encoding = self.tokenizer.aligned(pieces)
-        owners = np.int32(encoding.word_ids)
-        stops = np.int32(joined_spans(words)).reshape(-1, 2)[:, 1]
-        starts = stops - np.int32([len(piece) for piece in pieces])
-        spans = np.int32(encoding.offsets).reshape(-1, 2) + starts[owners, None]
-        return Units(np.int32(encoding.ids), np.maximum(spans, 0), owners)
+        owners = np.array(encoding.word_ids, np.int32)
+        stops = np.array(joined_spans(words), np.int32).reshape(-1, 2)[:, 1]
+        starts = stops - np.array([len(piece) for piece in pieces], np.int32)
+        spans = np.array(encoding.offsets, np.int32).reshape(-1, 2) + starts[owners, None]
+        return Units(np.array(encoding.ids, np.int32), np.maximum(spans, 0), owners)
 
     def word_units(self, text: Units) -> np.ndarray:
         """Only a word's last unit has read all of it."""
         return np.flatnonzero(np.diff(text.words, append=-1))
 
     def pack(self, first: Units, second: Units | None = None) -> Packed:
-        rest = [] if second is None else [[_DELIMITER], second.values]
+        rest: list[Any] = [] if second is None else [[_DELIMITER], second.values]
         ids = np.concatenate([[_START], first.values, *rest, [_END]], dtype=np.int32)
         return Packed({"ids": ids}, len(ids), (1,) if second is None else (1, len(first) + 2))
 

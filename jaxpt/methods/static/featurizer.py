@@ -58,13 +58,15 @@ class VectorFeaturizer(Featurizer):
         for text, words in zip(texts, split, strict=True):
             spans = self.splitter.spans(text) if isinstance(text, str) else joined_spans(words)
             values = table[[places[word] for word in words]]
-            tokenised.append(Units(values, np.int32(spans).reshape(-1, 2), np.arange(len(words))))
+            tokenised.append(
+                Units(values, np.array(spans, np.int32).reshape(-1, 2), np.arange(len(words)))
+            )
         return tokenised
 
     def _look_up(self, words: Sequence[str]) -> np.ndarray:
         table = np.empty(len(words), _WORD)
         table["row"] = [self._row(word) for word in words]
-        unknown = np.flatnonzero(table["row"] == _UNKNOWN)
+        unknown = np.flatnonzero(table["row"] == _UNKNOWN).tolist()
         for index, parts in zip(unknown, self._parts([words[i] for i in unknown]), strict=False):
             table["parts"][index] = parts
         return table

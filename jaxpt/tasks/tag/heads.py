@@ -24,7 +24,7 @@ def head_inputs(words: Sequence[str], positions: np.ndarray) -> dict[str, np.nda
     """What the heads read about a window's words. Positions count from 1, as padding is 0."""
     return {
         "tag.positions": (positions + 1).astype(np.int32),
-        "tag.spelling": np.int32([_spelling(word) for word in words]).reshape(-1, _CLUES),
+        "tag.spelling": np.array([_spelling(word) for word in words], np.int32).reshape(-1, _CLUES),
     }
 
 

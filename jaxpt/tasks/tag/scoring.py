@@ -54,7 +54,7 @@ def scheme_of(sentences: Sequence[Tags]) -> str | None:
 
 def in_scheme(tags: Tags, scheme: str) -> list[str]:
     """The same spans, as that scheme writes them."""
-    last, single = {"BIOES": "ES", "BILOU": "LU"}.get(scheme, "IB")
+    last, single = {"BIOES": ("E", "S"), "BILOU": ("L", "U")}.get(scheme, ("I", "B"))
     written, before = ["O"] * len(tags), None
     for kind, start, stop in spans_of(tags):
         roles = single if stop - start == 1 else "B" + "I" * (stop - start - 2) + last

@@ -93,7 +93,7 @@ class Tag(Task[Sentence]):
         outputs = {label: index for index, label in enumerate(self.facts["labels"])}
         examples = []
         for index, window in self.windows(records):
-            tags = np.int32([outputs[tag] for tag in records[index].tags[window.seen]])
+            tags = np.array([outputs[tag] for tag in records[index].tags[window.seen]], np.int32)
             owned = np.zeros(len(tags), bool)
             owned[window.owned] = True
             examples.append(Example((window.packed,), {"tags": tags, "owned": owned}))
@@ -153,7 +153,9 @@ class Tagger(TaskModel[Sentence]):
         """The metrics and, where the tags mark spans, a row of them for each type."""
         labels, scores = self.task.facts["labels"], self._log_probabilities(records)
         truth: Sequence[Sequence[str]] = [sentence.tags for sentence in records]
-        predicted, metrics, rows = self._best(scores), {}, list[dict[str, Any]]()
+        predicted = self._best(scores)
+        metrics: dict[str, float] = {}
+        rows: list[dict[str, Any]] = []
         if scheme := self.task.facts["scheme"]:
             metrics, rows = scoring.span_scores(truth, predicted)
             if scoring.scheme_of(truth) != scheme:  # words are compared as the model writes them

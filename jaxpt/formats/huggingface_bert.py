@@ -106,7 +106,8 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertMo
             next_sentence="cls.seq_relationship.weight" in tensors,
         )
 
-    blueprint, weights = Blueprint(build), {}
+    blueprint = Blueprint(build)
+    weights: dict[str, np.ndarray] = {}
     if "pooler.dense.weight" not in tensors:  # then the pooled vector is tanh of `[CLS]`'s state
         weights["encoder.pooler.kernel"] = np.eye(spec.dim, dtype=np.float32)
         weights["encoder.pooler.bias"] = np.zeros(spec.dim, np.float32)
@@ -192,7 +193,7 @@ def save(model: Encoder) -> Saved:
         weights["encoder.segments"] = np.repeat(row, 2, axis=0)
         spec = dataclasses.replace(spec, segments=2)
 
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, value in weights.items():
         array = np.asarray(value)[: tokenizer.vocab_size if name in _BY_TOKEN else None]
         prefix = "bert." if name.startswith("encoder.") else ""

@@ -135,7 +135,7 @@ class WordPiece:
             sizes = np.fromiter(map(len, words), np.int32, len(words))
             for word in np.flatnonzero(np.bincount(rows[:, 1], minlength=len(words)) == 0):
                 place = np.searchsorted(rows[:, 1], word)
-                rows = np.insert(rows, place, [self.unknown, word, 0, sizes[word]], axis=0)
+                rows = np.insert(rows, place, [self.unknown, int(word), 0, sizes[word]], axis=0)
             rows[:, 2:] += (np.cumsum(sizes + 1) - sizes - 1)[rows[:, 1], None]
             aligned.append(rows)
         return aligned
@@ -153,10 +153,8 @@ def _run(encode: Any, texts: Iterable[Any], **options: Any) -> list[Encoding]:
 
 
 def _rows(encoding: Encoding) -> np.ndarray:
-    rows = np.empty((len(encoding), 4), np.int32)
-    if len(rows):
-        rows[:, 0], rows[:, 1], rows[:, 2:] = encoding.ids, encoding.word_ids, encoding.offsets
-    return rows
+    columns = np.array([encoding.ids, encoding.word_ids], np.int32).T
+    return np.hstack([columns, np.array(encoding.offsets, np.int32).reshape(-1, 2)])
 
 
 def _assemble(pieces: Sequence[str], lowercase: bool) -> Tokenizer:

@@ -64,7 +64,7 @@ class BertFeaturizer(Featurizer):
 
     def pack(self, first: Units, second: Units | None = None) -> Packed:
         start, separator = [self.tokenizer.start], [self.tokenizer.separator]
-        rest = [] if second is None else [second.values, separator]
+        rest: list[Any] = [] if second is None else [second.values, separator]
         ids = np.concatenate([start, first.values, separator, *rest], dtype=np.int32)
         boundary = len(first) + 2
         segments = (np.arange(len(ids)) >= boundary).astype(np.int32)

@@ -21,7 +21,7 @@ class _Document(NamedTuple):
 
     start: int
     stop: int
-    index: int
+    number: int
 
 
 def word_starts(tokenizer: WordPiece) -> np.ndarray:
@@ -57,19 +57,24 @@ class Passages:
         if follows:
             return Pair(first, second, True)
 
-        for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT):  # there may be only one
-            anchor, other = self._locate(rng.integers(self.size))
-            if other.index != document.index:
-                break
-        # How the passage begins and ends must not give away that it is a stranger.
-        if start + len(tokens) == document.stop:
-            anchor = other.stop - len(second)
+        # How the stranger begins and ends, and its length, must not give it away.
+        anchor, other = self._elsewhere(document, rng)
+        ends_document = start + len(tokens) == document.stop
+        latest = max(other.stop - max(len(second), 1), other.start)
+        start = latest if ends_document else min(anchor, latest)
         if at_sentence:
-            anchor = self._start_near(max(anchor, other.start), len(second), other)
+            start = self._sentence_near(start, other, may_be_later=ends_document)
         else:
-            anchor = self._word_start(max(min(anchor, other.stop - len(second)), other.start))
-        wanted = size - cut if start + len(tokens) == document.stop else len(second)
-        return Pair(first, self._store.read(anchor, min(anchor + wanted, other.stop)), False)
+            start = self._word_start(start)
+        stop = min(start + (size - cut if ends_document else len(second)), other.stop)
+        return Pair(first, self._store.read(start, stop), False)
+
+    def _elsewhere(self, document: _Document, rng: np.random.Generator) -> tuple[int, _Document]:
+        for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT):  # there may be only one
+            offset, other = self._locate(int(rng.integers(self.size)))
+            if other.number != document.number:
+                break
+        return offset, other
 
     def _locate(self, place: int) -> tuple[int, _Document]:
         """The offset in the store of a place in the stretches, and the document there."""
@@ -83,6 +88,14 @@ class Passages:
     def _line_starts(self, start: int, stop: int) -> np.ndarray:
         first, last = self._line_ends.searchsorted([start, stop])
         return self._line_ends[first:last]
+
+    def _sentence_near(self, offset: int, document: _Document, may_be_later: bool) -> int:
+        """The start of the sentence that holds the offset, or of the next if that is nearer."""
+        line = self._line_ends.searchsorted(offset, "right")
+        before = max(self._line_ends[line - 1] if line else 0, document.start)
+        after = self._line_ends[line]
+        is_nearer = after < document.stop and after - offset < offset - before
+        return after if may_be_later and is_nearer else before
 
     def _word_start(self, offset: int) -> int:
         return offset + self._starts_word[self._store.read(offset, offset + 8)].argmax()

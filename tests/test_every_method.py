@@ -19,7 +19,12 @@ CUBE = "mesh.data=2 mesh.fsdp=2 mesh.model=2"
 # config, overrides, mesh on eight devices
 METHODS = {
     "skipgram": ("word2vec:tiny", WORDS, ALL_DATA),
+    "cbow": ("word2vec:tiny", f"{WORDS} model.architecture=cbow optimizer.name=adagrad", ALL_DATA),
+    "hierarchical": ("word2vec:tiny", f"{WORDS} model.objective=hierarchical_softmax", ALL_DATA),
+    "fasttext": ("fasttext:tiny", WORDS, ALL_DATA),
+    "glove": ("glove:tiny", "train.batch_size=256", ALL_DATA),
     "gpt2": ("gpt2:tiny", f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300", CUBE),
+    "bert": ("bert:tiny", f"{TRANSFORMER} data.length=16 data.final_share=0", CUBE),
     "outside": (str(runs.ROOT / "examples" / "next_byte.py"), "train.batch_size=64", ALL_DATA),
 }
 STEPS = 80  # past the first epoch of every method that has epochs

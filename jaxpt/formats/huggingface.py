@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxpt.core.errors import UserError
+from jaxpt.core.errors import Interrupted, UserError
 from jaxpt.core.files import is_local, read_json
 from jaxpt.core.interfaces import Model
 from jaxpt.core.progress import notice
@@ -53,6 +53,8 @@ def download(name: str, *, weights: bool) -> epath.Path:
     def fetch(patterns: list[str]) -> epath.Path:
         try:
             return epath.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        except Interrupted:
+            raise
         except Exception as error:  # the hub raises its own errors, and its HTTP client's
             raise UserError(
                 f"{name!r} is not a file or folder here, and the Hugging Face hub did not supply "

@@ -44,6 +44,8 @@ def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = Fal
     evaluators = Evaluators(config.eval.tasks)
     mesh = make_mesh(**config.mesh)
     run = RunFolder(workdir)
+    if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
+        raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
 
     with stop_requests() as stop, _owned(run) as lease:
         data = {key: fingerprints(source) for key, source in kind.sources(config).items()}

@@ -175,6 +175,16 @@ def test_data_is_compared_by_content(tmp_path):
         train(TOY, tmp_path / "run", f"data.train={moved}", "train.steps=4")
 
 
+def test_a_workdir_among_the_data_is_not_data(tmp_path):
+    (tmp_path / "a.txt").write_text("some text")
+    for steps in (2, 4):
+        train(TOY, tmp_path / "runs" / "one", f"data.train={tmp_path}", f"train.steps={steps}")
+    info = json.loads((tmp_path / "runs" / "one" / "run.json").read_text())
+    assert list(info["data"]["data.train"]) == ["a.txt"]
+    with pytest.raises(jaxpt.UserError, match="a folder of its own"):
+        train(TOY, tmp_path, f"data.train={tmp_path}")
+
+
 def test_some_keys_may_change(copied, capsys):
     free = ["log.every_steps=2", "checkpoint.keep=9", "train.micro_batch_size=4", "mesh.data=1"]
     train(TOY, copied, *free, "train.epochs=6", "precision=float32")

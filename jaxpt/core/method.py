@@ -71,8 +71,8 @@ class BaseMethod(abc.ABC):
         self.config = config
         self.assets = assets
 
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:  # noqa: B027 (an optional hook)
+    @classmethod  # noqa: B027 (an optional hook)
+    def check(cls, config: ConfigDict) -> None:
         """Raises `UserError` for a value that cannot work, before any data is read."""
 
     @classmethod

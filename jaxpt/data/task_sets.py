@@ -16,7 +16,7 @@ _MRPC_TEST = Download(
     f"{_MRPC}test.txt", "a04e271090879aaba6423d65b94950c089298587d9c084bf9cd7439bd785f784"
 )
 _MRPC_DEV_IDS = Download(
-    "https://firebasestorage.googleapis.com/v0/b/mtl-sentence-representations.appspot.com/o/data%2Fmrpc_dev_ids.tsv?alt=media&token=ec5c0836-31d5-48f4-b431-7480817f1adc",
+    "https://dl.fbaipublicfiles.com/glue/data/mrpc_dev_ids.tsv",
     "971d7767d81b997fd9060ade0ec23c4fc31cbb226a55d1bd4a1bac474eb81dc7",
 )
 _DIAGNOSTIC = Download(

@@ -10,6 +10,7 @@ from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers, tr
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, read_json
 from jaxpt.text.chunks import chunks
+from jaxpt.text.stored import StoredTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 _SMALLEST_VOCABULARY = 257  # the bytes, and the end of text
@@ -18,7 +19,7 @@ _PASSAGE_CHARACTERS = 1 << 13
 _TRAINING_CHARACTERS = 1 << 27
 
 
-class ByteBpe:
+class ByteBpe(StoredTokenizer):
     """Any text to ids and back, exactly. Only `end_of_text` is special, and no text gives it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -35,7 +36,7 @@ class ByteBpe:
         tokenizer.encode_special_tokens = True  # which means: as plain text
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        self._tokenizer = tokenizer
+        super().__init__(tokenizer)
         ids = tokenizer.get_vocab()
         self.end_of_text: int = ids[END_OF_TEXT]
         self.vocab_size: int = max(ids.values()) + 1
@@ -83,19 +84,6 @@ class ByteBpe:
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT-2 family."
-            ) from None
-
-    def to_bytes(self) -> bytes:
-        """A tokenizer.json."""
-        return self._tokenizer.to_str().encode()
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> "ByteBpe":
-        try:
-            return cls(Tokenizer.from_buffer(content))
-        except Exception as error:
-            raise UserError(
-                f"The stored tokenizer is damaged ({error}). Restore the run folder from a copy."
             ) from None
 
     def encode(self, text: str) -> list[int]:

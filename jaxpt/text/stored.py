@@ -1,9 +1,11 @@
-"""The stored form of splitters and vocabularies: a JSON object with a format version."""
+"""The stored form of splitters, vocabularies and tokenizers: JSON with a format version."""
 
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
+
+from tokenizers import Tokenizer
 
 from jaxpt.core.errors import UserError
 
@@ -23,6 +25,25 @@ def stored_fields(content: bytes, what: str, version: int) -> Iterator[dict[str,
     except UserError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"The stored {what} is damaged ({error}). Restore the run folder from a copy."
-        ) from None
+        raise _damaged(what, error) from None
+
+
+def _damaged(what: str, error: Exception) -> UserError:
+    return UserError(f"The stored {what} is damaged ({error}). Restore the run folder from a copy.")
+
+
+class StoredTokenizer:
+    """A tokenizer of the `tokenizers` library, which is stored as its own tokenizer.json."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def to_bytes(self) -> bytes:
+        return self._tokenizer.to_str().encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            return cls(Tokenizer.from_buffer(content))
+        except Exception as error:  # the library raises nothing narrower
+            raise _damaged("tokenizer", error) from None

@@ -21,6 +21,7 @@ from tokenizers import (
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, read_json
+from jaxpt.text.stored import StoredTokenizer
 
 MARKERS = PAD, UNKNOWN, START, SEPARATOR, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
 CONTINUATION = "##"
@@ -35,7 +36,7 @@ _CONFIG_KEYS = {
 _TOKENIZER_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
 
 
-class WordPiece:
+class WordPiece(StoredTokenizer):
     """Text to ids. No text gives a marker: a literal `[SEP]` is three pieces like any others."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -63,7 +64,7 @@ class WordPiece:
         tokenizer.post_processor = processors.BertProcessing(  # for other readers of the file
             (SEPARATOR, self.separator), (START, self.start)
         )
-        self._tokenizer = tokenizer
+        super().__init__(tokenizer)
 
     @classmethod
     def from_pieces(cls, pieces: Sequence[str], *, lowercase: bool) -> "WordPiece":
@@ -94,19 +95,6 @@ class WordPiece:
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"Cannot use the tokenizer in {path}: {error}. Give one of the BERT family."
-            ) from None
-
-    def to_bytes(self) -> bytes:
-        """A tokenizer.json."""
-        return self._tokenizer.to_str().encode()
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> "WordPiece":
-        try:
-            return cls(Tokenizer.from_buffer(content))
-        except Exception as error:
-            raise UserError(
-                f"The stored tokenizer is damaged ({error}). Restore the run folder from a copy."
             ) from None
 
     def settings(self) -> dict[str, Any]:

@@ -17,7 +17,10 @@ from jaxpt.methods.word2vec import word2vec_config
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "skipgram": {},
-    "cbow": {"model.architecture": "cbow", "model.nodes_per_word": 16},
+    "cbow": {
+        "model.architecture": "cbow",
+        "model.shared_negatives": 32,
+    },
     "paper": {"model.dim": 300, "train.ngram_updates": "exact"},
     "large_batch": {"train.batch_size": 8192},
     "tiny": {"data.min_count": 1, "model.dim": 16, "model.buckets": 2000, "train.batch_size": 256},

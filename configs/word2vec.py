@@ -21,7 +21,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "skipgram": {},
     "cbow": {
         "model.architecture": "cbow",
-        "model.nodes_per_word": 16,
+        "model.shared_negatives": 32,
         "optimizer.learning_rate": 0.05,
     },
     "paper": {

@@ -36,7 +36,7 @@ from jaxpt.core.word_vectors import WordVectors
 from jaxpt.methods.static.method import StaticMethod, Tables, static_config
 from jaxpt.methods.static.rows import RowOptimizer
 from jaxpt.methods.word2vec import objectives
-from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities, tile_width
+from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities
 from jaxpt.methods.word2vec.update import TileUpdate
 from jaxpt.methods.word2vec.windows import ARCHITECTURES, Predictor
 
@@ -57,7 +57,7 @@ def word2vec_config(method: str) -> ConfigDict:
         negatives=5,
         shared_negatives=16,
         noise_power=0.75,
-        nodes_per_word=6,
+        nodes_per_word=14,
     )
     config.schedule.update(name="linear", final_share=1e-4)
     return config
@@ -144,13 +144,13 @@ class Word2Vec(StaticMethod):
         config, store = self.config, self.store()
         counts = self.counts_in(store)
         predictor = Predictor(config.model.architecture, config.model.window, self.objective)
-        width = tile_width(config.model.window)
+        width = predictor.tile_width
         stream = functools.partial(
             TileStream,
             vocabulary=self.vocabulary,
             keep=keep_probabilities(counts, config.data.subsample),
             shape=(math.ceil(config.train.batch_size / width), width),
-            draw=self.objective.draw,
+            draw=predictor.draw,
             seed=config.seed,
         )
         return (

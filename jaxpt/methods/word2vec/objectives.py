@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import optimization_barrier
+from jax.typing import ArrayLike
 
 from jaxpt.methods.static.rows import gather
 from jaxpt.methods.word2vec.sampling import (
@@ -48,7 +49,7 @@ class Scored(NamedTuple):
     d_rows: jax.Array  # (..., d)
 
 
-def _logistic(scores: jax.Array, yes: jax.Array, no: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _logistic(scores: jax.Array, yes: ArrayLike, no: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """-Σ yes log σ(s) + no log σ(-s), and its gradient."""
     nearer = jax.nn.sigmoid(jnp.abs(scores))
     wrong = jnp.where(scores > 0, no, yes) * jnp.abs(scores)
@@ -61,7 +62,11 @@ def _classify(
 ) -> Scored:
     """Logistic regression of every hidden vector on every row. Labels are weights (b, i, c)."""
     rows = gather(table, ids)
-    loss, d_scores = _logistic(jnp.einsum("bid,bcd->bic", hidden, rows), yes, no)
+    if ids.shape[1] > 2 * hidden.shape[1]:  # a CPU transposes the second factor, slowly
+        scores = optimization_barrier(jnp.einsum("bcd,bid->bci", rows, hidden)).swapaxes(1, 2)
+    else:
+        scores = jnp.einsum("bid,bcd->bic", hidden, rows)
+    loss, d_scores = _logistic(scores, yes, no)
     # The barrier keeps the transposition out of the product, which it would slow on a CPU.
     transposed = optimization_barrier(d_scores.swapaxes(1, 2))
     return Scored(loss, d_scores @ rows, ids, transposed @ hidden)
@@ -69,6 +74,7 @@ def _classify(
 
 class Objective(abc.ABC):
     table: ClassVar[str] = "outputs"  # the name of its weights
+    least_width: ClassVar[int] = 16  # of a tile
 
     def constants(self, counts: np.ndarray) -> Any:
         """The arrays that it derives from the words' counts."""
@@ -121,13 +127,15 @@ class NegativeSampling(Objective):
             labels = weights @ (np.eye(words.shape[1], ids.shape[1]) + noise(ids) * (1 - is_word))
             yes, no = labels * is_word, labels * (1 - is_word)
             return _classify(table, ids, hidden, yes, no)
-        noisy = _classify(table, draws, hidden, jnp.zeros(()), weights[:, :, None] * noise(draws))
-        rows = gather(table, words)
-        loss, d_scores = _logistic(jnp.sum(hidden * rows, axis=-1), weights, jnp.zeros(()))
-        # On a CPU, a concatenation is a plain copy only if nothing is fused with it.
-        parts = optimization_barrier([d_scores[:, :, None] * hidden, noisy.d_rows])
-        d_rows = optimization_barrier(jnp.concatenate(parts, axis=1))
-        return Scored(loss + noisy.loss, d_scores[:, :, None] * rows + noisy.d_hidden, ids, d_rows)
+        # Each vector meets one word, so only the noise words need scores of all against all.
+        own, noisy = gather(table, words), gather(table, draws)
+        own_loss, d_own = _logistic(jnp.sum(hidden * own, axis=-1), weights, 0.0)
+        scores = jnp.einsum("bid,bcd->bic", hidden, noisy)
+        noise_loss, d_noisy = _logistic(scores, 0.0, weights[:, :, None] * noise(draws))
+        d_hidden = d_own[:, :, None] * own + d_noisy @ noisy
+        diagonal = d_own[:, None, :] * np.eye(words.shape[1], dtype=np.float32)
+        d_scores = jnp.concatenate([diagonal, d_noisy.swapaxes(1, 2)], axis=1)  # (b, c, i)
+        return Scored(own_loss + noise_loss, d_hidden, ids, d_scores @ hidden)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +146,7 @@ class HierarchicalSoftmax(Objective):
     """
 
     table: ClassVar[str] = "nodes"
+    least_width: ClassVar[int] = 8  # every word brings a path of rows for the whole tile to score
 
     nodes_per_word: int
 

@@ -19,7 +19,7 @@ from jaxpt.data.word_store import WordStore
 from jaxpt.methods.word2vec.sampling import random_bits, uniform
 from jaxpt.text.vocabulary import Vocabulary
 
-BLOCK_WORDS = 2**20
+BLOCK_WORDS = 2**22
 
 
 class Tiles(NamedTuple):
@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
 
     words: jax.Array  # (tiles, width); padding is the size of the vocabulary
     lines: jax.Array  # (tiles, width): from 1; padding has negative ones, all different
-    draws: Any  # (tiles, ...): the objective's random choices
+    draws: Any  # (tiles, ...): the predictor's random choices
 
     def spread(self, padding: int) -> "Tiles":
         """A batch cut across the current mesh, with empty tiles to make the parts equal."""
@@ -53,11 +53,6 @@ class Place(NamedTuple):
     epoch: int
     block: int
     step: int  # within the block
-
-
-def tile_width(window: int) -> int:
-    """Wider tiles cut fewer pairs apart, but waste more scores and share noise words more widely."""
-    return 8 * max(math.ceil(window / 4), 2)
 
 
 def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:

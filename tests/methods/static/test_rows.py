@@ -1,0 +1,31 @@
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpt.methods.static.rows import MOST_USES, RowOptimizer
+
+TABLE = np.arange(8, dtype=np.float32).reshape(4, 2)
+
+
+def step(optimizer, ids, rows):
+    tables = {"table": jnp.asarray(TABLE)}
+    gradients = {"table": (jnp.array(ids), jnp.array(rows, jnp.float32))}
+    tables, accumulators = optimizer.apply(tables, optimizer.init(tables), gradients, 0.5)
+    return tables["table"] - TABLE, accumulators.get("table")
+
+
+def test_sgd_sums_the_gradients_of_a_row_and_ignores_padding():
+    moved, _ = step(
+        RowOptimizer("sgd"), [2, 0, 2] + [4] * 20, [[1, 2], [4, 4], [3, 0]] + [[9, 9]] * 20
+    )
+    np.testing.assert_allclose(moved, [[-2, -2], [0, 0], [-2, -1], [0, 0]])
+
+
+def test_sgd_holds_back_a_row_that_a_step_uses_very_often():
+    moved, _ = step(RowOptimizer("sgd"), [1] * 100 + [3], [[1, 1]] * 101)
+    np.testing.assert_allclose(moved[:, 0], [0, -0.5 * MOST_USES, 0, -0.5], rtol=1e-5)
+
+
+def test_adagrad_keeps_one_accumulator_per_row():
+    moved, sums = step(RowOptimizer("adagrad", 1.0), [2, 2, 4], [[3, 1], [4, 2], [9, 9]])
+    np.testing.assert_allclose(sums, [1, 1, 1 + 5 + 10, 1])
+    np.testing.assert_allclose(moved, [[0, 0], [0, 0], [-0.5 * 7 / 4, -0.5 * 3 / 4], [0, 0]])

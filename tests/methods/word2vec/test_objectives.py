@@ -1,0 +1,142 @@
+"""The tiled losses and gradients against the papers' formulas, one prediction at a time."""
+
+import heapq
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import expit, log_expit, log_softmax
+
+from jaxpt.methods.word2vec.objectives import HierarchicalSoftmax, NegativeSampling, Softmax
+from jaxpt.methods.word2vec.sampling import huffman_paths
+from jaxpt.methods.word2vec.tiles import Tiles
+from jaxpt.methods.word2vec.windows import Draws, Predictor
+
+COUNTS = np.array([90, 40, 30, 12, 7, 5, 2])
+WINDOW = 3
+WORDS = np.array([[0, 3, 1, 0, 6, 2, 5, 4], [2, 2, 4, 0, 1, 6, 7, 7]])  # 7 is padding
+LINES = np.array([[1, 1, 1, 1, 1, 2, 3, 3], [4, 4, 4, 4, 4, 4, -7, -8]])
+NOISE = np.array([[0, 5, 5], [4, 1, 3]])
+RANDOM = np.random.default_rng(0)
+RADII = RANDOM.integers(1, WINDOW + 1, WORDS.shape)
+INPUTS, TABLE = RANDOM.normal(size=(2, 8, 5)), RANDOM.normal(size=(7, 5))
+
+
+def logistic(hidden, terms):
+    """-Σ weight log σ(sign u_row·h), and its derivative by each row's score."""
+    loss, d_scores = 0.0, np.zeros(len(TABLE))
+    for row, sign, weight in terms:
+        loss -= weight * log_expit(sign * TABLE[row] @ hidden)
+        d_scores[row] -= weight * sign * expit(-sign * TABLE[row] @ hidden)
+    return loss, d_scores
+
+
+def negative_sampling(hidden, word, tile):
+    return logistic(hidden, [(word, 1, 1), *((n, -1, 5 / 3) for n in NOISE[tile] if n != word)])
+
+
+def hierarchical_softmax(hidden, word, tile):
+    turns, lengths = huffman_paths(COUNTS)
+    return logistic(hidden, [(t // 2, 1 - 2 * (t % 2), 1) for t in turns[word, : lengths[word]]])
+
+
+def softmax(hidden, word, tile):
+    log_probabilities = log_softmax(TABLE @ hidden)
+    return -log_probabilities[word], np.exp(log_probabilities) - np.eye(len(TABLE))[word]
+
+
+def plain(architecture, formula):
+    loss, count, d_inputs, d_table = 0.0, 0.0, np.zeros_like(INPUTS), np.zeros_like(TABLE)
+    for tile, centre in np.ndindex(WORDS.shape):
+        same_line = np.flatnonzero(LINES[tile] == LINES[tile, centre])
+        others = [(other, abs(other - centre)) for other in same_line if other != centre]
+        if architecture == "skipgram":
+            # The mean over radii, with each pair weighed up by the chance that a tile holds it.
+            asked = [
+                (np.eye(8)[other], 1 / WINDOW / ((8 - distance) / 8))
+                for radius, (other, distance) in itertools.product(range(1, WINDOW + 1), others)
+                if distance <= radius
+            ]
+        else:
+            context = [other for other, distance in others if distance <= RADII[tile, centre]]
+            asked = [(np.eye(8)[context].sum(axis=0), 1)] if context else []
+        for mix, weight in asked:
+            hidden = mix @ INPUTS[tile] / mix.sum()
+            value, d_scores = formula(hidden, WORDS[tile, centre], tile)
+            loss, count = loss + weight * value, count + weight
+            d_inputs[tile] += weight * np.outer(mix, d_scores @ TABLE)  # undivided, in CBOW
+            d_table += weight * np.outer(d_scores, hidden)
+    return loss, count, d_inputs, d_table
+
+
+def tiled(architecture, objective):
+    constants = jax.device_put(objective.constants(COUNTS))
+
+    @jax.jit
+    def score(draws):
+        inputs, table, tiles = jax.device_put(
+            (INPUTS, TABLE, Tiles(WORDS, LINES, Draws(RADII, draws)))
+        )
+        scored, count = Predictor(architecture, WINDOW, objective).score(
+            inputs, table, constants, tiles
+        )
+        return scored.loss, count, scored.d_hidden, (0 * table).at[scored.ids].add(scored.d_rows)
+
+    return score
+
+
+@pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
+@pytest.mark.parametrize(
+    ("objective", "draws", "formula"),
+    [
+        (NegativeSampling(5, 3, 0.75), NOISE, negative_sampling),
+        (HierarchicalSoftmax(6), np.array([12345, 7]), hierarchical_softmax),
+        (Softmax(), (), softmax),
+    ],
+)
+def test_tiles_give_the_plain_formula(architecture, objective, draws, formula):
+    expected = plain(architecture, formula)
+    for ours, theirs in zip(tiled(architecture, objective)(draws), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_paths_without_enough_room_are_right_on_average():
+    needed = np.append(huffman_paths(COUNTS).lengths, 0)[WORDS].sum(axis=1)
+    assert (needed > 2 * 8).all()
+    score = tiled("skipgram", HierarchicalSoftmax(2))
+    samples = [score(np.array([start, start])) for start in range(np.lcm(*needed))]
+    expected = plain("skipgram", hierarchical_softmax)
+    for ours, theirs in zip(zip(*samples, strict=True), expected, strict=True):
+        np.testing.assert_allclose(np.mean(ours, axis=0), theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_the_tree_gives_probabilities_that_sum_to_one():
+    losses = [hierarchical_softmax(INPUTS[0, 0], word, 0)[0] for word in range(len(COUNTS))]
+    assert np.exp(-np.array(losses)).sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("counts", [[1, 1], [3, 9, 1, 1, 40, 3], RANDOM.zipf(1.5, 500).tolist()])
+def test_the_tree_has_the_least_mean_depth(counts):
+    heap, least = sorted(counts), 0
+    while len(heap) > 1:
+        merged = heapq.heappop(heap) + heapq.heappop(heap)
+        least += merged
+        heapq.heappush(heap, merged)
+    assert huffman_paths(np.array(counts)).lengths @ counts == least
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 0.75])
+def test_noise_follows_the_counts_to_a_power(power):
+    objective = NegativeSampling(5, 100, power)
+    constants = jax.device_put(objective.constants(np.append(COUNTS, 0)))
+    draws = objective.draw(constants, np.array([1, 2], np.uint32), (2000,))
+    shares = np.bincount(np.ravel(draws), minlength=8) / draws.size
+    np.testing.assert_allclose(shares[:7], COUNTS**power / (COUNTS**power).sum(), atol=0.004)
+    assert shares[7] == 0  # a word of `init` that the new text lacks
+
+
+def test_cbow_draws_each_radius_equally_often():
+    draws = Predictor("cbow", 5, Softmax()).draw((), np.array([1, 2], np.uint32), (3000,))
+    shares = np.bincount(np.ravel(draws.radii)) / draws.radii.size
+    np.testing.assert_allclose(shares, [0, 0.2, 0.2, 0.2, 0.2, 0.2], atol=0.006)

@@ -1,0 +1,60 @@
+"""Helpers for the tests of word2vec and fastText."""
+
+import jax
+import numpy as np
+
+import jaxpt
+from jaxpt.core.mesh import make_mesh
+from jaxpt.core.method import Pretrained
+from jaxpt.core.weights import Blueprint
+from jaxpt.core.word_vectors import unit_length
+from jaxpt.loading import method_class
+from jaxpt.training.state import StateLayout
+
+TOPICS = [[f"{c}ology" for c in "abcdefghij"], [f"{c}esque" for c in "klmnopqrst"]]
+
+
+def write_topics(path, lines, seed=0):
+    """Lines of ten random words, from each topic in turn."""
+    random = np.random.default_rng(seed)
+    path.write_text("\n".join(" ".join(random.choice(TOPICS[i % 2], 10)) for i in range(lines)))
+    return path
+
+
+def topic_gap(model):
+    """The mean cosine between words of one topic, less that between topics."""
+    one, other = (unit_length(model[topic]) for topic in TOPICS)
+    return (one @ one.T)[np.triu_indices(10, 1)].mean() - (one @ other.T).mean()
+
+
+class Trainer:
+    """Drives a method at a constant rate, without a run folder, so that tests can see its state."""
+
+    def __init__(self, preset, *overrides, init=None):
+        config = jaxpt.load_config(preset, overrides)
+        kind = method_class(config.method)
+        self.method = kind(
+            config, kind.prepare(config, Pretrained(() if init is None else (init,)))
+        )
+        self.mesh, self.blueprint = make_mesh(), Blueprint(self.method.build)
+        self.step, self.losses = 0, []
+        with jax.set_mesh(self.mesh):
+            self.update = self.method.update(self.mesh)
+            given = {} if init is None else self.method.warm_start(init)
+            self.state = StateLayout(self.blueprint, self.update, self.mesh).start(0, given)
+
+    def train(self, steps=None):
+        config = self.method.config
+        stop = self.step + (steps or self.update.steps_for(config.train.epochs))
+        with jax.set_mesh(self.mesh):
+            while self.step < stop:
+                count = min(self.update.reach(self.step), stop - self.step)
+                rates = np.full(count, config.optimizer.learning_rate)
+                self.state, measures = self.update.advance(self.state, self.step, rates)
+                term = jax.device_get(measures.terms["loss"])
+                self.losses.extend(term.total[:count] / np.maximum(term.count[:count], 1))
+                self.step += count
+        return self
+
+    def model(self):
+        return self.method.publish(self.blueprint.merge(self.state.weights))

@@ -20,7 +20,11 @@ CUBE = "mesh.data=2 mesh.fsdp=2 mesh.model=2"
 METHODS = {
     "skipgram": ("word2vec:tiny", WORDS, ALL_DATA),
     "cbow": ("word2vec:tiny", f"{WORDS} model.architecture=cbow optimizer.name=adagrad", ALL_DATA),
-    "hierarchical": ("word2vec:tiny", f"{WORDS} model.objective=hierarchical_softmax", ALL_DATA),
+    "hierarchical": (
+        "word2vec:tiny",
+        f"{WORDS} model.objective=hierarchical_softmax model.window=1 optimizer.learning_rate=0.5",
+        ALL_DATA,
+    ),
     "fasttext": ("fasttext:tiny", WORDS, ALL_DATA),
     "glove": ("glove:tiny", "train.batch_size=256", ALL_DATA),
     "gpt2": ("gpt2:tiny", f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300", CUBE),

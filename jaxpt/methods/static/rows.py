@@ -1,6 +1,7 @@
 """Optimizers that touch only the rows of a table that a step has used."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ class RowOptimizer:
         self,
         tables: dict[str, jax.Array],
         accumulators: dict[str, jax.Array],
-        gradients: dict[str, tuple[jax.Array, ...]],
+        gradients: Mapping[str, tuple[jax.Array, ...]],
         rate: jax.Array,
     ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim).

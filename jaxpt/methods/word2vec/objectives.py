@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import optimization_barrier
-from jax.typing import ArrayLike
 
 from jaxpt.methods.static.rows import gather
 from jaxpt.methods.word2vec.sampling import (
@@ -49,7 +48,9 @@ class Scored(NamedTuple):
     d_rows: jax.Array  # (..., d)
 
 
-def _logistic(scores: jax.Array, yes: ArrayLike, no: ArrayLike) -> tuple[jax.Array, jax.Array]:
+def _logistic(
+    scores: jax.Array, yes: jax.Array | float, no: jax.Array | float
+) -> tuple[jax.Array, jax.Array]:
     """-Σ yes log σ(s) + no log σ(-s), and its gradient."""
     nearer = jax.nn.sigmoid(jnp.abs(scores))
     wrong = jnp.where(scores > 0, no, yes) * jnp.abs(scores)

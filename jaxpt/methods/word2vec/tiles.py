@@ -150,11 +150,11 @@ def _cut(
     kept = (uniform(random_bits(key[0], stored.shape)) < keep[stored]) & (lines >= 0)
     ends = shift + jnp.cumsum(kept, dtype=jnp.int32)
     room = order.size * width
-    sources = jnp.full(room, len(stored)).at[jnp.where(kept, ends - 1, room)]
-    sources = sources.set(jnp.arange(len(stored)), mode="drop").reshape(-1, width)
+    places = jnp.where(kept, ends - 1, room)
+    packed = jnp.full(room, len(stored)).at[places].set(jnp.arange(len(stored)), mode="drop")
     # A block has a few more tiles than it fills. No step is left with empty ones alone.
     order = order.at[:, 0].set(order[:, 0] % jnp.maximum(-(-ends[-1] // width), 1))
-    sources = sources[order]
+    sources = packed.reshape(-1, width)[order]
     filled = sources < len(stored)
     return Tiles(
         jnp.where(filled, word_ids[stored[sources]], padding),

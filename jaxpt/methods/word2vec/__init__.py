@@ -57,7 +57,7 @@ def word2vec_config(method: str) -> ConfigDict:
         negatives=5,
         shared_negatives=16,
         noise_power=0.75,
-        nodes_per_word=14,
+        nodes_per_word=10,
     )
     config.schedule.update(name="linear", final_share=1e-4)
     return config

@@ -47,13 +47,14 @@ def test_the_quick_start_runs_from_an_empty_environment(tmp_path, source):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    run(sys.executable, "-m", "venv", "env")
+    uv = (sys.executable, "-m", "uv", "--native-tls")  # pip takes minutes to fill an environment
+    run(*uv, "venv", "--python", sys.executable, "env")
     if source == "wheel":
-        run("env/bin/pip", "wheel", "--no-deps", runs.ROOT)
+        run(*uv, "build", "--wheel", "--out-dir", ".", runs.ROOT)
         requirement = f"{next(tmp_path.glob('jaxpt-*.whl'))}[demo]"
     else:
         requirement = f"jaxpt[demo] @ git+{runs.ROOT.as_uri()}"
-    run("env/bin/pip", "install", "--no-compile", requirement)
+    run(*uv, "pip", "install", "--python", "env/bin/python", requirement)
     output = run("env/bin/jaxpt", "train", "quickstart", "--workdir", "run")
     assert "Nearest words" in output
     assert "jaxpt neighbors run" in output

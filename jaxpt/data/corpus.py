@@ -146,9 +146,12 @@ def _files_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     if not (os.path.isdir(path) if is_local(path) else as_path(path).is_dir()):
         yield path
     elif (real := os.path.realpath(path)) not in above:  # a link may lead back to a parent
-        for child in as_path(path).iterdir():
-            if not child.name.startswith("."):
-                yield from _files_under(os.path.join(path, child.name), (*above, real))
+        names = {child.name for child in as_path(path).iterdir()}
+        if above and ("lease.json" in names or {"run.json", "tokenizer"} <= names):
+            return  # a workdir, whose files change while it trains on the others
+        for name in names:
+            if not name.startswith("."):
+                yield from _files_under(os.path.join(path, name), (*above, real))
 
 
 def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartOf) -> list[Part]:

@@ -38,6 +38,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "train.batch_size": 32_768,
         "optimizer.name": "adagrad",
         "optimizer.learning_rate": 0.1,
+        "schedule.name": "constant",  # AdaGrad's steps shrink by themselves
     },
     "tiny": {"data.min_count": 1, "model.dim": 16, "train.batch_size": 256},
 }

@@ -60,6 +60,8 @@ def tokenizer_folder(model: PathLike) -> epath.Path:
     """Where a model's tokenizer files are. No weights are downloaded."""
     path = _locate(model, weights=False)
     if not path.is_dir():
+        if path.name not in ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt"):
+            raise UserError(f"{model} is a file. Give a model, or a folder with tokenizer.json.")
         return path.parent
     return RunFolder(path).assets_folder if RunFolder(path).is_run() else path
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxpt.core.errors import JaxptError
+from jaxpt.core.progress import notice
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -58,14 +59,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         args.run(args)
         sys.stdout.flush()
     except JaxptError as error:
-        print(f"jaxpt: {error}", file=sys.stderr)
+        notice(f"jaxpt: {error}")
         return error.exit_status
     except KeyboardInterrupt:
-        print("jaxpt: interrupted.", file=sys.stderr)
+        notice("jaxpt: interrupted.")
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:  # a full disk, say: a traceback would add nothing
-        print(f"jaxpt: {error}", file=sys.stderr)
+        notice(f"jaxpt: {error}")
         return 2 if isinstance(error, PermissionError | FileNotFoundError) else 1
     return 0

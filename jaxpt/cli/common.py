@@ -1,11 +1,16 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxpt.core.interfaces import Model
+
+
+# Terminal controls but for tab and newline, overrides of direction, and halves of characters.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +41,7 @@ def load_model(args: argparse.Namespace) -> "Model":
 
 def printable(text: str) -> str:
     """Text from a user's file, with its control characters spelt out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _cell(value: Any) -> str:

@@ -46,6 +46,9 @@ def run(args: argparse.Namespace) -> None:
     answers, groups = {}, {}
     for positive in queries:
         title = printable(" - ".join([" + ".join(positive), *args.minus]))
+        for word in [*positive, *args.minus]:
+            if word not in model and not model[word].any():
+                raise UserError(f"Training met neither {word!r} nor any of its n-grams.")
         answers[title] = model.most_similar(positive, args.minus, args.topn)
         groups[title] = [word for word, _ in answers[title]]
     asked = list(dict.fromkeys(args.words + args.minus))

@@ -44,7 +44,8 @@ def _digest(path: epath.Path) -> str:
 
 
 def _seal(folder: epath.Path) -> None:
-    write_json(folder / _CHECKSUMS, {name: _digest(path) for name, path in _files(folder)})
+    files = {name: path for name, path in _files(folder) if name != _CHECKSUMS and name[0] != "."}
+    write_json(folder / _CHECKSUMS, {name: _digest(path) for name, path in files.items()})
 
 
 def find_damage(folder: epath.Path) -> str | None:
@@ -108,6 +109,10 @@ class Checkpoints:
     def notes(self, step: int) -> dict[str, Any]:
         return read_json(self.path(step) / _NOTES)
 
+    def amend(self, step: int, notes: dict[str, Any]) -> None:
+        write_json(self.path(step) / _NOTES, notes)
+        _seal(self.path(step))
+
     def newest_sound(self, *, repair: bool = False) -> int | None:
         """The last step that passes its checksums. Only the run's owner may ask for repair."""
         if repair and self._folder.exists():
@@ -144,8 +149,7 @@ class Checkpoints:
         def finish() -> None:
             try:
                 checkpointer.wait_until_finished()
-                write_json(self.path(step) / _NOTES, notes)
-                _seal(self.path(step))
+                self.amend(step, notes)
             except Exception as error:  # Orbax raises bare exceptions
                 raise JaxptError(
                     f"Saving {self.path(step)} failed: {error}\nEarlier checkpoints are intact. "

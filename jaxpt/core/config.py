@@ -10,7 +10,9 @@ from typing import Any
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.errors import UserError, did_you_mean, require_choice
+
+_RUNNER_SECTIONS = ("optimizer.", "schedule.", "eval.", "checkpoint.", "log.", "mesh.")
 
 
 class _TrainKeys(ConfigDict):
@@ -126,6 +128,13 @@ def require_range(
 
 
 def check_common_keys(config: ConfigDict) -> None:
+    known = flatten(base_config(config.method))
+    for key in sorted(flatten(config).keys() - known.keys()):
+        if key.startswith(_RUNNER_SECTIONS):
+            raise UserError(
+                f"The config has a key {key!r}, which nothing reads.{did_you_mean(key, known)} "
+                "A method's own keys go under model, data or train, or in a new section."
+            )
     require_choice("precision", config.precision, ("auto", "float32", "bfloat16"))
     require_choice("checkpoint.best_mode", config.checkpoint.best_mode, ("min", "max"))
     require_range(config, "seed", at_least=0, below=2**32)

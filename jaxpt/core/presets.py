@@ -2,12 +2,13 @@
 
 import inspect
 import pathlib
+import traceback
 from collections.abc import Callable, Iterable
 
 from ml_collections import ConfigDict
 
 from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.files import as_path
+from jaxpt.core.files import PathLike, as_path
 from jaxpt.core.overrides import apply_overrides
 from jaxpt.core.user_code import import_file, split_reference
 
@@ -19,7 +20,7 @@ def preset_files() -> dict[str, pathlib.Path]:
     return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
 
 
-def load_config(name: str, overrides: Iterable[str] = ()) -> ConfigDict:
+def load_config(name: PathLike, overrides: Iterable[str] = ()) -> ConfigDict:
     """A config with `key=value` overrides applied. It is locked, so a misspelt key raises."""
     name = str(name)
     if reference := split_reference(name):
@@ -52,4 +53,11 @@ def _call(get_config: Callable[..., object], variant: str, file: str) -> object:
     if variant and not parameters:
         raise UserError(f"{file} has no variants. Leave out ':{variant}'.")
     required = parameters and parameters[0].default is inspect.Parameter.empty
-    return get_config(variant) if variant or required else get_config()
+    try:
+        return get_config(variant) if variant or required else get_config()
+    except (AttributeError, KeyError, TypeError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if "ml_collections" not in frames[-1].filename:
+            raise  # a fault in the user's own code, which the traceback helps to find
+        lines = [frame.lineno for frame in frames if frame.filename == str(as_path(file))]
+        raise UserError(f"{file}, line {lines[-1] if lines else '?'}: {error}") from None

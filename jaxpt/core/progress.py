@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,11 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def notice(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    # The signal that stops a run may also end the `tee` that reads this, and the run must save.
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def warn(message: str) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from jaxpt.core.errors import Interrupted
 
+_STOPPED = "Stopped. The same command carries on."
+
 
 class StopRequest:
     """A signal raises `Interrupted` at once, unless there is work to save first."""
@@ -18,11 +20,22 @@ class StopRequest:
     def error(self, message: str) -> Interrupted:
         return Interrupted(message, 130 if self.received == signal.SIGINT else 75)
 
+    @contextlib.contextmanager
+    def immediate(self) -> Iterator[None]:
+        """Work that may be abandoned, in the midst of work that may not."""
+        deferred, self.deferred = self.deferred, False
+        try:
+            if self.received:
+                raise self.error(_STOPPED)
+            yield
+        finally:
+            self.deferred = deferred
+
     def _handle(self, number: int, _frame: object) -> None:
         insisting = number == self.received == signal.SIGINT
         self.received = number
         if insisting or not self.deferred:
-            raise self.error("Stopped. The same command carries on.")
+            raise self.error(_STOPPED)
 
 
 @contextlib.contextmanager

@@ -119,6 +119,8 @@ def _resolve(source: str, part_of: _PartOf) -> list[Part]:
     if source.startswith(tfds.PREFIX):
         return [tfds.tfds_part(source)]
     path = catalogue.locate(source) if catalogue.is_named(source) else as_path(source)
+    if catalogue.is_named(source) and as_path(source).is_dir():
+        _warn_once(f"{source} means the named data set. For the folder here, write ./{source}.")
     if path.is_dir():
         return _gather(source, path, _files_under(str(path)), part_of)
     if path.exists():
@@ -146,19 +148,30 @@ def _files_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     if not (os.path.isdir(path) if is_local(path) else as_path(path).is_dir()):
         yield path
     elif (real := os.path.realpath(path)) not in above:  # a link may lead back to a parent
-        names = {child.name for child in as_path(path).iterdir()}
-        if above and ("lease.json" in names or {"run.json", "tokenizer"} <= names):
-            return  # a workdir, whose files change while it trains on the others
-        for name in names:
-            if not name.startswith("."):
-                yield from _files_under(os.path.join(path, name), (*above, real))
+        for child in as_path(path).iterdir():
+            if not child.name.startswith("."):
+                yield from _files_under(os.path.join(path, child.name), (*above, real))
+
+
+def _outside_workdirs(root: epath.Path, files: Iterable[str]) -> list[str]:
+    """Leaves out run folders below the root: their files change while they train on the others."""
+
+    @functools.cache
+    def is_in_workdir(folder: str) -> bool:
+        if len(folder) <= len(str(root)):
+            return False
+        names = {path.name for path in as_path(folder).iterdir()}
+        is_run = "lease.json" in names or {"run.json", "tokenizer"} <= names
+        return is_run or is_in_workdir(os.path.dirname(folder))
+
+    return [file for file in files if not is_in_workdir(os.path.dirname(file))]
 
 
 def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartOf) -> list[Part]:
     """The parts among many files. One image should not stop a folder from being read."""
     prefix = len(str(root).rstrip("/")) + 1
     parts, binary = [], []
-    for path in sorted(set(files)):
+    for path in sorted(set(_outside_workdirs(root, files))):
         name = path[prefix:]
         try:
             parts.append(part_of(name, path))

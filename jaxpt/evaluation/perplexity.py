@@ -35,6 +35,10 @@ def perplexity(
         raise UserError(f"{data} has no token to score after its first. Give a longer text.")
     words = sum(len(text.split()) for text in texts)
     window = window or model.context_length
+    # Tokens that open a window unscored are given the mean loss, since their words count too.
+    overlapping = stride not in (None, window)
+    unscored = sum(1 if overlapping else -(-count // (window - 1)) for _, count in scores)
+    whole_loss = loss * (tokens + unscored) / tokens
     return {
         "task": "perplexity",
         "protocol": {
@@ -49,8 +53,8 @@ def perplexity(
         "examples": sum(map(len, documents)),
         "metrics": {
             "perplexity": _exp(loss, tokens),
-            "word_perplexity": _exp(loss, words),
-            "bits_per_byte": loss / math.log(2) / sum(len(text.encode()) for text in texts),
+            "word_perplexity": _exp(whole_loss, words),
+            "bits_per_byte": whole_loss / math.log(2) / sum(len(text.encode()) for text in texts),
         },
     }
 

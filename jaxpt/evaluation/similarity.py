@@ -31,7 +31,8 @@ def similarity(
         (row,) = index.rows([word])
         if row >= 0:
             return model.vectors[row]
-        return model.get(word) if compose_unknown else None
+        composed = model.get(word) if compose_unknown else None
+        return composed if composed is not None and composed.any() else None
 
     cosines, ratings = [], []
     for pair in pairs:

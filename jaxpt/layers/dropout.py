@@ -6,19 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpt.core.hashing import scramble
+
 Keys = jax.Array | None  # (batch,) in training; None switches dropout off
 
 
 def fold(keys: Keys, site: int | jax.Array) -> Keys:
     """Independent keys for one place in a model."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
-
-
-def _scramble(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: every input bit affects every output bit."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
@@ -28,5 +23,5 @@ def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
     # A keyed hash of the position costs a fifth of Threefry's operations, and fuses with its user.
     words = jax.random.key_data(keys).reshape(len(x), *[1] * (x.ndim - 1), -1)
     position = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-    bits = _scramble(_scramble(position + words[..., 0]) ^ words[..., 1])
+    bits = scramble(scramble(position + words[..., 0]) ^ words[..., 1])
     return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)

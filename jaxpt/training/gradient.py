@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
+from ml_collections import ConfigDict
 
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.mesh import shard_count, sharding
@@ -94,17 +95,32 @@ def _examples(batch: Batch) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
+def _require_divisible(examples: int, mesh: Mesh) -> None:
+    shards = shard_count(mesh, "batch")
+    if examples % shards:
+        raise UserError(
+            f"A batch of {examples} does not divide among {shards} devices (mesh.data x "
+            f"mesh.fsdp). train.batch_size={examples + -examples % shards} would work."
+        )
+
+
+def check_settings(config: ConfigDict, mesh: Mesh) -> None:
+    if config.optimizer.name is not None:
+        require_choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
+    if config.train.batch_size is not None:
+        _require_divisible(config.train.batch_size, mesh)
+
+
 class GradientUpdate(Update):
     def __init__(self, method: Method, scoring_method: Method, mesh: Mesh) -> None:
         self._config, self._mesh = method.config, mesh
         settings = self._config.optimizer
-        require_choice("optimizer.name", settings.name, OPTIMIZERS)
         if settings.weight_decay and settings.name != "adamw":
             notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
-        self._shards = shard_count(mesh, "batch")
         if self._config.train.batch_size is None:
             raise UserError("Set train.batch_size.")
-        self._require_divisible(self._config.train.batch_size)
+        check_settings(self._config, mesh)
+        self._optimizer_bytes = 0  # on each device, where they stay during validation
 
         self._dataset = method.dataset()
         self._loss, self._scoring_loss = _Loss(method), _Loss(scoring_method)
@@ -118,13 +134,6 @@ class GradientUpdate(Update):
             sharding(mesh),
         )
         self._compiled: dict[Any, jax.stages.Compiled] = {}
-
-    def _require_divisible(self, examples: int) -> None:
-        if examples % self._shards:
-            raise UserError(
-                f"A batch of {examples} does not divide among {self._shards} devices (mesh.data "
-                f"x mesh.fsdp). train.batch_size={examples + -examples % self._shards} would work."
-            )
 
     def steps_for(self, epochs: float) -> int:
         return self._dataset.steps_for(epochs)
@@ -142,7 +151,7 @@ class GradientUpdate(Update):
 
     def _global_batch(self, step: int) -> tuple[Batch, float]:
         examples = self._dataset.batch_size(step)
-        self._require_divisible(examples)
+        _require_divisible(examples, self._mesh)
         place = sharding(self._mesh, (examples,), ("batch",))
         held = place.addressable_devices_indices_map((examples,)).values()
         parts = [range(examples)[index[0]] for index in held if index]
@@ -205,8 +214,14 @@ class GradientUpdate(Update):
                     out_shardings=(placement, sharding(self._mesh)),
                 ).lower(*arguments)
 
-            largest = self._config.train.micro_batch_size
+            if donate:
+                arrays = jax.tree.leaves(state.optimizer)
+                self._optimizer_bytes = sum(a.addressable_shards[0].data.nbytes for a in arrays)
             self._compiled[shapes] = micro_batches.compile_to_fit(
-                lower, _examples(batch), self._shards, largest
+                lower,
+                _examples(batch),
+                shard_count(self._mesh, "batch"),
+                largest=self._config.train.micro_batch_size,
+                reserved=0 if donate else self._optimizer_bytes,
             )
         return self._compiled[shapes]

@@ -36,6 +36,7 @@ class Notes:
 
     step: int = 0
     total_steps: int = 0
+    scores_owed: bool = False  # the step was saved before its evaluation had ended
     unlogged: Sums = dataclasses.field(default_factory=dict)
     metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the latest of each
     evaluations: dict[str, Result] = dataclasses.field(default_factory=dict)
@@ -78,6 +79,9 @@ class Loop:
             stack.callback(self.run.checkpoints.wait)
             bar = stack.enter_context(progress("Training", total, notes.step))
             stop.deferred = True
+            if notes.scores_owed:
+                self._score(state, stop)
+                self.run.checkpoints.amend(notes.step, vars(notes))
             previous = None
             while notes.step < total and not stop.received:
                 rates = self._next_rates()
@@ -89,7 +93,7 @@ class Loop:
                 if self._is_due(self._score_every) or self._is_due(self._save_every):
                     self._record(previous, bar)
                     previous = None
-                    self._score_and_save(state)
+                    self._score_and_save(state, stop)
                 self.run.checkpoints.raise_if_failed()
             self._record(previous, bar)
             self._save(state)
@@ -125,31 +129,34 @@ class Loop:
             self.notes.metrics |= values
             self._meter = Meter({})
 
-    def _score_and_save(self, state: State) -> None:
+    def _score_and_save(self, state: State, stop: StopRequest) -> None:
         try:
             if self._is_due(self._score_every):
-                started = time.monotonic()
-                self._score(state)
-                self._meter.discount(time.monotonic() - started)
+                self.notes.scores_owed = True
+                self._score(state, stop)
         except Diverged:
             raise
         except Exception:
-            self._save(state)  # a failing evaluator must not cost the training before it
+            self._save(state)  # a signal or a failing evaluator must not cost the training
             raise
         is_best = self.notes.best and self.notes.best["step"] == self.notes.step
         if is_best or self._is_due(self._save_every):
             self._save(state)
 
-    def _score(self, state: State) -> None:
+    def _score(self, state: State, stop: StopRequest) -> None:
         self._require_finite(state)
-        notes, scores = self.notes, dict[str, float | None]()
-        if terms := self.update.validate(state.weights):
+        notes, scores, started = self.notes, dict[str, float | None](), time.monotonic()
+        with stop.immediate():  # an evaluation may outlast the grace period
+            terms, own = self.update.validate(state.weights), self.score(state.weights)
+            evaluations = self.evaluate(state.weights)
+        self._meter.discount(time.monotonic() - started)
+        notes.evaluations, notes.scores_owed = evaluations, False
+        if terms:
             sums = {name: np.float64([t.total, t.count, t.weight]) for name, t in terms.items()}
             if not np.isfinite(list(sums.values())).all():
                 raise self._diverged("The validation loss", notes.step)
             scores = {f"valid/{name}": float(value) for name, value in means(sums).items()}
-        scores |= {f"valid/{name}": value for name, value in self.score(state.weights).items()}
-        notes.evaluations = self.evaluate(state.weights)
+        scores |= {f"valid/{name}": value for name, value in own.items()}
         for name, result in notes.evaluations.items():
             scores |= {f"{name}/{metric}": value for metric, value in result["metrics"].items()}
         if not scores:

@@ -34,7 +34,11 @@ def device_memory() -> int:
 
 
 def compile_to_fit(
-    lower: Callable[[int], jax.stages.Lowered], examples: int, shards: int, largest: int | None
+    lower: Callable[[int], jax.stages.Lowered],
+    examples: int,
+    shards: int,
+    largest: int | None,
+    reserved: int = 0,
 ) -> jax.stages.Compiled:
     """Compiles `lower(pieces)` with the largest micro-batch that is allowed and that fits."""
     sizes = [size for size in range(shards, examples + 1, shards) if examples % size == 0]
@@ -42,7 +46,7 @@ def compile_to_fit(
     if largest is not None:
         return lower(examples // max([sizes[0], *(s for s in sizes if s <= largest)])).compile()
 
-    size, budget = sizes[-1], device_memory()
+    size, budget = sizes[-1], device_memory() - reserved
     while True:
         try:
             compiled = lower(examples // size).compile()

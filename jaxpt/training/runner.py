@@ -18,7 +18,7 @@ from jaxpt.core.lease import Lease
 from jaxpt.core.mesh import make_mesh
 from jaxpt.core.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.core.presets import load_config
-from jaxpt.core.progress import notice
+from jaxpt.core.progress import notice, warn
 from jaxpt.core.run_folder import RunFolder
 from jaxpt.core.schedules import SCHEDULES
 from jaxpt.core.signals import stop_requests
@@ -28,21 +28,21 @@ from jaxpt.data.corpus import fingerprints
 from jaxpt.evaluation.result import Result
 from jaxpt.training import resuming
 from jaxpt.training.evaluators import Evaluators
-from jaxpt.training.gradient import GradientUpdate
+from jaxpt.training.gradient import GradientUpdate, check_settings
 from jaxpt.training.loop import Loop, Notes
 from jaxpt.training.state import StateLayout
 
 
-def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = False) -> Model:
+def train(config: ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool = False) -> Model:
     """Trains the config in the workdir, or resumes the run that is there, and returns the model.
 
     `trust_code` allows `init` to be the run of a method from outside the package.
     """
-    config = load_config(config) if isinstance(config, str) else copy.deepcopy(config)
-    kind = loading.method_class(config.method)
-    _check(config, kind)
+    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
+    check_common_keys(config)
+    kind, mesh = loading.method_class(config.method), make_mesh(**config.mesh)
+    _check(config, kind, mesh)
     evaluators = Evaluators(config.eval.tasks)
-    mesh = make_mesh(**config.mesh)
     run = RunFolder(workdir)
     if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
         raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
@@ -78,7 +78,7 @@ def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = Fal
 
             run.write(config, assets, requested, data)
             if outside := split_reference(config.method):
-                write_bytes(run.code_file, as_path(outside[0]).read_bytes())
+                _store_code(run, outside[0], notes)
             if step is None and layout.frozen(state):
                 write_arrays(run.frozen_folder, layout.frozen(state))
 
@@ -93,11 +93,27 @@ def train(config: ConfigDict | str, workdir: PathLike, *, trust_code: bool = Fal
     return publish(state.weights)
 
 
-def _check(config: ConfigDict, kind: type[BaseMethod]) -> None:
-    check_common_keys(config)
-    if config.schedule.name is not None:  # `prepare` may fill it in
+def _check(config: ConfigDict, kind: type[BaseMethod], mesh: Mesh) -> None:
+    """Finds mistakes before any data is read. A key that is unset is for `prepare` to fill in."""
+    if config.schedule.name is not None:
         require_choice("schedule.name", config.schedule.name, SCHEDULES)
+    if issubclass(kind, Method):
+        check_settings(config, mesh)
     kind.check(config)
+
+
+def _store_code(run: RunFolder, file: str, notes: Notes) -> None:
+    """Copies an outside method into the run, and keeps the code that trained earlier steps."""
+    code = as_path(file).read_bytes()
+    if notes.step and run.code_file.exists() and code != (before := run.code_file.read_bytes()):
+        if notes.step == notes.total_steps:
+            warn(f"{file} has changed. The run keeps the code that trained it.")
+            return
+        earlier = run.path / f"method-until-{notes.step}.py"
+        if not earlier.exists():
+            write_bytes(earlier, before)
+        warn(f"{file} has changed. Training goes on with it; the earlier code is in {earlier}.")
+    write_bytes(run.code_file, code)
 
 
 @contextlib.contextmanager
@@ -125,7 +141,9 @@ def _load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
     tokenizer = flatten(config).get("tokenizer.source")
     names = config.init if isinstance(config.init, list | tuple) else [config.init]
     return Pretrained(
-        inits=tuple(loading.load(str(name), trust_code=trust_code) for name in names if name),
+        inits=tuple(
+            loading.load(str(name), trust_code=trust_code, lenient=True) for name in names if name
+        ),
         tokenizer=loading.tokenizer_folder(tokenizer) if tokenizer else None,
     )
 

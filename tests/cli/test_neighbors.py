@@ -3,6 +3,9 @@ import re
 import numpy as np
 import pytest
 
+from jaxpt.formats.export import export
+from jaxpt.methods.static.vectors import SubwordVectors
+from jaxpt.text.ngrams import NgramHasher
 from tests.vector_files import fasttext_file
 
 
@@ -51,3 +54,11 @@ def test_the_picture_labels_every_word(cli, model, tmp_path):
     assert cli("neighbors", model, "man", "woman", "--plot", tmp_path / "map.svg")[0] == 0
     labels = re.findall(r">([^<]+)</text>", (tmp_path / "map.svg").read_text())
     assert {"man", "woman", "king", "queen", r"$x^$\x1b", "near man"} <= set(labels)
+
+
+def test_an_unseen_word_without_a_trained_ngram_is_refused(cli, tmp_path):
+    model = SubwordVectors(["a", "b"], np.eye(2), np.zeros((9, 2)), NgramHasher(3, 6, 9))
+    export(model, "fasttext", tmp_path / "model.bin")
+    status, output, error = cli("neighbors", tmp_path / "model.bin", "東京")
+    assert (status, output) == (2, "")
+    assert "nor any of its n-grams" in error

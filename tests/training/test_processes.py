@@ -68,9 +68,12 @@ def test_kill_9_then_resume_gives_identical_losses(cli, tmp_path, config, settin
 
 def test_a_live_workdir_is_refused_and_sigterm_exits_75(cli, tmp_path):
     arguments = ["train", runs.TOY, "--workdir", tmp_path, "train.steps=1e9"]
-    with subprocess.Popen(runs.command(*arguments), cwd=runs.ROOT) as process:
+    with subprocess.Popen(
+        runs.command(*arguments), cwd=runs.ROOT, stderr=subprocess.PIPE
+    ) as process:
         try:
             wait_for(lambda: lines_in(tmp_path), process)
+            process.stderr.close()  # as when the signal also ends a `tee`
             status, _, error = cli(*arguments)
         finally:
             process.terminate()

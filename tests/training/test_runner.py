@@ -9,6 +9,7 @@ import pytest
 import jaxpt
 from jaxpt.core import checkpoints
 from jaxpt.core.errors import JaxptError
+from jaxpt.training.gradient import GradientUpdate
 from tests import runs
 from tests.runs import TOY, train
 
@@ -183,6 +184,64 @@ def test_a_workdir_among_the_data_is_not_data(tmp_path):
     assert list(info["data"]["data.train"]) == ["a.txt"]
     with pytest.raises(jaxpt.UserError, match="a folder of its own"):
         train(TOY, tmp_path, f"data.train={tmp_path}")
+
+
+def test_a_glob_passes_over_the_workdir(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "some text"}')
+    for steps in (2, 4):
+        train(TOY, tmp_path / "run", f"data.train={tmp_path}/**/*.jsonl", f"train.steps={steps}")
+    assert runs.saved_steps(tmp_path / "run")[-1] == 4
+
+
+@pytest.mark.parametrize("fault", [MemoryError, jaxpt.Interrupted])
+def test_an_evaluation_that_was_cut_short_is_made_again(finished, tmp_path, monkeypatch, fault):
+    validate = GradientUpdate.validate
+
+    def fail_at_the_end(self, weights):
+        if weights["seen"] == 20 * 8:
+            if fault is MemoryError:
+                raise MemoryError
+            signal.raise_signal(signal.SIGTERM)
+        return validate(self, weights)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GradientUpdate, "validate", fail_at_the_end)
+        with pytest.raises(fault):
+            train(TOY, tmp_path)
+    assert runs.saved_steps(tmp_path)[-1] == 20
+    for _ in range(2):
+        train(TOY, tmp_path)
+    assert (tmp_path / "results.json").read_text() == (finished / "results.json").read_text()
+    assert len(runs.log_of(tmp_path)) == len(runs.log_of(finished))
+
+
+def test_the_code_that_trained_a_run_is_never_lost(copied, tmp_path, capsys):
+    original = (copied / "method.py").read_text()
+    edited = tmp_path / "toy_method.py"
+    edited.write_text(original + "# edited\n")
+    train(edited, copied)
+    assert "has changed" in capsys.readouterr().err
+    assert (copied / "method.py").read_text() == original
+    train(edited, copied, "train.steps=22")
+    assert (copied / "method.py").read_text() == edited.read_text()
+    assert (copied / "method-until-20.py").read_text() == original
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("config.optimizer.learning_rat = 0.1", "Did you mean 'optimizer.learning_rate'"),
+        ("config.train.steps = 'many'", "mine.py, line 4"),
+    ],
+)
+def test_a_mistake_in_a_config_file_is_named(cli, tmp_path, line, message):
+    lines = ["import jaxpt", "def get_config():", "config = jaxpt.base_config('gpt')", line]
+    (tmp_path / "mine.py").write_text(
+        "\n".join(lines[:2]) + "\n  " + "\n  ".join(lines[2:]) + "\n  return config"
+    )
+    status, _, error = cli("train", tmp_path / "mine.py", "--workdir", tmp_path / "run")
+    assert status == 2
+    assert message in error
 
 
 def test_some_keys_may_change(copied, capsys):

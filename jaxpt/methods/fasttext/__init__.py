@@ -41,7 +41,10 @@ class FastText(Word2Vec):
     def check(cls, config: ConfigDict) -> None:
         super().check(config)
         require_choice("train.ngram_updates", config.train.ngram_updates, _UPDATES)
-        require_range(config, "model.buckets", at_least=1, below=2**31)
+        # An opened model holds every bucket, so the limit is 16 GB of them.
+        require_range(
+            config, "model.buckets", at_least=1, at_most=2**32 // max(config.model.dim, 4)
+        )
         require_range(config, "model.min_ngram", at_least=1)
         require_range(config, "model.max_ngram", at_least=config.model.min_ngram, at_most=64)
 

@@ -51,10 +51,14 @@ class Gpt(Method):
             raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
         if config.init and config.tokenizer.source:
             raise UserError("init brings its own tokenizer. Leave out tokenizer.source.")
+        if not config.init:
+            require_range(config, "data.length", at_most=model.context)
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         corpus = Corpus(config.data.train, config.data.text_field)
+        if config.data.valid:
+            Corpus(config.data.valid, config.data.text_field)  # a fault shows before the long work
         context = config.model.context
         if pretrained.init is not None:
             init = require(pretrained.init, GptLanguageModel, "init")

@@ -95,7 +95,7 @@ class GptLanguageModel(LanguageModel, Encoder):
                 f"tokens, and the stride ({stride}) from 1 to the window."
             )
         requests, owners = [], []
-        for owner, tokens in enumerate(self.tokenizer.encode_batch(_as_list(texts))):
+        for owner, tokens in enumerate(map(self.tokenizer.encode, _as_list(texts))):
             done = 0
             for start in range(0, len(tokens), stride):
                 end = min(start + window, len(tokens))

@@ -146,6 +146,10 @@ def _splitter(config: ConfigDict, corpus: Corpus, init: WordVectors | None) -> W
     if isinstance(init, StaticVectors) and init.splitter:
         splitter = init.splitter
         config.data.update(words=splitter.rule, lowercase=splitter.lowercase)
+    elif init is not None and 10 * sum(word != word.lower() for word in init) > len(init):
+        # Lower-cased text would never train a cased file's `Berlin`.
+        splitter = WordSplitter(config.data.words, lowercase=False)
+        config.data.lowercase = False
     if splitter.phrases:
         notice("The phrases are those of init.")
         return splitter

@@ -25,8 +25,9 @@ def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
 def _uses(ids: jax.Array, rows: int) -> jax.Array:
     """How often each id occurs. Rare rows share counters, so that the cost stays bounded."""
     counters = min(rows, _COUNTERS)
-    counted = jnp.zeros(counters).at[ids % counters].add(jnp.where(ids < rows, 1.0, 0.0))
-    return counted[ids % counters]
+    slots = jnp.where(ids < counters, ids, counters - 1 - ids % (_COUNTERS // 2))
+    counted = jnp.zeros(counters).at[slots].add(jnp.where(ids < rows, 1.0, 0.0))
+    return counted[slots]
 
 
 @dataclasses.dataclass(frozen=True)

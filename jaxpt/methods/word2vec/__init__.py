@@ -36,7 +36,7 @@ from jaxpt.core.word_vectors import WordVectors
 from jaxpt.methods.static.method import StaticMethod, Tables, static_config
 from jaxpt.methods.static.rows import RowOptimizer
 from jaxpt.methods.word2vec import objectives
-from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities
+from jaxpt.methods.word2vec.tiles import TileStream, has_pair, keep_probabilities
 from jaxpt.methods.word2vec.update import TileUpdate
 from jaxpt.methods.word2vec.windows import ARCHITECTURES, Predictor
 
@@ -45,6 +45,8 @@ OBJECTIVES = ("negative_sampling", "hierarchical_softmax", "softmax")
 INITIAL_SCALE = 1.0
 EPOCHS = 5
 FEWEST_WORDS = 10_000  # in a run of the default length: with fewer, vectors stay all alike
+
+MOST_SCORES = 2**28  # in a step: a gigabyte for each array of them
 
 
 def word2vec_config(method: str) -> ConfigDict:
@@ -85,11 +87,13 @@ class Word2Vec(StaticMethod):
 
     def fill_in(self, init: WordVectors | None) -> None:
         config, store = self.config, self.store()
-        if len(store.line_ends) == len(store):
-            raise UserError(
-                "No line of data.train has two words, and windows stop at the end of a line. "
-                "Give running text, with spaces between its words."
-            )
+        for key in self.sources(config):
+            if not has_pair(self.store(key), self.vocabulary):
+                raise UserError(
+                    f"No line of {key} has two words of the vocabulary, and windows stop at the "
+                    "end of a line. Give running text, with spaces between its words, or lower "
+                    "data.min_count."
+                )
         counts = self.counts_in(store)
         if config.data.subsample is None:
             # 1e-4 suits natural text. With few distinct words it would leave next to nothing.
@@ -101,8 +105,16 @@ class Word2Vec(StaticMethod):
         kept = keep_probabilities(counts, config.data.subsample) @ counts
         if config.train.steps is None and config.train.epochs is None:
             config.train.epochs = float(max(EPOCHS, math.ceil(FEWEST_WORDS / max(kept, 100))))
+        # The full softmax scores the whole vocabulary for each word of a batch.
+        largest = max(MOST_SCORES // self.objective.rows_scored(1, len(counts)), 32)
         if config.train.batch_size is None:
-            config.train.batch_size = 2 ** min(max(round(math.log2(kept) / 2) - 2, 5), 13)
+            usual = 2 ** min(max(round(math.log2(kept) / 2) - 2, 5), 13)
+            config.train.batch_size = min(usual, largest)
+        elif config.train.batch_size > largest:
+            raise UserError(
+                f"With this objective and {len(counts):,} words, a step of that size would not "
+                f"fit in memory. Set train.batch_size={largest} or less."
+            )
 
     @functools.cached_property
     def objective(self) -> objectives.Objective:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpt.core.hashing import scramble
+
 
 def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """32 bits per element: two rounds of MurmurHash3's mixer on its index, keyed by two uint32s.
@@ -15,10 +17,7 @@ def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """
     bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     for part in key:
-        bits ^= part
-        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-        bits ^= bits >> 16
+        bits = scramble(bits ^ part)
     return bits
 
 

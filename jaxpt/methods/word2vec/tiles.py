@@ -63,6 +63,16 @@ def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:
     return np.minimum(np.sqrt(ratio) + ratio, 1)
 
 
+def has_pair(store: WordStore, vocabulary: Vocabulary) -> bool:
+    """Whether some line has two words of the vocabulary, and so gives anything to predict."""
+    known = store.ids_in(vocabulary) >= 0
+    for start in range(0, len(store), BLOCK_WORDS):
+        stop = start + BLOCK_WORDS
+        if (np.diff(store.lines_in(start, stop)[known[store.read(start, stop)]]) == 0).any():
+            return True
+    return False
+
+
 class TileStream:
     def __init__(
         self,

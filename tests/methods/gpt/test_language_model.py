@@ -100,6 +100,8 @@ def test_perplexity_scores_each_target_once(cli, model, workdir, stride):
     assert result["protocol"]["tokens"] == len(scores)
     expected = math.exp(-np.mean(list(scores.values())))
     assert result["metrics"]["perplexity"] == pytest.approx(expected, rel=1e-4)
+    per_word = expected ** (len(ids) / len(LONG.split()))
+    assert result["metrics"]["word_perplexity"] == pytest.approx(per_word, rel=1e-3)
     if stride == CONTEXT:  # as the run's own evaluator had it
         assert runs.log_of(workdir)[-1]["perplexity/perplexity"] == pytest.approx(
             expected, rel=1e-4

@@ -25,6 +25,12 @@ def test_sgd_holds_back_a_row_that_a_step_uses_very_often():
     np.testing.assert_allclose(moved[:, 0], [0, -0.5 * MOST_USES, 0, -0.5], rtol=1e-5)
 
 
+def test_a_rare_row_is_not_held_back_for_a_common_ones_uses():
+    ids, tables = jnp.array([0] * 100 + [2**16]), {"table": jnp.zeros((70_000, 1))}
+    tables, _ = RowOptimizer("sgd").apply(tables, {}, {"table": (ids, jnp.ones((101, 1)))}, 1.0)
+    assert tables["table"][2**16, 0] == -1
+
+
 def test_adagrad_keeps_one_accumulator_per_row():
     moved, sums = step(RowOptimizer("adagrad", 1.0), [2, 2, 4], [[3, 1], [4, 2], [9, 9]])
     np.testing.assert_allclose(sums, [1, 1, 1 + 5 + 10, 1])

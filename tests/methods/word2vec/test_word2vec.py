@@ -80,6 +80,20 @@ def test_init_takes_a_file_of_vectors(tmp_path):
     assert 0 < np.abs(model[TOPICS[0][0]] - [0.5, 0, 0]).max() < 2
 
 
+def test_init_from_cased_vectors_trains_their_capitalised_words(tmp_path):
+    (tmp_path / "text").write_text("Oslo is cold\n" * 50)
+    init = WordVectors(["is", "Oslo"], np.eye(2))
+    model = Trainer("word2vec:tiny", f"data.train={tmp_path / 'text'}", init=init).model()
+    assert model.words == ["is", "Oslo", "cold"]
+
+
+def test_a_softmax_step_that_cannot_fit_is_refused(tmp_path):
+    (tmp_path / "text").write_text(" ".join(f"w{i}" for i in range(10_000)))
+    settings = [f"data.train={tmp_path / 'text'}", "model.objective=softmax", "data.min_count=1"]
+    with pytest.raises(UserError, match=r"train\.batch_size=26843 or less"):
+        Trainer("word2vec:large_batch", *settings)
+
+
 def test_phrases_become_words(tmp_path):
     lines = (f"w{i % 50} New York w{i % 47} w{i % 43}" for i in range(500))
     (tmp_path / "text").write_text("\n".join(lines))
@@ -100,6 +114,7 @@ def test_phrases_become_words(tmp_path):
         ("a b", "data.min_count=2", "vocabulary is empty"),
         ("a a a", "seed=0", "one word"),
         ("a\nb\nc\n", "seed=0", "two words"),
+        ("1 a\n2 b\n3 a\n4 b\n", "data.min_count=2", "two words of the vocabulary"),
     ],
 )
 def test_what_cannot_work_is_refused(tmp_path, text, override, message):

@@ -2,7 +2,7 @@
 
     jaxpt train gpt2:tiny --workdir runs/gpt2 data.train=plays.txt
 
-`tiny` takes about two minutes on two cores, and reaches a validation loss near 4.3 on a megabyte
+`tiny` takes two to three minutes on two cores, and reaches a validation loss of 3.4 on a megabyte
 of Shakespeare. The other variants have the paper's sizes, batch and context. The paper gives no
 optimizer settings, so they are those of the GPT-3 model nearest in size. Their 100,000 steps are
 52 billion tokens.

@@ -39,7 +39,7 @@ def _digest(path: epath.Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
-            digest.update(block)  # type: ignore[arg-type]
+            digest.update(block)
     return digest.hexdigest()
 
 

@@ -48,7 +48,7 @@ def attend(
     )
     hidden = jnp.finfo(jnp.float32).min
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, hidden)
+        scores = jnp.where(jnp.tri(query.shape[1], key.shape[1], dtype=bool), scores, hidden)
     if lengths is not None:
         scores = jnp.where(jnp.arange(key.shape[1]) < lengths[:, None, None, None], scores, hidden)
     weights = dropout(jax.nn.softmax(scores).astype(value.dtype), dropout_rate, keys)

@@ -144,7 +144,7 @@ class Transformer(nnx.Module):
         leaves, structure = jax.tree.flatten(per_layer)
         states = [x]
         for one_layer in zip(*map(jnp.unstack, leaves), strict=True):
-            weights, index = structure.unflatten(one_layer)
+            weights, index = jax.tree.unflatten(structure, one_layer)
             states.append(layer(states[-1], (weights, index))[0])
         first = nnx.merge(graph, weights)(states[-2], lengths, fold(keys, index), outputs=1)
         return states[-1], jnp.stack(states[1:]), first[:, 0]

@@ -53,17 +53,17 @@ class _Loss:
             terms, changed = self._forward(
                 others | parameters, rows, Context(keys, context.scalars)
             )
-            counted = whole or terms
-            value = sum(
-                term.weight * term.total / jnp.where(counted[n].count > 0, counted[n].count, 1)
-                for n, term in terms.items()
-            )
+            value = jnp.zeros(())
+            for name, term in terms.items():
+                count = jnp.asarray((whole or terms)[name].count)
+                value += term.weight * term.total / jnp.where(count > 0, count, 1)
             return value, (terms, changed)
 
         def one_piece(others: Weights, rows: Batch, keys: Any) -> tuple[Terms, Weights, Weights]:
             arguments = (_pick(weights, self.parameters), others, rows, keys)
             if not training:
-                return *objective(*arguments)[1], {}
+                terms, changed = objective(*arguments)[1]
+                return terms, changed, {}
             gradient, (terms, changed) = jax.grad(objective, has_aux=True)(*arguments)
             return terms, changed, gradient
 

@@ -152,7 +152,9 @@ class Loop:
         self._meter.discount(time.monotonic() - started)
         notes.evaluations, notes.scores_owed = evaluations, False
         if terms:
-            sums = {name: np.float64([t.total, t.count, t.weight]) for name, t in terms.items()}
+            sums = {
+                name: np.array([t.total, t.count, t.weight]).tolist() for name, t in terms.items()
+            }
             if not np.isfinite(list(sums.values())).all():
                 raise self._diverged("The validation loss", notes.step)
             scores = {f"valid/{name}": float(value) for name, value in means(sums).items()}

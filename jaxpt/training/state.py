@@ -17,7 +17,7 @@ from jaxpt.core.weights import Blueprint, Frozen
 class StateLayout:
     def __init__(self, blueprint: Blueprint[Any], update: Update, mesh: Mesh) -> None:
         self._blueprint, self._update, self._mesh = blueprint, update, mesh
-        weights = blueprint.abstract(mesh)
+        weights: dict[str, Any] = blueprint.abstract(mesh)
 
         def beside_its_weight(path: Any, value: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             weight = weights.get(_name(path[-1:]))

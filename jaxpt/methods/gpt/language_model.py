@@ -122,7 +122,9 @@ class GptLanguageModel(LanguageModel, Encoder):
                     first = lengths[index] - requests[index].scored
                     chosen.append(states[row, first : lengths[index]])
                     targets += requests[index].tokens[first + 1 :]
-                scores, greedy = self._score_states(np.concatenate(chosen), np.int32(targets))
+                scores, greedy = self._score_states(
+                    np.concatenate(chosen), np.array(targets, np.int32)
+                )
                 start = 0
                 for index in group:
                     part = slice(start, start := start + requests[index].scored)
@@ -171,14 +173,14 @@ class GptLanguageModel(LanguageModel, Encoder):
         return [self.tokenizer.decode(tokens) for tokens in continuations]
 
     def _extend(
-        self, texts: list[list[int]], draws: list[tuple[int, ...]], rows: int, sampler: Sampler
+        self, texts: list[list[int]], draws: Sequence[Sequence[int]], rows: int, sampler: Sampler
     ) -> list[int]:
         texts = [text[-self.context_length :] for text in texts]
         length = min(bucket(max(map(len, texts))), self.context_length)
         last, key_data = np.zeros(rows, np.int32), np.zeros((rows, 2), np.uint32)
         last[: len(texts)] = [len(text) - 1 for text in texts]
         key_data[: len(texts)] = [np.random.SeedSequence(draw).generate_state(2) for draw in draws]
-        keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        keys = jax.random.wrap_key_data(jnp.asarray(key_data), impl="threefry2x32")
         return _next_tokens(
             self.module, padded(texts, (rows, length)), last, keys, sampler
         ).tolist()

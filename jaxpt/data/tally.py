@@ -10,7 +10,7 @@ import numpy as np
 from jaxpt.data.threads import map_in_threads
 
 _RUNS_PER_MERGE = 32
-_ENTRIES_PER_READ = 1 << 16
+_ENTRIES_PER_READ = 1 << 14  # from each run, so a merge holds about half a million
 _ENTRY = np.dtype([("key", np.int64), ("sum", np.float64)])
 
 

@@ -8,9 +8,10 @@ paper         skip-gram as in Mikolov et al. (2013): 300 dimensions, 15 negative
 large_batch   skip-gram with 32,768 words a step and AdaGrad, to keep an accelerator busy
 tiny          for a quick trial
 
-Each takes model.objective=negative_sampling, hierarchical_softmax or softmax. On 17 million words of
-Wikipedia, skipgram and cbow take about a minute on two cores, and answer over a third of the Google
-analogies.
+Each takes model.objective=negative_sampling, hierarchical_softmax or softmax.
+
+On 17 million words of Wikipedia, skipgram and cbow take a little over a minute on two cores, and
+answer over a third of the Google analogies.
 """
 
 from typing import Any

@@ -7,7 +7,7 @@ paper     Pennington et al. (2014): 300 dimensions, x_max 100, 400,000 words, 10
 tiny      for a quick trial
 
 On 17 million words of Wikipedia, the default takes about two minutes on two cores and answers
-31.6% of the Google analogies.
+about 31% of the Google analogies.
 """
 
 from typing import Any

@@ -16,6 +16,7 @@ FORMATS = {
     "glove": "jaxpt.formats.text_vectors:write_glove",
     "fasttext": "jaxpt.formats.fasttext:write_fasttext",
     "hf": "jaxpt.formats.huggingface_export:write_huggingface",
+    "elmo": "jaxpt.formats.elmo:write_elmo",
 }
 
 

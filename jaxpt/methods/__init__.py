@@ -4,12 +4,20 @@ METHODS = {
     "word2vec": "jaxpt.methods.word2vec:Word2Vec",
     "glove": "jaxpt.methods.glove:Glove",
     "fasttext": "jaxpt.methods.fasttext:FastText",
+    "cove": "jaxpt.methods.cove:Cove",
+    "elmo": "jaxpt.methods.elmo:Elmo",
+    "flair": "jaxpt.methods.flair:Flair",
+    "transformer": "jaxpt.methods.transformer:Transformer",
     "bert": "jaxpt.methods.bert:Bert",
     "gpt": "jaxpt.methods.gpt:Gpt",
 }
 
 FEATURIZERS = {
     "vectors": "jaxpt.methods.static.featurizer:VectorFeaturizer",
+    "cove": "jaxpt.methods.cove.featurizer:CoveFeaturizer",
+    "elmo": "jaxpt.methods.elmo.featurizer:ElmoFeaturizer",
+    "flair": "jaxpt.methods.flair.featurizer:FlairFeaturizer",
+    "transformer": "jaxpt.methods.transformer.featurizer:TransformerFeaturizer",
     "bert": "jaxpt.methods.bert.featurizer:BertFeaturizer",
     "gpt": "jaxpt.methods.gpt.featurizer:GptFeaturizer",
     "stack": "jaxpt.methods.stack:StackFeaturizer",

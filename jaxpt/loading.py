@@ -7,7 +7,8 @@ import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.core.checkpoints import find_damage, read_arrays
+from jaxpt.core.averaging import stored_weights
+from jaxpt.core.checkpoints import find_damage
 from jaxpt.core.config import changed
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.files import PathLike, as_path
@@ -100,6 +101,7 @@ def in_float32(method: type[BaseMethod], config: ConfigDict, assets: Assets) -> 
 
 def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     config = run.config()
+    average = config.checkpoint.average if step is None else 1
     if split_reference(config.method) and not trust_code:
         raise UserError(
             f"{run.path} was trained by a method from outside jaxpt, and opening it runs "
@@ -117,6 +119,5 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     wanted = {name: value.update(sharding=here) for name, value in blueprint.abstract().items()}
     weights = run.read_frozen({name: wanted.pop(name) for name in blueprint.names(Frozen)})
-    stored = read_arrays(run.checkpoints.path(step), {f"weights.{n}": v for n, v in wanted.items()})
-    weights |= {name: stored[f"weights.{name}"] for name in wanted}
+    weights |= stored_weights(run.checkpoints, step, wanted, average)
     return method.publish(blueprint.merge(weights))

@@ -63,11 +63,18 @@ def base_config(method: str) -> ConfigDict:
                 "no_decay": ("bias", "scale"),
                 "clip_norm": placeholder(float),
             },
-            "schedule": {"name": "constant", "warmup": 0.0, "final_share": 0.0},
+            "schedule": {
+                "name": "constant",
+                "warmup": 0.0,
+                "final_share": 0.0,
+                "plateau_factor": 1.0,
+                "plateau_patience": 0,
+            },
             "eval": {"tasks": (), "every_steps": placeholder(int)},
             "checkpoint": {
                 "every_steps": placeholder(int),
                 "keep": 3,
+                "average": 1,
                 "best_metric": "valid/loss",
                 "best_mode": "min",
             },
@@ -153,3 +160,11 @@ def check_common_keys(config: ConfigDict) -> None:
     )
     require_range(config, "optimizer.momentum", "optimizer.b1", "optimizer.b2", at_least=0, below=1)
     require_range(config, "schedule.final_share", at_least=0, at_most=1)
+    require_range(config, "schedule.plateau_factor", above=0, at_most=1)
+    require_range(config, "schedule.plateau_patience", at_least=0)
+    require_range(config, "checkpoint.average", at_least=1)
+    if config.checkpoint.average > config.checkpoint.keep:
+        raise UserError(
+            f"checkpoint.average={config.checkpoint.average} needs as many checkpoints, and "
+            f"checkpoint.keep is {config.checkpoint.keep}. Make the two the same."
+        )

@@ -41,6 +41,9 @@ class Notes:
     metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the latest of each
     evaluations: dict[str, Result] = dataclasses.field(default_factory=dict)
     best: dict[str, Any] | None = None  # step, metric and value
+    rate_share: float = 1.0  # what annealing on plateaus has left of the schedule's rate
+    lowest_loss: float | None = None  # in validation
+    validations_since_lowest: int = 0
 
 
 class _Call(NamedTuple):
@@ -61,6 +64,8 @@ class Loop:
     score: Callable[[Weights], dict[str, float | None]]
     evaluate: Callable[[Weights], dict[str, Result]]
     notes: Notes
+    # Sees the step and the scores of each validation. If it raises, the run saves and stops.
+    observe: Callable[[int, dict[str, float | None]], None] | None = None
 
     def __post_init__(self) -> None:
         config, total = self.config, self.notes.total_steps
@@ -109,7 +114,8 @@ class Loop:
         intervals = (self._log_every, self._save_every, self._score_every)
         ends = [step + every - step % every for every in intervals]
         end = min(*ends, step + self.update.reach(step), total)
-        return learning_rates(self.config, np.arange(step, end), total)
+        rates = learning_rates(self.config, np.arange(step, end), total)
+        return rates * np.float32(self.notes.rate_share)
 
     def _is_due(self, every: int, step: int | None = None) -> bool:
         step = self.notes.step if step is None else step
@@ -168,6 +174,21 @@ class Loop:
         shown = (f"{name} {value:.4f}" for name, value in scores.items() if value is not None)
         notice(f"Step {notes.step:,}: {'  '.join(shown)}")
         self._note_if_best(scores)
+        self._anneal_on_plateau(scores.get("valid/loss"))
+        if self.observe:
+            self.observe(notes.step, scores)
+
+    def _anneal_on_plateau(self, loss: float | None) -> None:
+        notes, schedule = self.notes, self.config.schedule
+        if loss is None or schedule.plateau_factor == 1:
+            return
+        notes.validations_since_lowest += 1
+        if notes.lowest_loss is None or loss < notes.lowest_loss:
+            notes.lowest_loss, notes.validations_since_lowest = loss, 0
+        elif notes.validations_since_lowest > schedule.plateau_patience:
+            notes.rate_share *= schedule.plateau_factor
+            notes.validations_since_lowest = 0
+            notice(f"A plateau: the rate is now {notes.rate_share:.3g} of the schedule's.")
 
     def _note_if_best(self, scores: dict[str, float | None]) -> None:
         metric, best = self.config.checkpoint.best_metric, self.notes.best

@@ -22,9 +22,9 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape[1:]), axes=tuple(axes[1:]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.tensordot(x, self.kernel[...].astype(x.dtype), 1) + self.bias[...].astype(
-            x.dtype
-        )
+        # On a CPU, the kernel's gradient is much faster over one leading axis than over several.
+        y = jnp.tensordot(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype), 1)
+        return (y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], *y.shape[1:])
 
 
 class LayerNorm(nnx.Module):

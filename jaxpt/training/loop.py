@@ -29,6 +29,9 @@ from jaxpt.training.state import StateLayout, is_finite
 _LOG_LINES_PER_RUN = 100
 _CHECKPOINTS_PER_RUN = 5
 
+# Sees the step and the scores of each validation. If it raises, the run saves and stops.
+Observer = Callable[[int, dict[str, float | None]], None]
+
 
 @dataclasses.dataclass
 class Notes:
@@ -64,8 +67,7 @@ class Loop:
     score: Callable[[Weights], dict[str, float | None]]
     evaluate: Callable[[Weights], dict[str, Result]]
     notes: Notes
-    # Sees the step and the scores of each validation. If it raises, the run saves and stops.
-    observe: Callable[[int, dict[str, float | None]], None] | None = None
+    observe: Observer | None = None
 
     def __post_init__(self) -> None:
         config, total = self.config, self.notes.total_steps

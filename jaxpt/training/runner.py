@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxpt import loading
+from jaxpt.core.averaging import stored_weights
 from jaxpt.core.checkpoints import write_arrays
 from jaxpt.core.config import check_common_keys, flatten
 from jaxpt.core.errors import UserError, require_choice
@@ -29,7 +30,7 @@ from jaxpt.evaluation.result import Result
 from jaxpt.training import resuming
 from jaxpt.training.evaluators import Evaluators
 from jaxpt.training.gradient import GradientUpdate, check_settings
-from jaxpt.training.loop import Loop, Notes
+from jaxpt.training.loop import Loop, Notes, Observer
 from jaxpt.training.state import StateLayout
 
 
@@ -38,10 +39,14 @@ def train(config: ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool 
 
     `trust_code` allows `init` to be the run of a method from outside the package.
     """
+    return train_observed(config, workdir, trust_code, None)
+
+
+def train_observed(
+    config: ConfigDict | PathLike, workdir: PathLike, trust_code: bool, observe: Observer | None
+) -> Model:
     config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
-    check_common_keys(config)
-    kind, mesh = loading.method_class(config.method), make_mesh(**config.mesh)
-    _check(config, kind, mesh)
+    kind, mesh = check(config)
     evaluators = Evaluators(config.eval.tasks)
     run = RunFolder(workdir)
     if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
@@ -88,18 +93,30 @@ def train(config: ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool 
             def score(weights: Weights) -> dict[str, float | None]:
                 return scoring_method.score(scoring_blueprint.merge(weights))
 
-            loop = Loop(config, run, lease, update, layout, score, evaluate, notes)
+            loop = Loop(config, run, lease, update, layout, score, evaluate, notes, observe)
             state = loop.train(state, stop)
-    return publish(state.weights)
+            weights, average = state.weights, config.checkpoint.average
+            if average > 1:
+                frozen = layout.frozen(state)
+                wanted = {
+                    name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+                    for name, array in weights.items()
+                    if name not in frozen
+                }
+                weights = frozen | stored_weights(run.checkpoints, notes.step, wanted, average)
+    return publish(weights)
 
 
-def _check(config: ConfigDict, kind: type[BaseMethod], mesh: Mesh) -> None:
+def check(config: ConfigDict) -> tuple[type[BaseMethod], Mesh]:
     """Finds mistakes before any data is read. A key that is unset is for `prepare` to fill in."""
+    check_common_keys(config)
+    kind, mesh = loading.method_class(config.method), make_mesh(**config.mesh)
     if config.schedule.name is not None:
         require_choice("schedule.name", config.schedule.name, SCHEDULES)
     if issubclass(kind, Method):
         check_settings(config, mesh)
     kind.check(config)
+    return kind, mesh
 
 
 def _store_code(run: RunFolder, file: str, notes: Notes) -> None:

@@ -5,6 +5,10 @@ import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["NO_GCE_CHECK"] = "true"
+# The tests' programs are tiny, so optimising their machine code takes longer than running it.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,8 +23,9 @@ def compile_once(tmp_path_factory):
     """Most of the tests' time is compilation, so they share it, with their subprocesses too."""
     import jax
 
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or tmp_path_factory.mktemp("compiled")
     settings = {
-        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_compilation_cache_dir": str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
     with pytest.MonkeyPatch.context() as patch:

@@ -10,4 +10,5 @@ class Result(TypedDict):
     protocol: dict[str, Any]
     examples: int
     metrics: dict[str, float | None]  # None where nothing could be scored
+    standard_errors: NotRequired[dict[str, float | None]]  # by metric
     sections: NotRequired[list[dict[str, Any]]]  # a breakdown, as rows with the same keys

@@ -1,0 +1,121 @@
+"""Beam search over any model that can take one step from a cache.
+
+    score(y) = log P(y) / ((5 + |y|) / 6) ^ length_penalty
+
+The penalty is that of Wu et al. (2016), "Google's Neural Machine Translation System". The length
+|y| counts the end token.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxpt.core.errors import UserError
+
+# (cache, each row's last token, the number of steps so far) to (next-token logits, cache)
+Step = Callable[[Any, jax.Array, jax.Array], tuple[jax.Array, Any]]
+
+
+class Best(NamedTuple):
+    """The best sequence of each example."""
+
+    tokens: jax.Array  # (batch, steps); the end token, if it came, follows the first `lengths`
+    lengths: jax.Array
+    scores: jax.Array
+
+
+class _Search(NamedTuple):
+    position: jax.Array
+    cache: Any
+    last: jax.Array  # (batch, beams)
+    tokens: jax.Array  # (batch, beams, steps)
+    totals: jax.Array  # (batch, beams) log-probabilities; -inf where a beam is closed
+    best: Best
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearch:
+    """A search's settings, which can be a static argument of `jax.jit`. One beam is greedy."""
+
+    beams: int = 4
+    length_penalty: float = 0.6
+
+    def __post_init__(self) -> None:
+        if self.beams < 1:
+            raise UserError(f"beams must be at least 1, not {self.beams}.")
+        if not 0 <= self.length_penalty < math.inf:
+            raise UserError(f"length_penalty must be 0 or more, not {self.length_penalty}.")
+
+    def spread(self, tree: Any, axis: int = 0) -> Any:
+        """Arrays with one entry per example, as the rows that a step sees: one per beam."""
+        return jax.tree.map(lambda array: jnp.repeat(array, self.beams, axis), tree)
+
+    def __call__(
+        self,
+        step: Step,
+        cache: Any,
+        first: jax.Array,
+        *,
+        end: ArrayLike,
+        steps: int,
+        limits: ArrayLike | None = None,
+        cache_axis: int = 0,
+    ) -> Best:
+        """Continues each of the (batch,) tokens `first`, until a token in `end` or its limit.
+
+        Every array of `cache` has one entry per example on `cache_axis`; the search spreads and
+        reorders it. What never changes, such as an encoder's states, belongs in the closure of
+        `step`, through `spread`. `limits` gives each example's most tokens, `steps` at most.
+        """
+        batch, beams = len(first), self.beams
+        limit = jnp.broadcast_to(jnp.minimum(steps, steps if limits is None else limits), batch)
+        examples = jnp.arange(batch)
+
+        def advance(search: _Search) -> _Search:
+            position = search.position
+            logits, cache = step(search.cache, search.last.reshape(-1), position)
+            following = jax.nn.log_softmax(logits.astype(jnp.float32)).reshape(batch, beams, -1)
+            candidates = search.totals[..., None] + following
+            totals, chosen = jax.lax.top_k(candidates.reshape(batch, -1), beams)
+            parents, last = jnp.divmod(chosen, logits.shape[-1])
+            tokens = search.tokens[examples[:, None], parents].at[:, :, position].set(last)
+            if beams > 1:
+                rows = (examples[:, None] * beams + parents).reshape(-1)
+                cache = jax.tree.map(lambda x: jnp.take(x, rows, cache_axis, mode="clip"), cache)
+
+            ended = (last[..., None] == jnp.ravel(jnp.asarray(end))).any(-1)
+            closed = ended | (position + 1 >= limit[:, None])
+            scores = jnp.where(closed, totals / self._penalty(position + 1), -jnp.inf)
+            winner = examples, scores.argmax(-1)
+            better = scores[winner] > search.best.scores
+            best = Best(
+                jnp.where(better[:, None], tokens[winner], search.best.tokens),
+                jnp.where(better, position + 1 - ended[winner], search.best.lengths),
+                jnp.where(better, scores[winner], search.best.scores),
+            )
+            # A total only falls, so a beam can at best keep it until the limit.
+            hopeless = totals / self._penalty(limit)[:, None] <= best.scores[:, None]
+            totals = jnp.where(closed | hopeless, -jnp.inf, totals)
+            return _Search(position + 1, cache, last, tokens, totals, best)
+
+        start = _Search(
+            position=jnp.int32(0),
+            cache=self.spread(cache, cache_axis),
+            last=jnp.repeat(jnp.asarray(first, jnp.int32)[:, None], beams, 1),
+            tokens=jnp.zeros((batch, beams, max(steps, 1)), jnp.int32),
+            totals=jnp.where((jnp.arange(beams) == 0) & (limit[:, None] > 0), 0.0, -jnp.inf),
+            best=Best(
+                jnp.zeros((batch, max(steps, 1)), jnp.int32),
+                jnp.zeros(batch, jnp.int32),
+                jnp.full(batch, -jnp.inf),
+            ),
+        )
+        return jax.lax.while_loop(lambda s: (s.totals > -jnp.inf).any(), advance, start).best
+
+    def _penalty(self, length: jax.Array) -> jax.Array:
+        return ((5 + length) / 6) ** self.length_penalty

@@ -7,7 +7,7 @@ method, which is why a run folder opens without its data.
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -85,6 +85,14 @@ class BaseMethod(abc.ABC):
         """Makes the assets, and fills in the config keys that follow from the data or `init`."""
         return {}
 
+    @classmethod
+    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+        """For `jaxpt plan`: `prepare` without the data. Sizes are the config's, content is made up.
+
+        If the config names no data, `data.train` is a short text, which may be enough for `prepare`.
+        """
+        return cls.prepare(config, pretrained)
+
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
         """The model, with random weights."""
@@ -148,6 +156,12 @@ class Method(BaseMethod):
         """Numbers that reach `loss` at run time, so that a sweep over them compiles once."""
         return {}
 
+    def stand_in_batch(self) -> Batch:
+        """For `jaxpt plan`: the run's largest global batch. Only its shapes and types are read."""
+        dataset = self.dataset()
+        last = (self.config.train.steps or dataset.steps_for(self.config.train.epochs)) - 1
+        return dataset.batch(last, range(dataset.batch_size(last)))
+
 
 class State(NamedTuple):
     """Everything on the devices that a checkpoint holds."""
@@ -161,6 +175,7 @@ class Measures(NamedTuple):
 
     terms: dict[str, Term]  # one total and count per step; entries past the last step are ignored
     tokens: ArrayLike  # in all of the call's steps
+    flops: float = 0.0  # likewise, if the update counts them
 
 
 class Update(abc.ABC):
@@ -187,6 +202,10 @@ class Update(abc.ABC):
     def validate(self, weights: Weights) -> dict[str, Term]:
         """The loss on held-out data, if there is any."""
         return {}
+
+    def stand_in_step(self) -> tuple[Callable[[State, Any], State], Any]:
+        """For `jaxpt plan`: one step as a function of the state and some data, and such data."""
+        raise UserError(f"To be planned, {type(self).__name__} must define stand_in_step.")
 
 
 class SparseMethod(BaseMethod):

@@ -1,0 +1,139 @@
+"""The LSTM's loop over time, with a gradient that leaves the weights' share until the end.
+
+Autodiff through a scan adds an outer product to each weight's gradient at every step, and so reads
+and writes the whole matrix each time. Here the backward scan carries only the state's gradient,
+and each weight's gradient is one product over all steps. Arrays are (time, batch, ...).
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class LSTMState(NamedTuple):
+    """Both are float32, whatever the precision of the products."""
+
+    hidden: jax.Array  # (batch, dim): the last output
+    cell: jax.Array  # (batch, cells)
+
+
+class Kernels(NamedTuple):
+    recurrent: jax.Array  # (dim, 4 * cells)
+    projection: jax.Array | None  # (cells, dim)
+
+
+class Clips(NamedTuple):
+    cell: float | None
+    projection: float | None
+
+
+class _Trace(NamedTuple):
+    """What the gradient needs of a step."""
+
+    before: LSTMState
+    gates: jax.Array
+    unprojected: jax.Array | None
+    unclipped: jax.Array | None
+
+
+def _clip(x: jax.Array, limit: float | None) -> jax.Array:
+    return x if limit is None else jnp.clip(x, -limit, limit)
+
+
+def _where(live: jax.Array | None, new: jax.Array, old: jax.Array | float) -> jax.Array:
+    return new if live is None else jnp.where(live[:, None], new, old)
+
+
+def _gate(gates: jax.Array, cell: jax.Array, limit: float | None) -> tuple[jax.Array, jax.Array]:
+    """The output before any projection, and the next cell."""
+    i, f, g, o = jnp.split(gates.astype(jnp.float32), 4, axis=-1)
+    cell = _clip(jax.nn.sigmoid(f) * cell + jax.nn.sigmoid(i) * jnp.tanh(g), limit)
+    return jax.nn.sigmoid(o) * jnp.tanh(cell), cell
+
+
+def advance(
+    clips: Clips, kernels: Kernels, state: LSTMState, drive: jax.Array
+) -> tuple[LSTMState, _Trace]:
+    """One step. `drive` is the input's share of the gates, with the bias."""
+    before = state._replace(hidden=state.hidden.astype(drive.dtype))
+    gates = drive + before.hidden @ kernels.recurrent
+    hidden, cell = _gate(gates, state.cell, clips.cell)
+    if kernels.projection is None:
+        return LSTMState(hidden, cell), _Trace(before, gates, None, None)
+    unprojected = hidden.astype(drive.dtype)
+    unclipped = (unprojected @ kernels.projection).astype(jnp.float32)
+    state = LSTMState(_clip(unclipped, clips.projection), cell)
+    return state, _Trace(before, gates, unprojected, unclipped)
+
+
+def _scan(step: Any, first: Any, inputs: Any, reverse: bool) -> Any:
+    # Unrolling saves an accelerator its launches. On a CPU it only lengthens compilation.
+    unroll = 1 if jax.default_backend() == "cpu" else 10
+    return jax.lax.scan(step, first, inputs, reverse=reverse, unroll=unroll)
+
+
+def _forward(
+    clips: Clips,
+    reverse: bool,
+    kernels: Kernels,
+    first: LSTMState,
+    drives: jax.Array,
+    live: jax.Array | None,
+) -> tuple[tuple[jax.Array, LSTMState], Any]:
+    def step(state: LSTMState, inputs: Any) -> tuple[LSTMState, Any]:
+        drive, is_live = inputs
+        after, trace = advance(clips, kernels, state, drive)
+        output = _where(is_live, after.hidden, 0).astype(drive.dtype)
+        return jax.tree.map(functools.partial(_where, is_live), after, state), (output, trace)
+
+    last, (outputs, traces) = _scan(step, first, (drives, live), reverse)
+    return (outputs, last), (kernels, traces, live)
+
+
+def _summed_outer(inputs: jax.Array, gradients: jax.Array) -> jax.Array:
+    return inputs.reshape(-1, inputs.shape[-1]).T @ gradients.reshape(-1, gradients.shape[-1])
+
+
+def _backward(clips: Clips, reverse: bool, saved: Any, given: Any) -> tuple[Any, ...]:
+    kernels, traces, live = saved
+    d_outputs, d_last = given
+    transposed = jax.tree.map(jnp.transpose, kernels)
+
+    def step(d_after: LSTMState, inputs: Any) -> tuple[LSTMState, Any]:
+        trace, d_output, is_live = inputs
+        d_hidden, d_projected = _where(is_live, d_after.hidden + d_output, 0), None
+        if kernels.projection is not None:
+            _, unclip = jax.vjp(lambda x: _clip(x, clips.projection), trace.unclipped)
+            d_projected = unclip(d_hidden)[0].astype(d_output.dtype)
+            d_hidden = (d_projected @ transposed.projection).astype(jnp.float32)
+        gate = functools.partial(_gate, limit=clips.cell)
+        _, ungate = jax.vjp(gate, trace.gates, trace.before.cell)
+        d_gates, d_cell = ungate((d_hidden, _where(is_live, d_after.cell, 0)))
+        d_before = LSTMState((d_gates @ transposed.recurrent).astype(jnp.float32), d_cell)
+        d_before = jax.tree.map(functools.partial(_where, is_live), d_before, d_after)
+        return d_before, (d_gates, d_projected)
+
+    d_first, (d_gates, d_projected) = _scan(step, d_last, (traces, d_outputs, live), not reverse)
+    d_kernels = Kernels(
+        _summed_outer(traces.before.hidden, d_gates),
+        None if d_projected is None else _summed_outer(traces.unprojected, d_projected),
+    )
+    return d_kernels, d_first, d_gates, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def recur(
+    clips: Clips,
+    reverse: bool,
+    kernels: Kernels,
+    first: LSTMState,
+    drives: jax.Array,
+    live: jax.Array | None,
+) -> tuple[jax.Array, LSTMState]:
+    """Every step's output, and the last state. A step that is not live keeps the state."""
+    return _forward(clips, reverse, kernels, first, drives, live)[0]
+
+
+recur.defvjp(_forward, _backward)

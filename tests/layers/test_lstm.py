@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxpt.core.weights import Blueprint
+from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState, bilstm_from_torch, lstm_from_torch
+
+LENGTHS = np.array([5, 2, 0])
+CLIPPED = {"projection": 3, "cell_clip": 0.5, "projection_clip": 0.3}
+
+
+def case(**options):
+    """A blueprint, and its weights, an input and a first state, all random."""
+    blueprint = Blueprint(lambda rngs: LSTM(2, 4, rngs, **options))
+    random = np.random.default_rng(0)
+
+    def draw(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    weights = {name: draw(*value.shape) for name, value in blueprint.abstract().items()}
+    state = LSTMState(draw(3, options.get("projection", 4)), draw(3, 4))
+    return blueprint, weights, draw(3, 5, 2), state
+
+
+def plain(weights, x, state, lengths, reverse, cell_clip=np.inf, projection_clip=np.inf, **_):
+    """The formula, for autodiff."""
+
+    def step(state, t):
+        h, c = state
+        gates = x[:, t] @ weights["input_kernel"] + h @ weights["recurrent_kernel"]
+        i, f, g, o = jnp.split(gates + weights["bias"], 4, axis=1)
+        c = jnp.clip(jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g), -cell_clip, cell_clip)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        if "projection" in weights:
+            h = jnp.clip(h @ weights["projection"], -projection_clip, projection_clip)
+        live = (t < lengths)[:, None]
+        return LSTMState(jnp.where(live, h, state[0]), jnp.where(live, c, state[1])), h * live
+
+    state, outputs = jax.lax.scan(step, state, jnp.arange(x.shape[1]), reverse=reverse)
+    return outputs.swapaxes(0, 1), state
+
+
+def with_gradients(function, *arguments):
+    def loss(*arguments):
+        results = function(*arguments)
+        leaves = jax.tree.leaves(results)
+        return sum(jnp.sin(leaf.astype(jnp.float32) + 1).sum() for leaf in leaves), results
+
+    return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths", "reverse", "dtype", "tolerance"),
+    [
+        (CLIPPED, LENGTHS, True, jnp.float32, 1e-5),
+        ({}, None, False, jnp.float32, 1e-5),
+        pytest.param({"projection": 3}, LENGTHS, False, jnp.bfloat16, 0.2, marks=pytest.mark.full),
+    ],
+)
+def test_outputs_and_gradients_are_those_of_the_formula(
+    options, lengths, reverse, dtype, tolerance
+):
+    blueprint, *arguments = case(**options)
+
+    def fast(weights, x, state):
+        return blueprint.merge(weights)(x.astype(dtype), lengths, state, reverse=reverse)
+
+    def slow(*arguments):
+        return plain(*arguments, np.full(3, 5) if lengths is None else lengths, reverse, **options)
+
+    found, wanted = with_gradients(fast, *arguments), with_gradients(slow, *arguments)
+    assert found[1][0].dtype == dtype
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(np.float32(ours), theirs, atol=tolerance, rtol=tolerance)
+
+
+def test_single_steps_follow_the_sequence():
+    blueprint, weights, x, state = case(**CLIPPED)
+    lstm = blueprint.merge(weights)
+    wanted, _ = jax.jit(lambda: lstm(x, state=state))()
+    step = jax.jit(lambda x, state: lstm.step(x, state))
+    for t in range(5):
+        output, state = step(x[:, t], state)
+        np.testing.assert_allclose(output, wanted[:, t], atol=1e-6)
+
+
+@pytest.mark.full
+def test_the_forget_gate_starts_open():
+    bias = LSTM(2, 2, nnx.Rngs(0), forget_bias=1.0).bias[...]
+    np.testing.assert_array_equal(bias, [0, 0, 1, 1, 0, 0, 0, 0])
+
+
+@pytest.mark.full
+def test_stacked_directions_and_projection_agree_with_pytorch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    x, lengths = torch.randn(3, 5, 2), [5, 2, 1]
+    rnn = torch.nn.utils.rnn
+
+    def tensors(module):
+        return {name: value.numpy() for name, value in module.state_dict().items()}
+
+    theirs = torch.nn.LSTM(2, 4, num_layers=2, bidirectional=True, batch_first=True)
+    packed, (hidden, cell) = theirs(rnn.pack_padded_sequence(x, lengths, batch_first=True))
+    wanted = rnn.pad_packed_sequence(packed, batch_first=True)[0]
+    blueprint = Blueprint(lambda rngs: BiLSTM(2, 4, rngs, layers=2))
+    ours = blueprint.merge(bilstm_from_torch(tensors(theirs), layers=2))
+    outputs, states = jax.jit(lambda: ours(x.numpy(), jnp.array(lengths)))()
+    np.testing.assert_allclose(outputs[-1], wanted.detach(), atol=1e-6)
+    for found, last in zip(states[-1], (hidden, cell), strict=True):
+        np.testing.assert_allclose(found, torch.cat([*last[-2:]], 1).detach(), atol=1e-6)
+
+    theirs = torch.nn.LSTM(2, 4, proj_size=3, batch_first=True)
+    blueprint = Blueprint(lambda rngs: LSTM(2, 4, rngs, projection=3))
+    ours = blueprint.merge(lstm_from_torch(tensors(theirs)))
+    found, _ = jax.jit(lambda: ours(x.numpy()))()
+    np.testing.assert_allclose(found, theirs(x)[0].detach(), atol=1e-6)

@@ -21,6 +21,36 @@ def _cudnn_can_run(query: jax.Array) -> bool:
     )
 
 
+def masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
+    """A query that sees nothing, as one in the padding may, still gets finite weights."""
+    return jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
+
+
+def looks_back(distances: jax.Array, window: int | None) -> jax.Array:
+    """Whether a causal query sees a key so many places before it. A window counts the query."""
+    return distances >= 0 if window is None else (distances >= 0) & (distances < window)
+
+
+def attention_weights(
+    query: jax.Array,
+    key: jax.Array,
+    *,
+    causal: bool,
+    lengths: jax.Array | None = None,
+    window: int | None = None,
+) -> jax.Array:
+    """(batch, heads, queries, keys), in float32."""
+    scores = jnp.einsum(
+        "bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32
+    )
+    places, visible = jnp.arange(key.shape[1]), jnp.array(True)
+    if causal:
+        visible = looks_back(jnp.arange(query.shape[1])[:, None] - places, window)
+    if lengths is not None:
+        visible &= places < lengths[:, None, None, None]
+    return masked_softmax(scores, visible)
+
+
 def attend(
     query: jax.Array,
     key: jax.Array,
@@ -28,28 +58,23 @@ def attend(
     *,
     causal: bool,
     lengths: jax.Array | None = None,
+    window: int | None = None,
     dropout_rate: float = 0.0,
     keys: Keys = None,
 ) -> jax.Array:
-    """`lengths` gives the real keys of each example; the rest are padding."""
+    """`lengths` gives the real keys of each example. `window` narrows causal attention."""
     dropping = keys is not None and dropout_rate > 0  # JAX's public cuDNN call has no dropout
-    if not dropping and _cudnn_can_run(query):
+    if not dropping and query.shape == value.shape and _cudnn_can_run(query):
         return jax.nn.dot_product_attention(
             query,
             key,
             value,
             is_causal=causal,
             key_value_seq_lengths=lengths,
+            local_window_size=None if window is None else (window - 1, 0),
             implementation="cudnn",
         )
 
-    scores = jnp.einsum(
-        "bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32
-    )
-    hidden = jnp.finfo(jnp.float32).min
-    if causal:
-        scores = jnp.where(jnp.tri(query.shape[1], key.shape[1], dtype=bool), scores, hidden)
-    if lengths is not None:
-        scores = jnp.where(jnp.arange(key.shape[1]) < lengths[:, None, None, None], scores, hidden)
-    weights = dropout(jax.nn.softmax(scores).astype(value.dtype), dropout_rate, keys)
+    weights = attention_weights(query, key, causal=causal, lengths=lengths, window=window)
+    weights = dropout(weights.astype(value.dtype), dropout_rate, keys)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value)

@@ -3,17 +3,18 @@
 States are (batch, length, dim).
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxpt.core.mesh import constrain
-from jaxpt.layers.attention import attend
+from jaxpt.layers.attention import attend, attention_weights
 from jaxpt.layers.basic import LayerNorm, Linear
 from jaxpt.layers.dropout import Keys, dropout, fold
 
@@ -22,6 +23,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
 }
+
+# How heads mix their values is the caller's choice: plainly, through a cache, or while recording.
+Mix = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
+Recall = Callable[[jax.Array], jax.Array]  # of queries; it holds a memory's keys and values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,32 +45,71 @@ class TransformerSpec:
     residual_init_scale: float = 1.0  # on the two matrices that write to the residual stream
     scan: bool = True  # compile one layer for all; unrolled layers compile slower and run faster
     remat: bool = False  # recompute each layer in the backward pass, to save memory
+    cross_attention: bool = False  # each block also attends to a memory, as a decoder's does
+    key_size: int | None = None  # of a head's queries and keys; its values have dim / heads
+    window: int | None = None  # every second layer sees only so many positions; needs `causal`
+
+    def window_of(self, layer: int) -> int | None:
+        return self.window if layer % 2 else None
+
+
+class Memory(NamedTuple):
+    """What cross-attention reads: an encoder's states, and how many of each row's are real."""
+
+    states: jax.Array
+    lengths: jax.Array
+
+
+def _to_heads(spec: TransformerSpec, rngs: nnx.Rngs, *shape: int) -> Linear:
+    axes = ("embed", *[None] * (len(shape) - 1), "heads")
+    return Linear((spec.dim, *shape), axes, spec.init_deviation, rngs)
+
+
+def _from_heads(spec: TransformerSpec, rngs: nnx.Rngs) -> Linear:
+    deviation = spec.init_deviation * spec.residual_init_scale
+    return Linear((spec.dim, spec.dim), ("heads", "embed"), deviation, rngs)
+
+
+def _split_heads(x: jax.Array, spec: TransformerSpec) -> jax.Array:
+    return constrain(x.reshape(*x.shape[:2], spec.heads, -1), "batch", None, "heads")
 
 
 class SelfAttention(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
-        dim, deviation = spec.dim, spec.init_deviation
-        self.qkv = Linear((dim, 3, dim), ("embed", None, "heads"), deviation, rngs)
-        self.out = Linear(
-            (dim, dim), ("heads", "embed"), deviation * spec.residual_init_scale, rngs
-        )
+        if spec.key_size is None:
+            self.qkv = _to_heads(spec, rngs, 3, spec.dim)
+        else:
+            self.qk = _to_heads(spec, rngs, 2, spec.heads * spec.key_size)
+            self.value = _to_heads(spec, rngs, spec.dim)
+        self.out = _from_heads(spec, rngs)
         self.spec = spec
 
-    def __call__(
-        self, x: jax.Array, lengths: jax.Array | None, keys: Keys, outputs: int | None = None
-    ) -> jax.Array:
-        spec = self.spec
-        qkv = self.qkv(x).reshape(*x.shape[:2], 3, spec.heads, -1)
-        query, key, value = (constrain(qkv[:, :, i], "batch", None, "heads") for i in range(3))
-        mixed = attend(
-            query[:, :outputs],
-            key,
-            value,
-            causal=spec.causal,
-            lengths=lengths,
-            dropout_rate=spec.attention_dropout,
-            keys=keys,
-        )
+    def __call__(self, x: jax.Array, mix: Mix, outputs: int | None = None) -> jax.Array:
+        if self.spec.key_size is None:
+            parts = jnp.unstack(self.qkv(x), axis=2)
+        else:
+            parts = (*jnp.unstack(self.qk(x), axis=2), self.value(x))
+        query, key, value = (_split_heads(part, self.spec) for part in parts)
+        mixed = mix(query[:, :outputs], key, value)
+        return self.out(mixed.reshape(*mixed.shape[:2], -1))
+
+
+class CrossAttention(nnx.Module):
+    def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
+        width = spec.dim if spec.key_size is None else spec.heads * spec.key_size
+        self.query = _to_heads(spec, rngs, width)
+        self.key = _to_heads(spec, rngs, width)
+        self.value = _to_heads(spec, rngs, spec.dim)
+        self.out = _from_heads(spec, rngs)
+        self.spec = spec
+
+    def remember(self, states: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The keys and values of a memory."""
+        key, value = self.key(states), self.value(states)
+        return _split_heads(key, self.spec), _split_heads(value, self.spec)
+
+    def __call__(self, x: jax.Array, recall: Recall) -> jax.Array:
+        mixed = recall(_split_heads(self.query(x), self.spec))
         return self.out(mixed.reshape(*mixed.shape[:2], -1))
 
 
@@ -87,19 +131,44 @@ class Block(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
         self.attention_norm = LayerNorm(spec.dim, spec.norm_eps)
         self.attention = SelfAttention(spec, rngs)
+        if spec.cross_attention:
+            self.cross_norm = LayerNorm(spec.dim, spec.norm_eps)
+            self.cross = CrossAttention(spec, rngs)
         self.mlp_norm = LayerNorm(spec.dim, spec.norm_eps)
         self.mlp = Mlp(spec, rngs)
         self.spec = spec
 
     def __call__(
-        self, x: jax.Array, lengths: jax.Array | None, keys: Keys, outputs: int | None = None
+        self,
+        x: jax.Array,
+        mix: Mix,
+        recall: Recall | None = None,
+        keys: Keys = None,
+        outputs: int | None = None,
     ) -> jax.Array:
         """Given `outputs`, only that many positions are computed, from the first."""
-        attention = functools.partial(
-            self.attention, lengths=lengths, keys=fold(keys, 0), outputs=outputs
-        )
+        attention = functools.partial(self.attention, mix=mix, outputs=outputs)
         x = self._residual(x, attention, self.attention_norm, fold(keys, 1))
+        if self.spec.cross_attention:
+            assert recall is not None, "a block with cross-attention needs a memory"
+            cross = functools.partial(self.cross, recall=recall)
+            x = self._residual(x, cross, self.cross_norm, fold(keys, 4))
         return self._residual(x, self.mlp, self.mlp_norm, fold(keys, 2))
+
+    def attending(
+        self, lengths: jax.Array | None, memory: Memory | None, window: int | None, keys: Keys
+    ) -> tuple[Mix, Recall | None]:
+        """Attention over whole sequences."""
+        plain = functools.partial(attend, dropout_rate=self.spec.attention_dropout)
+        mix = functools.partial(
+            plain, causal=self.spec.causal, lengths=lengths, window=window, keys=fold(keys, 0)
+        )
+        if memory is None:
+            return mix, None
+        key, value = self.cross.remember(memory.states)
+        return mix, functools.partial(
+            plain, key=key, value=value, causal=False, lengths=memory.lengths, keys=fold(keys, 3)
+        )
 
     def _residual(
         self, x: jax.Array, branch: Callable[[jax.Array], jax.Array], norm: LayerNorm, keys: Keys
@@ -107,6 +176,13 @@ class Block(nnx.Module):
         change = branch(norm(x) if self.spec.pre_norm else x)
         x = constrain(x[:, : change.shape[1]] + dropout(change, self.spec.dropout, keys), "batch")
         return x if self.spec.pre_norm else norm(x)
+
+
+def unstacked(tree: Any, unstack: Callable[[Any], Any] = jnp.unstack) -> list[Any]:
+    """One tree for each index of the first axis of a tree's arrays."""
+    # The gradient of `unstack` is one concatenation; that of indexing is a sum of paddings.
+    leaves, structure = jax.tree.flatten(tree)
+    return [jax.tree.unflatten(structure, one) for one in zip(*map(unstack, leaves), strict=True)]
 
 
 class Transformer(nnx.Module):
@@ -118,33 +194,70 @@ class Transformer(nnx.Module):
         self.spec = spec
 
     def __call__(
-        self, x: jax.Array, lengths: jax.Array | None = None, keys: Keys = None
+        self,
+        x: jax.Array,
+        lengths: jax.Array | None = None,
+        keys: Keys = None,
+        memory: Memory | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The top layer's states, and every layer's. The compiler drops whichever is not used."""
-        return self.with_first(x, lengths, keys)[:2]
+        return self.with_first(x, lengths, keys, memory)[:2]
 
     def with_first(
-        self, x: jax.Array, lengths: jax.Array | None, keys: Keys
+        self, x: jax.Array, lengths: jax.Array | None, keys: Keys, memory: Memory | None = None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Also the top state of position 0. A caller that uses only this saves most of a layer."""
+        spec = self.spec
         graph, stacked = nnx.split(self.blocks)
+        period = 1 if spec.window is None else 2
+        scan = spec.scan and spec.layers % period == 0
 
-        def layer(x: jax.Array, weights_and_index: Any) -> tuple[jax.Array, jax.Array]:
-            weights, index = weights_and_index
-            x = nnx.merge(graph, weights)(x, lengths, fold(keys, index))
-            return x, x
+        def layer(x: jax.Array, one: Any, window: int | None, outputs: int | None) -> jax.Array:
+            weights, index = one
+            block, own_keys = nnx.merge(graph, weights), fold(keys, index)
+            return block(x, *block.attending(lengths, memory, window, own_keys), own_keys, outputs)
 
-        if self.spec.remat:
-            layer = jax.checkpoint(layer, prevent_cse=not self.spec.scan)
-        per_layer = (stacked, jnp.arange(self.spec.layers))
-        if self.spec.scan:
-            top, every = jax.lax.scan(layer, x, per_layer)
-            return top, every, top[:, 0]
-        # The gradient of `unstack` is one concatenation; that of indexing is a sum of paddings.
-        leaves, structure = jax.tree.flatten(per_layer)
-        states = [x]
-        for one_layer in zip(*map(jnp.unstack, leaves), strict=True):
-            weights, index = jax.tree.unflatten(structure, one_layer)
-            states.append(layer(states[-1], (weights, index))[0])
-        first = nnx.merge(graph, weights)(states[-2], lengths, fold(keys, index), outputs=1)
+        if spec.remat:
+            layer = jax.checkpoint(layer, prevent_cse=not scan, static_argnums=(2, 3))
+
+        def unrolled(x: jax.Array, layers: list[Any]) -> list[jax.Array]:
+            states = [x]
+            for index, one in enumerate(layers):
+                states.append(layer(states[-1], one, spec.window_of(index), None))
+            return states
+
+        def one_period(x: jax.Array, layers: Any) -> tuple[jax.Array, jax.Array]:
+            states = unrolled(x, unstacked(layers))
+            return states[-1], jnp.stack(states[1:])
+
+        per_layer = (stacked, jnp.arange(spec.layers))
+        if scan:
+            periods = jax.tree.map(lambda a: a.reshape(-1, period, *a.shape[1:]), per_layer)
+            top, every = jax.lax.scan(one_period, x, periods)
+            return top, every.reshape(-1, *top.shape), top[:, 0]
+        layers = unstacked(per_layer)
+        states = unrolled(x, layers)
+        first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), 1)
         return states[-1], jnp.stack(states[1:]), first[:, 0]
+
+    def attention_maps(
+        self, x: jax.Array, lengths: jax.Array | None = None, memory: Memory | None = None
+    ) -> dict[str, jax.Array]:
+        """The weights of `self` and any `cross` attention: (layers, batch, heads, query, key)."""
+        maps: dict[str, list[jax.Array]] = collections.defaultdict(list)
+
+        def recorded(
+            query: jax.Array, key: jax.Array, value: jax.Array, *, name: str, **mask: Any
+        ) -> jax.Array:
+            maps[name].append(attention_weights(query, key, **mask))
+            return attend(query, key, value, **mask)
+
+        mix = functools.partial(recorded, name="self", causal=self.spec.causal, lengths=lengths)
+        for index, block in enumerate(unstacked(self.blocks)):
+            recall = None
+            if memory is not None:
+                key, value = block.cross.remember(memory.states)
+                mask = {"causal": False, "lengths": memory.lengths}
+                recall = functools.partial(recorded, key=key, value=value, name="cross", **mask)
+            x = block(x, functools.partial(mix, window=self.spec.window_of(index)), recall)
+        return {name: jnp.stack(weights) for name, weights in maps.items()}

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import io
 import json
@@ -35,6 +36,7 @@ Record = TypeVar("Record")  # one labelled item of a data file
 Metrics = dict[str, float | None]
 
 _DESCRIPTION, _FORMAT = "task.json", 1
+_AUXILIARY_WEIGHT = "encoder.auxiliary_weight"
 
 
 class Task(Method, Generic[Record]):
@@ -94,10 +96,10 @@ class Task(Method, Generic[Record]):
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         featurizer = _encoder(pretrained).featurizer()
         length_is_open = config.train.steps is None and config.train.epochs is None
-        keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
         with _quietly():
             records = cls.read(config, config.data.train)
         facts = cls.describe(config, records)
+        keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
         examples = len(records) - _held_out_count(config, len(records))
         if length_is_open and not catalogue.is_named(config.data.train):
             keys.lengthen_if_short(config, examples)
@@ -128,9 +130,23 @@ class Task(Method, Generic[Record]):
     def build(self, rngs: nnx.Rngs) -> TaskNetwork:
         return TaskNetwork(self.featurizer, self.build_head(rngs), self.config, rngs)
 
+    def scalars(self) -> dict[str, float]:
+        """Without a weight, the encoder's own loss is not even computed."""
+        weight = self.config.encoder.get("auxiliary_weight")
+        return {_AUXILIARY_WEIGHT: weight} if weight else {}
+
     def loss(self, model: TaskNetwork, batch: Batch, context: Context) -> dict[str, Term]:
-        outputs, terms = model(self.featurizer, batch, context.keys)
-        return {**self.task_loss(model, outputs, batch), **terms}
+        """The task's loss + λ · the encoder's own, as in GPT's paper."""
+        outputs, auxiliary = model(self.featurizer, batch, context.keys)
+        terms = self.task_loss(model, outputs, batch) | model.mix_terms()
+        if (weight := context.scalars.get(_AUXILIARY_WEIGHT)) is not None:
+            if not auxiliary:
+                raise UserError(
+                    f"This encoder has no loss of its own. Leave {_AUXILIARY_WEIGHT} out."
+                )
+            for name, term in auxiliary.items():
+                terms[name] = dataclasses.replace(term, weight=weight * term.weight)
+        return terms
 
     def dataset(self) -> Dataset:
         data = self.config.data

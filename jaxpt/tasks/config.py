@@ -12,6 +12,8 @@ from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Featurizer
 
 _FINE_TUNING = {
+    "encoder.auxiliary_weight": 0.0,
+    "encoder.both_orders": False,
     "head.kind": "linear",
     "head.dropout": 0.1,
     "train.batch_size": 32,
@@ -46,7 +48,12 @@ def task_config(method: str) -> ConfigDict:
     config = base_config(method)
     config.data.update(valid_share=0.1, valid_limit=2000, buckets=4)
     config.encoder = ConfigDict(
-        {"frozen": placeholder(bool), "max_length": placeholder(int), "pretrained": True}
+        {
+            "frozen": placeholder(bool),
+            "max_length": placeholder(int),
+            "pretrained": True,
+            "auxiliary_weight": placeholder(float),
+        }
     )
     config.head = ConfigDict({"kind": placeholder(str), "dim": 256, "dropout": placeholder(float)})
     for section in ("optimizer", "schedule"):
@@ -71,6 +78,7 @@ def check_keys(config: ConfigDict) -> None:
     require_range(config, "data.valid_share", "head.dropout", at_least=0, below=1)
     counts = ("data.valid_limit", "data.buckets", "encoder.max_length", "head.dim")
     require_range(config, *counts, at_least=1)
+    require_range(config, "encoder.auxiliary_weight", at_least=0)
     if config.head.kind is not None:
         require_choice("head.kind", config.head.kind, ("linear", "deep"))
 
@@ -95,8 +103,13 @@ def fill_in_recipe(
         del values["train.epochs"]
     for key, value in values.items():
         section, _, name = key.partition(".")
-        if config[section][name] is None:
+        if name in config[section] and config[section][name] is None:
             config[section][name] = value
+    if frozen and config.encoder.get("auxiliary_weight"):
+        raise UserError(
+            "encoder.auxiliary_weight has no effect on a frozen encoder. "
+            "Leave it out, or set encoder.frozen=false."
+        )
     require_range(config, "encoder.max_length", at_most=featurizer.max_positions or math.inf)
 
 

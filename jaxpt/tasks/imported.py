@@ -19,6 +19,7 @@ def with_its_head(model: Model) -> Model:
     config, facts = kind.imported(head)
     config.precision, config.encoder.frozen, config.head.kind = "float32", False, "linear"
     config.encoder.max_length = featurizer.max_positions  # its training length is not recorded
+    config.encoder.auxiliary_weight = 0.0
     fill_in_recipe(config, featurizer, kind.name, kind.frozen_defaults)
     task = kind(config, kind.assets_of(featurizer, facts))
     weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}

@@ -53,7 +53,7 @@ class TaskNetwork(nnx.Module):
     def __call__(
         self, featurizer: Featurizer, batch: Batch, keys: Keys
     ) -> tuple[Any, Mapping[str, Term]]:
-        """The outputs as (examples, choices, ...), and the terms that go with the task's loss."""
+        """The outputs as (examples, choices, ...), and the encoder's own loss."""
         examples, choices = batch["real"].shape
         inputs, starts = jax.tree.map(
             lambda array: array.reshape(examples * choices, *array.shape[2:]),
@@ -67,11 +67,12 @@ class TaskNetwork(nnx.Module):
         mixed = states.top if self.mix is None else self.mix(states.layers)
         features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
         outputs = self.head(features, fold(keys, 1))
+        outputs = jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs)
+        return outputs, states.auxiliary
 
-        terms = {} if self.frozen else dict(states.auxiliary)
-        if self.mix is not None and featurizer.layer_count > 1:
-            terms |= {f"mix/{n}": Term(share, 1, 0) for n, share in enumerate(self.mix.shares())}
-        return jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs), terms
+    def mix_terms(self) -> dict[str, Term]:
+        shares = () if self.mix is None else self.mix.shares()
+        return {f"mix/{n}": Term(share, 1, 0) for n, share in enumerate(shares) if len(shares) > 1}
 
 
 def _frozen(module: nnx.Module) -> nnx.Module:

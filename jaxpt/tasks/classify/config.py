@@ -17,6 +17,7 @@ def classify_config(named_set: str | None = None) -> ConfigDict:
         regression=placeholder(bool),  # true if a label is a fraction
         set=placeholder(str),  # the named set whose labels and metrics the files share
     )
+    config.encoder.both_orders = placeholder(bool)  # of a pair
     if named_set:
         config.data.update(set=named_set, train=f"{named_set}:train", valid=f"{named_set}:valid")
     return config

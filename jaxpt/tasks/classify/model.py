@@ -69,8 +69,8 @@ class Classifier(TaskModel[Labelled]):
 
     def _outputs(self, records: Sequence[Labelled]) -> np.ndarray:
         """Logits as (records, classes), or scores as (records, 1)."""
-        examples = [Example((packed,)) for packed in self.task.pack(records)]
-        outputs = np.concatenate(self.outputs(examples)).astype(np.float64)
+        examples = [Example(orders) for orders in self.task.pack(records)]
+        outputs = np.stack(self.outputs(examples)).sum(1, dtype=np.float64)
         facts = self.task.facts
         return outputs if self.labels else outputs * facts["deviation"] + facts["mean"]
 
@@ -107,7 +107,7 @@ class Classifier(TaskModel[Labelled]):
         return Labels(spellings or self.labels, known.labels if known else {})
 
     def linear_head(self) -> LinearHead | None:
-        head = super().linear_head()
+        head = None if self.task.config.encoder.get("both_orders") else super().linear_head()
         if head is None or self.labels:
             return head
         mean, deviation = self.task.facts["mean"], self.task.facts["deviation"]

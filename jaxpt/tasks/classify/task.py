@@ -2,7 +2,8 @@
 
     loss = - log P(label | text), or ((score - prediction) / deviation of the training scores)^2
 
-Devlin, Chang, Lee and Toutanova (2019), "BERT", section 4.1.
+Devlin, Chang, Lee and Toutanova (2019), "BERT", section 4.1. With `encoder.both_orders`, the
+outputs for the two orders of a pair are added, as for similarity in GPT's paper.
 """
 
 import functools
@@ -16,6 +17,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from jaxpt.core.encoder import LinearHead
+from jaxpt.core.encoding import pack_truncated
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Packed
 from jaxpt.core.method import Batch, Term
@@ -29,6 +31,8 @@ from jaxpt.tasks.classify.labels import Labels, are_scores, labels_of, scores_of
 from jaxpt.tasks.classify.model import Classifier
 from jaxpt.tasks.heads import class_terms, text_head
 from jaxpt.tasks.network import TaskNetwork
+
+_SIMILARITY_SETS = ("mrpc", "qqp", "stsb")
 
 
 class Classify(Task[Labelled]):
@@ -49,7 +53,9 @@ class Classify(Task[Labelled]):
     @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
-        return classify_config(), facts
+        config = classify_config()
+        config.encoder.both_orders = False
+        return config, facts
 
     @classmethod
     def describe(cls, config: ConfigDict, records: Sequence[Labelled]) -> dict[str, Any]:
@@ -61,6 +67,7 @@ class Classify(Task[Labelled]):
             if data.regression and known is None:
                 notice("The labels are taken as scores. For classes, set data.regression=false.")
         facts: dict[str, Any] = {"texts": len(records[0].texts), "labels": []}
+        _decide_on_orders(config, facts["texts"])
         if data.regression:
             scores = scores_of(records)
             return facts | {"mean": scores.mean(), "deviation": scores.std() or 1.0}
@@ -101,24 +108,40 @@ class Classify(Task[Labelled]):
             return self.labels.outputs(records)
         return (scores_of(records) - self.facts["mean"]) / self.facts["deviation"]
 
-    def pack(self, records: Sequence[Labelled]) -> list[Packed]:
+    def pack(self, records: Sequence[Labelled]) -> list[tuple[Packed, ...]]:
+        """Each record, in each order that is read."""
         self._check_texts(records)
-        return self.truncated([one.texts for one in records], [one.place for one in records])
+        texts, encoder = [one.texts for one in records], self.config.encoder
+        orders = [self.truncated(texts, [one.place for one in records])]
+        if encoder.get("both_orders"):
+            swapped = [pair[::-1] for pair in texts]
+            orders.append(pack_truncated(self.featurizer, swapped, encoder.max_length)[0])
+        return list(zip(*orders, strict=True))
 
     def encode(self, records: Sequence[Labelled]) -> list[Example]:
         pairs = zip(self.pack(records), self._targets(records), strict=True)
-        return [Example((packed,), {"label": target}) for packed, target in pairs]
+        return [Example(orders, {"label": target}) for orders, target in pairs]
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         outputs = len(self.facts["labels"]) or 1
         return text_head(self.featurizer, self.facts["texts"] or 1, outputs, self.config, rngs)
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
-        real = batch["real"][:, 0]
+        real, outputs = batch["real"][:, 0], outputs.sum(1)
         if self.facts["labels"]:
-            return class_terms(outputs[:, 0], batch["label"], real)
-        errors = jnp.square(outputs[:, 0, 0] - batch["label"])
+            return class_terms(outputs, batch["label"], real)
+        errors = jnp.square(outputs[:, 0] - batch["label"])
         return {"score": Term(errors.sum(where=real), real.sum())}
 
     def publish(self, model: TaskNetwork) -> Classifier:
         return Classifier(self, model)
+
+
+def _decide_on_orders(config: ConfigDict, texts: int) -> None:
+    """Only for similarity is `encoder.both_orders` left to the encoder's recipe."""
+    data, both_orders = config.data, config.encoder.get("both_orders")
+    if both_orders and texts == 1:
+        raise UserError(f"encoder.both_orders is for pairs, and {data.train} has single texts.")
+    is_similarity = texts == 2 and (data.regression or data.set in _SIMILARITY_SETS)
+    if both_orders is None and not is_similarity and "both_orders" in config.encoder:
+        config.encoder.both_orders = False

@@ -1,0 +1,110 @@
+import os
+import zipfile
+
+import numpy as np
+import pytest
+
+from jaxpt.core.errors import UserError
+from jaxpt.formats.torch_files import is_torch_file, read_torch_file
+from tests.torch_files import Storage, View, write_torch_file
+
+each_container = pytest.mark.parametrize("container", ["old", "zip"])
+TWELVE = np.arange(12, dtype=np.float32)
+
+
+@each_container
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_views_of_one_storage_are_read(tmp_path, container, protocol):
+    storage = Storage(TWELVE)
+    content = {
+        "transposed": View(storage, 6, (3, 2), (1, 3)),
+        "scalar": View(storage, 11, (), ()),
+        "plain": [b"\xff", b"", "é", 1.5, None],
+    }
+    path = write_torch_file(tmp_path / "model", content, container, protocol)
+    assert is_torch_file(path)
+    found = read_torch_file(path)
+    assert found["transposed"].tolist() == [[6, 9], [7, 10], [8, 11]]
+    assert found["scalar"] == 11
+    assert found["plain"] == content["plain"]
+
+
+@each_container
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_name_outside_the_list_is_refused_and_not_run(tmp_path, container, protocol):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path = write_torch_file(tmp_path / "model.pt", [TWELVE, MakesFolder()], container, protocol)
+    with pytest.raises(UserError, match=r"model\.pt was not opened: it names '\w+\.mkdir'"):
+        read_torch_file(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@each_container
+@pytest.mark.parametrize(
+    ("view", "cause"),
+    [
+        (View(Storage(TWELVE, claimed=2**40), 0, (12,), (1,)), "larger than the file"),
+        (View(Storage(TWELVE, claimed=13), 0, (12,), (1,)), "another size|ends within"),
+        (View(Storage(TWELVE), 1, (3, 4), (4, 1)), "does not fit"),
+        (View(Storage(TWELVE), 0, (2**20, 2**20), (0, 0)), "does not fit"),
+        (View(Storage(TWELVE), 0, (3,), (-1,)), "natural number"),
+        (View(Storage(TWELVE), -1, (3,), (1,)), "natural number"),
+    ],
+)
+def test_false_sizes_are_refused(tmp_path, container, view, cause):
+    with pytest.raises(UserError, match=cause):
+        read_torch_file(write_torch_file(tmp_path / "model.pt", view, container))
+
+
+@each_container
+def test_a_file_cut_anywhere_is_called_damaged(tmp_path, container):
+    whole = write_torch_file(tmp_path / "whole.pt", {"a": TWELVE}, container).read_bytes()
+    for length in range(60, len(whole), 7):
+        (tmp_path / "cut.pt").write_bytes(whole[:length])
+        assert is_torch_file(tmp_path / "cut.pt")
+        with pytest.raises(UserError, match=r"cut\.pt is a damaged PyTorch file"):
+            read_torch_file(tmp_path / "cut.pt")
+
+
+def test_a_huge_memo_index_allocates_nothing(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("model/data.pkl", b"\x80\x02Nr\x00\x00\x10\x00.")
+    with pytest.raises(UserError, match="not well formed"):
+        read_torch_file(tmp_path / "model.pt")
+
+
+def test_other_files_are_not_taken_for_pytorchs(tmp_path):
+    (tmp_path / "vectors.pt").write_text("the 0.1 0.2\n")
+    with zipfile.ZipFile(tmp_path / "vectors.zip", "w") as archive:
+        archive.writestr("glove/vectors.txt", "the 0.1 0.2\n")
+    assert not any(is_torch_file(path) for path in [tmp_path, *tmp_path.iterdir()])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_what_pytorch_saves_is_read(tmp_path, zipped, protocol):
+    torch = pytest.importorskip("torch")
+    tensors = torch.nn.LSTM(2, 3).state_dict()
+    grid = torch.arange(12).reshape(3, 4)
+    tensors.update(
+        part=grid.T[1:, ::2],
+        half=grid.half(),
+        brain=grid.bfloat16(),
+        empty=torch.zeros(0, 3),
+        parameter=torch.nn.Parameter(grid.double()),
+    )
+    path = tmp_path / "model.pt"
+    torch.save(tensors, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert is_torch_file(path)
+    found = read_torch_file(path)
+    assert list(found) == list(tensors)
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(found[name].astype(float), tensor.detach().double())
+
+    torch.save(torch.nn.Linear(2, 3), path, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(UserError, match="was not opened"):
+        read_torch_file(path)

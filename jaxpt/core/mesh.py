@@ -1,14 +1,20 @@
 """The one device mesh, and the table that maps logical axis names onto it."""
 
 import math
-from collections.abc import Sequence
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxpt.core.errors import UserError
 
 Axes = Sequence[str | None]
+Shape = tuple[int, int, int]
 
 MESH_AXES = ("data", "fsdp", "model")
 
@@ -16,25 +22,97 @@ MESH_AXES = ("data", "fsdp", "model")
 LOGICAL_TO_MESH: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "embed": ("fsdp",),
+    "rows": ("fsdp",),
     "heads": ("model",),
     "mlp": ("model",),
     "vocab": ("model",),
 }
 
+_BYTES_FETCHED_AT_ONCE = 2**28
 
-def make_mesh(data: int = -1, fsdp: int = 1, model: int = 1) -> Mesh:
-    """A mesh over all devices. An axis of size -1 takes the devices that the others leave."""
-    devices = jax.device_count()
-    asked = (data, fsdp, model)
-    fixed = math.prod(size for size in asked if size > 0)
-    sizes = tuple(devices // fixed if size == -1 else size for size in asked)
-    if asked.count(-1) > 1 or min(sizes) < 1 or math.prod(sizes) != devices:
-        raise UserError(
-            f"mesh.data={data} mesh.fsdp={fsdp} mesh.model={model} does not fit {devices} "
-            "device(s): the sizes must multiply to that number, and one may be -1 for the rest. "
-            f"mesh.data={devices} mesh.fsdp=1 mesh.model=1 would work."
+
+def mesh_shapes(devices: int, heads: int | None = None, batch: int | None = None) -> list[Shape]:
+    """Every (data, fsdp, model) that divides these, with the least sharding of weights first."""
+    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+    return [
+        (devices // (fsdp * model), fsdp, model)
+        for model in divisors
+        for fsdp in divisors
+        if devices % (fsdp * model) == 0
+        and (heads or model) % model == 0
+        and (batch or devices) % (devices // model) == 0
+    ]
+
+
+def as_settings(shape: Sequence[int]) -> str:
+    return " ".join(f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, shape, strict=True))
+
+
+def mesh_shape(
+    asked: Mapping[str, int], devices: int, heads: int | None = None, batch: int | None = None
+) -> Shape:
+    """The sizes of the axes. One of -1 takes the devices that the others leave.
+
+    A mesh that does not divide the devices, the heads or the batch is refused.
+    """
+    given = [asked[axis] for axis in MESH_AXES]
+    rest = devices // math.prod(size for size in given if size > 0)
+    data, fsdp, model = (rest if size == -1 else size for size in given)
+    remedies = []
+    if given.count(-1) > 1 or min(data, fsdp, model) < 1 or data * fsdp * model != devices:
+        fault = (
+            f"{as_settings(given)} does not fit {devices} device(s): the sizes must multiply to "
+            "that number, and one may be -1 for the rest."
         )
-    return jax.make_mesh(sizes, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+    elif heads and heads % model:
+        fault = f"mesh.model={model} does not divide the model's {heads} heads."
+    elif batch and batch % (data * fsdp):
+        fault = (
+            f"A batch of {batch} does not divide among {data * fsdp} devices (mesh.data x "
+            "mesh.fsdp)."
+        )
+        remedies.append(f"train.batch_size={batch + -batch % (data * fsdp)}")
+    else:
+        return data, fsdp, model
+
+    def distance(shape: Shape) -> tuple[int, int]:
+        return abs(shape[1] * shape[2] - fsdp * model), abs(shape[2] - model)
+
+    # Only a model with heads has much to shard over the last axis.
+    if shapes := mesh_shapes(devices, heads or 1, batch):
+        remedies.append(as_settings(min(shapes, key=distance)))
+    elif batch and not remedies:
+        size = batch + -batch % devices
+        remedies.append(f"train.batch_size={size} {as_settings((devices, 1, 1))}")
+    raise UserError(f"{fault} {' would work, and so '.join(remedies)} would work.")
+
+
+def make_mesh(
+    data: int = -1, fsdp: int = 1, model: int = 1, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """A mesh over all devices, or over the given ones."""
+    devices = devices or jax.devices()
+    shape = mesh_shape({"data": data, "fsdp": fsdp, "model": model}, len(devices))
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+
+
+def platform() -> str:
+    """What the code being traced will run on: `jaxpt plan` compiles for a TPU on a CPU."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return "tpu" if device and device.device_kind.startswith("TPU") else jax.default_backend()
+
+
+def device_memory() -> int:
+    """The bytes that a step may use on one device. It does not depend on the machine's load."""
+    statistics = jax.local_devices()[0].memory_stats()
+    if statistics and "bytes_limit" in statistics:
+        return int(0.9 * statistics["bytes_limit"])
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = pathlib.Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdecimal():
+        host = min(host, int(limit))
+    return host // 2 // jax.local_device_count()
 
 
 def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
@@ -42,7 +120,8 @@ def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
     return math.prod(mesh.shape[name] for name in LOGICAL_TO_MESH.get(axis, ()))
 
 
-def _partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
+    """An axis that is unnamed, or does not divide evenly, is replicated."""
     return PartitionSpec(
         *(
             LOGICAL_TO_MESH.get(axis) if axis and size % shard_count(mesh, axis) == 0 else None
@@ -52,8 +131,8 @@ def _partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> P
 
 
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Axes = ()) -> NamedSharding:
-    """Where an array lives. An axis that is unnamed, or does not divide evenly, is replicated."""
-    return NamedSharding(mesh, _partition(mesh, shape, axes))
+    """Where an array lives."""
+    return NamedSharding(mesh, partition(mesh, shape, axes))
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
@@ -61,4 +140,33 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1:
         return array
-    return jax.lax.with_sharding_constraint(array, _partition(mesh, array.shape, axes))
+    return jax.lax.with_sharding_constraint(array, partition(mesh, array.shape, axes))
+
+
+def bytes_per_device(arrays: Any) -> int:
+    """Of a tree of arrays, or of descriptions that have a sharding."""
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(arrays)
+    )
+
+
+def to_devices(array: Any, place: Sharding) -> jax.Array:
+    """Places a global array, or one that every host has. Each host sends only its own parts."""
+    if place.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, place)
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, place, lambda part: whole[part])
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole of an array. If it spans hosts, all of them must ask."""
+    if getattr(array, "is_fully_addressable", True) or array.is_fully_replicated:
+        return np.asarray(array)
+    mesh, whole = array.sharding.mesh, np.empty(array.shape, array.dtype)
+    rows = max(_BYTES_FETCHED_AT_ONCE * len(array) // array.nbytes, 1)  # it may outgrow a device
+    take = jax.jit(lambda array, ids: array[ids], out_shardings=sharding(mesh))
+    with jax.set_mesh(mesh):
+        for ids in np.split(np.arange(len(array)), range(rows, len(array), rows)):
+            whole[ids] = take(array, ids)
+    return whole

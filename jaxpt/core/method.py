@@ -89,7 +89,7 @@ class BaseMethod(abc.ABC):
     def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         """For `jaxpt plan`: `prepare` without the data. Sizes are the config's, content is made up.
 
-        If the config names no data, `data.train` is a short text, which may be enough for `prepare`.
+        If the config names no data, `data.train` is a short text, which may do for `prepare`.
         """
         return cls.prepare(config, pretrained)
 

@@ -1,0 +1,40 @@
+"""Made-up text and vocabularies of any size, for planning a run without its data."""
+
+import itertools
+import string
+
+from tokenizers import models, pre_tokenizers
+
+from jaxpt.core.files import cache_dir, write_bytes
+from jaxpt.text.bpe import END_OF_TEXT, ByteBpe, _byte_level
+from jaxpt.text.wordpiece import MARKERS, WordPiece
+
+_SUBJECTS = ("The farmer", "A sailor", "Her brother", "The old judge", "Our neighbour")
+_VERBS = ("sold", "painted", "found", "carried", "forgot")
+_OBJECTS = ("a boat", "the red door", "some apples", "his map", "two lamps")
+
+
+def stand_in_text() -> str:
+    """The path of a short English text: a sentence a line, and blank lines between documents."""
+    path = cache_dir() / "stand-in-v1.txt"
+    if not path.exists():
+        sentences = [" ".join(s) + ".\n" for s in itertools.product(_SUBJECTS, _VERBS, _OBJECTS)]
+        write_bytes(path, "\n".join(["".join(sentences)] * 20).encode())
+    return str(path)
+
+
+def stand_in_words(count: int) -> list[str]:
+    """a, b, ..., z, aa, ab, ..."""
+    spellings = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
+    return list(map("".join, itertools.islice(itertools.chain.from_iterable(spellings), count)))
+
+
+def stand_in_bpe(size: int) -> ByteBpe:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merged = [word for word in stand_in_words(size) if len(word) > 1][: size - len(alphabet) - 1]
+    ids = {token: index for index, token in enumerate([*alphabet, *merged, END_OF_TEXT])}
+    return ByteBpe(_byte_level(models.BPE(ids, [(word[:-1], word[-1]) for word in merged])))
+
+
+def stand_in_wordpiece(size: int) -> WordPiece:
+    return WordPiece.from_pieces([*MARKERS, *stand_in_words(size - len(MARKERS))], lowercase=True)

@@ -16,18 +16,23 @@ OPTIMIZERS = ("sgd", "adagrad")
 MOST_USES = 2
 _COUNTERS = 2**16
 
+# An array, or several that stand for their concatenation, which a CPU makes slowly.
+Parts = jax.Array | tuple[jax.Array, ...]
+
 
 def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     """The rows for `ids`, spread over the mesh. An id past the table's end is padding."""
     return constrain(table.at[ids].get(mode="clip"), "batch")
 
 
-def _uses(ids: jax.Array, rows: int) -> jax.Array:
+def _uses(parts: list[jax.Array], rows: int) -> list[jax.Array]:
     """How often each id occurs. Rare rows share counters, so that the cost stays bounded."""
     counters = min(rows, _COUNTERS)
-    slots = jnp.where(ids < counters, ids, counters - 1 - ids % (_COUNTERS // 2))
-    counted = jnp.zeros(counters).at[slots].add(jnp.where(ids < rows, 1.0, 0.0))
-    return counted[slots]
+    slots = [jnp.where(i < counters, i, counters - 1 - i % (_COUNTERS // 2)) for i in parts]
+    counted = jnp.zeros(counters)
+    for ids, places in zip(parts, slots, strict=True):
+        counted = counted.at[places].add(jnp.where(ids < rows, 1.0, 0.0))
+    return [counted[places] for places in slots]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +63,7 @@ class RowOptimizer:
         self,
         tables: dict[str, jax.Array],
         accumulators: dict[str, jax.Array],
-        gradients: Mapping[str, tuple[jax.Array, ...]],
+        gradients: Mapping[str, tuple[Parts, ...]],
         rate: jax.Array,
     ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim).
@@ -66,15 +71,19 @@ class RowOptimizer:
         The rows' mean squares (...) may follow, from a caller that has a quick way to them.
         """
         tables, accumulators = dict(tables), dict(accumulators)
-        for name, (ids, rows, *known) in gradients.items():
+        for name, gradient in gradients.items():
             # Every device applies every row to its own copy, so no table is ever exchanged.
-            ids, rows = constrain(ids), constrain(rows)
+            ids, rows, *known = ([constrain(a) for a in jax.tree.leaves(p)] for p in gradient)
             if self.name == "sgd":
-                scale = MOST_USES / jnp.maximum(_uses(ids, len(tables[name])), MOST_USES)
+                uses = _uses(ids, len(tables[name]))
+                scales = [MOST_USES / jnp.maximum(part, MOST_USES) for part in uses]
             else:
-                squares = constrain(known[0]) if known else jnp.mean(rows * rows, axis=-1)
-                accumulators[name] = accumulators[name].at[ids].add(squares, mode="drop")
-                scale = jax.lax.rsqrt(accumulators[name].at[ids].get(mode="clip") + 1e-12)
-            steps = (-rate * scale)[..., None] * rows
-            tables[name] = tables[name].at[ids].add(steps, mode="drop")
+                squares = known[0] if known else [jnp.mean(part * part, axis=-1) for part in rows]
+                for part, square in zip(ids, squares, strict=True):
+                    accumulators[name] = accumulators[name].at[part].add(square, mode="drop")
+                sums = [accumulators[name].at[part].get(mode="clip") for part in ids]
+                scales = [jax.lax.rsqrt(part + 1e-12) for part in sums]
+            for part, scale, values in zip(ids, scales, rows, strict=True):
+                steps = (-rate * scale)[..., None] * values
+                tables[name] = tables[name].at[part].add(steps, mode="drop")
         return tables, accumulators

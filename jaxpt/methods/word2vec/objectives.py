@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import optimization_barrier
 
-from jaxpt.methods.static.rows import gather
+from jaxpt.methods.static.rows import Parts, gather
 from jaxpt.methods.word2vec.sampling import (
     AliasTable,
     HuffmanPaths,
@@ -44,8 +44,8 @@ class Scored(NamedTuple):
 
     loss: jax.Array
     d_hidden: jax.Array  # (b, i, d)
-    ids: jax.Array  # (...): the output rows that were used
-    d_rows: jax.Array  # (..., d)
+    ids: Parts  # (...): the output rows that were used
+    d_rows: Parts  # (..., d)
 
 
 def _logistic(
@@ -129,14 +129,14 @@ class NegativeSampling(Objective):
             yes, no = labels * is_word, labels * (1 - is_word)
             return _classify(table, ids, hidden, yes, no)
         # Each vector meets one word, so only the noise words need scores of all against all.
-        own, noisy = gather(table, words), gather(table, draws)
+        # With a read for each of the two writes, the compiler would copy the table between them.
+        own, noisy = jnp.split(optimization_barrier(gather(table, ids)), [words.shape[1]], axis=1)
         own_loss, d_own = _logistic(jnp.sum(hidden * own, axis=-1), weights, 0.0)
         scores = jnp.einsum("bid,bcd->bic", hidden, noisy)
         noise_loss, d_noisy = _logistic(scores, 0.0, weights[:, :, None] * noise(draws))
-        d_hidden = d_own[:, :, None] * own + d_noisy @ noisy
-        diagonal = d_own[:, None, :] * np.eye(words.shape[1], dtype=np.float32)
-        d_scores = jnp.concatenate([diagonal, d_noisy.swapaxes(1, 2)], axis=1)  # (b, c, i)
-        return Scored(own_loss + noise_loss, d_hidden, ids, d_scores @ hidden)
+        d_own = optimization_barrier(d_own)[:, :, None]
+        d_rows = (d_own * hidden, optimization_barrier(d_noisy.swapaxes(1, 2)) @ hidden)
+        return Scored(own_loss + noise_loss, d_own * own + d_noisy @ noisy, (words, draws), d_rows)
 
 
 @dataclasses.dataclass(frozen=True)

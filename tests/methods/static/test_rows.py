@@ -1,7 +1,8 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from jaxpt.methods.static.rows import MOST_USES, RowOptimizer
+from jaxpt.methods.static.rows import MOST_USES, OPTIMIZERS, RowOptimizer
 
 TABLE = np.arange(8, dtype=np.float32).reshape(4, 2)
 
@@ -35,3 +36,12 @@ def test_adagrad_keeps_one_accumulator_per_row():
     moved, sums = step(RowOptimizer("adagrad", 1.0), [2, 2, 4], [[3, 1], [4, 2], [9, 9]])
     np.testing.assert_allclose(sums, [1, 1, 1 + 5 + 10, 1])
     np.testing.assert_allclose(moved, [[0, 0], [0, 0], [-0.5 * 7 / 4, -0.5 * 3 / 4], [0, 0]])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_parts_stand_for_their_concatenation(name):
+    ids, rows = jnp.array([2, 2, 0, 2, 2]), jnp.arange(10.0).reshape(5, 2)
+    optimizer, tables = RowOptimizer(name), {"table": jnp.asarray(TABLE)}
+    parts = {"table": ((ids[:3], ids[3:]), (rows[:3], rows[3:]))}
+    after, _ = optimizer.apply(tables, optimizer.init(tables), parts, 0.5)
+    np.testing.assert_allclose(after["table"] - TABLE, step(optimizer, ids, rows)[0], rtol=1e-6)

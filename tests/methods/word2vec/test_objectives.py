@@ -81,7 +81,10 @@ def tiled(architecture, objective):
         scored, count = Predictor(architecture, WINDOW, objective).score(
             inputs, table, constants, tiles
         )
-        return scored.loss, count, scored.d_hidden, (0 * table).at[scored.ids].add(scored.d_rows)
+        d_table = 0 * table
+        for ids, rows in zip(*map(jax.tree.leaves, (scored.ids, scored.d_rows)), strict=True):
+            d_table = d_table.at[ids].add(rows)
+        return scored.loss, count, scored.d_hidden, d_table
 
     return score
 

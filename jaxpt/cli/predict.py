@@ -8,20 +8,15 @@ may also be plain text with one on each line. A pre-trained BERT fills in [MASK]
 """
 
 import argparse
-import csv
-import json
-import re
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-from jaxpt.cli.common import add_model_arguments, load_model, printable
+from jaxpt.cli.common import add_model_arguments, load_model
+from jaxpt.core.display import csv_line, readable_json, spreadsheet_cell
 from jaxpt.core.errors import UserError
 
 Records = Iterable[dict[str, Any]]
 
-_FORMULA = re.compile(r"\s*[=+@-]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _GLUE_SCORES = 0.0, 5.0
 
 
@@ -48,35 +43,19 @@ def run(args: argparse.Namespace) -> None:
     _WRITERS[args.format](model.predict_file(args.file))
 
 
-def _json(value: Any) -> str:
-    """Readable in any script, with what could move a terminal or break a line escaped."""
-    text = json.dumps(value, ensure_ascii=False)
-    return text if text.isprintable() else json.dumps(value)
-
-
 def _write_json_lines(records: Records) -> None:
     for record in records:
-        print(_json(record))
-
-
-def _cell(value: Any) -> str:
-    """One line of text that no spreadsheet runs as a formula."""
-    if not isinstance(value, str):
-        return "" if value is None else _json(value)
-    text = printable(re.sub(r"[\t\n]", " ", value))
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+        print(readable_json(record))
 
 
 def _write_csv(records: Records) -> None:
-    # Every cell is quoted, because some spreadsheets would also split it at a semicolon.
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
     for index, record in enumerate(records):
         columns: dict[str, Any] = {}
         for name, value in record.items():
             columns |= _spread(name, value)
         if index == 0:
-            writer.writerow(map(_cell, columns))
-        writer.writerow(map(_cell, columns.values()))
+            print(csv_line(columns), end="")
+        print(csv_line(columns.values()), end="")
 
 
 def _spread(name: str, value: Any) -> dict[str, Any]:
@@ -92,7 +71,7 @@ def _write_glue(records: Records) -> None:
             prediction = f"{min(max(prediction, _GLUE_SCORES[0]), _GLUE_SCORES[1]):.3f}"
         if index == 0:
             print("index\tprediction")
-        print(f"{index}\t{_cell(prediction)}")
+        print(f"{index}\t{spreadsheet_cell(prediction)}")
 
 
 _WRITERS = {"jsonl": _write_json_lines, "csv": _write_csv, "glue": _write_glue}

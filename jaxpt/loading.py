@@ -57,6 +57,11 @@ def load(
     )
 
 
+def require_model(model: PathLike) -> None:
+    """Refuses a MODEL that is not there, without opening one that is."""
+    _locate(model, weights=True)
+
+
 def tokenizer_folder(model: PathLike) -> epath.Path:
     """Where a model's tokenizer files are. No weights are downloaded."""
     path = _locate(model, weights=False)

@@ -20,16 +20,18 @@ def preset_files() -> dict[str, pathlib.Path]:
     return {file.stem: file for file in sorted(folder.glob("[!_]*.py"))}
 
 
+def config_file(name: str) -> tuple[str, str]:
+    """The file that CONFIG means, and the variant if it names one."""
+    if reference := split_reference(name):
+        return reference
+    preset, _, variant = name.partition(":")
+    require_choice("The preset", preset, preset_files())
+    return str(preset_files()[preset]), variant
+
+
 def load_config(name: PathLike, overrides: Iterable[str] = ()) -> ConfigDict:
     """A config with `key=value` overrides applied. It is locked, so a misspelt key raises."""
-    name = str(name)
-    if reference := split_reference(name):
-        file, variant = reference
-    else:
-        preset, _, variant = name.partition(":")
-        require_choice("The preset", preset, preset_files())
-        file = str(preset_files()[preset])
-
+    file, variant = config_file(str(name))
     module = import_file(file)
     if not hasattr(module, "get_config"):
         raise UserError(f"{file} is not a config: it must define get_config(variant).")

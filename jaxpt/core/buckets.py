@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 _SHORTEST = 16
+# Another shape is compiled only if it spares this share of the positions, and this many.
+_WORTHWHILE_SHARE, _WORTHWHILE_POSITIONS = 0.03, 4096
 
 
 def bucket(size: int, smallest: int = _SHORTEST) -> int:
@@ -32,3 +34,31 @@ def padded(rows: Sequence[Sequence[int]], shape: tuple[int, int]) -> np.ndarray:
     for index, row in enumerate(rows):
         array[index, : len(row)] = row
     return array
+
+
+def padded_lengths(
+    lengths: Sequence[int] | np.ndarray, rows: int, most: int, longest: int, multiple: int = 8
+) -> np.ndarray:
+    """The length to pad each example to: at most `most` values, those with the least padding."""
+    rounded = np.minimum(-(-np.maximum(lengths, 1) // multiple) * multiple, longest)
+    sizes, batches = np.unique(np.sort(rounded)[::-1][::rows], return_counts=True)
+    up_to = np.cumsum(batches) * rows
+    # Per size: the fewest positions that hold all batches up to it, and the sizes that do so.
+    plans = [(size * count, [size]) for size, count in zip(sizes, up_to, strict=True)]
+    for _ in range(min(most, len(sizes)) - 1):
+        finer = [
+            min(
+                [plans[last]]
+                + [
+                    (cost + size * (up_to[last] - up_to[before]), [*chosen, size])
+                    for before, (cost, chosen) in enumerate(plans[:last])
+                ]
+            )
+            for last, size in enumerate(sizes)
+        ]
+        spared = plans[-1][0] - finer[-1][0]
+        if spared < max(_WORTHWHILE_SHARE * plans[-1][0], _WORTHWHILE_POSITIONS):
+            break
+        plans = finer
+    chosen = np.array(plans[-1][1])
+    return chosen[np.searchsorted(chosen, rounded)]

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -64,6 +65,8 @@ class Featurizer(abc.ABC):
 
     name: ClassVar[str]  # its key in `jaxpt.methods.FEATURIZERS`
 
+    contextual: bool = True  # false for a look-up, whose states are not worth storing
+
     dim: int
     layer_count: int  # of `States.layers`
     max_positions: int | None
@@ -94,6 +97,18 @@ class Featurizer(abc.ABC):
         Padding changes no real position's state, and a row of zeros gives finite states. Without
         keys there is no dropout.
         """
+
+    def fixed_states(self, network: Any, batch: Batch, depth: int) -> dict[str, jax.Array]:
+        """What a task stores of the top `depth` layers when frozen, as (batch, positions, ...).
+
+        A network with weights that are `always_trained` stops short of them here, and applies
+        them in `layers_from`.
+        """
+        return {"layers": jnp.moveaxis(self.apply(network, batch, None).layers[-depth:], 0, 2)}
+
+    def layers_from(self, network: Any, fixed: Batch) -> jax.Array:
+        """Those layers of `States.layers`. Each position is computed from its own arrays alone."""
+        return jnp.moveaxis(fixed["layers"], 2, 0)
 
     @abc.abstractmethod
     def to_assets(self) -> Assets: ...

@@ -105,6 +105,9 @@ class BaseMethod(abc.ABC):
         """`warm_start`, if there is an `init`. A method that takes several overrides this."""
         return {} if pretrained.init is None else self.warm_start(pretrained.init)
 
+    def precompute(self, weights: Weights) -> None:  # noqa: B027 (an optional hook)
+        """Runs before the first step, also on resuming, for work that frozen weights decide."""
+
     def score(self, model: Any) -> dict[str, float | None]:
         """Validation metrics that are not sums over batches, such as F1."""
         return {}

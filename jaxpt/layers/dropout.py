@@ -25,3 +25,13 @@ def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
     position = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
     bits = scramble(scramble(position + words[..., 0]) ^ words[..., 1])
     return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+
+
+def locked_dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    """Drops the same features at every position of (batch, positions, dim)."""
+    return x * dropout(jnp.ones_like(x[:, :1]), rate, keys)
+
+
+def word_dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    """Zeroes whole positions of (batch, positions, dim), and leaves the others as they are."""
+    return x * (dropout(jnp.ones_like(x[..., :1]), rate, keys) > 0)

@@ -1,21 +1,43 @@
-"""A learned average of an encoder's layers: Σ softmax(s)ⱼ hⱼ (Peters et al., 2018)."""
+"""A learned average of an encoder's layers: γ Σ softmax(s)ⱼ hⱼ (Peters et al., 2018)."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 
-class LayerMix(nnx.Module):
-    """Each layer is normalised first, because their scales differ widely."""
+@dataclasses.dataclass(frozen=True)
+class MixSpec:
+    """The defaults are those of runs that stored no choice."""
 
-    def __init__(self, layers: int) -> None:
-        self.logits = nnx.Param(jnp.zeros(layers), always_trained=True)  # even in a frozen stack
+    top_only: bool = False
+    layer_norm: bool = True  # of each layer, first, because their scales may differ widely
+    scaled: bool = False  # by γ, if the encoder has several layers
+
+
+class LayerMix(nnx.Module):
+    """Its weights learn even in a frozen stack."""
+
+    def __init__(self, layers: int, spec: MixSpec) -> None:
+        self.depth = 1 if spec.top_only else layers  # how many it reads, from the top
+        self.layer_norm = spec.layer_norm
+        self.logits = nnx.Param(jnp.zeros(self.depth), always_trained=True)
+        is_scaled = spec.scaled and layers > 1
+        self.scale = nnx.Param(jnp.ones(()), always_trained=True) if is_scaled else None
 
     def shares(self) -> jax.Array:
         return jax.nn.softmax(self.logits[...])
 
+    def learned(self) -> dict[str, jax.Array]:
+        """Each layer's share, under its number, and γ."""
+        shares = {str(n): share for n, share in enumerate(self.shares())} if self.depth > 1 else {}
+        return shares if self.scale is None else shares | {"gamma": self.scale[...]}
+
     def __call__(self, layers: jax.Array) -> jax.Array:
         """(layers, batch, positions, dim) to (batch, positions, dim)."""
-        wide = layers.astype(jnp.float32)
-        normalised = jax.nn.standardize(wide, variance=wide.var(-1, keepdims=True))
-        return jnp.einsum("l,lbpd->bpd", self.shares(), normalised).astype(layers.dtype)
+        wide = layers[-self.depth :].astype(jnp.float32)
+        if self.layer_norm:
+            wide = jax.nn.standardize(wide, variance=wide.var(-1, keepdims=True))
+        weights = self.shares() if self.scale is None else self.scale[...] * self.shares()
+        return jnp.einsum("l,lbpd->bpd", weights, wide).astype(layers.dtype)

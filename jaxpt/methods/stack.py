@@ -8,6 +8,7 @@ The members agree on words and on nothing else. So a word takes as many of the s
 longest spelling in any member, all with the same state, and whatever fits the stack fits them all.
 """
 
+import dataclasses
 import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -21,12 +22,13 @@ from jaxpt.core.encoder import Encoder
 from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
 from jaxpt.core.method import Assets, Batch, Term
 from jaxpt.layers.dropout import fold
-from jaxpt.layers.mix import LayerMix
+from jaxpt.layers.mix import LayerMix, MixSpec
 from jaxpt.methods import FEATURIZERS
 from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.text.words import WordSplitter
 
-_FORMAT = 1
+_FORMAT = 2  # 1 has no `mix`
+_PLAIN_MIX = MixSpec()
 _SPLITTER = WordSplitter("split", lowercase=False)
 
 
@@ -39,18 +41,31 @@ def _unprefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
     return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
 
 
+def _inputs_of(index: int, batch: Batch) -> Batch:
+    own = _unprefixed(index, batch)
+    return own | {"length": own["length"][:, 0]}
+
+
+def _at_stack_positions(index: int, batch: Batch, array: jax.Array) -> jax.Array:
+    """A member's (batch, its positions, ...) as (batch, the stack's positions, ...)."""
+    return jax.vmap(lambda row, sources: row[sources])(array, batch["sources"][..., index])
+
+
 class StackNetwork(nnx.Module):
-    def __init__(self, members: Sequence[Featurizer], rngs: nnx.Rngs, precision: str) -> None:
+    def __init__(
+        self, members: Sequence[Featurizer], mix: MixSpec, rngs: nnx.Rngs, precision: str
+    ) -> None:
         self.members = nnx.List([member.build(rngs, precision) for member in members])
-        self.mix = nnx.List([LayerMix(member.layer_count) for member in members])
+        self.mix = nnx.List([LayerMix(member.layer_count, mix) for member in members])
 
 
 class StackFeaturizer(Featurizer):
     name = "stack"
     layer_count = 1
 
-    def __init__(self, members: Sequence[Featurizer]) -> None:
-        self.members = list(members)
+    def __init__(self, members: Sequence[Featurizer], mix: MixSpec) -> None:
+        self.members, self.mix = list(members), mix
+        self.contextual = any(member.contextual for member in members)
         self.dim = sum(member.dim for member in members)
         limits = [member.max_positions for member in members if member.max_positions]
         self.max_positions = min(limits, default=None)
@@ -87,24 +102,39 @@ class StackFeaturizer(Featurizer):
         return Packed(arrays, markers + units, (markers, markers + len(first))[: len(texts)])
 
     def build(self, rngs: nnx.Rngs, precision: str) -> StackNetwork:
-        return StackNetwork(self.members, rngs, precision)
+        return StackNetwork(self.members, self.mix, rngs, precision)
 
     def apply(self, network: StackNetwork, batch: Batch, keys: jax.Array | None) -> States:
         mixed, pooled = [], []
         auxiliary: dict[str, Term] = {}
         for index, member in enumerate(self.members):
-            own = _unprefixed(index, batch)
-            own["length"] = own["length"][:, 0]
+            own = _inputs_of(index, batch)
             states = member.apply(network.members[index], own, fold(keys, index))
-            sources = batch["sources"][..., index, None]
-            mixed.append(jnp.take_along_axis(network.mix[index](states.layers), sources, 1))
+            mixed.append(_at_stack_positions(index, batch, network.mix[index](states.layers)))
             pooled.append(states.pooled)
             auxiliary |= _prefixed(index, states.auxiliary)
         top = jnp.concatenate(mixed, -1)
         return States(top, top[None], jnp.concatenate(pooled, -1), auxiliary)
 
+    def fixed_states(self, network: StackNetwork, batch: Batch, depth: int) -> dict[str, jax.Array]:
+        fixed = {}
+        for index, member in enumerate(self.members):
+            own, read = _inputs_of(index, batch), network.mix[index].depth
+            for name, array in member.fixed_states(network.members[index], own, read).items():
+                fixed[f"{index}.{name}"] = _at_stack_positions(index, batch, array)
+        return fixed
+
+    def layers_from(self, network: StackNetwork, fixed: Batch) -> jax.Array:
+        layers = [
+            member.layers_from(network.members[index], _unprefixed(index, fixed))
+            for index, member in enumerate(self.members)
+        ]
+        mixed = [mix(own) for mix, own in zip(network.mix, layers, strict=True)]
+        return jnp.concatenate(mixed, -1)[None]
+
     def to_assets(self) -> Assets:
-        assets = {"stack.json": store_fields(_FORMAT, members=[m.name for m in self.members])}
+        names, mix = [member.name for member in self.members], dataclasses.asdict(self.mix)
+        assets = {"stack.json": store_fields(_FORMAT, members=names, mix=mix)}
         for index, member in enumerate(self.members):
             assets |= _prefixed(index, member.to_assets())
         return assets
@@ -113,7 +143,8 @@ class StackFeaturizer(Featurizer):
     def from_assets(cls, assets: Assets) -> Self:
         with stored_fields(assets.get("stack.json", b""), "list of encoders", _FORMAT) as fields:
             kinds = [pkgutil.resolve_name(FEATURIZERS[name]) for name in fields["members"]]
-        return cls([kind.from_assets(_unprefixed(i, assets)) for i, kind in enumerate(kinds)])
+            mix = MixSpec(**fields.get("mix", {}))
+        return cls([kind.from_assets(_unprefixed(i, assets)) for i, kind in enumerate(kinds)], mix)
 
 
 def _aligned(spellings: Sequence[Units], word_spans: Any) -> Units:
@@ -147,12 +178,12 @@ def _word_units(member: Featurizer, text: Units, spelling: Units) -> np.ndarray:
 class Stack(Encoder):
     description = "a stack of encoders"
 
-    def __init__(self, members: Sequence[Encoder]) -> None:
+    def __init__(self, members: Sequence[Encoder], mix: MixSpec) -> None:
         super().__init__()
-        self.members = list(members)
+        self.members, self.mix = list(members), mix
 
     def featurizer(self) -> StackFeaturizer:
-        return StackFeaturizer([member.featurizer() for member in self.members])
+        return StackFeaturizer([member.featurizer() for member in self.members], self.mix)
 
     def encoder_weights(self) -> Mapping[str, Any]:
         return {
@@ -162,6 +193,6 @@ class Stack(Encoder):
         }
 
 
-def stacked(encoders: Sequence[Encoder]) -> Encoder:
+def stacked(encoders: Sequence[Encoder], mix: MixSpec = _PLAIN_MIX) -> Encoder:
     """The encoders side by side. One alone comes back as it is."""
-    return encoders[0] if len(encoders) == 1 else Stack(encoders)
+    return encoders[0] if len(encoders) == 1 else Stack(encoders, mix)

@@ -23,14 +23,16 @@ from jaxpt.core.interfaces import Predictor, require
 from jaxpt.core.mesh import constrain
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.core.progress import notice, progress
-from jaxpt.core.weights import weights_of
+from jaxpt.core.weights import Blueprint, Weights, weights_of
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import Source, files_of
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.stack import stacked
 from jaxpt.tasks import config as keys
 from jaxpt.tasks.batches import Example, TaskDataset, inference_batches
+from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
 from jaxpt.tasks.network import LinearOutput, TaskNetwork
+from jaxpt.tasks.splits import split
 
 Record = TypeVar("Record")  # one labelled item of a data file
 Metrics = dict[str, float | None]
@@ -43,6 +45,7 @@ class Task(Method, Generic[Record]):
     """A head on any encoder. `facts` is what the training data decided, such as the labels."""
 
     name: ClassVar[str]  # as `Featurizer.recipe` and `LinearHead.task` call it
+    head_kinds: ClassVar[Sequence[str]] = ("linear", "deep")
     frozen_defaults: ClassVar[Mapping[str, Any]] = keys.FROZEN
 
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
@@ -90,21 +93,23 @@ class Task(Method, Generic[Record]):
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:
-        keys.check_keys(config)
+        keys.check_keys(config, cls.head_kinds)
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        featurizer = _encoder(pretrained).featurizer()
         length_is_open = config.train.steps is None and config.train.epochs is None
         with _quietly():
             records = cls.read(config, config.data.train)
         facts = cls.describe(config, records)
+        featurizer = _encoder(config, pretrained).featurizer()
         keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
-        examples = len(records) - _held_out_count(config, len(records))
-        if length_is_open and not catalogue.is_named(config.data.train):
+        examples = len(split(config, records).training)
+        is_published_set = catalogue.is_named(config.data.train) and not _is_sampled(config)
+        if length_is_open and not is_published_set:
             keys.lengthen_if_short(config, examples)
         keys.fill_in_cadence(config, examples)
-        return cls.assets_of(featurizer, facts)
+        # A stack's featurizer holds its kind of mix, which the recipe may just have decided.
+        return cls.assets_of(_encoder(config, pretrained).featurizer(), facts)
 
     @staticmethod
     def assets_of(featurizer: Featurizer, facts: Mapping[str, Any]) -> Assets:
@@ -114,7 +119,8 @@ class Task(Method, Generic[Record]):
     def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
         if not self.config.encoder.pretrained:
             return {}
-        return {f"encoder.{n}": w for n, w in _encoder(pretrained).encoder_weights().items()}
+        weights = _encoder(self.config, pretrained).encoder_weights()
+        return {f"encoder.{name}": value for name, value in weights.items()}
 
     def truncated(self, examples: Sequence[Sequence[Text]], places: Sequence[str]) -> list[Packed]:
         """Packs texts or pairs, and says how many were too long."""
@@ -138,7 +144,8 @@ class Task(Method, Generic[Record]):
     def loss(self, model: TaskNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         """The task's loss + λ · the encoder's own, as in GPT's paper."""
         outputs, auxiliary = model(self.featurizer, batch, context.keys)
-        terms = self.task_loss(model, outputs, batch) | model.mix_terms()
+        terms = self.task_loss(model, outputs, batch)
+        terms |= {name: Term(value, 1, 0) for name, value in model.layer_weights().items()}
         if (weight := context.scalars.get(_AUXILIARY_WEIGHT)) is not None:
             if not auxiliary:
                 raise UserError(
@@ -149,29 +156,57 @@ class Task(Method, Generic[Record]):
         return terms
 
     def dataset(self) -> Dataset:
+        return self._dataset
+
+    @functools.cached_property
+    def _dataset(self) -> TaskDataset:
         data = self.config.data
         records = self.read(self.config, data.train)
         self.check_records(records)
         if data.valid:  # a fault in it shows now, and not after training
             self.check_records(self.read(self.config, data.valid))
-        training, held_out = _split(self.config, records)
+        training, held_out = split(self.config, records)
         if held_out:
             notice(
                 f"{len(held_out):,} of {len(records):,} examples are held out for validation. "
                 "To train on all, give data.valid=FILE or data.valid_share=0."
             )
+        if _is_sampled(self.config):
+            available = len(records) - len(held_out)
+            notice(f"Training on {len(training):,} of {available:,} examples.")
         return TaskDataset(self.config, self.encode(training))
+
+    @functools.cached_property
+    def feature_cache(self) -> FeatureCache | None:
+        if not is_worthwhile(self.config, self.featurizer):
+            return None
+        return FeatureCache(self.config, self.featurizer, self.name)
+
+    def precompute(self, weights: Weights) -> None:
+        config, dataset = self.config, self._dataset
+        steps = config.train.steps or dataset.steps_for(config.train.epochs)
+        if self.feature_cache is None or steps < dataset.steps_for(1):
+            return
+        # Another seed holds out other examples. With these too, it finds the same store.
+        is_shared = not (config.data.valid or _is_sampled(config))
+        with _quietly():
+            others = self.encode(self.validation_records) if is_shared else []
+        model = Blueprint(self.build).merge(weights)
+        dataset.use(self.feature_cache.with_states(model, dataset.members, others))
 
     @functools.cached_property
     def validation_records(self) -> list[Record]:
         data = self.config.data
         with _quietly():
             records = self.read(self.config, data.valid or data.train)
-        return records if data.valid else _split(self.config, records)[1]
+        return records if data.valid else split(self.config, records).held_out
 
     def score(self, model: TaskNetwork) -> Metrics:
-        records = self.validation_records
-        return self.publish(model).measure(records) if records else {}
+        records, published = self.validation_records, self.publish(model)
+        if shown := [f"{name} {x:.3f}" for name, x in published.layer_weights().items()]:
+            notice("  ".join(shown))
+        published.feature_cache = self.feature_cache
+        return published.measure(records) if records else {}
 
     @functools.cached_property
     def forward(self) -> Callable[[Any, Any, Batch], Any]:
@@ -201,26 +236,20 @@ def _quietly() -> contextlib.AbstractContextManager[Any]:
     return contextlib.redirect_stderr(io.StringIO())
 
 
-def _encoder(pretrained: Pretrained) -> Encoder:
-    inits = pretrained.inits
-    return stacked([require(m, Encoder, "init") for m in inits])  # type: ignore[type-abstract]
+def _encoder(config: ConfigDict, pretrained: Pretrained) -> Encoder:
+    inits = [require(m, Encoder, "init") for m in pretrained.inits]  # type: ignore[type-abstract]
+    return stacked(inits, keys.mix_spec(config))
 
 
-def _held_out_count(config: ConfigDict, records: int) -> int:
-    data = config.data
-    return 0 if data.valid else min(int(data.valid_share * records), data.valid_limit)
-
-
-def _split(config: ConfigDict, records: list[Record]) -> tuple[list[Record], list[Record]]:
-    order = np.random.default_rng([config.seed, 0]).permutation(len(records))
-    held_out, training = np.split(order, [_held_out_count(config, len(records))])
-    return [records[i] for i in sorted(training)], [records[i] for i in sorted(held_out)]
+def _is_sampled(config: ConfigDict) -> bool:
+    return config.data.get("train_examples") is not None
 
 
 class TaskModel(Encoder, Predictor, Generic[Record]):
     """A model that was trained on a task. It is an encoder again, for other tasks."""
 
     module: TaskNetwork
+    feature_cache: FeatureCache | None = None  # for a run's validations, which repeat their inputs
 
     def __init__(self, task: Task[Record], module: TaskNetwork) -> None:
         super().__init__(module)
@@ -236,6 +265,10 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
     def encoder_weights(self) -> Mapping[str, Any]:
         return weights_of(self.module.encoder)
 
+    def layer_weights(self) -> dict[str, float]:
+        """The learned share of each of the encoder's layers, and γ, named as in the run's log."""
+        return {name: float(value) for name, value in self.module.layer_weights().items()}
+
     def linear_head(self) -> LinearHead | None:
         if self.task.config.head.kind != "linear":
             return None
@@ -247,6 +280,8 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
 
     def outputs(self, examples: Sequence[Example]) -> list[Any]:
         """The head's outputs for each example, in order, as (its choices, ...), still padded."""
+        if self.feature_cache and examples:
+            examples = self.feature_cache.with_states(self.module, examples)
         graph, state = nnx.split(self.module)
         results: list[Any] = [None] * len(examples)
         with progress("Predicting", len(examples)) as bar:

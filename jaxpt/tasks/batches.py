@@ -43,6 +43,8 @@ def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -
         real[row, : len(example.inputs)] = True
 
     def spread(array: np.ndarray) -> np.ndarray:
+        if real.all():
+            return array.reshape(rows, choices, *array.shape[1:])
         spaced = np.zeros((rows, choices, *array.shape[1:]), array.dtype)
         spaced[real] = array
         return spaced
@@ -116,8 +118,13 @@ class TaskDataset(Dataset):
         super().__init__(config)
         self.examples = len(examples)
         self._steps_per_epoch = math.ceil(self.examples / config.train.batch_size)
-        self._grouper = _Grouper(examples, config.train.batch_size, config)
         self._epoch, self._groups = -1, list[np.ndarray]()
+        self.use(examples)
+
+    def use(self, examples: Sequence[Example]) -> None:
+        """The same examples in another form make the same batches."""
+        self.members = examples
+        self._grouper = _Grouper(examples, self.config.train.batch_size, self.config)
 
     def steps_for(self, epochs: float) -> int:
         return math.ceil(epochs * self._steps_per_epoch)

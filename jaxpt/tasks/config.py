@@ -1,7 +1,7 @@
 """The config keys that every task has, and how the unset ones are filled in."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -10,10 +10,12 @@ from ml_collections.config_dict import placeholder
 from jaxpt.core.config import base_config, require_range
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Featurizer
+from jaxpt.layers.mix import MixSpec
 
 _FINE_TUNING = {
     "encoder.auxiliary_weight": 0.0,
     "encoder.both_orders": False,
+    "encoder.mix": "learned",
     "head.kind": "linear",
     "head.dropout": 0.1,
     "train.batch_size": 32,
@@ -35,6 +37,11 @@ FROZEN = _FINE_TUNING | {
     "optimizer.clip_norm": 5.0,
     "schedule.warmup": 0.05,
 }
+# What differs from FROZEN under these heads.
+_HEAD_RECIPES: dict[str, dict[str, Any]] = {
+    "bilstm_crf": {"head.dropout": 0.25, "train.epochs": 6.0, "optimizer.learning_rate": 4e-3},
+    "biattentive": {"train.epochs": 6.0, "optimizer.learning_rate": 1e-3},
+}
 _MAX_LENGTH = 512
 
 # A recipe's epochs suit thousands of examples. Fewer get more epochs, to reach enough steps.
@@ -46,13 +53,18 @@ _CHECKPOINTS_PER_RUN, _MOST_STEPS_BETWEEN_CHECKPOINTS = 3, 2000
 def task_config(method: str) -> ConfigDict:
     """The keys that are unset here come from the recipe of the encoder that `init` names."""
     config = base_config(method)
-    config.data.update(valid_share=0.1, valid_limit=2000, buckets=4)
+    config.data.update(
+        valid_share=0.1, valid_limit=2000, train_examples=placeholder(int), buckets=4
+    )
     config.encoder = ConfigDict(
         {
             "frozen": placeholder(bool),
             "max_length": placeholder(int),
             "pretrained": True,
             "auxiliary_weight": placeholder(float),
+            "mix": placeholder(str),
+            "layer_norm": True,
+            "cache_gb": 20.0,
         }
     )
     config.head = ConfigDict({"kind": placeholder(str), "dim": 256, "dropout": placeholder(float)})
@@ -67,7 +79,13 @@ def task_config(method: str) -> ConfigDict:
     return config
 
 
-def check_keys(config: ConfigDict) -> None:
+def mix_spec(config: ConfigDict) -> MixSpec:
+    """A run from before `encoder.mix` leaves it unset, and has no γ."""
+    mix = config.encoder.get("mix")
+    return MixSpec(mix == "top", config.encoder.get("layer_norm", True), scaled=mix is not None)
+
+
+def check_keys(config: ConfigDict, head_kinds: Sequence[str]) -> None:
     if not config.init:
         raise UserError(
             "Say which encoder to use: init=MODEL, such as init=google-bert/bert-base-uncased, "
@@ -77,10 +95,12 @@ def check_keys(config: ConfigDict) -> None:
         raise UserError("Say what to train on: data.train=FILE.")
     require_range(config, "data.valid_share", "head.dropout", at_least=0, below=1)
     counts = ("data.valid_limit", "data.buckets", "encoder.max_length", "head.dim")
-    require_range(config, *counts, at_least=1)
-    require_range(config, "encoder.auxiliary_weight", at_least=0)
+    require_range(config, *counts, "data.train_examples", at_least=1)
+    require_range(config, "encoder.auxiliary_weight", "encoder.cache_gb", at_least=0)
+    if config.encoder.get("mix") is not None:
+        require_choice("encoder.mix", config.encoder.mix, ("learned", "top"))
     if config.head.kind is not None:
-        require_choice("head.kind", config.head.kind, ("linear", "deep"))
+        require_choice("head.kind", config.head.kind, head_kinds)
 
 
 def fill_in_recipe(
@@ -93,12 +113,14 @@ def fill_in_recipe(
     values = {
         "encoder.frozen": frozen,
         "encoder.max_length": min(length, featurizer.max_positions or length),
-        **(frozen_defaults if frozen else _FINE_TUNING),
     }
-    if frozen == usually_frozen:
-        values |= recipe
-    elif usually_frozen:  # it learns along with the head that it needs when frozen
-        values |= {**frozen_defaults, **recipe}
+    if frozen and not usually_frozen:
+        recipe = {}
+    if frozen or usually_frozen:  # if it learns, then along with the head that it needs when frozen
+        head = config.head.kind or recipe.get("head.kind") or frozen_defaults["head.kind"]
+        values |= {**frozen_defaults, **_HEAD_RECIPES.get(head, {}), **recipe}
+    else:
+        values |= _FINE_TUNING | recipe
     if config.train.steps is not None:
         del values["train.epochs"]
     for key, value in values.items():

@@ -12,7 +12,10 @@ from jaxpt.core.featurizer import Featurizer
 from jaxpt.core.method import Term
 from jaxpt.layers.basic import Linear, log_probabilities
 from jaxpt.layers.dropout import Keys, dropout, fold
+from jaxpt.tasks.biattentive import BiattentiveHead
 from jaxpt.tasks.network import Features, LinearOutput
+
+TEXT_HEADS = ("linear", "deep", "biattentive")
 
 
 def class_terms(logits: jax.Array, truth: jax.Array, real: jax.Array) -> dict[str, Term]:
@@ -28,7 +31,8 @@ def text_head(
 ) -> nnx.Module:
     if config.head.kind == "linear":
         return PooledHead(_pooled_size(featurizer, texts), outputs, config.head.dropout, rngs)
-    return DeepHead(featurizer.dim, texts, outputs, config.head, rngs)
+    kind = DeepHead if config.head.kind == "deep" else BiattentiveHead
+    return kind(featurizer.dim, texts, outputs, config.head, rngs)
 
 
 @functools.lru_cache(maxsize=2)  # a model is built several times, and this traces its encoder
@@ -44,6 +48,8 @@ def _pooled_size(featurizer: Featurizer, texts: int) -> int:
 
 
 class PooledHead(nnx.Module):
+    reads_pooled = True
+
     def __init__(self, dim: int, outputs: int, dropout_rate: float, rngs: nnx.Rngs) -> None:
         self.output = LinearOutput(dim, outputs, dropout_rate, rngs)
 

@@ -39,6 +39,7 @@ class VectorTables(nnx.Module):
 @dataclasses.dataclass(eq=False)
 class VectorFeaturizer(Featurizer):
     name = "vectors"
+    contextual = False
     layer_count = 1
     max_positions = None
 

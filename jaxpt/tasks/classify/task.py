@@ -29,7 +29,7 @@ from jaxpt.tasks.batches import Example
 from jaxpt.tasks.classify.config import classify_config, layouts_of
 from jaxpt.tasks.classify.labels import Labels, are_scores, labels_of, scores_of
 from jaxpt.tasks.classify.model import Classifier
-from jaxpt.tasks.heads import class_terms, text_head
+from jaxpt.tasks.heads import TEXT_HEADS, class_terms, text_head
 from jaxpt.tasks.network import TaskNetwork
 
 _SIMILARITY_SETS = ("mrpc", "qqp", "stsb")
@@ -39,6 +39,7 @@ class Classify(Task[Labelled]):
     """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`."""
 
     name = "classify"
+    head_kinds = TEXT_HEADS
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:

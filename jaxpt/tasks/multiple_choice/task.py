@@ -24,7 +24,7 @@ from jaxpt.data.choices import Question, choices_of, read_questions
 from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import task_config
-from jaxpt.tasks.heads import class_terms, text_head
+from jaxpt.tasks.heads import TEXT_HEADS, class_terms, text_head
 from jaxpt.tasks.network import TaskNetwork
 
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")
@@ -38,6 +38,7 @@ def _statement(question: str, choice: str) -> str:
 
 class MultipleChoice(Task[Question]):
     name = "multiple_choice"
+    head_kinds = TEXT_HEADS
 
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[Question]:

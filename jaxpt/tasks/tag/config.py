@@ -9,5 +9,5 @@ from jaxpt.tasks.config import task_config
 def tag_config() -> ConfigDict:
     config = task_config("tag")
     config.data.update(word_column=placeholder(object), tag_column=placeholder(object))
-    config.head.spelling = True
+    config.head.update(spelling=True, scheme="BIOES", word_dropout=0.05)
     return config

@@ -11,9 +11,11 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
+from jaxpt.core.method import Batch
 from jaxpt.layers.basic import Linear, normal_param
 from jaxpt.layers.convolution import Convolutions
-from jaxpt.layers.dropout import Keys, dropout, fold
+from jaxpt.layers.dropout import Keys, dropout, fold, locked_dropout, word_dropout
+from jaxpt.layers.lstm import BiLSTM
 from jaxpt.tasks.network import Features, LinearOutput
 
 _CLUES, _CLUE_ROWS, _CLUE_DIM = 3, 4096, 32
@@ -39,6 +41,10 @@ def _spelling(word: str) -> list[int]:
     return [zlib.crc32(clue.encode(), seed) % _CLUE_ROWS for seed, clue in enumerate(clues)]
 
 
+def word_counts(inputs: Batch) -> jax.Array:
+    return (inputs["tag.positions"] > 0).sum(-1)
+
+
 def _word_states(features: Features) -> jax.Array:
     positions = jnp.maximum(features.inputs["tag.positions"] - 1, 0)
     return jnp.take_along_axis(features.states, positions[..., None], 1)
@@ -52,27 +58,55 @@ class LinearTagHead(nnx.Module):
         return self.output(_word_states(features), keys)
 
 
-class DeepTagHead(nnx.Module):
-    """Convolutions over three words each side, after Collobert et al. (2011).
+def _clue_table(settings: ConfigDict, rngs: nnx.Rngs) -> nnx.Param | None:
+    shape = _CLUE_ROWS, _CLUE_DIM
+    return normal_param(rngs, shape, 0.3, (None, None)) if settings.spelling else None
 
-    Like theirs it is told of capitals and suffixes, which lower-cased vectors have lost.
-    """
+
+def _with_clues(x: jax.Array, table: nnx.Param | None, features: Features) -> jax.Array:
+    """Adds each word's capitals and suffixes, which lower-cased vectors have lost."""
+    if table is None:
+        return x
+    clues = table[...][features.inputs["tag.spelling"]].reshape(*x.shape[:2], -1)
+    return jnp.concatenate([x, clues.astype(x.dtype)], -1)
+
+
+class DeepTagHead(nnx.Module):
+    """Convolutions over three words each side, after Collobert et al. (2011)."""
 
     def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
-        self.clues = None
-        if settings.spelling:
-            self.clues = nnx.data(normal_param(rngs, (_CLUE_ROWS, _CLUE_DIM), 0.3, (None, None)))
-            dim += _CLUES * _CLUE_DIM
+        self.clues = _clue_table(settings, rngs)
+        dim += settings.spelling * _CLUES * _CLUE_DIM
         self.read = Linear((dim, settings.dim), (None, None), dim**-0.5, rngs)
         self.context = Convolutions(settings.dim, _DISTANCES, settings.dropout, rngs)
         self.output = LinearOutput(settings.dim, tags, settings.dropout, rngs)
         self.dropout_rate = settings.dropout
 
     def __call__(self, features: Features, keys: Keys) -> jax.Array:
-        x = _word_states(features)
-        if self.clues is not None:
-            clues = self.clues[...][features.inputs["tag.spelling"]].reshape(*x.shape[:2], -1)
-            x = jnp.concatenate([x, clues.astype(x.dtype)], -1)
+        x = _with_clues(_word_states(features), self.clues, features)
         x = self.read(dropout(x, self.dropout_rate, fold(keys, 0)))
         x = self.context(x, features.inputs["tag.positions"] > 0, fold(keys, 1))
         return self.output(x, fold(keys, 2))
+
+
+class BiLstmCrfHead(nnx.Module):
+    """Flair's tagger (Akbik, Blythe and Vollgraf, 2018). Its outputs are a CRF's emissions."""
+
+    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
+        self.clues = _clue_table(settings, rngs)
+        dim += settings.spelling * _CLUES * _CLUE_DIM
+        width = min(dim, settings.dim)
+        self.read = Linear((dim, width), (None, None), dim**-0.5, rngs)
+        self.context = BiLSTM(width, -(-settings.dim // 2), rngs)
+        self.output = LinearOutput(self.context.dim, tags, 0.0, rngs)
+        self.transitions = nnx.Param(jnp.zeros((tags + 1, tags + 1)))
+        self.dropout_rate, self.word_dropout_rate = settings.dropout, settings.word_dropout
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        x = word_dropout(_word_states(features), self.word_dropout_rate, fold(keys, 0))
+        x = locked_dropout(_with_clues(x, self.clues, features), self.dropout_rate, fold(keys, 1))
+        [x], _ = self.context(self.read(x), word_counts(features.inputs))
+        return self.output(locked_dropout(x, self.dropout_rate, fold(keys, 2)), None)
+
+
+HEADS = {"linear": LinearTagHead, "deep": DeepTagHead, "bilstm_crf": BiLstmCrfHead}

@@ -2,10 +2,15 @@
 
     loss = - mean over words of log P(tag | window around the word)
 
-Devlin, Chang, Lee and Toutanova (2019), "BERT", section 5.3.
+Devlin, Chang, Lee and Toutanova (2019), "BERT", section 5.3. Under a CRF,
+
+    loss = - mean over sentences of log P(all of its tags | sentence)
+
+Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence Labeling".
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,26 +20,45 @@ from flax import nnx
 from ml_collections import ConfigDict
 from scipy.special import log_softmax
 
+from jaxpt.core.config import require_range
 from jaxpt.core.encoder import LinearHead, split_words
 from jaxpt.core.encoding import WordWindow, word_windows
-from jaxpt.core.errors import UserError
+from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.method import Batch, Term
 from jaxpt.core.progress import warn
 from jaxpt.data import catalogue
 from jaxpt.data.conll import Sentence, read_tagged, read_untagged
+from jaxpt.layers import crf
 from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
 from jaxpt.tasks.batches import Example
+from jaxpt.tasks.config import FROZEN
 from jaxpt.tasks.heads import class_terms
 from jaxpt.tasks.network import TaskNetwork
 from jaxpt.tasks.tag import scoring
+from jaxpt.tasks.tag.chain import SCHEMES, Chain
 from jaxpt.tasks.tag.config import tag_config
-from jaxpt.tasks.tag.heads import DeepTagHead, LinearTagHead, head_inputs
+from jaxpt.tasks.tag.heads import HEADS, head_inputs, word_counts
 
 
 class Tag(Task[Sentence]):
     """The facts are the `labels`, as the training data writes them, and their `scheme`."""
 
     name = "tag"
+    head_kinds = tuple(HEADS)
+    frozen_defaults = FROZEN | {"head.kind": "bilstm_crf"}
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        super().check(config)
+        require_range(config, "head.word_dropout", at_least=0, below=1)
+        if "scheme" in config.head:
+            require_choice("head.scheme", config.head.scheme, SCHEMES)
+
+    @functools.cached_property
+    def chain(self) -> Chain | None:
+        if self.config.head.kind != "bilstm_crf":
+            return None
+        return Chain(self.facts["labels"], self.facts["scheme"], self.config.head.scheme)
 
     @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
@@ -93,18 +117,25 @@ class Tag(Task[Sentence]):
         outputs = {label: index for index, label in enumerate(self.facts["labels"])}
         examples = []
         for index, window in self.windows(records):
-            tags = np.array([outputs[tag] for tag in records[index].tags[window.seen]], np.int32)
+            seen = records[index].tags[window.seen]
+            path = self.chain.path(seen) if self.chain else [outputs[tag] for tag in seen]
+            tags = np.array(path, np.int32)
             owned = np.zeros(len(tags), bool)
             owned[window.owned] = True
             examples.append(Example((window.packed,), {"tags": tags, "owned": owned}))
         return examples
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
-        kind = LinearTagHead if self.config.head.kind == "linear" else DeepTagHead
-        return kind(self.featurizer.dim, len(self.facts["labels"]), self.config.head, rngs)
+        outputs = len(self.chain.states if self.chain else self.facts["labels"])
+        return HEADS[self.config.head.kind](self.featurizer.dim, outputs, self.config.head, rngs)
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
-        return class_terms(outputs[:, 0], batch["tags"], batch["owned"])
+        if self.chain is None:
+            return class_terms(outputs[:, 0], batch["tags"], batch["owned"])
+        transitions = self.chain.constrained(model.head.transitions[...])
+        words, real = word_counts(batch["inputs"])[:, 0], batch["real"][:, 0]
+        losses = -crf.log_likelihoods(outputs[:, 0], transitions, words, batch["tags"])
+        return {"tags": Term(losses.sum(where=real), real.sum())}
 
     def publish(self, model: TaskNetwork) -> "Tagger":
         return Tagger(self, model)
@@ -132,41 +163,44 @@ class Tagger(TaskModel[Sentence]):
     def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
         """The tag of each word of each sentence."""
         records = [Sentence(tuple(words), (), "", ()) for words in split_words(sentences)]
-        return self._best(self._log_probabilities(records))
+        return self._decode(records, [()] * len(records))[0]
 
-    def _log_probabilities(self, records: Sequence[Sentence]) -> list[np.ndarray]:
-        """Per sentence, (words, tags)."""
+    def _logits(self, records: Sequence[Sentence]) -> list[np.ndarray]:
+        """Per sentence, (words, outputs)."""
         windows = self.task.windows(records)
         outputs = self.outputs([Example((window.packed,)) for _, window in windows])
         parts: list[list[np.ndarray]] = [[] for _ in records]
         for (index, window), logits in zip(windows, outputs, strict=True):
             parts[index].append(logits[0, window.owned])
-        return [log_softmax(np.concatenate(logits), axis=-1) for logits in parts]
+        return [np.concatenate(logits) for logits in parts]
 
-    def _best(self, scores: Sequence[np.ndarray]) -> list[list[str]]:
-        return [[self.task.facts["labels"][i] for i in words.argmax(-1)] for words in scores]
+    def _decode(
+        self, records: Sequence[Sentence], truth: Sequence[scoring.Tags]
+    ) -> tuple[list[list[str]], list[float]]:
+        """The best tags, and the losses of as much of the truth as the model has tags for."""
+        labels, logits = self.task.facts["labels"], self._logits(records)
+        if chain := self.task.chain:
+            return chain.decode(logits, self.module.head.transitions[...], truth)
+        outputs = {label: index for index, label in enumerate(labels)}
+        losses = [
+            -word[outputs[tag]]
+            for words, tags in zip(logits, truth, strict=True)
+            for word, tag in zip(log_softmax(words, axis=-1), tags, strict=False)
+            if tag in outputs
+        ]
+        return [[labels[i] for i in words.argmax(-1)] for words in logits], losses
 
     def measure(self, records: Sequence[Sentence]) -> Metrics:
         return self.report(records)[0]
 
     def report(self, records: Sequence[Sentence]) -> tuple[Metrics, list[dict[str, Any]]]:
         """The metrics and, where the tags mark spans, a row of them for each type."""
-        labels, scores = self.task.facts["labels"], self._log_probabilities(records)
-        truth: Sequence[Sequence[str]] = [sentence.tags for sentence in records]
-        predicted = self._best(scores)
-        metrics: dict[str, float] = {}
-        rows: list[dict[str, Any]] = []
-        if scheme := self.task.facts["scheme"]:
-            metrics, rows = scoring.span_scores(truth, predicted)
-            if scoring.scheme_of(truth) != scheme:  # words are compared as the model writes them
-                truth = [scoring.in_scheme(tags, scheme) for tags in truth]
-        outputs = {label: index for index, label in enumerate(labels)}
-        losses = [
-            -words[index, outputs[tag]]
-            for words, tags in zip(scores, truth, strict=True)
-            for index, tag in enumerate(tags)
-            if tag in outputs
-        ]
+        truth: Sequence[scoring.Tags] = [sentence.tags for sentence in records]
+        scheme = self.task.facts["scheme"]
+        if scheme and scoring.scheme_of(truth) != scheme:  # as the model writes them
+            truth = [scoring.in_scheme(tags, scheme) for tags in truth]
+        predicted, losses = self._decode(records, truth)
+        metrics, rows = scoring.span_scores(truth, predicted) if scheme else ({}, [])
         loss = float(np.mean(losses)) if losses else None
         return {**metrics, "accuracy": scoring.accuracy(truth, predicted), "loss": loss}, rows
 

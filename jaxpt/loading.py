@@ -18,6 +18,7 @@ from jaxpt.core.run_folder import RunFolder
 from jaxpt.core.user_code import import_file, split_reference
 from jaxpt.core.weights import Blueprint, Frozen
 from jaxpt.formats import huggingface
+from jaxpt.formats.torch_files import is_torch_file
 from jaxpt.methods import METHODS
 from jaxpt.tasks import TASK_METHODS
 from jaxpt.tasks.imported import with_its_head
@@ -40,12 +41,16 @@ def load(
     and `lenient` (accept words that are not UTF-8) apply to vector files.
     """
     path = _locate(model, weights=True)
-    if not path.is_dir():
+    if not path.is_dir() and not is_torch_file(path):
         from jaxpt.formats.vectors import read_vectors
 
         return read_vectors(path, max_words=max_words, lenient=lenient)
     if max_words is not None:
         raise UserError(f"A limit on words applies to vector files, and {model} is not one.")
+    if not path.is_dir():
+        from jaxpt.formats.torch_models import read_torch_model
+
+        return read_torch_model(path)
     if RunFolder(path).is_run():
         return _load_run(RunFolder(path), None, trust_code)
     if path.name.isdecimal() and RunFolder(path.parent.parent).is_run():

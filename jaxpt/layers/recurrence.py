@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxpt.core.mesh import platform
+
 
 class LSTMState(NamedTuple):
     """Both are float32, whatever the precision of the products."""
@@ -70,7 +72,7 @@ def advance(
 
 def _scan(step: Any, first: Any, inputs: Any, reverse: bool) -> Any:
     # Unrolling saves an accelerator its launches. On a CPU it only lengthens compilation.
-    unroll = 1 if jax.default_backend() == "cpu" else 10
+    unroll = 1 if platform() == "cpu" else 10
     return jax.lax.scan(step, first, inputs, reverse=reverse, unroll=unroll)
 
 

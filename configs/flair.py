@@ -1,0 +1,54 @@
+"""Flair: a forward and a backward LSTM language model over characters.
+
+    jaxpt train flair:tiny --workdir runs/flair data.train=plays.txt
+
+`paper` has the paper's sizes and optimizer; its steps are about five billion characters. `small`
+is for features after a quarter of an hour on two cores, and `tiny` takes under two minutes there.
+Both use Adam, which gets further than SGD in so few steps.
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from jaxpt import base_config
+
+# dim, embedding_dim, characters, batch size, length, steps
+VARIANTS = {
+    "paper": (2048, 100, 275, 100, 250, 200_000),
+    "small": (384, 32, 128, 32, 64, 5000),
+    "tiny": (128, 32, 128, 32, 32, 2000),
+}
+
+
+def get_config(variant: str = "paper") -> ConfigDict:
+    dim, embedding_dim, characters, batch_size, length, steps = VARIANTS[variant]
+    config = base_config("flair")
+    config.model.update(
+        dim=dim,
+        layers=1,
+        embedding_dim=embedding_dim,
+        output_dim=placeholder(int),
+        dropout=0.0,
+        directions=("forward", "backward"),
+    )
+    config.tokenizer = ConfigDict({"vocab_size": characters})
+    config.data.update(
+        length=length,
+        spaced_share=0.5 if variant == "small" else 0.0,
+        recased_share=0.02,
+        valid_share=0.01,
+        valid_limit=1024,
+    )
+    config.train.update(batch_size=batch_size, steps=steps)
+    if variant == "paper":
+        config.model.dropout = 0.25
+        # Flair clips each model's gradient at 0.25, and this norm is that of the two together.
+        config.optimizer.update(name="sgd", learning_rate=20.0, clip_norm=0.25 * 2**0.5)
+        config.schedule.update(plateau_factor=0.25, plateau_patience=10)
+        config.checkpoint.every_steps = config.eval.every_steps = 1000
+        config.log.every_steps = 100
+    else:
+        config.optimizer.update(name="adam", learning_rate=8e-3, b2=0.99, clip_norm=1.0)
+        config.schedule.update(name="linear", warmup=0.02)
+        config.log.preview = ("",)
+    return config

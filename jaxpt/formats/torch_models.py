@@ -1,0 +1,17 @@
+"""The models that come as PyTorch files, told apart by their content."""
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import PathLike
+from jaxpt.core.interfaces import Model
+from jaxpt.formats.flair import is_flair, read_flair
+from jaxpt.formats.torch_files import read_torch_file
+
+
+def read_torch_model(path: PathLike) -> Model:
+    content = read_torch_file(path)
+    if is_flair(content):
+        return read_flair(path, content)
+    raise UserError(
+        f"{path} is a PyTorch file, but not one of Flair's character models. "
+        "For a Hugging Face model, give its folder."
+    )

@@ -9,14 +9,11 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxpt.core.buckets import bucket
+from jaxpt.core.buckets import bucket, padded_lengths
 from jaxpt.core.encoding import pad
 from jaxpt.core.featurizer import Packed
 from jaxpt.core.method import Batch, Dataset
 
-_LENGTH_MULTIPLE = 8
-# Another shape is compiled only if it spares this share of the positions, and this many.
-_WORTHWHILE_SHARE, _WORTHWHILE_POSITIONS = 0.03, 4096
 _INFERENCE_ROWS = 32
 
 
@@ -61,32 +58,6 @@ def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -
             value = example.targets[name]
             batch[name][(row, slice(len(value))) if np.ndim(first) else row] = value
     return batch
-
-
-def padded_lengths(lengths: Sequence[int], rows: int, most: int, longest: int) -> np.ndarray:
-    """The length to pad each example to: at most `most` values, those with the least padding."""
-    rounded = np.minimum(-(-np.maximum(lengths, 1) // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE, longest)
-    sizes, batches = np.unique(np.sort(rounded)[::-1][::rows], return_counts=True)
-    up_to = np.cumsum(batches) * rows
-    # Per size: the fewest positions that hold all batches up to it, and the sizes that do so.
-    plans = [(size * count, [size]) for size, count in zip(sizes, up_to, strict=True)]
-    for _ in range(min(most, len(sizes)) - 1):
-        finer = [
-            min(
-                [plans[last]]
-                + [
-                    (cost + size * (up_to[last] - up_to[before]), [*chosen, size])
-                    for before, (cost, chosen) in enumerate(plans[:last])
-                ]
-            )
-            for last, size in enumerate(sizes)
-        ]
-        spared = plans[-1][0] - finer[-1][0]
-        if spared < max(_WORTHWHILE_SHARE * plans[-1][0], _WORTHWHILE_POSITIONS):
-            break
-        plans = finer
-    chosen = np.array(plans[-1][1])
-    return chosen[np.searchsorted(chosen, rounded)]
 
 
 class _Grouper:

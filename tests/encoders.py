@@ -25,7 +25,7 @@ def _table(rows, dim=16):
     return np.random.default_rng(rows).normal(size=(rows, dim)).astype(np.float32)
 
 
-def with_random_weights(build):
+def _random(build):
     blueprint, random = Blueprint(build), np.random.default_rng(0)
     shapes = {name: value.shape for name, value in blueprint.abstract().items()}
     weights = {name: np.float32(random.normal(0, 0.5, shape)) for name, shape in shapes.items()}
@@ -44,9 +44,7 @@ def fasttext(splitter=None):
 def gpt():
     tokenizer = ByteBpe.train([" ".join(WORDS)] * 3, 300)
     spec = gpt2_spec(layers=2, dim=8, heads=2, mlp_dim=8, activation="gelu_tanh", norm_eps=1e-5)
-    network = with_random_weights(
-        lambda rngs: GptNetwork(spec, tokenizer.vocab_size, CONTEXT, "float32", rngs)
-    )
+    network = _random(lambda rngs: GptNetwork(spec, tokenizer.vocab_size, CONTEXT, "float32", rngs))
     return GptLanguageModel(network, tokenizer)
 
 
@@ -60,7 +58,7 @@ def bert():
         encoder = BertEncoder(spec, len(pieces), "float32", rngs)
         return BertNetwork(encoder, rngs, words=False, next_sentence=False)
 
-    return BertModel(with_random_weights(build), tokenizer)
+    return BertModel(_random(build), tokenizer)
 
 
 def write_vectors(path):

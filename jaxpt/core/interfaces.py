@@ -51,6 +51,7 @@ class LanguageModel(Model, abc.ABC):
     description = "a language model"
 
     context_length: int  # the most tokens that the model sees at once
+    rolling_rule: str | None = None  # how a model without windows reads a long text, in words
 
     @abc.abstractmethod
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
@@ -132,6 +133,8 @@ class Translator(Model, abc.ABC):
     """A model from texts in one language to texts in another."""
 
     description = "a translation model"
+
+    languages: tuple[str | None, str | None] = (None, None)  # source and target, as in its data
 
     @abc.abstractmethod
     def translate(

@@ -3,7 +3,6 @@
 import pkgutil
 import re
 
-import jax
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -38,7 +37,8 @@ def load(
 
     A run folder gives its newest checkpoint, and `RUN/checkpoints/STEP` gives that one. The run of
     a method from outside the package holds code, which runs only with `trust_code`. `max_words`
-    and `lenient` (accept words that are not UTF-8) apply to vector files.
+    and `lenient` (accept words that are not UTF-8) apply to vector files. Weights are sharded over
+    the current mesh, if there is one, and over all devices if one has no room for them.
     """
     path = _locate(model, weights=True)
     if not path.is_dir() and not is_torch_file(path):
@@ -126,8 +126,7 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
 
     method = in_float32(method_class(config.method, run.code_file), config, run.assets())
     blueprint = Blueprint(method.build)
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    wanted = {name: value.update(sharding=here) for name, value in blueprint.abstract().items()}
+    wanted = blueprint.placed_for_use()
     weights = run.read_frozen({name: wanted.pop(name) for name in blueprint.names(Frozen)})
     weights |= stored_weights(run.checkpoints, step, wanted, average)
     return method.publish(blueprint.merge(weights))

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from jaxpt.cli.devices import devices_for
 from jaxpt.core.errors import JaxptError
 from jaxpt.core.progress import notice
 
@@ -60,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parse(sys.argv[1:] if arguments is None else arguments)
-        args.run(args)
+        with devices_for(args):
+            args.run(args)
         sys.stdout.flush()
     except JaxptError as error:
         notice(f"jaxpt: {error}")

@@ -22,6 +22,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="run the code stored in a run of an outside method",
     )
     loading.add_argument(
+        "--mesh", metavar="SIZES", help="shard the model and its batches, as in fsdp=4,model=2"
+    )
+    loading.add_argument(
         "--max-words", type=int, metavar="N", help="read only the first N words of a vector file"
     )
     loading.add_argument(

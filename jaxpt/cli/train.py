@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import print_table, printable
+from jaxpt.core import hosts
 from jaxpt.core.signals import stop_requests
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
     model = train(config, args.workdir, trust_code=args.trust_code)
     results = read_json(RunFolder(args.workdir).results_file)
     print_table([("step", results["step"]), *results["metrics"].items()])
-    _preview(model, [str(item) for item in config.log.preview], args.workdir)
+    if hosts.count() == 1:
+        _preview(model, [str(item) for item in config.log.preview], args.workdir)
 
 
 def _join_flag_values(arguments: Sequence[str]) -> list[str]:

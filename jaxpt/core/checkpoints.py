@@ -1,38 +1,33 @@
 """Checkpoints: Orbax arrays, the runner's notes, and checksums of both.
 
 Orbax restores a flipped bit without complaint. `checksums.json` is written last, so it also marks
-a checkpoint as complete.
+a checkpoint as complete. All hosts call everything here, and share the reading of the files.
 """
 
 import concurrent.futures
+import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxpt.core import hosts
 from jaxpt.core.errors import JaxptError, UserError
-from jaxpt.core.files import read_json, write_json
+from jaxpt.core.files import copy_file, files_under, is_local, read_json, write_json
 from jaxpt.core.progress import warn
 
 _CHECKSUMS = "checksums.json"
 _NOTES = "notes.json"
+_SAVING = "saving"  # what hosts say on this topic, they may say in the background
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:
     # Weights barely compress, and the attempt takes the CPU from training.
     return ocp.PyTreeCheckpointHandler(use_compression=False)
-
-
-def _files(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path]]:
-    for path in folder.iterdir():
-        if path.is_dir():
-            yield from _files(path, f"{prefix}{path.name}/")
-        else:
-            yield prefix + path.name, path
 
 
 def _digest(path: epath.Path) -> str:
@@ -43,9 +38,19 @@ def _digest(path: epath.Path) -> str:
     return digest.hexdigest()
 
 
+def _digests(folder: epath.Path, names: Iterable[str], topic: str) -> dict[str, str]:
+    own = {name: _digest(folder / name) for name in sorted(names)[hosts.index() :: hosts.count()]}
+    return {name: digest for part in hosts.gathered(own, topic) for name, digest in part.items()}
+
+
+def _names(folder: epath.Path, topic: str) -> list[str]:
+    return hosts.on_leader(lambda: [name for name, _ in files_under(folder)], topic)
+
+
 def _seal(folder: epath.Path) -> None:
-    files = {name: path for name, path in _files(folder) if name != _CHECKSUMS and name[0] != "."}
-    write_json(folder / _CHECKSUMS, {name: _digest(path) for name, path in files.items()})
+    names = (name for name in _names(folder, _SAVING) if name != _CHECKSUMS and name[0] != ".")
+    checksums = _digests(folder, names, _SAVING)
+    hosts.on_leader(lambda: write_json(folder / _CHECKSUMS, checksums), _SAVING)
 
 
 def find_damage(folder: epath.Path) -> str | None:
@@ -56,18 +61,18 @@ def find_damage(folder: epath.Path) -> str | None:
         checksums = {}
     if not checksums:
         return "its checksums are missing or unreadable"
-    present = dict(_files(folder))
-    for name, checksum in checksums.items():
-        if name not in present:
-            return f"{name} is missing"
-        if _digest(present[name]) != checksum:
-            return f"{name} does not match its checksum"
+    if missing := checksums.keys() - _names(folder, "main"):
+        return f"{min(missing)} is missing"
+    found = _digests(folder, checksums, "main")
+    if changed := [name for name in checksums if found[name] != checksums[name]]:
+        return f"{changed[0]} does not match its checksum"
     return None
 
 
 def write_arrays(folder: epath.Path, arrays: Mapping[str, jax.Array]) -> None:
+    hosts.on_leader(lambda: folder.rmtree() if folder.exists() else None)
     with ocp.Checkpointer(_handler()) as checkpointer:
-        checkpointer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)), force=True)
+        checkpointer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
     _seal(folder)
 
 
@@ -110,27 +115,44 @@ class Checkpoints:
         return read_json(self.path(step) / _NOTES)
 
     def amend(self, step: int, notes: dict[str, Any]) -> None:
-        write_json(self.path(step) / _NOTES, notes)
+        hosts.on_leader(lambda: write_json(self.path(step) / _NOTES, notes), _SAVING)
         _seal(self.path(step))
 
     def newest_sound(self, *, repair: bool = False) -> int | None:
         """The last step that passes its checksums. Only the run's owner may ask for repair."""
-        if repair and self._folder.exists():
-            for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):
-                unfinished.rmtree()
-        for step in reversed(self.steps()):
+        if repair:
+            hosts.on_leader(self._remove_unfinished)
+        for step in reversed(hosts.on_leader(self.steps)):
             damage = find_damage(self.path(step))
             if damage is None:
                 return step
-            outcome = f"It is now in {self._move_aside(step)}" if repair else "It is passed over"
+            aside = hosts.on_leader(functools.partial(self._move_aside, step)) if repair else None
+            outcome = f"It is now in {aside}" if aside else "It is passed over"
             warn(f"checkpoint {self.path(step)} is damaged: {damage}. {outcome}.")
         return None
 
-    def _move_aside(self, step: int) -> epath.Path:
-        aside = self._folder.parent / "damaged"
-        aside.mkdir(exist_ok=True)
+    def _remove_unfinished(self) -> None:
+        for path in list(self._folder.iterdir()) if self._folder.exists() else []:
+            # In a bucket, Orbax writes under the final name, and ends with a mark.
+            marks = (path / "commit_success.txt", path / _CHECKSUMS)
+            may_be_cut_short = not is_local(path) and path.name.isdecimal()
+            if ".orbax-checkpoint-tmp" in path.name or (
+                may_be_cut_short and not any(mark.exists() for mark in marks)
+            ):
+                path.rmtree()
+
+    def _move_aside(self, step: int) -> str:
+        aside, source = self._folder.parent / "damaged", self.path(step)
         places = (aside / f"{step}.{attempt}" for attempt in itertools.count(1))
-        return self.path(step).rename(next(place for place in places if not place.exists()))
+        target = next(place for place in places if not place.exists())
+        if is_local(source):
+            aside.mkdir(exist_ok=True)
+            source.rename(target)
+        else:
+            for name, path in files_under(source):
+                copy_file(path, target / name)
+            source.rmtree()
+        return str(target)
 
     def save(
         self,
@@ -146,6 +168,11 @@ class Checkpoints:
         checkpointer = ocp.AsyncCheckpointer(_handler())
         checkpointer.save(self.path(step), args=ocp.args.PyTreeSave(dict(arrays)))
 
+        def remove_old() -> None:
+            for old in self.steps()[:-keep_last]:
+                if old != keep_step:
+                    self.path(old).rmtree()
+
         def finish() -> None:
             try:
                 checkpointer.wait_until_finished()
@@ -157,9 +184,7 @@ class Checkpoints:
                 ) from error
             finally:
                 checkpointer.close()
-            for old in self.steps()[:-keep_last]:
-                if old != keep_step:
-                    self.path(old).rmtree()
+            hosts.on_leader(remove_old, _SAVING)
 
         background = concurrent.futures.ThreadPoolExecutor(1)
         self._saving = background.submit(finish)

@@ -12,7 +12,7 @@ from ml_collections.config_dict import placeholder
 
 from jaxpt.core.errors import UserError, did_you_mean, require_choice
 
-_RUNNER_SECTIONS = ("optimizer.", "schedule.", "eval.", "checkpoint.", "log.", "mesh.")
+_RUNNER_SECTIONS = ("optimizer.", "schedule.", "eval.", "checkpoint.", "log.", "mesh.", "profile.")
 
 
 class _TrainKeys(ConfigDict):
@@ -67,6 +67,7 @@ def base_config(method: str) -> ConfigDict:
                 "name": "constant",
                 "warmup": 0.0,
                 "final_share": 0.0,
+                "decay_end": 1.0,
                 "plateau_factor": 1.0,
                 "plateau_patience": 0,
             },
@@ -80,6 +81,7 @@ def base_config(method: str) -> ConfigDict:
             },
             "log": {"every_steps": placeholder(int), "tensorboard": True, "preview": ()},
             "mesh": {"data": -1, "fsdp": 1, "model": 1},
+            "profile": {"steps": placeholder(int)},
         }
     )
 
@@ -160,9 +162,9 @@ def check_common_keys(config: ConfigDict) -> None:
     )
     require_range(config, "optimizer.momentum", "optimizer.b1", "optimizer.b2", at_least=0, below=1)
     require_range(config, "schedule.final_share", at_least=0, at_most=1)
-    require_range(config, "schedule.plateau_factor", above=0, at_most=1)
+    require_range(config, "schedule.decay_end", "schedule.plateau_factor", above=0, at_most=1)
     require_range(config, "schedule.plateau_patience", at_least=0)
-    require_range(config, "checkpoint.average", at_least=1)
+    require_range(config, "checkpoint.average", "profile.steps", at_least=1)
     if config.checkpoint.average > config.checkpoint.keep:
         raise UserError(
             f"checkpoint.average={config.checkpoint.average} needs as many checkpoints, and "

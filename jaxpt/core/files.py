@@ -1,9 +1,13 @@
 """Paths, and files that are written whole or not at all."""
 
 import contextlib
+import functools
+import importlib.util
 import json
 import os
 import pathlib
+import shutil
+import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from typing import IO, Any
@@ -22,7 +26,61 @@ def is_local(path: PathLike) -> bool:
 def as_path(path: PathLike) -> epath.Path:
     """An absolute path, on local disk or in a bucket."""
     name = os.fspath(path)
-    return epath.Path(os.path.abspath(os.path.expanduser(name)) if is_local(name) else name)
+    if is_local(name):
+        return epath.Path(os.path.abspath(os.path.expanduser(name)))
+    if name.startswith("gs://"):
+        _prepare_for_buckets()
+    return epath.Path(name)
+
+
+@functools.cache
+def _prepare_for_buckets() -> None:
+    import fsspec
+
+    if "gcs" not in fsspec.registry and not importlib.util.find_spec("gcsfs"):
+        raise UserError("A gs:// path needs gcsfs. Install it: pip install 'jaxpt[gcs]'")
+    # gcsfs would remember listings for ever, while Orbax and other hosts write behind its back.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+
+
+def files_under(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path]]:
+    """Every file at any depth, with its name from the folder."""
+    for path in folder.iterdir():
+        if path == folder:  # the empty object with which some tools mark a bucket's folder
+            continue
+        if path.is_dir():
+            yield from files_under(path, f"{prefix}{path.name}/")
+        else:
+            yield prefix + path.name, path
+
+
+def copy_file(source: PathLike, target: PathLike) -> None:
+    with as_path(source).open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy, 1 << 24)
+
+
+class LocalCopy:
+    """Stands in for a bucket's folder, for a library that appends to files."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._draft = None if is_local(folder) else tempfile.TemporaryDirectory()
+        self.path = self._draft.name if self._draft else str(folder)
+
+    def upload(self) -> None:
+        for name, path in files_under(as_path(self.path)) if self._draft else ():
+            copy_file(path, self._folder / name)
+
+    def close(self) -> None:
+        self.upload()
+        if self._draft:
+            self._draft.cleanup()
+
+
+def remove_if_empty(folder: epath.Path) -> None:
+    if is_local(folder):  # a bucket has no empty folders
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def cache_dir() -> pathlib.Path:
@@ -81,8 +139,7 @@ def write_folder(path: PathLike, files: Mapping[str, bytes]) -> None:
                 file.flush()
     except BaseException:
         if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+            remove_if_empty(folder)
         raise
 
 

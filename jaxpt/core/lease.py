@@ -19,29 +19,48 @@ from etils import epath
 
 from jaxpt.core.errors import JaxptError, UserError
 from jaxpt.core.files import is_local, write_json
+from jaxpt.core.progress import notice
 
 RENEW_SECONDS = 15
 EXPIRY_SECONDS = 90
+SETTLING_SECONDS = 2  # for the slower of two claims made at the same moment to arrive
+
+
+class InUse(UserError):
+    """A folder that another process holds."""
+
+
+class TakenOver(JaxptError):
+    """A lease that ran out, and that another process has taken."""
 
 
 class Lease:
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: epath.Path, *, patient: bool = False) -> None:
+        """A `patient` claim watches another host's lease, to see whether it is renewed or ends."""
+        self._folder, self._patient = folder, patient
         self._record = folder / "lease.json"
         self._owner = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
 
     def check(self) -> None:
         """Raises if the lease ran out, on a suspended machine say, and somebody else took it."""
         if self._is_lost():
-            raise JaxptError(f"Another process has taken over {self._folder}, so this one stops.")
+            raise TakenOver(f"Another process has taken over {self._folder}, so this one stops.")
+
+    def is_visible(self) -> bool:
+        """Whether somebody's record is there."""
+        return self._read() is not None
 
     @contextlib.contextmanager
     def held(self) -> Iterator["Lease"]:
         with self._kernel_lock() as locked:
-            holder = self._read()
+            holder = self._holder_once_sure() if self._patient else self._read()
             if holder and _is_alive(holder, unless_on_this_host=locked):
                 raise self._in_use()
             self._renew()
+            if not locked:
+                time.sleep(SETTLING_SECONDS)
+                if self._is_lost():
+                    raise self._in_use()
             released = threading.Event()
             renewing = threading.Thread(target=self._keep_fresh, args=(released,), daemon=True)
             renewing.start()
@@ -71,10 +90,20 @@ class Lease:
         finally:
             os.close(descriptor)
 
-    def _in_use(self) -> UserError:
+    def _holder_once_sure(self) -> dict[str, Any] | None:
+        """A job that restarts on new machines finds the fresh record of its dead self."""
+        first = holder = self._read()
+        if first and first["host"] != self._owner["host"] and _is_alive(first, False):
+            notice(f"Waiting to see whether {first['host']} still uses {self._folder}.")
+            while holder == first and _is_alive(first, False):
+                time.sleep(RENEW_SECONDS / 15)
+                holder = self._read()
+        return holder
+
+    def _in_use(self) -> InUse:
         holder = self._read()
         who = f"process {holder['pid']} on {holder['host']}" if holder else "another process"
-        return UserError(
+        return InUse(
             f"{self._folder} is in use by {who}. Stop it, or choose another --workdir. "
             f"(The lease of a dead process on another host ends within {EXPIRY_SECONDS} s.)"
         )

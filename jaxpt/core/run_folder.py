@@ -36,6 +36,7 @@ class RunFolder:
         self.assets_folder = self.path / "tokenizer"
         self.frozen_folder = self.path / "frozen"
         self.tensorboard_folder = self.path / "tensorboard"
+        self.prepared_folder = self.path / "prepared"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def is_run(self) -> bool:

@@ -11,7 +11,14 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxpt.core.mesh import sharding
+from jaxpt.core.mesh import (
+    bytes_per_device,
+    device_memory,
+    make_mesh,
+    mesh_shapes,
+    sharding,
+    to_devices,
+)
 
 Weights = dict[str, jax.Array]
 Module = TypeVar("Module", bound=nnx.Module)
@@ -60,6 +67,17 @@ class Blueprint(Generic[Module]):
             described[name] = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=place)
         return described
 
+    def placed_for_use(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Where a loaded model goes: on the current mesh, else on one device, if that has room."""
+        if not (current := jax.sharding.get_mesh()).empty:
+            return self.abstract(current)
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        whole = {name: value.update(sharding=here) for name, value in self.abstract().items()}
+        if bytes_per_device(whole) <= device_memory() // 2:
+            return whole
+        meshes = (make_mesh(*shape) for shape in mesh_shapes(jax.device_count(), heads=1))
+        return min(whole, *map(self.abstract, meshes), key=bytes_per_device)
+
     def initialise(self, key: jax.Array, mesh: Mesh, given: Mapping[str, Any]) -> Weights:
         """Random weights, made in place on the mesh, except for those that are given."""
         abstract = self.abstract(mesh)
@@ -75,8 +93,7 @@ class Blueprint(Generic[Module]):
             if value.shape != wanted.shape:
                 raise ValueError(f"{name} is given with shape {value.shape}, not {wanted.shape}")
             # A copy, because training gives its arrays up to the next step.
-            placed = jax.device_put(value.astype(wanted.dtype), wanted.sharding)
-            weights[name] = placed.copy()
+            weights[name] = to_devices(value, wanted.sharding).astype(wanted.dtype).copy()
         return weights
 
     def merge(self, weights: Mapping[str, Any]) -> Module:

@@ -1,25 +1,40 @@
 """The cache: folders that are named after their recipe, made once and checked when opened."""
 
 import contextlib
+import contextvars
 import hashlib
 import json
 import os
 import pathlib
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import filelock
+from etils import epath
 
+from jaxpt.core import hosts
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, cache_dir, is_local, read_json, write_json
+from jaxpt.core.files import (
+    PathLike,
+    as_path,
+    cache_dir,
+    copy_file,
+    is_local,
+    read_json,
+    remove_if_empty,
+    write_json,
+)
 from jaxpt.core.progress import notice, progress, warn
 from jaxpt.data.readers import open_raw
 
 _MANIFEST = "manifest.json"
 # Within this time of a change, a second one may leave the file's clock as it is.
 _SETTLING_SECONDS = 2
+
+_exchange = contextvars.ContextVar[epath.Path | None]("exchange", default=None)
 
 
 def digest_of(value: Any) -> str:
@@ -63,11 +78,32 @@ def _sha256(name: str) -> str:
     return digest.hexdigest()
 
 
-def _read_or_empty(path: pathlib.Path) -> dict[str, Any]:
+def _read_or_empty(path: PathLike) -> dict[str, Any]:
     try:
         return read_json(path)
     except (UserError, OSError):
         return {}
+
+
+@contextlib.contextmanager
+def shared_through(exchange: epath.Path) -> Iterator[None]:
+    """Within this, the leader alone makes cached folders, and the other hosts copy them.
+
+    The copies in `exchange` also serve a job that goes on on new machines.
+    """
+    token = _exchange.set(exchange)
+    try:
+        yield
+    finally:
+        _exchange.reset(token)
+
+
+def withdraw(exchange: epath.Path) -> None:
+    """Deletes the copies that were shared, and nothing else that may be there."""
+    for copy in list(exchange.iterdir()) if exchange.is_dir() else []:
+        if re.fullmatch(r".+-[0-9a-f]{32}", copy.name):
+            copy.rmtree()
+            remove_if_empty(exchange)
 
 
 def cached_folder(
@@ -79,11 +115,62 @@ def cached_folder(
     draft folder, in which it finds whatever an interrupted call left.
     """
     folder = cache_dir() / f"{kind}-{digest_of(recipe)[:32]}"
-    if _is_sound(folder):
+    if (exchange := _exchange.get()) is None:
+        _make(folder, recipe, build)
         return folder
+    copy = exchange / folder.name
+
+    def fetch_or_build(draft: pathlib.Path) -> None:
+        if not _fetch(copy, draft):
+            build(draft)
+
+    def fetch(draft: pathlib.Path) -> None:
+        if not _fetch(copy, draft):
+            raise UserError(f"{copy} is damaged. Run the command again, to have it replaced.")
+
+    hosts.on_leader(lambda: _make(folder, recipe, fetch_or_build), folder.name)
+    is_lacking = hosts.gathered(not (hosts.is_leader() or _is_sound(folder)), folder.name)
+    if any(is_lacking) or not is_local(exchange):
+        hosts.on_leader(lambda: _offer(folder, copy), folder.name)
+    if not hosts.is_leader():
+        _make(folder, recipe, fetch)
+    return folder
+
+
+def _offer(folder: pathlib.Path, copy: epath.Path) -> None:
+    manifest = read_json(folder / _MANIFEST)
+    if _read_or_empty(copy / _MANIFEST) != manifest:
+        for name in (*manifest["sha256"], _MANIFEST):
+            copy_file(folder / name, copy / name)
+
+
+def _fetch(copy: epath.Path, draft: pathlib.Path) -> bool:
+    """Fills the draft from a copy, if there is a sound one."""
+    expected = _read_or_empty(copy / _MANIFEST).get("sha256")
+    if not expected:
+        return False
+    notice(f"Copying prepared data from {copy}.")
+    shutil.rmtree(draft)
+    draft.mkdir()
+    with contextlib.suppress(FileNotFoundError):
+        for name in expected:
+            copy_file(copy / name, draft / os.path.basename(name))
+    if _contents(draft) == expected:
+        return True
+    shutil.rmtree(draft)
+    draft.mkdir()
+    (copy / _MANIFEST).unlink(missing_ok=True)  # so that it is offered anew
+    return False
+
+
+def _make(
+    folder: pathlib.Path, recipe: dict[str, Any], build: Callable[[pathlib.Path], None]
+) -> None:
+    if _is_sound(folder):
+        return
     with _locked(folder):
         if _is_sound(folder):
-            return folder
+            return
         if folder.exists():
             warn(f"{folder} is damaged, and is being made again.")
             shutil.rmtree(folder)
@@ -92,7 +179,6 @@ def cached_folder(
         build(draft)
         write_json(draft / _MANIFEST, {"recipe": recipe, "sha256": _contents(draft)})
         draft.rename(folder)
-    return folder
 
 
 def _contents(folder: pathlib.Path) -> dict[str, str]:

@@ -6,13 +6,15 @@ Queries, keys and values are (batch, length, heads, head size).
 import jax
 import jax.numpy as jnp
 
+from jaxpt.core.mesh import platform
 from jaxpt.layers.dropout import Keys, dropout
+from jaxpt.layers.splash import splash_attend, splash_can_run
 
 
 def _cudnn_can_run(query: jax.Array) -> bool:
     _, length, _, head_size = query.shape
     return (
-        jax.default_backend() == "gpu"
+        platform() == "gpu"
         and float(getattr(jax.devices()[0], "compute_capability", 0)) >= 8
         and query.dtype == jnp.bfloat16
         and head_size % 8 == 0
@@ -63,8 +65,11 @@ def attend(
     keys: Keys = None,
 ) -> jax.Array:
     """`lengths` gives the real keys of each example. `window` narrows causal attention."""
-    dropping = keys is not None and dropout_rate > 0  # JAX's public cuDNN call has no dropout
-    if not dropping and query.shape == value.shape and _cudnn_can_run(query):
+    dropping = keys is not None and dropout_rate > 0  # neither kernel has dropout
+    may_fuse = not dropping and query.shape == value.shape
+    if may_fuse and splash_can_run(query):
+        return splash_attend(query, key, value, causal=causal, lengths=lengths, window=window)
+    if may_fuse and _cudnn_can_run(query):
         return jax.nn.dot_product_attention(
             query,
             key,

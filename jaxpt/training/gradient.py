@@ -8,107 +8,106 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from jaxpt.core import hosts
+from jaxpt.core.accelerators import peak_flops
 from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.mesh import shard_count, sharding
+from jaxpt.core.mesh import (
+    bytes_per_device,
+    device_memory,
+    mesh_shape,
+    shard_count,
+    sharding,
+    to_devices,
+)
 from jaxpt.core.method import Batch, Context, Measures, Method, State, Term, Update
 from jaxpt.core.progress import notice
-from jaxpt.core.weights import Blueprint, Carry, Frozen, Weights, weights_of
+from jaxpt.core.weights import Weights
 from jaxpt.training import micro_batches
+from jaxpt.training.flops import count_flops
+from jaxpt.training.loss import Loss, Terms, pick
 from jaxpt.training.optimizers import OPTIMIZERS, make_optimizer, optimizer_numbers
 
-Terms = dict[str, Term]
+
+def examples_in(batch: Batch) -> int:
+    return jax.tree.leaves(batch)[0].shape[0]
 
 
-class _Loss:
-    """A method's loss over a global batch, taken one micro-batch at a time."""
-
-    def __init__(self, method: Method) -> None:
-        self._method = method
-        self._blueprint = Blueprint(method.build)
-        self.parameters = self._blueprint.names(nnx.Param)
-        self.carried = self._blueprint.names(Carry)
-        constant = {*self.parameters, *self._blueprint.names(Frozen), *self.carried}
-        self._running = [name for name in self._blueprint.names() if name not in constant]
-
-    def _forward(self, weights: Weights, batch: Batch, context: Context) -> tuple[Terms, Weights]:
-        model = self._blueprint.merge(weights)
-        terms = self._method.loss(model, batch, context)
-        after = weights_of(model)
-        as_floats = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), terms)
-        return as_floats, _pick(after, self.carried + self._running)
-
-    def __call__(
-        self, weights: Weights, batch: Batch, context: Context, pieces: int
-    ) -> tuple[Terms, Weights, Weights]:
-        """The terms, the variables that the loss changed, and the gradient (in training)."""
-        training = context.keys is not None
-        # Only the counts of this pass are used, so the compiler drops the model from it.
-        whole = self._forward(weights, batch, context)[0] if training and pieces > 1 else None
-
-        def objective(parameters: Weights, others: Weights, rows: Batch, keys: Any) -> Any:
-            terms, changed = self._forward(
-                others | parameters, rows, Context(keys, context.scalars)
-            )
-            value = jnp.zeros(())
-            for name, term in terms.items():
-                count = jnp.asarray((whole or terms)[name].count)
-                value += term.weight * term.total / jnp.where(count > 0, count, 1)
-            return value, (terms, changed)
-
-        def one_piece(others: Weights, rows: Batch, keys: Any) -> tuple[Terms, Weights, Weights]:
-            arguments = (_pick(weights, self.parameters), others, rows, keys)
-            if not training:
-                terms, changed = objective(*arguments)[1]
-                return terms, changed, {}
-            gradient, (terms, changed) = jax.grad(objective, has_aux=True)(*arguments)
-            return terms, changed, gradient
-
-        if pieces == 1:
-            return one_piece(weights, batch, context.keys)
-
-        def accumulate(sums: tuple[Weights, Weights], piece: Any) -> Any:
-            (running, gradient), (carried, rows, keys) = sums, piece
-            terms, changed, more = one_piece(weights | running | carried, rows, keys)
-            sums = _pick(changed, self._running), jax.tree.map(jnp.add, gradient, more)
-            return sums, (terms, _pick(changed, self.carried))
-
-        zero = jax.tree.map(jnp.zeros_like, _pick(weights, self.parameters if training else []))
-        per_example = (_pick(weights, self.carried), batch, context.keys)
-        (running, gradient), (terms, carried) = jax.lax.scan(
-            accumulate,
-            (_pick(weights, self._running), zero),
-            jax.tree.map(lambda array: micro_batches.cut(array, pieces), per_example),
-        )
-        terms = {n: Term(t.total.sum(), t.count.sum(), t.weight[0]) for n, t in terms.items()}
-        return terms, running | jax.tree.map(micro_batches.join, carried), gradient
-
-
-def _pick(weights: Weights, names: list[str]) -> Weights:
-    return {name: weights[name] for name in names}
-
-
-def _examples(batch: Batch) -> int:
-    return len(jax.tree.leaves(batch)[0])
-
-
-def _require_divisible(examples: int, mesh: Mesh) -> None:
-    shards = shard_count(mesh, "batch")
-    if examples % shards:
-        raise UserError(
-            f"A batch of {examples} does not divide among {shards} devices (mesh.data x "
-            f"mesh.fsdp). train.batch_size={examples + -examples % shards} would work."
-        )
-
-
-def check_settings(config: ConfigDict, mesh: Mesh) -> None:
+def check_settings(config: ConfigDict) -> None:
     if config.optimizer.name is not None:
         require_choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
-    if config.train.batch_size is not None:
-        _require_divisible(config.train.batch_size, mesh)
+
+
+class GradientStep:
+    """A training step as a pure function. It needs neither data nor devices."""
+
+    def __init__(self, method: Method, scoring_method: Method) -> None:
+        self._config = config = method.config
+        if config.train.batch_size is None:
+            raise UserError("Set train.batch_size.")
+        check_settings(config)
+        self.loss, self.scoring_loss = Loss(method), Loss(scoring_method)
+        # Everything that a sweep may vary reaches the compiled step as an argument.
+        self.numbers = {
+            "seed": np.uint32(config.seed),
+            "optimizer": jax.tree.map(np.float32, optimizer_numbers(config.optimizer)),
+            "method": jax.tree.map(np.float32, method.scalars()),
+        }
+
+    def init(self, weights: Weights) -> Any:
+        settings = self._config.optimizer
+        optimizer = make_optimizer(settings, optimizer_numbers(settings), rate=0.0)
+        return optimizer.init(pick(weights, self.loss.parameters))
+
+    def train(
+        self, pieces: int, state: State, batch: Batch, step: Any, rate: Any, numbers: Any
+    ) -> tuple[State, Terms]:
+        context = _training_context(batch, step, numbers)
+        terms, changed, gradient = self.loss(state.weights, batch, context, pieces)
+
+        parameters = pick(state.weights, self.loss.parameters)
+        optimizer = make_optimizer(self._config.optimizer, numbers["optimizer"], rate)
+        updates, optimizer_state = optimizer.update(gradient, state.optimizer, parameters)
+        weights = state.weights | changed | optax.apply_updates(parameters, updates)
+        terms["gradient_norm"] = Term(optax.tree.norm(gradient), 1.0, 0.0)
+        return State(weights, optimizer_state), terms
+
+    def score(
+        self, pieces: int, carried: Weights, batch: Batch, rest: Weights, scalars: Any
+    ) -> tuple[Weights, Terms]:
+        terms, changed, _ = self.scoring_loss(rest | carried, batch, Context(None, scalars), pieces)
+        return pick(changed, list(carried)), terms
+
+    def flops(self, weights: Weights, batch: Batch) -> float:
+        def gradient(weights: Weights, batch: Batch, numbers: Any) -> Any:
+            # In float32 no fused kernel hides its products.
+            return self.scoring_loss(weights, batch, _training_context(batch, 0, numbers), 1)
+
+        return count_flops(gradient, weights, batch, self.numbers)
+
+
+def _training_context(batch: Batch, step: Any, numbers: Any) -> Context:
+    step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers["seed"]), 1), step)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(examples_in(batch)))
+    return Context(keys, numbers["method"])
+
+
+def lowering(
+    function: Callable[..., Any], arguments: tuple[Any, ...], mesh: Mesh, donate: bool
+) -> Callable[[int], jax.stages.Lowered]:
+    """For `function(pieces, state, batch, ...) -> (state, _)`: the program for so many pieces."""
+    placement = jax.tree.map(lambda array: array.sharding, arguments[0])
+    return lambda pieces: jax.jit(
+        functools.partial(function, pieces),
+        donate_argnums=(0,) if donate else (),
+        out_shardings=(placement, sharding(mesh)),
+    ).lower(*arguments)
+
+
+def _shapes(batch: Batch) -> tuple[Any, ...]:
+    return tuple((array.shape, array.dtype) for array in jax.tree.leaves(batch))
 
 
 class GradientUpdate(Update):
@@ -117,82 +116,60 @@ class GradientUpdate(Update):
         settings = self._config.optimizer
         if settings.weight_decay and settings.name != "adamw":
             notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
-        if self._config.train.batch_size is None:
-            raise UserError("Set train.batch_size.")
-        check_settings(self._config, mesh)
-        self._optimizer_bytes = 0  # on each device, where they stay during validation
-
+        self._step = GradientStep(method, scoring_method)
         self._dataset = method.dataset()
-        self._loss, self._scoring_loss = _Loss(method), _Loss(scoring_method)
-        # Everything that a sweep may vary reaches the compiled step as an argument.
-        self._numbers = jax.device_put(
-            {
-                "seed": np.uint32(self._config.seed),
-                "optimizer": jax.tree.map(np.float32, optimizer_numbers(settings)),
-                "method": jax.tree.map(np.float32, method.scalars()),
-            },
-            sharding(mesh),
-        )
+        self._numbers = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self._step.numbers)
+        self._memory = min(hosts.gathered(device_memory()))  # all must choose the same program
+        self._optimizer_bytes = 0  # on each device, where they stay during validation
         self._compiled: dict[Any, jax.stages.Compiled] = {}
+        self._flops: dict[Any, float] = {}
 
     def steps_for(self, epochs: float) -> int:
         return self._dataset.steps_for(epochs)
 
     def init(self, weights: Weights) -> Any:
-        settings = self._config.optimizer
-        optimizer = make_optimizer(settings, optimizer_numbers(settings), rate=0.0)
-        return optimizer.init(_pick(weights, self._loss.parameters))
+        return self._step.init(weights)
 
     def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
         batch, tokens = self._global_batch(step)
+        if (shapes := _shapes(batch)) not in self._flops:
+            is_wanted = peak_flops(self._mesh.devices.flat[0].device_kind)
+            self._flops[shapes] = self._step.flops(state.weights, batch) if is_wanted else 0.0
         arguments = (state, batch, np.uint32(step), rates[0], self._numbers)
-        state, terms = self._compile(self._step, arguments, donate=True)(*arguments)
-        return state, Measures(terms, tokens)
+        state, terms = self._compile(self._step.train, arguments, donate=True)(*arguments)
+        return state, Measures(terms, tokens, self._flops[shapes])
 
     def _global_batch(self, step: int) -> tuple[Batch, float]:
+        """Each host reads only the rows of its own devices."""
         examples = self._dataset.batch_size(step)
-        _require_divisible(examples, self._mesh)
+        if examples % shard_count(self._mesh, "batch"):  # a ramp's size; the others were checked
+            mesh_shape(self._mesh.shape, self._mesh.size, batch=examples)
         place = sharding(self._mesh, (examples,), ("batch",))
         held = place.addressable_devices_indices_map((examples,)).values()
-        parts = [range(examples)[index[0]] for index in held if index]
-        rows = range(min(part.start for part in parts), max(part.stop for part in parts))
-        local = dict(self._dataset.batch(step, rows))
-        batch = jax.tree.map(
-            lambda array: jax.make_array_from_process_local_data(
-                place, array, (examples, *array.shape[1:])
-            ),
-            local,
-        )
-        return batch, self._dataset.tokens(local) * examples / len(rows)
+        stretches = _joined({range(examples)[index[0]] for index in held if index})
+        parts = [dict(self._dataset.batch(step, rows)) for rows in stretches]
 
-    def _step(
-        self, pieces: int, state: State, batch: Batch, step: Any, rate: Any, numbers: Any
-    ) -> tuple[State, Terms]:
-        step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers["seed"]), 1), step)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(_examples(batch)))
-        context = Context(keys, numbers["method"])
-        terms, changed, gradient = self._loss(state.weights, batch, context, pieces)
+        def spread(*arrays: np.ndarray) -> jax.Array:
+            def rows_at(index: Any) -> np.ndarray:
+                wanted = range(examples)[index[0]]
+                which = next(n for n, rows in enumerate(stretches) if wanted.start in rows)
+                return arrays[which][wanted.start - stretches[which].start :][: len(wanted)]
 
-        parameters = _pick(state.weights, self._loss.parameters)
-        optimizer = make_optimizer(self._config.optimizer, numbers["optimizer"], rate)
-        updates, optimizer_state = optimizer.update(gradient, state.optimizer, parameters)
-        weights = state.weights | changed | optax.apply_updates(parameters, updates)
-        terms["gradient_norm"] = Term(optax.tree.norm(gradient), 1.0, 0.0)
-        return State(weights, optimizer_state), terms
+            return jax.make_array_from_callback((examples, *arrays[0].shape[1:]), place, rows_at)
+
+        tokens = sum(map(self._dataset.tokens, parts)) * examples / sum(map(len, stretches))
+        return jax.tree.map(spread, *parts), tokens
 
     def validate(self, weights: Weights) -> Terms:
-        def score(pieces: int, carried: Weights, batch: Batch, rest: Weights, scalars: Any) -> Any:
-            context = Context(None, scalars)
-            terms, changed, _ = self._scoring_loss(rest | carried, batch, context, pieces)
-            return _pick(changed, list(carried)), terms
-
-        carried = jax.tree.map(jnp.zeros_like, _pick(weights, self._loss.carried))
+        carried = jax.tree.map(jnp.zeros_like, pick(weights, self._step.loss.carried))
         sums: Terms = {}
         for rows in self._dataset.validation():
-            batch = jax.device_put(dict(rows), sharding(self._mesh, (_examples(rows),), ("batch",)))
+            place = sharding(self._mesh, (examples_in(rows),), ("batch",))
+            batch = jax.tree.map(functools.partial(to_devices, place=place), dict(rows))
             arguments = (carried, batch, weights, self._numbers["method"])
             with jax.default_matmul_precision("highest"):
-                carried, terms = self._compile(score, arguments, donate=False)(*arguments)
+                program = self._compile(self._step.score, arguments, donate=False)
+                carried, terms = program(*arguments)
             for name, term in jax.device_get(terms).items():
                 total, count = (sums[name].total, sums[name].count) if name in sums else (0, 0)
                 sums[name] = Term(total + float(term.total), count + float(term.count), term.weight)
@@ -201,27 +178,26 @@ class GradientUpdate(Update):
     def _compile(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], donate: bool
     ) -> jax.stages.Compiled:
-        """One program per batch shape, for `function(pieces, state, batch, ...) -> (state, _)`."""
+        """One program per batch shape."""
         state, batch = arguments[:2]
-        shapes = (function.__name__, *((x.shape, x.dtype) for x in jax.tree.leaves(batch)))
-        if shapes not in self._compiled:
-
-            def lower(pieces: int) -> jax.stages.Lowered:
-                placement = jax.tree.map(lambda array: array.sharding, state)
-                return jax.jit(
-                    functools.partial(function, pieces),
-                    donate_argnums=(0,) if donate else (),
-                    out_shardings=(placement, sharding(self._mesh)),
-                ).lower(*arguments)
-
+        if (key := (function.__name__, _shapes(batch))) not in self._compiled:
             if donate:
-                arrays = jax.tree.leaves(state.optimizer)
-                self._optimizer_bytes = sum(a.addressable_shards[0].data.nbytes for a in arrays)
-            self._compiled[shapes] = micro_batches.compile_to_fit(
-                lower,
-                _examples(batch),
+                self._optimizer_bytes = bytes_per_device(state.optimizer)
+            self._compiled[key], _ = micro_batches.compile_to_fit(
+                lowering(function, arguments, self._mesh, donate),
+                examples_in(batch),
                 shard_count(self._mesh, "batch"),
                 largest=self._config.train.micro_batch_size,
-                reserved=0 if donate else self._optimizer_bytes,
+                budget=self._memory - (0 if donate else self._optimizer_bytes),
             )
-        return self._compiled[shapes]
+        return self._compiled[key]
+
+
+def _joined(parts: set[range]) -> list[range]:
+    """The fewest ranges that hold the same rows."""
+    joined: list[range] = []
+    for part in sorted(parts, key=lambda part: part.start):
+        if joined and joined[-1].stop == part.start:
+            part = range(joined.pop().start, part.stop)
+        joined.append(part)
+    return joined

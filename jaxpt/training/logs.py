@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpt.core.files import is_local, write_bytes
+from jaxpt.core.files import LocalCopy, is_local, write_bytes
 from jaxpt.core.run_folder import RunFolder
 
 _SECONDS_BETWEEN_UPLOADS = 60
@@ -22,8 +22,8 @@ class Log:
         self._replace_file()
         self._board: Any = None
         if tensorboard:
-            folder = str(run.tensorboard_folder)
-            self._board = _summary_writer()(folder, purge_step=step + 1, flush_secs=30)
+            self._events = LocalCopy(run.tensorboard_folder)
+            self._board = _summary_writer()(self._events.path, purge_step=step + 1, flush_secs=30)
 
     def write(self, step: int, values: Mapping[str, float | None]) -> None:
         line = json.dumps({"step": step, **values}).encode() + b"\n"
@@ -32,7 +32,7 @@ class Log:
             with open(self._file, "ab") as file:
                 file.write(line)
         elif time.monotonic() - self._replaced > _SECONDS_BETWEEN_UPLOADS:
-            self._replace_file()
+            self.flush()
         for name, value in values.items():
             if self._board and value is not None:
                 self._board.add_scalar(name, value, step)
@@ -42,15 +42,27 @@ class Log:
             self._replace_file()
         if self._board:
             self._board.flush()
+            self._events.upload()
 
     def close(self) -> None:
         self.flush()
         if self._board:
             self._board.close()
+            self._events.close()
 
     def _replace_file(self) -> None:
         write_bytes(self._file, b"".join(self._lines))
         self._replaced = time.monotonic()
+
+
+class NoLog:
+    """For every host but the leader."""
+
+    def write(self, step: int, values: Mapping[str, float | None]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def _summary_writer() -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxpt.core import hosts
 from jaxpt.core.errors import Diverged
 from jaxpt.core.files import write_json
 from jaxpt.core.lease import Lease
@@ -21,9 +22,11 @@ from jaxpt.core.schedules import learning_rates
 from jaxpt.core.signals import StopRequest
 from jaxpt.core.weights import Weights
 from jaxpt.evaluation.result import Result
-from jaxpt.training.logs import Log
+from jaxpt.training.logs import Log, NoLog
 from jaxpt.training.meter import Meter, Sums, means
+from jaxpt.training.profiling import Profiler
 from jaxpt.training.state import StateLayout, is_finite
+from jaxpt.training.stopping import Stopping
 
 # When the config does not say how often.
 _LOG_LINES_PER_RUN = 100
@@ -77,23 +80,28 @@ class Loop:
         self._meter = Meter(self.notes.unlogged)
         self._saved_step = self.notes.step
 
-    def train(self, state: State, stop: StopRequest) -> State:
+    def train(self, state: State, request: StopRequest) -> State:
         """Trains to the last step. On a stop request it saves, and raises `Interrupted`."""
         notes, total = self.notes, self.notes.total_steps
+        stop, leads = Stopping(request, self.layout.mesh), hosts.is_leader()
         with contextlib.ExitStack() as stack:
-            self._log = Log(self.run, notes.step, self.config.log.tensorboard)
+            self._log = Log(self.run, notes.step, self.config.log.tensorboard) if leads else NoLog()
             stack.callback(self._log.close)
+            traced = self.config.get("profile", {}).get("steps") if leads else None
+            profiler = Profiler(self.run.tensorboard_folder, traced)
+            stack.callback(profiler.close)
             stack.callback(self.run.checkpoints.wait)
             bar = stack.enter_context(progress("Training", total, notes.step))
-            stop.deferred = True
+            request.deferred = True
             if notes.scores_owed:
                 self._score(state, stop)
                 self.run.checkpoints.amend(notes.step, vars(notes))
             previous = None
-            while notes.step < total and not stop.received:
+            while notes.step < total and not stop.is_agreed():
                 rates = self._next_rates()
                 state, measures = self.update.advance(state, notes.step, rates)
                 notes.step += len(rates)
+                profiler.after_call(notes.step, state)
                 # The devices already have their next work when the host waits for the last.
                 self._record(previous, bar)
                 previous = _Call(notes.step, rates, measures)
@@ -105,9 +113,10 @@ class Loop:
             self._record(previous, bar)
             self._save(state)
         if notes.step < total:
-            raise stop.error(f"Stopped and saved at step {notes.step:,}. The same command resumes.")
+            message = f"Stopped and saved at step {notes.step:,}. The same command resumes."
+            raise request.error(message)
         results = {key: getattr(notes, key) for key in ("step", "metrics", "best", "evaluations")}
-        write_json(self.run.results_file, results)
+        hosts.on_leader(lambda: write_json(self.run.results_file, results))
         return state
 
     def _next_rates(self) -> np.ndarray:
@@ -129,15 +138,18 @@ class Loop:
         if not self._meter.add(call.measures, len(call.rates)):
             raise self._diverged("The loss or its gradient", call.end)
         values = means(self._meter.sums)
-        speed = self._meter.tokens_per_second()
-        bar.advance(len(call.rates), f"loss {values['loss']:.4f}  {speed:,.0f} tokens/s")
+        speed = {"tokens_per_second": self._meter.tokens_per_second()}
+        detail = f"loss {values['loss']:.4f}  {speed['tokens_per_second']:,.0f} tokens/s"
+        if (share := self._meter.utilisation()) is not None:
+            speed["utilisation"], detail = share, f"{detail}  {share:.0%} of peak"
+        bar.advance(len(call.rates), detail)
         if self._is_due(self._log_every, call.end):
             rate = float(f"{call.rates[-1]:.7g}")
-            self._log.write(call.end, values | {"learning_rate": rate, "tokens_per_second": speed})
+            self._log.write(call.end, values | {"learning_rate": rate} | speed)
             self.notes.metrics |= values
             self._meter = Meter({})
 
-    def _score_and_save(self, state: State, stop: StopRequest) -> None:
+    def _score_and_save(self, state: State, stop: Stopping) -> None:
         try:
             if self._is_due(self._score_every):
                 self.notes.scores_owed = True
@@ -145,16 +157,17 @@ class Loop:
         except Diverged:
             raise
         except Exception:
-            self._save(state)  # a signal or a failing evaluator must not cost the training
+            if hosts.count() == 1:  # one host of several cannot save alone
+                self._save(state)  # a signal or a failing evaluator must not cost the training
             raise
         is_best = self.notes.best and self.notes.best["step"] == self.notes.step
         if is_best or self._is_due(self._save_every):
             self._save(state)
 
-    def _score(self, state: State, stop: StopRequest) -> None:
+    def _score(self, state: State, stop: Stopping) -> None:
         self._require_finite(state)
         notes, scores, started = self.notes, dict[str, float | None](), time.monotonic()
-        with stop.immediate():  # an evaluation may outlast the grace period
+        with stop.at_once():  # an evaluation may outlast the grace period
             terms, own = self.update.validate(state.weights), self.score(state.weights)
             evaluations = self.evaluate(state.weights)
         self._meter.discount(time.monotonic() - started)
@@ -208,7 +221,7 @@ class Loop:
         if notes.step == self._saved_step:
             return
         self._require_finite(state)
-        self.lease.check()
+        hosts.on_leader(self.lease.check)
         self._log.flush()
         notes.unlogged = self._meter.sums
         self.run.checkpoints.save(

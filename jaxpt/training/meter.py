@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
+from jaxpt.core.accelerators import peak_flops
 from jaxpt.core.method import Measures
 
 Sums = Mapping[str, Sequence[float]]  # per term: total, count and weight
@@ -26,13 +27,14 @@ class Meter:
 
     def __init__(self, sums: Sums) -> None:
         self.sums = dict(sums)
-        self._tokens = 0.0
+        self._tokens = self._flops = 0.0
         self._started = time.monotonic()
 
     def add(self, measures: Measures, steps: int) -> bool:
         """Waits for a call's measures and adds them. False if any is not finite."""
-        terms, tokens = jax.device_get(measures)
+        terms, tokens, flops = jax.device_get(measures)
         self._tokens += float(tokens)
+        self._flops += flops
         for name, term in terms.items():
             total, count, _ = self.sums.get(name, (0.0, 0.0, 0.0))
             self.sums[name] = (
@@ -43,7 +45,17 @@ class Meter:
         return bool(np.isfinite(list(self.sums.values())).all())
 
     def tokens_per_second(self) -> float:
-        return self._tokens / max(time.monotonic() - self._started, 1e-9)
+        return self._tokens / self._seconds()
+
+    def utilisation(self) -> float | None:
+        """The model's FLOPs as a share of the devices' peak, where both are known."""
+        peak = peak_flops(jax.devices()[0].device_kind)
+        if not (peak and self._flops):
+            return None
+        return self._flops / self._seconds() / (peak * jax.device_count())
+
+    def _seconds(self) -> float:
+        return max(time.monotonic() - self._started, 1e-9)
 
     def discount(self, seconds: float) -> None:
         """Leaves time that was not spent on training out of the speed."""

@@ -1,14 +1,26 @@
 """Cutting a batch into micro-batches that fit in memory."""
 
-import os
-import pathlib
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 
 import jax
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.mesh import constrain
 from jaxpt.core.progress import notice
+
+_USED_OF = re.compile(r"Used ([\d.]+)([MGT]) of ([\d.]+)G hbm")
+_GIBIBYTES = {"M": 2**-10, "G": 1, "T": 2**10}
+
+_SHRINK_THE_MODEL = (
+    "Shard the model over more devices (mesh.fsdp, mesh.model), recompute a Transformer's layers "
+    "(model.remat=true), shorten the examples, or choose a smaller model."
+)
+
+
+class OutOfMemory(UserError):
+    """A step that the devices have no room for."""
 
 
 def cut(array: jax.Array, pieces: int) -> jax.Array:
@@ -21,16 +33,17 @@ def join(array: jax.Array) -> jax.Array:
     return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
 
-def device_memory() -> int:
-    """The bytes that a step may use on one device. It does not depend on the machine's load."""
-    statistics = jax.local_devices()[0].memory_stats()
-    if statistics and "bytes_limit" in statistics:
-        return int(0.9 * statistics["bytes_limit"])
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = pathlib.Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdecimal():
-        host = min(host, int(limit))
-    return host // 2 // jax.local_device_count()
+@contextlib.contextmanager
+def out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either
+        if isinstance(error, UserError) or "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OutOfMemory(
+            f"A device ran out of memory ({str(error).splitlines()[0]}). Set a smaller "
+            f"train.micro_batch_size, which does not change the result. {_SHRINK_THE_MODEL}"
+        ) from None
 
 
 def compile_to_fit(
@@ -38,40 +51,46 @@ def compile_to_fit(
     examples: int,
     shards: int,
     largest: int | None,
-    reserved: int = 0,
-) -> jax.stages.Compiled:
-    """Compiles `lower(pieces)` with the largest micro-batch that is allowed and that fits."""
+    budget: int,
+) -> tuple[jax.stages.Compiled, int]:
+    """`lower(pieces)`, compiled with the largest micro-batch that fits, and that one's size.
+
+    A user's `largest` is taken on trust.
+    """
     sizes = [size for size in range(shards, examples + 1, shards) if examples % size == 0]
     sizes = sizes or [examples]
     if largest is not None:
-        return lower(examples // max([sizes[0], *(s for s in sizes if s <= largest)])).compile()
+        size = max([sizes[0], *(s for s in sizes if s <= largest)])
+        return lower(examples // size).compile(), size
 
-    size, budget = sizes[-1], device_memory() - reserved
+    size = sizes[-1]
     while True:
         try:
             compiled = lower(examples // size).compile()
-            share = _share_that_fits(compiled, budget)
+            fixed, working = memory_of(compiled)
+            share = (budget - fixed) / max(working, 1)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # the TPU compiler checks for itself
                 raise
-            share = 0.5
+            used = _USED_OF.search(str(error))
+            share = min(float(used[3]) / float(used[1]) / _GIBIBYTES[used[2]], 0.9) if used else 0.5
         if share >= 1:
             if size < examples:
                 notice(f"Batches of {examples} run as micro-batches of {size}, to fit in memory.")
-            return compiled
+            return compiled, size
         if size == sizes[0]:
-            raise UserError(
+            raise OutOfMemory(
                 f"A step does not fit in {budget / 2**30:.1f} GiB a device, even with one example "
-                "on each. Shard the model (mesh.fsdp, mesh.model), or choose a smaller one. To "
-                f"try all the same, set train.micro_batch_size={size}."
+                f"on each. {_SHRINK_THE_MODEL} To try all the same, set "
+                f"train.micro_batch_size={size}."
             )
         size = max([sizes[0], *(s for s in sizes if s <= size * share)])
 
 
-def _share_that_fits(compiled: jax.stages.Compiled, budget: int) -> float:
-    """How much of the step's working memory there is room for."""
+def memory_of(compiled: jax.stages.Compiled) -> tuple[int, int]:
+    """The bytes on each device of a program's arguments and results, and of its working memory."""
     memory = compiled.memory_analysis()
     if memory is None:
-        return 1.0
+        return 0, 0
     fixed = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return (budget - fixed) / max(memory.temp_size_in_bytes, 1)
+    return fixed, memory.temp_size_in_bytes

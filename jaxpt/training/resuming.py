@@ -11,7 +11,10 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.run_folder import RunFolder
 
 _LENGTH = ("train.steps", "train.epochs")
-_FREE_TO_CHANGE = ("mesh.", "log.", "checkpoint.", "train.micro_batch_size", *_LENGTH)
+_FREE_TO_CHANGE = (
+    *("mesh.", "log.", "checkpoint.", "profile."),
+    *("train.micro_batch_size", "encoder.cache_gb", *_LENGTH),
+)
 _MOST_FILES_NAMED = 5
 
 Fingerprints = Mapping[str, Mapping[str, str]]  # config key to file name to digest

@@ -1,22 +1,23 @@
 """`train`: from a config and a workdir to a trained model, starting or resuming as needed."""
 
-import contextlib
+import base64
 import copy
-from collections.abc import Iterator
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxpt import loading
+from jaxpt.core import hosts
 from jaxpt.core.averaging import stored_weights
 from jaxpt.core.checkpoints import write_arrays
-from jaxpt.core.config import check_common_keys, flatten
+from jaxpt.core.config import changed, check_common_keys, flatten, plain
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.files import PathLike, as_path, write_bytes
 from jaxpt.core.interfaces import Model
-from jaxpt.core.lease import Lease
-from jaxpt.core.mesh import make_mesh
+from jaxpt.core.mesh import Shape, make_mesh, mesh_shape
 from jaxpt.core.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.core.presets import load_config
 from jaxpt.core.progress import notice, warn
@@ -31,7 +32,9 @@ from jaxpt.training import resuming
 from jaxpt.training.evaluators import Evaluators
 from jaxpt.training.gradient import GradientUpdate, check_settings
 from jaxpt.training.loop import Loop, Notes, Observer
+from jaxpt.training.micro_batches import out_of_memory_explained
 from jaxpt.training.state import StateLayout
+from jaxpt.training.workdir import owned
 
 
 def train(config: ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool = False) -> Model:
@@ -45,6 +48,7 @@ def train(config: ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool 
 def train_observed(
     config: ConfigDict | PathLike, workdir: PathLike, trust_code: bool, observe: Observer | None
 ) -> Model:
+    hosts.join()
     config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
     kind, mesh = check(config)
     evaluators = Evaluators(config.eval.tasks)
@@ -52,15 +56,18 @@ def train_observed(
     if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
         raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
 
-    with stop_requests() as stop, _owned(run) as lease:
+    with stop_requests() as stop, owned(run) as lease, out_of_memory_explained():
         data = {key: fingerprints(source) for key, source in kind.sources(config).items()}
+        if any(other != data for other in hosts.gathered(data)):
+            raise UserError("The hosts see different data. Give all the same files, or gs://.")
         pretrained, step = None, None
-        if run.has_trained():
+        if hosts.on_leader(run.has_trained):
             config, requested = resuming.resumed_config(run, config, data)
             assets, step = run.assets(), run.checkpoints.newest_sound(repair=True)
         else:
-            pretrained = _load_pretrained(config, trust_code)
-            config, requested, assets = _resolve(kind, config, pretrained)
+            pretrained = load_pretrained(config, trust_code)
+            config, requested, assets = _resolve_once(kind, config, pretrained)
+        check_mesh(kind, config, mesh.size)
 
         method, scoring_method = kind(config, assets), loading.in_float32(kind, config, assets)
         scoring_blueprint = Blueprint(scoring_method.build)
@@ -68,22 +75,23 @@ def train_observed(
         def publish(weights: Weights) -> Model:
             return scoring_method.publish(scoring_blueprint.merge(weights))
 
+        given: Mapping[str, Any] = {}
+        if step is None:
+            given = method.first_weights(pretrained or load_pretrained(config, trust_code))
+        del pretrained
+
         with jax.set_mesh(mesh):
             update = _update(method, scoring_method, mesh)
             layout = StateLayout(Blueprint(method.build), update, mesh)
             notes = _notes(run, step, config.train.steps or update.steps_for(config.train.epochs))
-            if step is None:
-                pretrained = pretrained or _load_pretrained(config, trust_code)
-                state = layout.start(config.seed, method.first_weights(pretrained))
-                del pretrained
-            else:
-                state = layout.restore(run, step)
+            state = layout.start(config.seed, given) if step is None else layout.restore(run, step)
+            del given
             if evaluators:
                 evaluators.rehearse(publish(state.weights))
 
-            run.write(config, assets, requested, data)
+            hosts.on_leader(lambda: run.write(config, assets, requested, data))
             if outside := split_reference(config.method):
-                _store_code(run, outside[0], notes)
+                hosts.on_leader(lambda: _store_code(run, outside[0], notes))
             if step is None and layout.frozen(state):
                 write_arrays(run.frozen_folder, layout.frozen(state))
 
@@ -93,6 +101,8 @@ def train_observed(
             def score(weights: Weights) -> dict[str, float | None]:
                 return scoring_method.score(scoring_blueprint.merge(weights))
 
+            if notes.step < notes.total_steps:
+                method.precompute(state.weights)
             loop = Loop(config, run, lease, update, layout, score, evaluate, notes, observe)
             state = loop.train(state, stop)
             weights, average = state.weights, config.checkpoint.average
@@ -109,14 +119,29 @@ def train_observed(
 
 def check(config: ConfigDict) -> tuple[type[BaseMethod], Mesh]:
     """Finds mistakes before any data is read. A key that is unset is for `prepare` to fill in."""
+    kind = check_keys(config)
+    return kind, make_mesh(*check_mesh(kind, config, jax.device_count(), resolved=False))
+
+
+def check_keys(config: ConfigDict) -> type[BaseMethod]:
+    """The part of `check` that does not depend on the devices."""
     check_common_keys(config)
-    kind, mesh = loading.method_class(config.method), make_mesh(**config.mesh)
+    kind = loading.method_class(config.method)
     if config.schedule.name is not None:
         require_choice("schedule.name", config.schedule.name, SCHEDULES)
     if issubclass(kind, Method):
-        check_settings(config, mesh)
+        check_settings(config)
     kind.check(config)
-    return kind, mesh
+    return kind
+
+
+def check_mesh(
+    kind: type[BaseMethod], config: ConfigDict, devices: int, resolved: bool = True
+) -> Shape:
+    """The mesh's sizes. Until a config is resolved, `init` may yet change its heads."""
+    heads = config.model.get("heads") if resolved or not config.init else None
+    batch = config.train.batch_size if issubclass(kind, Method) else None
+    return mesh_shape(config.mesh, devices, heads, batch)
 
 
 def _store_code(run: RunFolder, file: str, notes: Notes) -> None:
@@ -133,28 +158,7 @@ def _store_code(run: RunFolder, file: str, notes: Notes) -> None:
     write_bytes(run.code_file, code)
 
 
-@contextlib.contextmanager
-def _owned(run: RunFolder) -> Iterator[Lease]:
-    """Holds the workdir. One that this made, and that stayed empty, is removed again."""
-    existed = run.path.exists()
-    try:
-        run.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot make the folder {run.path}: {error.strerror}. Choose another --workdir."
-        ) from None
-    try:
-        with Lease(run.path).held() as lease:
-            run.require_usable()
-            yield lease
-    except UserError:
-        if not existed:
-            with contextlib.suppress(OSError):
-                run.path.rmdir()
-        raise
-
-
-def _load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
+def load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
     tokenizer = flatten(config).get("tokenizer.source")
     names = config.init if isinstance(config.init, list | tuple) else [config.init]
     return Pretrained(
@@ -183,6 +187,22 @@ def _resolve(
     return resolved, requested, assets
 
 
+def _resolve_once(
+    kind: type[BaseMethod], config: ConfigDict, pretrained: Pretrained
+) -> tuple[ConfigDict, dict[str, object], Assets]:
+    """The leader alone reads the data, and tells the others what it made of it."""
+    if hosts.count() == 1:
+        return _resolve(kind, config, pretrained)
+
+    def resolve() -> Any:
+        resolved, requested, assets = _resolve(kind, config, pretrained)
+        values = {key: value for key, value in flatten(plain(resolved)).items() if key in requested}
+        return values, requested, {n: base64.b64encode(a).decode() for n, a in assets.items()}
+
+    values, requested, assets = hosts.on_leader(resolve)
+    return changed(config, values), requested, {n: base64.b64decode(a) for n, a in assets.items()}
+
+
 def _update(method: BaseMethod, scoring_method: BaseMethod, mesh: Mesh) -> Update:
     if isinstance(method, SparseMethod):
         return method.update(mesh)
@@ -206,7 +226,7 @@ def _notes(run: RunFolder, step: int | None, total_steps: int) -> Notes:
             "learning-rate schedule stretches to match from here on."
         )
         notes.total_steps = total_steps
-        run.results_file.unlink(missing_ok=True)
+        hosts.on_leader(lambda: run.results_file.unlink(missing_ok=True))
     finished = step == total_steps
     notice(f"The run is complete, at step {step:,}." if finished else f"Resuming at step {step:,}.")
     return notes

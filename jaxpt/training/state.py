@@ -1,6 +1,6 @@
 """The state on the devices: where it lives, how it starts, and its names in a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,26 +11,30 @@ from jaxpt.core.checkpoints import read_arrays
 from jaxpt.core.mesh import sharding
 from jaxpt.core.method import State, Update
 from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.weights import Blueprint, Frozen
+from jaxpt.core.weights import Blueprint, Frozen, Weights
+
+
+def abstract_state(blueprint: Blueprint[Any], init: Callable[[Weights], Any], mesh: Mesh) -> State:
+    """The shape, type and place of every array. The optimizer's lie beside their weights."""
+    weights: dict[str, Any] = blueprint.abstract(mesh)
+
+    def beside_its_weight(path: Any, value: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        weight = weights.get(_name(path[-1:]))
+        place = sharding(mesh)
+        if weight is not None and value.shape == weight.shape[: value.ndim]:
+            place = NamedSharding(mesh, PartitionSpec(*weight.sharding.spec[: value.ndim]))
+        return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=place)
+
+    return State(weights, jax.tree.map_with_path(beside_its_weight, jax.eval_shape(init, weights)))
 
 
 class StateLayout:
     def __init__(self, blueprint: Blueprint[Any], update: Update, mesh: Mesh) -> None:
-        self._blueprint, self._update, self._mesh = blueprint, update, mesh
-        weights: dict[str, Any] = blueprint.abstract(mesh)
-
-        def beside_its_weight(path: Any, value: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            weight = weights.get(_name(path[-1:]))
-            place = sharding(mesh)
-            if weight is not None and value.shape == weight.shape[: value.ndim]:
-                place = NamedSharding(mesh, PartitionSpec(*weight.sharding.spec[: value.ndim]))
-            return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=place)
-
-        optimizer = jax.tree.map_with_path(beside_its_weight, jax.eval_shape(update.init, weights))
-        self._abstract = State(weights, optimizer)
+        self._blueprint, self._update, self.mesh = blueprint, update, mesh
+        self._abstract = abstract_state(blueprint, update.init, mesh)
 
     def start(self, seed: int, given: Mapping[str, Any]) -> State:
-        weights = self._blueprint.initialise(jax.random.key(seed), self._mesh, given)
+        weights = self._blueprint.initialise(jax.random.key(seed), self.mesh, given)
         placement = jax.tree.map(lambda value: value.sharding, self._abstract.optimizer)
         return State(weights, jax.jit(self._update.init, out_shardings=placement)(weights))
 

@@ -40,6 +40,7 @@ def test_a_reused_process_id_does_not_hold_a_local_folder(tmp_path):
 
 def test_without_locks_the_owners_process_decides(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "is_local", lambda path: False)
+    monkeypatch.setattr(lease, "SETTLING_SECONDS", 0)
     leave_record(tmp_path, socket.gethostname(), os.getpid())
     assert not can_take(tmp_path)
     with subprocess.Popen([sys.executable, "-c", ""]) as ended:

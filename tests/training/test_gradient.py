@@ -92,7 +92,7 @@ def test_micro_batches_change_nothing(size):
     assert_close(three_steps(f"train.micro_batch_size={size}"), whole)
 
 
-def test_micro_batches_shrink_until_the_step_fits(monkeypatch, capsys):
+def test_micro_batches_shrink_until_the_step_fits(capsys):
     def lower(pieces):
         def step(x):
             return jax.lax.map(lambda rows: jax.numpy.sort(rows * x.sum(), axis=None)[7], x)
@@ -100,21 +100,19 @@ def test_micro_batches_shrink_until_the_step_fits(monkeypatch, capsys):
         return jax.jit(step).lower(np.zeros((pieces, 64 // pieces, 4096), np.float32))
 
     arguments = 64 * 4096 * 4
-    monkeypatch.setattr(micro_batches, "device_memory", lambda: arguments * 1.3)
-    compiled = micro_batches.compile_to_fit(lower, 64, shards=2, largest=None)
+    compiled, _ = micro_batches.compile_to_fit(lower, 64, 2, None, budget=arguments * 1.3)
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.3 * arguments
     assert "run as micro-batches" in capsys.readouterr().err
 
-    monkeypatch.setattr(micro_batches, "device_memory", lambda: 1000)
     with pytest.raises(jaxpt.UserError, match=r"does not fit.*mesh\.fsdp"):
-        micro_batches.compile_to_fit(lower, 64, shards=2, largest=None)
+        micro_batches.compile_to_fit(lower, 64, 2, None, budget=1000)
 
 
 def test_a_sweep_over_scalars_is_one_program():
     def program(*overrides):
         _, update, state = started("optimizer.name=adamw", "optimizer.clip_norm=1", *overrides)
         batch, _ = update._global_batch(0)
-        step = jax.jit(update._step, static_argnums=0)
+        step = jax.jit(update._step.train, static_argnums=0)
         return step.lower(1, state, batch, np.uint32(0), np.float32(1), update._numbers).as_text()
 
     scalars = ["seed=3", "optimizer.weight_decay=0.2", "optimizer.b2=0.9", "model.size_weight=2"]

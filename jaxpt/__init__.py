@@ -11,6 +11,8 @@ _HOMES = {
     "load": "jaxpt.loading",
     "train": "jaxpt.training.runner",
     "evaluate": "jaxpt.evaluation",
+    "PromptTask": "jaxpt.evaluation.prompted.task",
+    "harness_model": "jaxpt.evaluation.harness",
     "load_config": "jaxpt.core.presets",
     "base_config": "jaxpt.core.config",
     "Model": "jaxpt.core.interfaces",

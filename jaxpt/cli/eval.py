@@ -2,8 +2,10 @@
 
     jaxpt eval runs/vectors analogy
     jaxpt eval openai-community/gpt2 perplexity --data book.txt --stride 512
+    jaxpt eval openai-community/gpt2 arc-easy --shots 0,1,8 --plot arc.png
 
-A task's own options are flags too. `jaxpt list` shows the tasks and their options.
+TASK is a name, or a Python file that defines a `jaxpt.PromptTask`. A task's own options are flags
+too. `jaxpt list` shows the tasks and their options.
 """
 
 import argparse
@@ -18,17 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("task", metavar="TASK")
     parser.add_argument("--data", metavar="PATH", help="a file, or a data set's name")
-    parser.add_argument("--limit", metavar="N", type=int, help="score the first N examples only")
+    parser.add_argument("--limit", metavar="N", type=int, help="score N examples only")
+    parser.add_argument(
+        "--shots", metavar="K", help="demonstrations in a language model's prompts: 5, or 0,1,8"
+    )
     parser.add_argument("--seed", metavar="S", type=int, help="for tasks that draw at random")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(extra=[])
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxpt.core.overrides import parse_value
     from jaxpt.evaluation import evaluate
 
     options = _task_options(args.task, args.extra)
     common = {"data": args.data, "limit": args.limit, "seed": args.seed}
+    if args.shots is not None:
+        options["shots"] = parse_value("--shots", args.shots, tuple)
     result = evaluate(load_model(args), args.task, **common, **options)
     if args.json:
         print(json.dumps(result))
@@ -36,9 +44,19 @@ def run(args: argparse.Namespace) -> None:
     if sections := result.get("sections"):
         print_table([list(section.values()) for section in sections], header=list(sections[0]))
         print()
-    print_table([*result["metrics"].items(), ("examples", result["examples"])])
+    errors = {
+        k: f"± {v:.4f}" for k, v in result.get("standard_errors", {}).items() if v is not None
+    }
+    rows = [*result["metrics"].items(), ("examples", result["examples"])]
+    print_table([(name, value, errors.get(name, "")) for name, value in rows])
     print(f"\nProtocol of {result['task']}:")
-    print_table([(f"  {key}", v) for key, v in result["protocol"].items() if v is not None])
+    print_table([(f"  {key}", _shown(v)) for key, v in result["protocol"].items() if v is not None])
+
+
+def _shown(value: Any) -> Any:
+    """A prompt's white space matters, so text that would hide some is quoted."""
+    hides_space = isinstance(value, str) and (not value or value != " ".join(value.split()))
+    return repr(value) if hides_space else value
 
 
 def _task_options(task: str, arguments: list[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxpt.core.config import flatten, plain
     from jaxpt.core.presets import load_config, preset_files
     from jaxpt.core.user_code import import_file
-    from jaxpt.evaluation import TASKS, task_interface, task_options
+    from jaxpt.evaluation import task_names, task_needs, task_options
 
     if args.config:
         values = flatten(plain(load_config(args.config)))
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
         header=("preset", "variants (the first is the default)", ""),
     )
     print()
-    flags = {task: [f"--{name.replace('_', '-')}" for name in task_options(task)] for task in TASKS}
+    flags = {t: [f"--{name.replace('_', '-')}" for name in task_options(t)] for t in task_names()}
     print_table(
-        [(task, task_interface(task).description, " ".join(flags[task])) for task in TASKS],
+        [(task, task_needs(task), " ".join(options)) for task, options in flags.items()],
         header=("task", "needs", "options"),
     )

@@ -10,6 +10,7 @@ from jaxpt.core.files import PathLike, as_path, cache_dir
 from jaxpt.core.progress import warn
 from jaxpt.data.download import DownloadError, download
 from jaxpt.data.entries import UNSTATED, DataSet, Download, File
+from jaxpt.data.prompt_sets import PROMPT_SETS
 from jaxpt.data.readers import COMPRESSED_SUFFIXES
 from jaxpt.data.task_sets import TASK_SETS
 
@@ -166,6 +167,7 @@ CATALOGUE: dict[str, DataSet] = {
         },
     ),
     **TASK_SETS,
+    **PROMPT_SETS,
     "conll2003": DataSet(
         "named entities, chunks and parts of speech in English news",
         "Tjong Kim Sang and De Meulder (2003)",

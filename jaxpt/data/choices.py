@@ -32,7 +32,7 @@ def read_questions(source: str, *, answered: bool = True) -> list[Question]:
     for row in read_table(path, _LAYOUTS, {"question"} if answered else {"question", "label"}):
         for place, context, question, choices, label in _parts(*row, answered):
             choices = choices_of(place, choices)
-            answer = _answer(place, label, choices) if answered else None
+            answer = answer_index(place, label, choices) if answered else None
             context, question = (
                 as_text(place, "context", context),
                 as_text(place, "question", question),
@@ -87,7 +87,7 @@ def _letter(label: str) -> int | None:
     return string.ascii_lowercase.index(label.lower()) if is_letter else None
 
 
-def _answer(place: str, label: Any, choices: tuple[str, ...]) -> int:
+def answer_index(place: str, label: Any, choices: tuple[str, ...]) -> int:
     text = as_text(place, "label", label)
     if isinstance(label, str) and text and text in choices:
         return choices.index(text)

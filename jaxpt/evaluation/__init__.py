@@ -1,25 +1,37 @@
 """Evaluations by name. Each is a function from a model and keyword options to a `Result`."""
 
+import functools
 import inspect
+import os
 import pkgutil
 import typing
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from jaxpt.core.errors import UserError, did_you_mean, require_choice
 from jaxpt.core.interfaces import Model
+from jaxpt.core.user_code import split_reference
+from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
+from jaxpt.evaluation.prompted.run import run_task
+from jaxpt.evaluation.prompted.task import PromptTask
 from jaxpt.evaluation.result import Result
+
+Task = str | PromptTask
 
 # The annotation of a function's `model` argument is the interface that the task needs.
 TASKS = {
     "analogy": "jaxpt.evaluation.analogy:analogy",
     "similarity": "jaxpt.evaluation.similarity:similarity",
     "perplexity": "jaxpt.evaluation.perplexity:perplexity",
+    "wikitext-2": "jaxpt.evaluation.perplexity:wikitext_2",
+    "ptb": "jaxpt.evaluation.perplexity:ptb",
     "classify": "jaxpt.evaluation.classification:classify",
     **{
         f"glue:{name}": f"jaxpt.evaluation.classification:{name}"
         for name in ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
     },
+    "cola": "jaxpt.evaluation.classification:cola",
+    "sst2": "jaxpt.evaluation.classification:sst2",
     "sst5": "jaxpt.evaluation.classification:sst5",
     "snli": "jaxpt.evaluation.classification:snli",
     "multiple_choice": "jaxpt.evaluation.choosing:multiple_choice",
@@ -33,50 +45,86 @@ TASKS = {
 }
 
 
-def task_function(task: str) -> Callable[..., Result]:
-    require_choice("The task", task, TASKS)
-    return pkgutil.resolve_name(TASKS[task])
+def task_names() -> list[str]:
+    return list(TASKS | PROMPT_TASKS)
 
 
-def task_interface(task: str) -> type[Model]:
-    return typing.get_type_hints(task_function(task))["model"]
+def task_options(task: Task) -> dict[str, Any]:
+    """The type of each option that a task takes, with one kind of model or another."""
+    return {name: kind for way in _ways(task) for name, kind in way.options.items()}
 
 
-def task_options(task: str) -> dict[str, Any]:
-    """The type of each option that a task takes."""
-    function = task_function(task)
-    types = typing.get_type_hints(function)
-    return {name: types[name] for name in inspect.signature(function).parameters if name != "model"}
+def task_needs(task: Task) -> str:
+    return " or ".join(way.interface.description for way in _ways(task))
 
 
-def check_options(task: str, names: Iterable[str]) -> None:
-    known = task_options(task)
-    for name in names:
-        if name not in known:
-            raise UserError(
-                f"{task} has no option {name!r}.{did_you_mean(name, known)} "
-                f"Its options are: {', '.join(known)}."
-            )
+def check_options(task: Task, names: Iterable[str]) -> None:
+    _check_options(_name(task), names, task_options(task))
 
 
-def check_model(task: str, model: Model) -> None:
-    if not isinstance(model, task_interface(task)):
-        possible = [name for name in TASKS if isinstance(model, task_interface(name))]
-        raise UserError(
-            f"{task} needs {task_interface(task).description}, not {model.description}. "
-            f"This model can do: {', '.join(possible) or 'none of the tasks'}."
-        )
+def evaluate(model: Model, task: Task, **options: Any) -> Result:
+    """Scores a model on a task: a name, a `PromptTask`, or a Python file that defines one.
 
-
-def evaluate(model: Model, task: str, **options: Any) -> Result:
-    """Scores a model on a task. `data` is a path or the name of a data set in the catalogue."""
+    `data` is a path or the name of a data set in the catalogue.
+    """
     options = {name: value for name, value in options.items() if value is not None}
     if not isinstance(model, Model):
         raise UserError(f"evaluate needs a model, not {model!r}. Open one with jaxpt.load.")
-    if "seed" not in task_options(task):
+    way = _way_for(model, task)
+    if way is None:
+        possible = [name for name in task_names() if _way_for(model, name)]
+        raise UserError(
+            f"{_name(task)} needs {task_needs(task)}, not {model.description}. "
+            f"This model can do: {', '.join(possible) or 'none of the tasks'}."
+        )
+    if "seed" not in way.options:
         options.pop("seed", None)  # a task that draws nothing is the same for every seed
-    check_options(task, options)
-    check_model(task, model)
+    if "shots" not in way.options and options.get("shots") in (0, (0,)):
+        del options["shots"]
+    has_several = len(_ways(task)) > 1
+    who = f"With {model.description}, {_name(task)}" if has_several else _name(task)
+    _check_options(who, options, way.options)
     if options.get("limit", 1) < 1:
         raise UserError(f"limit must be at least 1, not {options['limit']}.")
-    return task_function(task)(model, **options)
+    return way.score(model, **options)
+
+
+class _Way(NamedTuple):
+    """How a task is scored for models with one interface."""
+
+    interface: type[Model]
+    options: dict[str, Any]
+    score: Callable[..., Result]
+
+
+def _ways(task: Task) -> list[_Way]:
+    """A model with a head for the task uses it, and a language model is prompted."""
+    if isinstance(task, PromptTask) or split_reference(os.fspath(task)):
+        return [_way(run_task, task=task if isinstance(task, PromptTask) else os.fspath(task))]
+    require_choice("The task", task, task_names())
+    ways = [_way(pkgutil.resolve_name(TASKS[task]))] if task in TASKS else []
+    return [*ways, _way(run_task, task=task)] if task in PROMPT_TASKS else ways
+
+
+def _way(function: Callable[..., Result], **given: Any) -> _Way:
+    types = typing.get_type_hints(function)
+    names = [name for name in inspect.signature(function).parameters if name not in given]
+    options = {name: types[name] for name in names if name != "model"}
+    return _Way(types["model"], options, functools.partial(function, **given))
+
+
+def _way_for(model: Model, task: Task) -> _Way | None:
+    return next((way for way in _ways(task) if isinstance(model, way.interface)), None)
+
+
+def _name(task: Task) -> str:
+    return "The task" if isinstance(task, PromptTask) else str(task)
+
+
+def _check_options(who: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UserError(
+                f"{who} has no option {name!r}.{did_you_mean(name, known)} "
+                f"Its options are: {', '.join(known)}."
+            )

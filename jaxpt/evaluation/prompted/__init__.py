@@ -1,0 +1,1 @@
+"""Zero- and few-shot evaluation of any `LanguageModel`: a task is data, a prompt and a rule."""

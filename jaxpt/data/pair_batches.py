@@ -1,0 +1,150 @@
+"""Translation batches: pairs of like length, as many as make about the same number of tokens."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxpt.core.buckets import padded_lengths
+from jaxpt.core.errors import UserError
+from jaxpt.core.mesh import shard_count
+from jaxpt.core.method import Batch, Dataset
+from jaxpt.core.progress import warn
+from jaxpt.data.order import permute
+from jaxpt.data.pair_store import PairStore
+
+_VALIDATION_BUCKETS = 2  # it is short, so compiling costs more than padding
+
+
+class _Bucket(NamedTuple):
+    pairs: np.ndarray
+    rows: int
+    width: int
+
+    @property
+    def batches(self) -> int:
+        return -(-len(self.pairs) // self.rows)
+
+
+def round_count(count: float, multiple: int = 1) -> int:
+    """A near number with four significant bits, which can be halved into micro-batches."""
+    multiple = max(1 << max(int(count).bit_length() - 4, 0), multiple)
+    return max(round(count / multiple), 1) * multiple
+
+
+def usable_pairs(store: PairStore, max_length: int) -> np.ndarray:
+    pairs = np.flatnonzero((store.lengths.min(1) > 0) & (store.lengths.max(1) <= max_length))
+    if not len(pairs):
+        raise UserError(
+            f"{store.name} has no usable pair: {_skipped(store, max_length)}. Give sentences with "
+            "their translations, or raise data.max_length."
+        )
+    return pairs
+
+
+def _skipped(store: PairStore, max_length: int) -> str:
+    is_empty = store.lengths.min(1) == 0
+    too_long = ~is_empty & (store.lengths.max(1) > max_length)
+    return (
+        f"{is_empty.sum():,} with an empty side and {too_long.sum():,} longer than "
+        f"data.max_length={max_length} tokens"
+    )
+
+
+def as_batch(ids: np.ndarray, lengths: np.ndarray) -> Batch:
+    """Both sides have one width. Spare rows have length 0."""
+    return {
+        "source": ids[0],
+        "source_length": lengths[0],
+        "target": ids[1],
+        "target_length": lengths[1],
+    }
+
+
+def rows_for_devices(rows: int) -> int:
+    """Spare rows make a batch divide among the devices, so its pairs do not depend on the mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return rows if mesh.empty else rows + -rows % shard_count(mesh, "batch")
+
+
+class PairBatches(Dataset):
+    """Every pair once an epoch, `train.batch_size` to a batch on average.
+
+    Without a validation store, a seeded `data.valid_share` of the pairs is held out.
+    """
+
+    def __init__(self, config: ConfigDict, train: PairStore, valid: PairStore | None) -> None:
+        super().__init__(config)
+        data, pairs = config.data, self._usable(train)
+        if valid is None:
+            count = min(math.ceil(data.valid_share * len(pairs)), data.valid_limit, len(pairs) - 1)
+            places = permute(np.arange(count), len(pairs), config.seed, 0)
+            held_out, pairs = pairs[places], np.delete(pairs, places)
+        else:
+            held_out = self._usable(valid)[: data.valid_limit]
+        self._train, self._valid, self.examples = train, valid or train, len(pairs)
+
+        widths = self._widths(train, pairs, data.buckets)
+        positions = config.train.batch_size * widths.mean()
+        self._buckets = _buckets(pairs, widths, positions)
+        widths = self._widths(self._valid, held_out, _VALIDATION_BUCKETS)
+        self._valid_buckets = _buckets(held_out, widths, positions)
+        self._firsts = np.cumsum([0, *(bucket.batches for bucket in self._buckets)])
+        self._steps_per_epoch = int(self._firsts[-1])
+
+    def _usable(self, store: PairStore) -> np.ndarray:
+        longest = self.config.data.max_length
+        pairs = usable_pairs(store, longest)
+        if skipped := len(store.lengths) - len(pairs):
+            warn(
+                f"{store.name}: skipping {skipped:,} of {len(store.lengths):,} pairs, "
+                f"{_skipped(store, longest)}."
+            )
+        return pairs
+
+    def _widths(self, store: PairStore, pairs: np.ndarray, most: int) -> np.ndarray:
+        lengths = store.lengths[pairs].max(1)
+        # cuDNN's attention takes only even lengths.
+        longest = self.config.data.max_length
+        return padded_lengths(lengths, 1, most, longest, multiple=2) if len(pairs) else lengths
+
+    def steps_for(self, epochs: float) -> int:
+        return math.ceil(epochs * self._steps_per_epoch)
+
+    def _place(self, step: int) -> tuple[int, _Bucket, int]:
+        """A step's epoch, its bucket, and which of the bucket's batches it takes."""
+        epoch, place = divmod(step, self._steps_per_epoch)
+        (slot,) = permute(np.array([place]), self._steps_per_epoch, self.config.seed, 1, epoch)
+        index = np.searchsorted(self._firsts, slot, "right") - 1
+        return epoch, self._buckets[index], int(slot - self._firsts[index])
+
+    def batch_size(self, step: int) -> int:
+        return rows_for_devices(self._place(step)[1].rows)
+
+    def batch(self, step: int, rows: range) -> Batch:
+        epoch, bucket, number = self._place(step)
+        # The pairs are dealt out evenly, so that no batch is left with only a few.
+        places = np.arange(number, len(bucket.pairs), bucket.batches)[rows.start : rows.stop]
+        order = permute(places, len(bucket.pairs), self.config.seed, 2, epoch, bucket.width)
+        return as_batch(*self._train.read(bucket.pairs[order], (len(rows), bucket.width)))
+
+    def tokens(self, batch: Batch) -> int:
+        return int(batch["source_length"].sum() + batch["target_length"].sum())
+
+    def validation(self) -> Iterator[Batch]:
+        for pairs, rows, width in self._valid_buckets:
+            for start in range(0, len(pairs), rows):
+                shape = rows_for_devices(rows), width
+                yield as_batch(*self._valid.read(pairs[start : start + rows], shape))
+
+
+def _buckets(pairs: np.ndarray, widths: np.ndarray, positions: float) -> list[_Bucket]:
+    buckets = []
+    for width in np.unique(widths).tolist():
+        members = pairs[widths == width]
+        rows = round_count(min(positions / width, len(members) * 1.07))  # rounding may lose 6%
+        buckets.append(_Bucket(members, rows, width))
+    return buckets

@@ -1,0 +1,148 @@
+"""Sentences and their translations: two aligned files, a two-column TSV, or a TFDS data set."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxpt.core.errors import UserError
+from jaxpt.core.files import as_path
+from jaxpt.data import catalogue, tfds
+from jaxpt.data.cache import digest_of
+from jaxpt.data.corpus import Source, fingerprints
+from jaxpt.data.parts import record_text
+from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines
+
+Pair = tuple[str, str]
+
+_FORMS = "the PREFIX of PREFIX.en and PREFIX.de, a two-column TSV, tfds:NAME or multi30k"
+_TFDS_WITHOUT_SPLIT = re.compile(r"tfds:[^:]+(:[\d*]+\.[\d*]+\.[\d*]+)?")
+# A spreadsheet wraps a cell that has quotes in it, and doubles them. Other quotes are text.
+_WRAPPED = re.compile(r'"([^"]*(?:""[^"]*)+)"')
+
+
+class Languages(NamedTuple):
+    """The endings of files, or the names of columns. A TSV without a header needs none."""
+
+    source: str | None = None
+    target: str | None = None
+
+
+class ParallelText:
+    """Pairs in a fixed order, with the empty ones. `split` is for a named set that gives none."""
+
+    def __init__(self, data: Source, languages: Languages, split: str = "train") -> None:
+        listed = list(data) if isinstance(data, list | tuple) else [data]
+        if not listed or not all(isinstance(one, str | os.PathLike) and one for one in listed):
+            raise UserError(f"{data!r} is not parallel text. Give {_FORMS}, or a list of these.")
+        self.languages = languages
+        self.name = ", ".join(map(str, listed))
+        self._parts = [self._locate(str(one), split) for one in listed]
+        self.files = [file for part in self._parts for file in part]  # as a corpus names them
+
+    def __iter__(self) -> Iterator[Pair]:
+        for part in self._parts:
+            if len(part) == 2:
+                yield from _aligned(*part)
+            elif part[0].startswith(tfds.PREFIX):
+                yield from _records(part[0], self._named_languages(part[0]))
+            else:
+                yield from _columns(part[0], self.languages)
+
+    def fingerprint(self) -> str:
+        """A digest of what decides the pairs, which leaves out the files' names and places."""
+        return digest_of([list(fingerprints(self.files).values()), self.languages])
+
+    def _locate(self, data: str, split: str) -> list[str]:
+        if _TFDS_WITHOUT_SPLIT.fullmatch(data):
+            return [f"{data}:{'validation' if split == 'valid' else split}"]
+        if data.startswith(tfds.PREFIX):
+            return [data]
+        if catalogue.is_named(data):
+            prefix = data if ":" in data else f"{data}:{split}"
+            return [f"{prefix}.{language}" for language in self._named_languages(data)]
+        path = as_path(data)
+        if path.exists() and not path.is_dir():
+            return [data]
+        folder, start = (path, "") if path.is_dir() else (path.parent, f"{path.name}.")
+        names = [file.name for file in folder.iterdir()] if folder.is_dir() else []
+        nearby = ", ".join(sorted(name for name in names if name.startswith(start))[:8])
+        if not nearby:
+            raise UserError(f"There is no parallel text at {data}. Give {_FORMS}.")
+        files = []
+        for language in self._named_languages(f"{data} ({nearby})"):
+            forms = [f"{data}.{language}{suffix}" for suffix in ("", *COMPRESSED_SUFFIXES)]
+            files.append(next((form for form in forms if as_path(form).exists()), ""))
+            if not files[-1]:
+                raise UserError(f"{forms[0]} does not exist; {folder} has {nearby}. Give {_FORMS}.")
+        return files
+
+    def _named_languages(self, data: str) -> list[str]:
+        source, target = self.languages
+        if not source or not target:
+            raise UserError(
+                f"Say which languages to read from {data}, as in data.source=en data.target=de "
+                "(in an evaluation, --source en --target de)."
+            )
+        return [source, target]
+
+
+def _aligned(*files: str) -> Iterator[Pair]:
+    paths = [catalogue.locate(file) for file in files]
+    for source, target in itertools.zip_longest(*map(read_lines, paths)):
+        if source is None or target is None:
+            counts = [sum(1 for _ in read_lines(path)) for path in paths]
+            raise UserError(
+                f"{paths[0]} has {counts[0]:,} lines and {paths[1]} has {counts[1]:,}. Each line "
+                "must translate the same line of the other file: find where they drift apart."
+            )
+        yield source, target
+
+
+def _records(data: str, languages: list[str]) -> Iterator[Pair]:
+    for number, record in enumerate(tfds.tfds_part(data).records, 1):
+        if not set(languages) <= set(record):
+            raise UserError(
+                f"{data} does not have both {' and '.join(languages)}. Set data.source and "
+                f"data.target to two of its fields: {', '.join(record)}."
+            )
+        place = f"{data}, record {number}"
+        source, target = (record_text(place, name, record[name]) for name in languages)
+        yield source, target
+
+
+def _columns(path: str, languages: Languages) -> Iterator[Pair]:
+    """The two columns of a TSV, or those that its first line names."""
+    columns, width, may_be_header = (0, 1), 2, True
+    for number, line in enumerate(read_lines(path), 1):
+        cells = line.split("\t")
+        if not line.strip():
+            yield "", ""
+            continue
+        if may_be_header:
+            may_be_header = False
+            if named := _named_columns(cells, languages):
+                columns, width = named, len(cells)
+                continue
+        if len(cells) <= max(columns) or "".join(cells[width:]).strip():
+            raise UserError(
+                f"{path}, line {number}: {len(cells)} column(s), not {width}. Give a sentence, a "
+                "tab and its translation on each line, or two files by their PREFIX: train for "
+                "train.en and train.de."
+            )
+        yield _unwrapped(cells[columns[0]]), _unwrapped(cells[columns[1]])
+
+
+def _named_columns(cells: list[str], languages: Languages) -> tuple[int, int] | None:
+    names = [cell.strip(' "').casefold() for cell in cells]
+    for header in (languages, ("source", "target")):
+        source, target = (str(name).casefold() for name in header)
+        if all(header) and source in names and target in names:
+            return names.index(source), names.index(target)
+    return None
+
+
+def _unwrapped(cell: str) -> str:
+    match = _WRAPPED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell

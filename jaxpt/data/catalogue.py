@@ -10,6 +10,7 @@ from jaxpt.core.files import PathLike, as_path, cache_dir
 from jaxpt.core.progress import warn
 from jaxpt.data.download import DownloadError, download
 from jaxpt.data.entries import UNSTATED, DataSet, Download, File
+from jaxpt.data.parallel_sets import PARALLEL_SETS
 from jaxpt.data.prompt_sets import PROMPT_SETS
 from jaxpt.data.readers import COMPRESSED_SUFFIXES
 from jaxpt.data.task_sets import TASK_SETS
@@ -167,6 +168,7 @@ CATALOGUE: dict[str, DataSet] = {
         },
     ),
     **TASK_SETS,
+    **PARALLEL_SETS,
     **PROMPT_SETS,
     "conll2003": DataSet(
         "named entities, chunks and parts of speech in English news",

@@ -42,6 +42,7 @@ TASKS = {
     "conll2000": "jaxpt.evaluation.tagging:conll2000",
     "span": "jaxpt.evaluation.answering:span",
     "squad": "jaxpt.evaluation.answering:squad",
+    "translate": "jaxpt.evaluation.translation:translate",
 }
 
 

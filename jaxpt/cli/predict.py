@@ -2,9 +2,11 @@
 
     jaxpt predict runs/reviews new.csv --format csv > labelled.csv
     jaxpt predict runs/rte rte:test --format glue > RTE.tsv
+    jaxpt predict runs/en-de news.en --format text > news.de
 
 The file is laid out like the training data, and needs no labels. For a model of single texts, it
-may also be plain text with one on each line. A pre-trained BERT fills in [MASK].
+may also be plain text with one on each line. A pre-trained BERT fills in [MASK], and a translator
+translates every line.
 """
 
 import argparse
@@ -12,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxpt.cli.common import add_model_arguments, load_model
-from jaxpt.core.display import csv_line, readable_json, spreadsheet_cell
+from jaxpt.core.display import csv_line, printable, readable_json, spreadsheet_cell
 from jaxpt.core.errors import UserError
 
 Records = Iterable[dict[str, Any]]
@@ -27,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=_WRITERS,
         default="jsonl",
-        help="jsonl by default; csv has a header; glue is the file that GLUE's server takes",
+        help="jsonl by default; csv has a header; text is the predictions alone; glue is the file "
+        "that GLUE's server takes",
     )
 
 
@@ -46,6 +49,14 @@ def run(args: argparse.Namespace) -> None:
 def _write_json_lines(records: Records) -> None:
     for record in records:
         print(readable_json(record))
+
+
+def _write_text(records: Records) -> None:
+    for record in records:
+        value = record["prediction"]
+        print(
+            printable(" ".join(value.split())) if isinstance(value, str) else readable_json(value)
+        )
 
 
 def _write_csv(records: Records) -> None:
@@ -74,4 +85,4 @@ def _write_glue(records: Records) -> None:
         print(f"{index}\t{spreadsheet_cell(prediction)}")
 
 
-_WRITERS = {"jsonl": _write_json_lines, "csv": _write_csv, "glue": _write_glue}
+_WRITERS = {"jsonl": _write_json_lines, "csv": _write_csv, "text": _write_text, "glue": _write_glue}

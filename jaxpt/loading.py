@@ -39,7 +39,13 @@ def load(
     a method from outside the package holds code, which runs only with `trust_code`. `max_words`
     and `lenient` (accept words that are not UTF-8) apply to vector files. Weights are sharded over
     the current mesh, if there is one, and over all devices if one has no room for them.
+    CoVe's state file is given with the word vectors that it reads, as `FILE+VECTORS`.
     """
+    if joined := _file_and_vectors(model):
+        from jaxpt.formats.torch_models import read_torch_model
+
+        vectors = load(joined[1], trust_code=trust_code, max_words=max_words, lenient=lenient)
+        return read_torch_model(joined[0], vectors)
     path = _locate(model, weights=True)
     if not path.is_dir() and not is_torch_file(path):
         from jaxpt.formats.vectors import read_vectors
@@ -64,7 +70,16 @@ def load(
 
 def require_model(model: PathLike) -> None:
     """Refuses a MODEL that is not there, without opening one that is."""
-    _locate(model, weights=True)
+    for part in _file_and_vectors(model) or [model]:
+        _locate(part, weights=True)
+
+
+def _file_and_vectors(model: PathLike) -> tuple[str, str] | None:
+    """The halves of `FILE+VECTORS`. Either may have a plus in its own name."""
+    name = str(model)
+    halves = ((name[: plus.start()], name[plus.end() :]) for plus in re.finditer(r"\+", name))
+    found = next((pair for pair in halves if is_torch_file(pair[0])), None)
+    return None if found is None or as_path(model).exists() else found
 
 
 def tokenizer_folder(model: PathLike) -> epath.Path:

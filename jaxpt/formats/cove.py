@@ -33,8 +33,8 @@ def read_cove(path: PathLike, state: Mapping[str, np.ndarray], vectors: Model | 
 
     if vectors is None:
         raise UserError(
-            f"{path} is CoVe's encoder, which reads word vectors of {needed} dimensions. Name both, "
-            f"joined by a plus: {path}+VECTORS. {_PUBLISHED}"
+            f"{path} is CoVe's encoder, which reads word vectors of {needed} dimensions. Name "
+            f"both, joined by a plus: {path}+VECTORS. {_PUBLISHED}"
         )
     words = as_static(vectors)
     if words.dim != needed:

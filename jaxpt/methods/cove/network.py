@@ -44,7 +44,7 @@ class Decoder(nnx.Module):
     def step(
         self, state: DecoderState, token: jax.Array, memory: Memory, keys: Keys = None
     ) -> tuple[DecoderState, jax.Array]:
-        """The next state and α. Neighbouring rows, such as a sentence's beams, may share a memory."""
+        """The next state and α. Neighbouring rows, a sentence's beams, may share a memory."""
         source, lengths = memory
         x, layers = jnp.concatenate([token.astype(source.dtype), state.context], -1), []
         for index, (lstm, before) in enumerate(zip(self.lstms, state.layers, strict=True)):

@@ -1,0 +1,1 @@
+"""Takes a jaxpt command to Cloud TPU. See README.md."""

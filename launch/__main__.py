@@ -1,0 +1,160 @@
+"""Takes a jaxpt command to Cloud TPU, and deletes the TPU when the command ends.
+
+  python -m launch run gpt2 --zone us-west4-a --accelerator v5e-8 --spot -- \\
+      train gpt2:124m --workdir gs://BUCKET/gpt2 data.train=gs://BUCKET/corpus
+"""
+
+import argparse
+import re
+import secrets
+import sys
+from collections.abc import Sequence
+
+from jaxpt.core.accelerators import find_accelerator
+from jaxpt.core.errors import JaxptError, UserError
+from jaxpt.core.progress import notice, warn
+from launch import record
+from launch.follow import Follower, clean_up
+from launch.gcloud import CallFailed, Gcloud
+from launch.hosts import Hosts, job_script, pack
+from launch.provision import State, tpu_of
+from launch.record import Launch
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m launch", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    actions = parser.add_subparsers(required=True)
+    run = actions.add_parser("run", help="create a TPU, run what follows `--` there, and follow it")
+    follow = actions.add_parser("follow", help="follow a launch again")
+    status = actions.add_parser("status", help="show the open launches")
+    stop = actions.add_parser("stop", help="have the job save, and delete what was created")
+    for command, action in ((run, _run), (follow, _follow), (status, _status), (stop, _stop)):
+        command.set_defaults(action=action)
+        command.add_argument("name", metavar="NAME", nargs="?" if command is status else None)
+    for command in (run, follow):
+        command.add_argument("--interval", type=float, default=30, help="seconds between looks")
+    run.add_argument("--zone", required=True)
+    run.add_argument("--project", help="default: gcloud's")
+    run.add_argument("--accelerator", required=True, help="such as v5e-8")
+    run.add_argument("--spot", action="store_true", help="cheaper, and may be preempted")
+    how = run.add_mutually_exclusive_group()
+    how.add_argument("--queued", action="store_true", help="wait for capacity")
+    how.add_argument("--existing", action="store_true", help="use the TPU NAME, and leave it")
+    run.add_argument(
+        "--create-flag",
+        action="append",
+        default=[],
+        metavar="FLAG",
+        help="for gcloud's create: --create-flag=--service-account=EMAIL",
+    )
+    run.add_argument(
+        "--shared-disk", action="store_true", help="the workdir is on a disk that outlives the TPU"
+    )
+    run.add_argument("--max-restarts", type=int, default=50, metavar="N")
+    run.add_argument("--dry-run", action="store_true", help="print the commands, and run none")
+    return parser
+
+
+def _check(args: argparse.Namespace) -> None:
+    job, hosts = args.job, find_accelerator(args.accelerator).hosts
+    if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", args.name):
+        raise UserError(f"{args.name!r} cannot name a TPU. Use small letters, digits and hyphens.")
+    if args.name in record.names():
+        raise UserError(f"The launch {args.name} is open. Follow it, stop it, or use another name.")
+    if any(flag.startswith("--labels") for flag in args.create_flag):
+        raise UserError("--labels would replace the label by which the launch knows its TPU.")
+    if not job or job[0] not in ("train", "sweep", "table"):
+        raise UserError(
+            "After `--`, give the arguments of jaxpt: train, sweep or table, and so on."
+        )
+    if hosts > 1 and job[0] != "train":
+        raise UserError(
+            f"A {job[0]} takes one host, and {args.accelerator} has {hosts}. Launch several small "
+            "TPUs on the same --workdir, and they share the work."
+        )
+    workdir = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    workdir.add_argument("--workdir", default="")
+    is_in_bucket = workdir.parse_known_args(job)[0].workdir.startswith("gs://")
+    if not (is_in_bucket or args.shared_disk or (args.existing and hosts == 1)):
+        raise UserError(
+            "A workdir on the TPU's own disk would be lost with it. Give --workdir gs://..., "
+            "or launch with --shared-disk if all hosts mount that folder."
+        )
+
+
+def _run(args: argparse.Namespace) -> int:
+    _check(args)
+    launch = Launch(
+        name=args.name,
+        zone=args.zone,
+        project=args.project,
+        accelerator=args.accelerator,
+        provision="existing" if args.existing else "queued" if args.queued else "now",
+        spot=args.spot,
+        create_flags=args.create_flag,
+        token=secrets.token_hex(6),
+        arguments=args.job,
+        max_restarts=args.max_restarts,
+    )
+    gcloud = Gcloud(launch.zone, launch.project, args.dry_run)
+    if args.dry_run:
+        tpu, hosts = tpu_of(launch, gcloud), Hosts(launch, gcloud)
+        print(*(f"# job.sh: {line}" for line in job_script(launch).splitlines()), sep="\n")
+        for step in (tpu.state, tpu.create, hosts.install, hosts.start, hosts.statuses):
+            step()
+        hosts.log(0)
+        tpu.delete()
+        return 0
+    tpu_of(launch, gcloud).state()  # a gcloud that cannot work is found before anything is kept
+    pack(launch)
+    launch.save()
+    return Follower(launch, gcloud, args.interval).follow(is_new=True)
+
+
+def _follow(args: argparse.Namespace) -> int:
+    launch = record.read(args.name)
+    return Follower(launch, Gcloud(launch.zone, launch.project), args.interval).follow(is_new=False)
+
+
+def _status(args: argparse.Namespace) -> int:
+    for launch in map(record.read, [args.name] if args.name else record.names()):
+        gcloud = Gcloud(launch.zone, launch.project)
+        state = tpu_of(launch, gcloud).state()
+        jobs = sorted(set(Hosts(launch, gcloud).statuses())) if state is State.READY else []
+        job = ", ".join(f"exited with {one}" if one.isdecimal() else one for one in jobs) or "none"
+        print(f"{launch.name}  {launch.accelerator}  {launch.zone}  TPU: {state.value}  job: {job}")
+    return 0
+
+
+def _stop(args: argparse.Namespace) -> int:
+    launch = record.read(args.name)
+    gcloud = Gcloud(launch.zone, launch.project)
+    tpu = tpu_of(launch, gcloud)
+    launch.forget()  # or a follower would start the job again
+    try:
+        if tpu.state() is State.READY:
+            Hosts(launch, gcloud).stop()
+    except CallFailed as error:
+        warn(f"The job could not be asked to save. {error}")
+    finally:
+        clean_up(tpu)
+    return 0
+
+
+def main(arguments: Sequence[str]) -> int:
+    own = list(arguments[: arguments.index("--")] if "--" in arguments else arguments)
+    args = _parser().parse_args(own)
+    args.job = list(arguments[len(own) + 1 :])
+    try:
+        return args.action(args)
+    except JaxptError as error:
+        notice(f"launch: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

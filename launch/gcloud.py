@@ -1,0 +1,47 @@
+"""Calls of `gcloud compute tpus`, which a dry run prints instead."""
+
+import dataclasses
+import shlex
+import subprocess
+
+from jaxpt.core.errors import JaxptError, UserError
+
+
+class CallFailed(JaxptError):
+    """A call that may well succeed later."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gcloud:
+    zone: str
+    project: str | None
+    dry_run: bool = False
+
+    def command(self, *arguments: str) -> list[str]:
+        project = [f"--project={self.project}"] if self.project else []
+        return ["gcloud", "compute", "tpus", *arguments, f"--zone={self.zone}", *project, "--quiet"]
+
+    def __call__(self, *arguments: str, timeout: float = 3600) -> str:
+        command = self.command(*arguments)
+        if self.dry_run:
+            print(shlex.join(command))
+            return ""
+        what = f"gcloud {' '.join(arguments[:2])}"
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=timeout,
+            )
+        except FileNotFoundError:
+            raise UserError(
+                "There is no gcloud on the PATH. Install the Google Cloud CLI."
+            ) from None
+        except subprocess.TimeoutExpired:
+            raise CallFailed(f"{what} gave no answer in {timeout:.0f} seconds.") from None
+        if done.returncode:
+            raise CallFailed(f"{what} failed: {(done.stdout + done.stderr)[-2000:].strip()}")
+        return done.stdout

@@ -1,0 +1,83 @@
+"""`gcloud compute tpus`, with a folder for each host, in which commands really run.
+
+It accepts only flags that Google's reference lists for the GA commands.
+"""
+
+import contextlib
+import json
+import os
+import pathlib
+import shutil
+import signal
+import subprocess
+import sys
+
+CLOUD = pathlib.Path(os.environ["STAND_IN_CLOUD"])
+CREATE = {"accelerator-type", "labels", "spot", "service-account"}
+FLAGS = {
+    ("tpu-vm", "create"): {*CREATE, "version"},
+    ("queued-resources", "create"): {*CREATE, "runtime-version", "node-id"},
+    ("tpu-vm", "delete"): set(),
+    ("queued-resources", "delete"): {"force"},
+    ("tpu-vm", "list"): {"format"},
+    ("queued-resources", "list"): {"format"},
+    ("tpu-vm", "ssh"): {"worker", "command"},
+    ("tpu-vm", "scp"): {"worker"},
+}
+
+
+def hosts(name, flags):
+    if (CLOUD / name / "state").read_text() != "READY":
+        sys.exit("ssh: connection refused")
+    found = sorted((CLOUD / name).glob("host*"))
+    return found if flags["worker"] == "all" else found[:1]
+
+
+def listed(group, tpu):
+    node = {"name": f"nodes/{tpu.name}", "labels": json.loads((tpu / "labels").read_text())}
+    state = (tpu / "state").read_text()
+    if group == "tpu-vm":
+        return node | {"state": state}
+    state = {"READY": "ACTIVE", "PREEMPTED": "SUSPENDED"}[state]
+    return {"name": node["name"], "state": {"state": state}, "tpu": {"nodeSpec": [{"node": node}]}}
+
+
+def main(compute, tpus, group, verb, *rest):
+    flags = dict(one[2:].partition("=")[::2] for one in rest if one.startswith("--"))
+    names = [one for one in rest if not one.startswith("--")]
+    assert (compute, tpus) == ("compute", "tpus")
+    assert "zone" in flags
+    assert set(flags) <= FLAGS[group, verb] | {"zone", "project", "quiet"}
+    with (CLOUD.parent / "calls").open("a") as calls:
+        print(verb, file=calls)
+    if (CLOUD.parent / f"refuse-{verb}").exists():
+        sys.exit(f"ERROR: cannot {verb}")
+    if verb == "list":
+        print(json.dumps([listed(group, tpu) for tpu in CLOUD.iterdir()]))
+    elif verb == "create":
+        (CLOUD / names[0]).mkdir()
+        for host in range(2 if flags["accelerator-type"] == "v4-16" else 1):
+            (CLOUD / names[0] / f"host{host}").mkdir()
+        (CLOUD / names[0] / "labels").write_text(json.dumps(dict([flags["labels"].split("=")])))
+        (CLOUD / names[0] / "state").write_text("READY")
+    elif verb == "delete":
+        assert group == "tpu-vm" or "force" in flags
+        for pid in (CLOUD / names[0]).glob("host*/*/pid"):
+            if not pid.with_name("status").exists():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(os.getpgid(int(pid.read_text())), signal.SIGKILL)
+        shutil.rmtree(CLOUD / names[0])
+    elif verb == "scp":
+        name, folder = names[-1].split(":")
+        for host in hosts(name, flags):
+            for file in names[:-1]:
+                shutil.copy(file, host / folder)
+    else:
+        print("SSH: Attempting to connect")
+        for host in hosts(names[0], flags):
+            environment = os.environ | {"HOME": str(host)}
+            subprocess.run(["bash", "-c", flags["command"]], cwd=host, env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,164 @@
+import json
+import pathlib
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from launch import follow, hosts, record
+from launch.__main__ import main
+from tests import runs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a TPU's hosts run Linux")
+AWKWARD = ["a b", "it's", '"quoted"', "$HOME", "$(touch injected)", "`id`;", "two\nlines", "*"]
+UNTIL_STOPPED = "trap 'echo saved >$BUCKET/saved; exit 75' TERM; while :; do sleep 0.05; done"
+
+
+@pytest.fixture
+def cloud(tmp_path, monkeypatch, program):
+    """The stand-in's TPUs, a folder each. A test says what `jaxpt` does on their hosts."""
+    checkout = tmp_path / "checkout"
+    (checkout / "launch").mkdir(parents=True)
+    (checkout / "launch/host.sh").write_bytes((runs.ROOT / "launch/host.sh").read_bytes())
+    for name, text in {".gitignore": "secret", "secret": "", "mine.py": "my config"}.items():
+        (checkout / name).write_text(text)
+    subprocess.run(["git", "init", "-q", checkout], check=True)
+    monkeypatch.setattr(hosts, "CHECKOUT", checkout)
+    (tmp_path / "cloud").mkdir()
+    monkeypatch.setenv("STAND_IN_CLOUD", str(tmp_path / "cloud"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("BUCKET", str(tmp_path))
+    stand_in = pathlib.Path(__file__).with_name("stand_in_gcloud.py")
+    program("gcloud", f'exec {shlex.join([sys.executable, "-IS", str(stand_in)])} "$@"')
+    program("uv", "true")
+    return tmp_path / "cloud"
+
+
+def launch(*flags, job=("train", "c", "--workdir", "gs://b/run"), accelerator="v5e-8"):
+    own = ["run", "t", "--zone=z", f"--accelerator={accelerator}", "--interval=0.02", *flags]
+    return main([*own, "--", *map(str, job)])
+
+
+def calls(cloud, verb):
+    return (cloud.parent / "calls").read_text().split().count(verb)
+
+
+def make_tpu(cloud):
+    (cloud / "t/host0").mkdir(parents=True)
+    (cloud / "t/labels").write_text('{"jaxpt-launch": "another"}')
+    (cloud / "t/state").write_text("READY")
+
+
+def test_every_host_gets_the_checkout_and_the_arguments_unchanged(cloud, program, capsys):
+    seen = '"$JAXPT_DISTRIBUTED" "$(ls)" "$@"'
+    program("jaxpt", f"printf '%s\\0' {seen} >$BUCKET/$(basename $HOME); echo trained")
+    job = ["train", "--workdir=gs://b/run", *AWKWARD]
+    assert launch(job=job, accelerator="v4-16") == 0
+    for host in ("host0", "host1"):
+        assert (cloud.parent / host).read_text().split("\0") == ["1", "launch\nmine.py", *job, ""]
+    assert capsys.readouterr().out == "trained\n"
+    assert not list(cloud.iterdir())
+    assert not record.names()
+
+
+@pytest.mark.parametrize("flags", [["--spot"], ["--spot", "--queued"]])
+def test_a_preempted_tpu_is_created_again(cloud, program, flags):
+    preempt = f"printf PREEMPTED >{cloud}/t/new; mv {cloud}/t/new {cloud}/t/state; sleep 60"
+    program("jaxpt", f"if mkdir $BUCKET/once; then {preempt}; fi")
+    assert launch(*flags) == 0
+    assert (calls(cloud, "create"), calls(cloud, "delete")) == (2, 2)
+
+
+def test_a_job_that_saved_and_stopped_is_started_again_up_to_a_limit(cloud, program, capsys):
+    program("jaxpt", "echo started; exit 75")
+    assert launch("--max-restarts=1") == 1
+    assert capsys.readouterr().out == "started\n" * 2
+    assert (calls(cloud, "create"), calls(cloud, "delete")) == (1, 1)
+
+
+def test_a_failure_on_any_host_is_shown_and_the_tpu_deleted(cloud, program, capsys):
+    program("jaxpt", "[[ $HOME == *1 ]] && { echo no such key; exit 2; }; sleep 60")
+    assert launch(accelerator="v4-16") == 2
+    assert "no such key" in capsys.readouterr().err
+    assert not list(cloud.iterdir())
+
+
+def test_a_failed_installation_leaves_nothing(cloud, program, monkeypatch, capsys):
+    monkeypatch.setattr(follow, "MOST_FAILURES_IN_A_ROW", 2)
+    program("uv", "echo no wheel; false")
+    assert launch() == 1
+    assert "no wheel" in capsys.readouterr().err
+    assert not list(cloud.iterdir())
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 2), (["--existing"], 0)])
+def test_a_tpu_that_was_there_is_never_deleted(cloud, program, flags, status):
+    make_tpu(cloud)
+    program("jaxpt", "true")
+    assert launch(*flags) == status
+    assert (calls(cloud, "create"), calls(cloud, "delete")) == (0, 0)
+
+
+def test_a_tpu_that_cannot_be_deleted_is_reported(cloud, program, capsys):
+    program("jaxpt", "true")
+    (cloud.parent / "refuse-delete").touch()
+    assert launch() == 1
+    assert "gcloud compute tpus tpu-vm delete t --zone=z" in capsys.readouterr().err
+    assert record.names() == ["t"]
+
+
+def test_after_ctrl_c_the_job_goes_on_until_it_is_stopped(cloud, program, monkeypatch, capsys):
+    def interrupt(self, offset):
+        raise KeyboardInterrupt
+
+    program("jaxpt", UNTIL_STOPPED)
+    monkeypatch.setattr(hosts.Hosts, "log", interrupt)
+    assert launch() == 130
+    assert "may still be running" in capsys.readouterr().err
+    assert main(["status"]) == 0
+    assert "TPU: ready  job: running" in capsys.readouterr().out
+    assert main(["stop", "t"]) == 0
+    assert (cloud.parent / "saved").exists()
+    assert not list(cloud.iterdir())
+
+
+def test_a_dry_run_prints_commands_and_touches_nothing(cloud, capsys):
+    assert launch("--dry-run", "--queued", "--spot", "--project=p") == 0
+    commands = [shlex.split(line, comments=True) for line in capsys.readouterr().out.splitlines()]
+    create = next(command for command in commands if "create" in command)
+    assert {"--accelerator-type=v5litepod-8", "--spot", "--node-id=t", "--project=p"} < set(create)
+    assert commands[-1][3:7] == ["queued-resources", "delete", "t", "--force"]
+    assert not (cloud.parent / "calls").exists()
+    assert not (cloud.parent / "state").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"job": ["train", "c", "--workdir", "runs/a"]}, "would be lost"),
+        ({"job": []}, "After `--`"),
+        ({"job": ["sweep", "--workdir=gs://b"], "accelerator": "v5e-16"}, "takes one host"),
+        ({"accelerator": "v5e-7"}, "v5e-8"),
+    ],
+)
+def test_mistakes_are_found_before_anything_is_rented(cloud, capsys, settings, message):
+    assert launch(**settings) == 2
+    assert message in capsys.readouterr().err
+    assert not (cloud.parent / "calls").exists()
+
+
+@pytest.mark.full
+def test_a_real_run_survives_a_preemption(cloud, program, monkeypatch, tmp_path):
+    monkeypatch.setattr(hosts, "CHECKOUT", runs.ROOT)
+    workdir, settings = tmp_path / "run", ["train.steps=600", "checkpoint.every_steps=100"]
+    preempt = f"printf PREEMPTED >{cloud}/t/new; mv {cloud}/t/new {cloud}/t/state"
+    watch = f"until [ -e {workdir}/checkpoints/100 ]; do sleep 0.01; done; kill -9 $$; {preempt}"
+    python = shlex.quote(sys.executable)
+    program("jaxpt", f'if mkdir $BUCKET/once; then ({watch}) & fi; exec {python} -m jaxpt "$@"')
+    job = ["train", "tests/toy_method.py", "--workdir", workdir, *settings]
+    assert launch("--spot", "--shared-disk", "--interval=0.5", job=job) == 0
+    assert (calls(cloud, "create"), calls(cloud, "delete")) == (2, 2)
+    assert json.loads((workdir / "results.json").read_text())["step"] == 600
+    runs.train(runs.TOY, tmp_path / "unbroken", *settings)
+    runs.assert_same_run(workdir, tmp_path / "unbroken")

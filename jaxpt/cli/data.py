@@ -1,10 +1,11 @@
-"""Looks at data sets and corpora.
+"""Looks at data sets and corpora, and cleans a corpus.
 
 A CORPUS is a file, a folder, a glob, tfds:NAME[:SPLIT] or a name from `jaxpt data list`.
 
   jaxpt data show wikitext-2
   jaxpt data cooccurrence text8 ice steam solid gas water fashion
   jaxpt data phrases text8 --thresholds 200 100
+  jaxpt data clean pages/ --out clean.jsonl.gz --min-words 128 --score-field karma
 """
 
 import argparse
@@ -54,6 +55,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     phrases.add_argument("--limit", type=_positive, metavar="N", help="list N phrases a pass")
 
+    clean = actions.add_parser("clean", help="drop short, unpopular and repeated documents")
+    clean.set_defaults(action=_clean)
+    add = clean.add_argument
+    add("corpus", metavar="CORPUS")
+    add("--out", required=True, metavar="FILE", help="JSON Lines, compressed if named so")
+    add("--removed", metavar="FILE", help="also write what is dropped, and why")
+    add("--text-field", default="text", help="as data.text_field")
+    add("--min-words", type=_positive, default=1, metavar="N")
+    add("--max-words", type=_positive, metavar="N")
+    add("--score-field", metavar="FIELD", help="a field with a score, such as a link's karma")
+    add("--min-score", type=float, metavar="S", help="default: 3, as for WebText")
+    add("--similarity", type=float, default=0.8, help="of near duplicates: from 0.6 to 1")
+    add("--keep-similar", action="store_true", help="drop only exact duplicates")
+
 
 def run(args: argparse.Namespace) -> None:
     args.action(args)
@@ -76,6 +91,25 @@ def _show(args: argparse.Namespace) -> None:
         _describe(args.corpus)
     else:
         _measure(args)
+
+
+def _clean(args: argparse.Namespace) -> None:
+    from jaxpt.data.cleaning import Rules, clean
+    from jaxpt.data.corpus import Corpus
+
+    if args.min_score is not None and not args.score_field:
+        raise UserError("--min-score needs --score-field, to say which field holds the score.")
+    if not 0.6 <= args.similarity <= 1:
+        raise UserError(f"--similarity must be from 0.6 to 1, not {args.similarity}.")
+    rules = Rules(
+        args.min_words,
+        args.max_words,
+        args.score_field,
+        Rules.min_score if args.min_score is None else args.min_score,
+        None if args.keep_similar else args.similarity,
+    )
+    counts = clean(Corpus(args.corpus, args.text_field), rules, args.out, args.removed)
+    print_table(counts.items(), ("documents", "count"))
 
 
 def _describe(name: str) -> None:

@@ -28,8 +28,13 @@ class Part(abc.ABC):
     kind: ClassVar[str]
 
     @abc.abstractmethod
+    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each document's place, and all of its fields."""
+
     def documents(self, text_field: str) -> Iterator[Iterable[str]]:
         """Each document, as consecutive blocks of its text."""
+        for place, record in self.whole_records(text_field):
+            yield [record_text(place, text_field, record[text_field])]
 
     def files(self) -> list[str]:
         return [self.path]
@@ -50,11 +55,14 @@ class TextFile(Part):
     def documents(self, text_field: str) -> Iterator[Iterable[str]]:
         yield read_blocks(self.path)
 
+    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        yield self.path, {"file": self.name, text_field: "".join(read_blocks(self.path))}
+
 
 class JsonLines(Part):
     kind = "json-lines"
 
-    def documents(self, text_field: str) -> Iterator[Iterable[str]]:
+    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, line in enumerate(read_lines(self.path), 1):
             if not line.strip():
                 continue
@@ -72,17 +80,21 @@ class JsonLines(Part):
                     "\"...\"}. `jq -c '.[]'` makes that of a JSON list."
                 )
             require_field(place, text_field, record)
-            yield [record_text(place, text_field, record[text_field])]
+            yield place, record
 
 
 class Parquet(Part):
     kind = "parquet"
 
     def documents(self, text_field: str) -> Iterator[Iterable[str]]:
-        for row, value in enumerate(self._column(text_field), 1):
-            yield [record_text(f"{self.path}, row {row}", text_field, value)]
+        for row, record in enumerate(self._rows(text_field, [text_field]), 1):
+            yield [record_text(f"{self.path}, row {row}", text_field, record[text_field])]
 
-    def _column(self, name: str) -> Iterator[Any]:
+    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for row, record in enumerate(self._rows(text_field, None), 1):
+            yield f"{self.path}, row {row}", record
+
+    def _rows(self, name: str, columns: list[str] | None) -> Iterator[dict[str, Any]]:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -90,8 +102,8 @@ class Parquet(Part):
             try:
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 require_field(self.path, name, table.schema_arrow.names)
-                for batch in table.iter_batches(256, columns=[name], use_threads=False):
-                    yield from batch.column(0).to_pylist()
+                for batch in table.iter_batches(256, columns=columns, use_threads=False):
+                    yield from batch.to_pylist()
             except (pa.ArrowException, OSError, UnicodeError) as error:
                 raise UserError(
                     f"{self.path} is damaged or cut short ({error}). Download or copy it again."

@@ -5,12 +5,12 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxpt.core.errors import UserError, did_you_mean
 from jaxpt.data.cache import digest_of
-from jaxpt.data.parts import Part, record_text, require_field
+from jaxpt.data.parts import Part, require_field
 
 PREFIX = "tfds:"
 # A name may end in a version, and a split may be a slice with a colon of its own.
@@ -24,11 +24,11 @@ class TfdsSplit(Part):
 
     kind = "tfds"
 
-    def documents(self, text_field: str) -> Iterator[Iterable[str]]:
+    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, record in enumerate(self.records, 1):
             place = f"{self.name}, record {number}"
             require_field(place, text_field, record)
-            yield [record_text(place, text_field, record[text_field])]
+            yield place, record
 
     def files(self) -> list[str]:
         return [os.fspath(shard.filename) for shard in self.shards]

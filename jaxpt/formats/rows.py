@@ -1,30 +1,21 @@
 """What all vector files share: the rules for their words and values, going in and coming out."""
 
-import bz2
 import contextlib
-import functools
-import gzip
-import lzma
-import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
+from jaxpt.core.compression import compressing
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, replacing
+from jaxpt.core.files import PathLike
 from jaxpt.core.progress import progress, warn
 from jaxpt.core.word_vectors import WordVectors
 
 BLOCK_BYTES = 1 << 23
 
 _UNWRITABLE = re.compile(r"[ \t\n\r\0\ud800-\udfff]|\A\Z")
-_COMPRESSORS: dict[str, Any] = {
-    ".gz": lambda file: gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0),
-    ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
-    ".xz": functools.partial(lzma.LZMAFile, mode="wb", preset=1),
-}
 
 
 class Source:
@@ -158,6 +149,5 @@ def writing(model: WordVectors, path: PathLike) -> Iterator[IO[bytes]]:
             f"Cannot write {path}: the vector of {model.words[row]!r} is not finite. "
             "Train again with a lower learning rate."
         )
-    compress = _COMPRESSORS.get(os.path.splitext(path)[1], contextlib.nullcontext)
-    with replacing(path) as file, compress(file) as stream:
+    with compressing(path) as stream:
         yield stream

@@ -1,0 +1,98 @@
+import gzip
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import jaxpt
+from jaxpt.data.near_duplicates import resembled, signature
+
+
+def words(seed, count=300):
+    return [f"w{n}" for n in np.random.default_rng(seed).integers(10_000, size=count)]
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def jaccard(one, other):
+    a, b = ({tuple(w[i : i + 5]) for i in range(len(w) - 4)} for w in (one, other))
+    return len(a & b) / len(a | b)
+
+
+def test_signatures_estimate_the_jaccard_index():
+    errors = []
+    for seed, shared in enumerate(range(0, 6000, 150)):
+        one, other = words(seed, 6000), words(seed, shared) + words(100 + seed, 6000 - shared)
+        errors.append(np.mean(signature(one) == signature(other)) - jaccard(one, other))
+    assert abs(np.mean(errors)) < 0.02
+    assert np.std(errors) < 0.05
+
+
+def test_a_document_goes_only_for_one_that_stays():
+    text = words(0, 3000)
+    a, b, c = (text[start : start + 1000] for start in (0, 130, 260))
+    assert jaccard(a, c) < 0.6 < 0.75 < jaccard(b, c)
+    assert resembled(np.stack([signature(w) for w in (a, b, c)]), 0.68).tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_each_rule_drops_its_documents(cli, tmp_path, kind):
+    texts = {
+        "low score": (words(0), 2),  # so it does not cost the next one its place
+        "first": (words(0), 3),
+        "exact duplicate": ([f" {word}\n" for word in words(0)], 9),
+        "near duplicate": ([word.upper() for word in words(0)] + ["Share", "this"], 9),
+        "half the same": (words(0)[:150] + words(1, 150), 9),
+        "no score": (words(2), None),
+        "too short": (words(3, 3), 9),
+        "too long": (words(4, 999), 9),
+        "東京": (["東京は大きい"], 9),
+    }
+    records = [{"id": k, "text": " ".join(w), "karma": s} for k, (w, s) in texts.items()]
+    corpus, out, why = (tmp_path / name for name in (f"in.{kind}", "out.jsonl.gz", "why.jsonl"))
+    if kind == "jsonl":
+        write(corpus, records)
+    else:
+        pq.write_table(pa.Table.from_pylist(records), corpus)
+    limits = ("--min-words", 4, "--max-words", 500, "--score-field", "karma")
+    status, shown, _ = cli("data", "clean", corpus, "--out", out, "--removed", why, *limits)
+    assert status == 0
+    assert [line.split()[-1] for line in shown.splitlines()[1:]] == list("3111111")
+    kept = [records[index] for index in (1, 4, 8)]
+    assert list(map(json.loads, gzip.decompress(out.read_bytes()).splitlines())) == kept
+    assert list(jaxpt.Corpus(out).documents()) == [record["text"] for record in kept]
+    removed = list(map(json.loads, why.read_text().splitlines()))
+    assert [one["reason"] for one in removed] == [one["record"]["id"] for one in removed]
+    assert [one["of"][-2:] for one in removed if "of" in one] == [" 2", " 2"]
+
+
+def test_each_text_file_is_a_document(cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, text in {"a.txt": "one two", "b.txt": "One two", "c.txt": "one two"}.items():
+        (tmp_path / "in" / name).write_text(text)
+    cli("data", "clean", tmp_path / "in", "--out", tmp_path / "out", "--keep-similar")
+    kept = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [record["file"] for record in kept] == ["a.txt", "b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--score-field", "karma"], "line 2: 'karma' is 'high'"),
+        (["--score-field", "carma"], "no score: 2"),
+        (["--min-score", "1"], "needs --score-field"),
+        (["--removed", "in.jsonl"], "is in the corpus"),
+    ],
+)
+def test_a_mistake_writes_nothing(cli, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "in.jsonl", [{"text": "a", "karma": "4"}, {"text": "b", "karma": "high"}])
+    status, _, error = cli("data", "clean", "in.jsonl", "--out", "out.jsonl", *flags)
+    assert status == 2
+    assert message in error
+    assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]

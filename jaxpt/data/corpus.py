@@ -162,7 +162,7 @@ def _outside_workdirs(root: epath.Path, files: Iterable[str]) -> list[str]:
             return False
         names = {path.name for path in as_path(folder).iterdir()}
         is_run = "lease.json" in names or {"run.json", "tokenizer"} <= names
-        return is_run or is_in_workdir(os.path.dirname(folder))
+        return is_run or "sweep.json" in names or is_in_workdir(os.path.dirname(folder))
 
     return [file for file in files if not is_in_workdir(os.path.dirname(file))]
 

@@ -17,6 +17,7 @@ from jaxpt.core.run_folder import RunFolder
 from jaxpt.core.user_code import import_file, split_reference
 from jaxpt.core.weights import Blueprint, Frozen
 from jaxpt.formats import huggingface
+from jaxpt.formats.elmo import is_elmo, read_elmo
 from jaxpt.formats.torch_files import is_torch_file
 from jaxpt.methods import METHODS
 from jaxpt.tasks import TASK_METHODS
@@ -47,7 +48,7 @@ def load(
         vectors = load(joined[1], trust_code=trust_code, max_words=max_words, lenient=lenient)
         return read_torch_model(joined[0], vectors)
     path = _locate(model, weights=True)
-    if not path.is_dir() and not is_torch_file(path):
+    if not (path.is_dir() or is_elmo(path) or is_torch_file(path)):
         from jaxpt.formats.vectors import read_vectors
 
         return read_vectors(path, max_words=max_words, lenient=lenient)
@@ -56,15 +57,18 @@ def load(
     if not path.is_dir():
         from jaxpt.formats.torch_models import read_torch_model
 
-        return read_torch_model(path)
+        return read_elmo(path) if is_elmo(path) else read_torch_model(path)
     if RunFolder(path).is_run():
         return _load_run(RunFolder(path), None, trust_code)
     if path.name.isdecimal() and RunFolder(path.parent.parent).is_run():
         return _load_run(RunFolder(path.parent.parent), int(path.name), trust_code)
     if (path / "config.json").exists():
         return with_its_head(huggingface.read_model(path))
+    if is_elmo(path):
+        return read_elmo(path)
     raise UserError(
-        f"{model} is not a model: it has neither a run's run.json nor Hugging Face's config.json."
+        f"{model} is not a model: it has neither a run's run.json, nor Hugging Face's config.json, "
+        "nor ELMo's options.json."
     )
 
 

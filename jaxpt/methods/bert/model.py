@@ -11,11 +11,12 @@ import numpy as np
 from jaxpt.core.buckets import by_length, padded
 from jaxpt.core.encoder import Encoder, LinearHead
 from jaxpt.core.errors import UserError
-from jaxpt.core.interfaces import Predictor
+from jaxpt.core.interfaces import Attending, AttentionMap, Predictor
+from jaxpt.core.mesh import constrain
 from jaxpt.core.weights import weights_of
 from jaxpt.data.readers import read_lines
 from jaxpt.methods.bert.featurizer import BertFeaturizer
-from jaxpt.methods.bert.network import BertNetwork
+from jaxpt.methods.bert.network import BertEncoder, BertNetwork
 from jaxpt.text.wordpiece import CONTINUATION, MASK, WordPiece
 
 _CANDIDATES = 5
@@ -34,10 +35,17 @@ def _likeliest(
 ) -> tuple[jax.Array, jax.Array]:
     top = network.encoder(ids, 0 * ids, lengths).top
     probabilities = jax.nn.softmax(network.word_logits(top, positions[:, None])[:, 0])
-    return jax.lax.top_k(probabilities.at[:, markers].set(-1), _CANDIDATES)
+    chances, pieces = jax.lax.top_k(probabilities.at[:, markers].set(-1), _CANDIDATES)
+    return constrain(chances), constrain(pieces)
 
 
-class BertModel(Encoder, Predictor):
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _attention(encoder: BertEncoder, ids: jax.Array) -> jax.Array:
+    return constrain(encoder.transformer.attention_maps(encoder.embed(ids, 0 * ids))["self"][:, 0])
+
+
+class BertModel(Encoder, Predictor, Attending):
     description = "a BERT model"
 
     def __init__(
@@ -55,6 +63,19 @@ class BertModel(Encoder, Predictor):
 
     def linear_head(self) -> LinearHead | None:
         return self._head
+
+    def attention(self, text: str) -> dict[str, AttentionMap]:
+        """Over `[CLS] text [SEP]`. A `[MASK]` in the text is the marker."""
+        tokenizer, encoder = self.tokenizer, self.module.encoder
+        ids = [tokenizer.start, *self._with_masks(text)[0], tokenizer.separator]
+        if len(ids) > encoder.spec.context:
+            raise UserError(
+                f"The text has {len(ids):,} tokens, and the model sees {encoder.spec.context:,}. "
+                "Give a shorter one."
+            )
+        pieces = [tokenizer.pieces[piece] for piece in ids]
+        weights = np.asarray(_attention(encoder, np.array([ids], np.int32)))
+        return {"self": AttentionMap(weights, pieces, pieces)}
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """Fills in each line of a text file. A line without `[MASK]` comes back as it is."""
@@ -102,13 +123,18 @@ class BertModel(Encoder, Predictor):
         in_order = (found[index] for index in range(len(rows)))
         return [list(itertools.islice(in_order, len(windows))) for windows in per_text]
 
-    def _windows(self, text: str, size: int) -> list[tuple[list[int], int]]:
-        """Per mask, the ids around it and its place among them."""
+    def _with_masks(self, text: str) -> tuple[list[int], list[int]]:
+        """A text's ids, and the places of its masks among them."""
         ids, *rest = self.tokenizer.encode_batch(text.split(MASK))
         places = []
         for part in rest:
             places.append(len(ids))
             ids += [self.tokenizer.mask, *part]
+        return ids, places
+
+    def _windows(self, text: str, size: int) -> list[tuple[list[int], int]]:
+        """Per mask, the ids around it and its place among them."""
+        ids, places = self._with_masks(text)
         starts = [max(min(place - size // 2, len(ids) - size), 0) for place in places]
         return [(ids[s : s + size], place - s) for s, place in zip(starts, places, strict=True)]
 

@@ -56,16 +56,18 @@ class BertEncoder(nnx.Module):
         self, ids: jax.Array, segments: jax.Array, lengths: jax.Array, keys: Keys = None
     ) -> States:
         """`ids` and `segments` (0 or 1) are (batch, length), padded on the right."""
-        x = self.tokens(ids) + self.positions[: ids.shape[1]]
-        if self.spec.segments:
-            first, second = self.segments[0], self.segments[min(1, self.spec.segments - 1)]
-            x += jnp.where(segments[..., None] == 0, first, second)  # its gradient has no scatter
-        x = self.embedding_norm(constrain(x, "batch")).astype(self.dtype)
-        x = dropout(x, self.spec.dropout, fold(keys, 0))
+        x = dropout(self.embed(ids, segments), self.spec.dropout, fold(keys, 0))
         lengths = jnp.maximum(lengths, 1)  # a row that only fills a batch must attend to something
         top, layers, first = self.transformer.with_first(x, lengths, fold(keys, 1))
         pooled = self.pool(top if self.spec.left_to_right else first[:, None], lengths)
         return States(top, jnp.concatenate([x[None], layers]), pooled)
+
+    def embed(self, ids: jax.Array, segments: jax.Array) -> jax.Array:
+        x = self.tokens(ids) + self.positions[: ids.shape[1]]
+        if self.spec.segments:
+            first, second = self.segments[0], self.segments[min(1, self.spec.segments - 1)]
+            x += jnp.where(segments[..., None] == 0, first, second)  # its gradient has no scatter
+        return self.embedding_norm(constrain(x, "batch")).astype(self.dtype)
 
     def pool(self, top: jax.Array, lengths: jax.Array) -> jax.Array:
         """The whole text, as `[CLS]` sees it. From left to right, only the last position can."""

@@ -19,7 +19,7 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.progress import notice
 
 if TYPE_CHECKING:
-    from jaxpt.text.bpe import ByteBpe
+    from jaxpt.text.bpe import Bpe
     from jaxpt.text.wordpiece import WordPiece
 
 _LINES_PER_CALL = 256
@@ -104,7 +104,7 @@ def _decode(args: argparse.Namespace) -> None:
         print(printable(text) if sys.stdout.isatty() else text)
 
 
-def _open(model: str) -> "WordPiece | ByteBpe":
+def _open(model: str) -> "WordPiece | Bpe":
     from jaxpt.loading import tokenizer_folder
     from jaxpt.text.folders import read_tokenizer
 

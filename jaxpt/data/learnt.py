@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from jaxpt.data.cache import cached_folder
 from jaxpt.data.corpus import Corpus
-from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe
 from jaxpt.text.stored import StoredTokenizer
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.text.wordpiece_training import train_wordpiece
@@ -17,8 +17,8 @@ _FILE = "tokenizer.json"
 Tokenizer = TypeVar("Tokenizer", bound=StoredTokenizer)
 
 
-def learnt_bpe(corpus: Corpus, vocab_size: int) -> ByteBpe:
-    return _learnt(ByteBpe, ByteBpe.train, corpus, vocab_size=vocab_size)
+def learnt_bpe(corpus: Corpus, vocab_size: int, kind: type[ByteBpe | WordBpe] = ByteBpe) -> Bpe:
+    return _learnt(kind, kind.train, corpus, vocab_size=vocab_size)
 
 
 def learnt_wordpiece(corpus: Corpus, vocab_size: int, *, lowercase: bool) -> WordPiece:

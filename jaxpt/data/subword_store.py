@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jaxpt.data.corpus import Chunk, Corpus
 from jaxpt.data.store import StoreWriter, TokenStore, cached_store, expand, tokenise
-from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.bpe import Bpe
 
 _BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
 _END = b"\xff"  # stands for the end of a document, as it is no part of UTF-8
@@ -22,7 +22,7 @@ _MAY_END_SPACE[[*range(0x21), *range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]]
 
 
 def subword_store(
-    corpus: Corpus, tokenizer: ByteBpe, *, blank_lines_end_documents: bool = False
+    corpus: Corpus, tokenizer: Bpe, *, blank_lines_end_documents: bool = False
 ) -> TokenStore:
     """With `blank_lines_end_documents`, the end of text takes the place of blank lines."""
 
@@ -47,7 +47,7 @@ def subword_store(
     return TokenStore(cached_store("subwords", corpus, recipe, build))
 
 
-def _encode(tokenizer: ByteBpe, blank_lines_end_documents: bool, chunks: list[Chunk]) -> np.ndarray:
+def _encode(tokenizer: Bpe, blank_lines_end_documents: bool, chunks: list[Chunk]) -> np.ndarray:
     parts = []
     for chunk in chunks:
         texts = _BLANK_LINES.split(chunk.text) if blank_lines_end_documents else [chunk.text]

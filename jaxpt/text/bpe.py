@@ -1,11 +1,13 @@
-"""GPT-2's byte-level BPE, on top of the `tokenizers` library."""
+"""GPT's BPE within words and GPT-2's over bytes, on top of the `tokenizers` library."""
 
+import collections
 import itertools
 import json
 import random
 from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
-from tokenizers import Encoding, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, read_json
@@ -13,59 +15,33 @@ from jaxpt.text.chunks import chunks
 from jaxpt.text.stored import StoredTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
+_WORD_END, _UNKNOWN, _LINE_BREAK = "</w>", "<unk>", "\n</w>"
 _SMALLEST_VOCABULARY = 257  # the bytes, and the end of text
 _NOT_UNICODE = "The text is not valid Unicode. Give strings in UTF-8."
 _PASSAGE_CHARACTERS = 1 << 13
 _TRAINING_CHARACTERS = 1 << 27
 
 
-class ByteBpe(StoredTokenizer):
-    """Any text to ids and back, exactly. Only `end_of_text` is special, and no text gives it."""
+class Bpe(StoredTokenizer):
+    """Either kind. Opened through this class, a stored tokenizer becomes the kind that it is."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        pre_tokenizer = tokenizer.pre_tokenizer
-        if not (
-            isinstance(tokenizer.model, models.BPE)
-            and isinstance(pre_tokenizer, pre_tokenizers.ByteLevel)
-            and pre_tokenizer.use_regex
-            and not pre_tokenizer.add_prefix_space
-            and tokenizer.token_to_id(END_OF_TEXT) is not None
-        ):
-            raise ValueError(f"it is not GPT-2's kind of byte-level BPE, with {END_OF_TEXT}")
-        tokenizer.add_special_tokens([END_OF_TEXT])
-        tokenizer.encode_special_tokens = True  # which means: as plain text
+    def __init__(self, tokenizer: Tokenizer, end_of_text: str) -> None:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         super().__init__(tokenizer)
         ids = tokenizer.get_vocab()
-        self.end_of_text: int = ids[END_OF_TEXT]
+        self.end_of_text: int = ids[end_of_text]
         self.vocab_size: int = max(ids.values()) + 1
 
     @classmethod
-    def train(cls, texts: Iterable[str], vocab_size: int) -> "ByteBpe":
-        """Learns merges from the texts, or from an even sample of them if they are very long.
-
-        The vocabulary comes out smaller than asked when the texts run out of pairs to merge.
-        """
-        if vocab_size < _SMALLEST_VOCABULARY:
-            raise UserError(
-                f"A byte-level vocabulary needs at least {_SMALLEST_VOCABULARY} entries, one for "
-                f"each byte and the end of text, not {vocab_size}."
-            )
-        tokenizer = _byte_level(models.BPE())
-        trainer = trainers.BpeTrainer(
-            vocab_size=vocab_size - 1,
-            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-            show_progress=False,
-        )
-        tokenizer.train_from_iterator(_sample(texts), trainer)
-        # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
-        model = json.loads(tokenizer.to_str())["model"]
-        vocab = {**model["vocab"], END_OF_TEXT: len(model["vocab"])}
-        return cls(_byte_level(models.BPE(vocab, [tuple(pair) for pair in model["merges"]])))
+    def _around(cls, tokenizer: Tokenizer) -> Self:
+        kind: Any = cls
+        if cls is Bpe:
+            kind = WordBpe if getattr(tokenizer.model, "end_of_word_suffix", "") else ByteBpe
+        return kind(tokenizer)
 
     @classmethod
-    def from_folder(cls, path: PathLike) -> "ByteBpe":
+    def from_folder(cls, path: PathLike) -> Self:
         """Reads tokenizer.json, or vocab.json and merges.txt."""
         whole, vocab, merges = (
             as_path(path) / name for name in ("tokenizer.json", "vocab.json", "merges.txt")
@@ -77,13 +53,16 @@ class ByteBpe(StoredTokenizer):
             )
         try:
             if whole.exists():
-                return cls(Tokenizer.from_buffer(whole.read_bytes()))
+                return cls._around(Tokenizer.from_buffer(whole.read_bytes()))
             lines = merges.read_bytes().decode().splitlines()
             pairs = [tuple(line.split()) for line in lines if line and line[:9] != "#version:"]
-            return cls(_byte_level(models.BPE(read_json(vocab), pairs)))
+            ids = read_json(vocab)
+            if END_OF_TEXT not in ids and any(piece.endswith(_WORD_END) for piece in ids):
+                return cls._around(_word_level(ids, pairs))
+            return cls._around(_byte_level(models.BPE(ids, pairs)))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
-                f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT-2 family."
+                f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT family."
             ) from None
 
     def encode(self, text: str) -> list[int]:
@@ -111,6 +90,103 @@ class ByteBpe(StoredTokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def decode_after(self, text: str, ids: Sequence[int]) -> str:
+        """What the ids add to a text."""
+        return self.decode(ids)
+
+
+class ByteBpe(Bpe):
+    """Any text to ids and back, exactly. Only `end_of_text` is special, and no text gives it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        pre_tokenizer = tokenizer.pre_tokenizer
+        if not (
+            isinstance(tokenizer.model, models.BPE)
+            and isinstance(pre_tokenizer, pre_tokenizers.ByteLevel)
+            and pre_tokenizer.use_regex
+            and not pre_tokenizer.add_prefix_space
+            and tokenizer.token_to_id(END_OF_TEXT) is not None
+        ):
+            raise ValueError(f"it is not GPT-2's kind of byte-level BPE, with {END_OF_TEXT}")
+        tokenizer.add_special_tokens([END_OF_TEXT])
+        tokenizer.encode_special_tokens = True  # which means: as plain text
+        super().__init__(tokenizer, END_OF_TEXT)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "ByteBpe":
+        """Learns merges from the texts, or from an even sample of them if they are very long.
+
+        The vocabulary comes out smaller than asked when the texts run out of pairs to merge.
+        """
+        if vocab_size < _SMALLEST_VOCABULARY:
+            raise UserError(
+                f"A byte-level vocabulary needs at least {_SMALLEST_VOCABULARY} entries, one for "
+                f"each byte and the end of text, not {vocab_size}."
+            )
+        tokenizer = _byte_level(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size - 1,
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(_sample(texts), trainer)
+        # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
+        return cls(_byte_level(models.BPE(*_learnt(tokenizer, END_OF_TEXT))))
+
+
+class WordBpe(Bpe):
+    """Lower-cased words and punctuation, each ending in a marked piece. Spacing is lost.
+
+    No text gives the line break of GPT's vocabulary, so that piece serves as the end of text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        model = tokenizer.model
+        if not (isinstance(model, models.BPE) and model.end_of_word_suffix == _WORD_END):
+            raise ValueError(f"it is not GPT's kind of BPE, whose words end in {_WORD_END}")
+        has_line_break = tokenizer.token_to_id(_LINE_BREAK) is not None
+        super().__init__(tokenizer, _LINE_BREAK if has_line_break else _UNKNOWN)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> "WordBpe":
+        """As `ByteBpe.train`. Characters fill at most half of it, and the rarest are unknown."""
+        tokenizer, passages = _word_level({_UNKNOWN: 0}, []), _sample(texts)
+        counts: collections.Counter[str] = collections.Counter()
+        for character, count in collections.Counter(itertools.chain(*passages)).items():
+            for normal in "".join(tokenizer.normalizer.normalize_str(character).split()):
+                counts[normal] += count
+        alphabet = sorted(character for character, _ in counts.most_common(vocab_size // 4))
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size - 1,
+            # Left to itself, the trainer numbers final characters in a different order each time.
+            special_tokens=[_UNKNOWN, *(character + _WORD_END for character in alphabet)],
+            initial_alphabet=alphabet,
+            limit_alphabet=len(alphabet),
+            end_of_word_suffix=_WORD_END,
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(passages, trainer)
+        return cls(_word_level(*_learnt(tokenizer, _LINE_BREAK)))
+
+    def decode_after(self, text: str, ids: Sequence[int]) -> str:
+        return (" " if ids and text[-1:].strip() else "") + self.decode(ids)
+
+
+def _learnt(tokenizer: Tokenizer, last: str) -> tuple[dict[str, int], list[Any]]:
+    """A trained vocabulary with one more piece, and its merges."""
+    model = json.loads(tokenizer.to_str())["model"]
+    return {**model["vocab"], last: len(model["vocab"])}, [tuple(p) for p in model["merges"]]
+
+
+def _word_level(vocab: dict[str, int], merges: list[Any]) -> Tokenizer:
+    model = models.BPE(vocab, merges, unk_token=_UNKNOWN, end_of_word_suffix=_WORD_END)
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.BPEDecoder(_WORD_END)
+    tokenizer.add_special_tokens([_UNKNOWN])
+    return tokenizer
 
 
 def _byte_level(model: models.BPE) -> Tokenizer:

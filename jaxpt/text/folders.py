@@ -5,21 +5,22 @@ from typing import Any
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, read_json
-from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.bpe import Bpe, WordBpe
 from jaxpt.text.wordpiece import WordPiece
 
 FILES = _WHOLE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 
 
-def tokenizer_files(tokenizer: WordPiece | ByteBpe, **settings: Any) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: WordPiece | Bpe, **settings: Any) -> dict[str, bytes]:
     if isinstance(tokenizer, WordPiece):
         settings |= {"tokenizer_class": "BertTokenizer", **tokenizer.settings()}
     else:
-        settings |= {"tokenizer_class": "GPT2Tokenizer"}
+        name = "OpenAIGPTTokenizer" if isinstance(tokenizer, WordBpe) else "GPT2Tokenizer"
+        settings |= {"tokenizer_class": name}
     return {_WHOLE: tokenizer.to_bytes(), _CONFIG: json.dumps(settings, indent=2).encode()}
 
 
-def read_tokenizer(path: PathLike) -> WordPiece | ByteBpe:
+def read_tokenizer(path: PathLike) -> WordPiece | Bpe:
     folder = as_path(path)
     if (folder / _WHOLE).exists():
         # Older files do not name their kind, but only BPE has merges.
@@ -30,4 +31,4 @@ def read_tokenizer(path: PathLike) -> WordPiece | ByteBpe:
             f"{path} holds no subword tokenizer. Give a BERT or a GPT, or a folder made by "
             "`jaxpt tokenizer train`."
         )
-    return ByteBpe.from_folder(folder) if is_bpe else WordPiece.from_folder(folder)
+    return Bpe.from_folder(folder) if is_bpe else WordPiece.from_folder(folder)

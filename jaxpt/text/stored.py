@@ -42,8 +42,12 @@ class StoredTokenizer:
         return self._tokenizer.to_str().encode()
 
     @classmethod
+    def _around(cls, tokenizer: Tokenizer) -> Self:
+        return cls(tokenizer)
+
+    @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         try:
-            return cls(Tokenizer.from_buffer(content))
+            return cls._around(Tokenizer.from_buffer(content))
         except Exception as error:  # the library raises nothing narrower
             raise _damaged("tokenizer", error) from None

@@ -24,7 +24,8 @@ def learning_rates(config: ConfigDict, steps: np.ndarray, total_steps: int) -> n
         # A fall that is measured from step 0 makes the rate drop where the warm-up ends.
         decay, from_start, _ = schedule.name.partition("_from_start")
         start = 0 if from_start else warmup
-        remaining = _DECAYS[decay]((steps - start) / max(total_steps - start, 1))
+        length = max(schedule.get("decay_end", 1) * total_steps - start, 1)
+        remaining = _DECAYS[decay](np.minimum((steps - start) / length, 1))
         share = schedule.final_share + (1 - schedule.final_share) * remaining
     share = np.where(steps < warmup, (steps + 1) / max(warmup, 1), share)
     return (config.optimizer.learning_rate * share).astype(np.float32)

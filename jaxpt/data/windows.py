@@ -46,9 +46,12 @@ class Windows(Dataset):
         return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": mask}
 
     def batch(self, step: int, rows: range) -> Batch:
-        positions = step * self.batch_size(step) + np.asarray(rows)
+        return self.at(step * self.batch_size(step) + np.asarray(rows))
+
+    def at(self, positions: np.ndarray) -> Batch:
+        """The windows at some positions of the endless stream of epochs."""
         places = self._held_out + shuffled_examples(positions, self.examples, self.config.seed)
-        return self._read(self._train, self._split_order(places), len(rows))
+        return self._read(self._train, self._split_order(places), len(places))
 
     def tokens(self, batch: Batch) -> int:
         return int(batch["mask"].sum())

@@ -20,6 +20,7 @@ from jaxpt.core.weights import Blueprint, Module
 _LAYOUTS = {
     "bert": "jaxpt.formats.huggingface_bert:read",
     "gpt2": "jaxpt.formats.huggingface_gpt2:read",
+    "openai-gpt": "jaxpt.formats.huggingface_gpt2:read",
 }
 
 # Their names to ours. Of two, the first is the one that is written.

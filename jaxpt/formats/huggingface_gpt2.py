@@ -1,4 +1,4 @@
-"""GPT-2 in the layout of transformers. Its kernels are (in, out), as ours are."""
+"""GPT-2 and GPT (`openai-gpt`) in transformers' layouts. Kernels are (in, out), as ours are."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from jaxpt.formats.huggingface import ACTIVATIONS, Saved, Tensors, assemble, siz
 from jaxpt.layers.transformer import TransformerSpec
 from jaxpt.methods.gpt.language_model import GptLanguageModel
 from jaxpt.methods.gpt.network import GptNetwork, gpt2_spec
-from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.bpe import Bpe
 from jaxpt.text.folders import tokenizer_files
 
 _ONLY_SUPPORTED = {
@@ -22,14 +22,20 @@ _ONLY_SUPPORTED = {
     "add_cross_attention": False,
     "tie_word_embeddings": True,
 }
+_GPT_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu"}  # there, "gelu" is the approximation
+
+
+def _token_table(spec: TransformerSpec) -> str:
+    return "wte.weight" if spec.pre_norm else "tokens_embed.weight"
 
 
 def _names(spec: TransformerSpec, context: int) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:
     """Each of our weights but the token table, their tensors for it, and the shape of those."""
     dim, wide = spec.dim, spec.mlp_dim
-    yield "positions", ["wpe.weight"], (context, dim)
-    yield "final_norm.scale", ["ln_f.weight"], (dim,)
-    yield "final_norm.bias", ["ln_f.bias"], (dim,)
+    yield "positions", ["wpe.weight" if spec.pre_norm else "positions_embed.weight"], (context, dim)
+    if spec.pre_norm:
+        yield "final_norm.scale", ["ln_f.weight"], (dim,)
+        yield "final_norm.bias", ["ln_f.bias"], (dim,)
     for ours, theirs, shape in (
         ("attention_norm.scale", "ln_1", (dim,)),
         ("attention.qkv.kernel", "attn.c_attn", (dim, 3 * dim)),
@@ -48,13 +54,15 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
     for key, supported in _ONLY_SUPPORTED.items():
         if config.get(key, supported) != supported:
             raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
-    activation = config.get("activation_function", "gelu_new")
-    require_choice(f"activation_function in {folder}", activation, ACTIVATIONS)
+    is_gpt2 = config["model_type"] == "gpt2"
+    key, known = ("activation_function", ACTIVATIONS) if is_gpt2 else ("afn", _GPT_ACTIVATIONS)
+    activation = config.get(key, "gelu_new" if is_gpt2 else "gelu")
+    require_choice(f"{key} in {folder}", activation, known)
     layers, dim, heads, context, rows = sizes(
         folder, config, "n_layer", "n_embd", "n_head", "n_positions", "vocab_size"
     )
     wide = config.get("n_inner") or 4 * dim
-    tokenizer = ByteBpe.from_folder(folder)
+    tokenizer = Bpe.from_folder(folder)
     if tokenizer.vocab_size > rows or dim % heads:
         raise UserError(
             f"{folder} does not add up: {tokenizer.vocab_size} tokens for {rows} embeddings, and "
@@ -67,10 +75,12 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
         dim=dim,
         heads=heads,
         mlp_dim=wide,
-        activation=ACTIVATIONS[activation],
+        pre_norm=is_gpt2,
+        activation=known[activation],
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
     )
-    weights = {"tokens.embedding": tensors.get("wte.weight", rows, dim)[: tokenizer.vocab_size]}
+    table = tensors.get(_token_table(spec), rows, dim)
+    weights = {"tokens.embedding": table[: tokenizer.vocab_size]}
     for ours, theirs, shape in _names(spec, context):
         parts = [tensors.get(name, *shape) for name in theirs]
         weights[ours] = np.stack(parts) if ours.startswith("transformer.") else parts[0]
@@ -80,6 +90,34 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
     return GptLanguageModel(assemble(blueprint, weights), tokenizer)
 
 
+def _kind(spec: TransformerSpec, context: int) -> dict[str, Any]:
+    """The settings that the two layouts do not share."""
+    if spec.window is not None and spec.window < context and spec.layers > 1:
+        raise UserError(
+            "transformers has no layout for GPT-3's banded layers. To export a model, train it "
+            "with model.window=none."
+        )
+    if spec.pre_norm:
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_inner": spec.mlp_dim,
+            "activation_function": their_activation(spec.activation),
+        }
+    theirs = {ours: name for name, ours in _GPT_ACTIVATIONS.items()}
+    if spec.mlp_dim != 4 * spec.dim or spec.activation not in theirs:
+        raise UserError(
+            "transformers holds a post-norm GPT only if model.mlp_dim is 4 x model.dim and "
+            f"model.activation is {' or '.join(theirs)}. To export a model, train it so."
+        )
+    architectures = ["OpenAIGPTLMHeadModel"]
+    return {
+        "model_type": "openai-gpt",
+        "architectures": architectures,
+        "afn": theirs[spec.activation],
+    }
+
+
 def save(model: Encoder) -> Saved:
     if not isinstance(model, GptLanguageModel):
         raise UserError(
@@ -87,19 +125,16 @@ def save(model: Encoder) -> Saved:
             "Use `jaxpt predict`, or export the language model that it started from."
         )
     spec, tokenizer, weights = model.module.transformer.spec, model.tokenizer, model.weights()
-    tensors = {"wte.weight": np.asarray(weights["tokens.embedding"])[: tokenizer.vocab_size]}
+    tensors = {_token_table(spec): np.asarray(weights["tokens.embedding"])[: tokenizer.vocab_size]}
     for ours, theirs, shape in _names(spec, model.context_length):
         tensors.update(zip(theirs, np.asarray(weights[ours]).reshape(-1, *shape), strict=True))
     config = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
+        **_kind(spec, model.context_length),
         "vocab_size": tokenizer.vocab_size,
         "n_layer": spec.layers,
         "n_embd": spec.dim,
         "n_head": spec.heads,
-        "n_inner": spec.mlp_dim,
         "n_positions": model.context_length,
-        "activation_function": their_activation(spec.activation),
         "layer_norm_epsilon": spec.norm_eps,
         "embd_pdrop": spec.dropout,
         "resid_pdrop": spec.dropout,

@@ -4,7 +4,6 @@ A step of decoding is bound by memory, so nothing large may be copied in it. The
 are therefore taken apart beforehand, and the cache keeps each head's positions together.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +26,15 @@ class KeysAndValues(NamedTuple):
         """From a block's (rows, positions, heads, head size)."""
         return cls(key.swapaxes(1, 2), value.swapaxes(1, 2))
 
+    def with_slots(self, slots: jax.Array, new: "KeysAndValues") -> "KeysAndValues":
+        # A scatter stays in place. With one row, XLA's CPU compiler copies all for a slice update.
+        heads = jnp.arange(self.keys.shape[1])[:, None]
+
+        def write(old: jax.Array, values: jax.Array) -> jax.Array:
+            return old.at[:, heads, slots].set(values, indices_are_sorted=True, unique_indices=True)
+
+        return jax.tree.map(write, self, new)
+
     def attend(self, query: jax.Array, visible: jax.Array) -> jax.Array:
         """`visible` is (rows, queries, slots), or spreads to that."""
         query = query.swapaxes(1, 2) * query.shape[-1] ** -0.5
@@ -48,7 +56,8 @@ def separate_blocks(transformer: Transformer) -> list[Block]:
     """Call this outside the decoding loop. Outside `jax.jit` and on a CPU, it copies nothing."""
 
     def unstack(array: jax.Array) -> Sequence[jax.Array]:
-        if isinstance(array, jax.core.Tracer) or jax.default_backend() != "cpu":
+        is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+        if not is_placed or [device.platform for device in array.sharding.device_set] != ["cpu"]:
             return jnp.unstack(array)
         return [jax.device_put(view, may_alias=True) for view in np.asarray(array)]
 
@@ -84,14 +93,14 @@ def extend(
     memory's: neighbouring rows, such as a sentence's beams, then share one.
     """
     places = jnp.arange(cache[0].keys.shape[2])
-    distances = slot + jnp.arange(x.shape[1])[:, None] - places
+    new_slots = slot + jnp.arange(x.shape[1])
+    distances = new_slots[:, None] - places
     is_real = True if starts is None else places >= starts[:, None, None]
     extended: list[KeysAndValues] = []
 
     def mix(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         layer = len(extended)
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=2)
-        extended.append(jax.tree.map(write, cache[layer], KeysAndValues.of(key, value)))
+        extended.append(cache[layer].with_slots(new_slots, KeysAndValues.of(key, value)))
         visible = looks_back(distances, blocks[layer].spec.window_of(layer)) & is_real
         return extended[layer].attend(query, visible)
 

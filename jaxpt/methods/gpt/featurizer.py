@@ -1,5 +1,7 @@
 """A GPT as an encoder: [start] text [end], or [start] text [delimiter] text [end].
 
+    loss = the task's loss + λ · the language model's loss on the task's text
+
 The three markers are new embeddings, and the state at the end stands for the whole. Radford,
 Narasimhan, Salimans and Sutskever (2018), "Improving Language Understanding by Generative
 Pre-Training".
@@ -19,7 +21,7 @@ from jaxpt.core.method import Assets, Batch
 from jaxpt.layers.basic import normal_param
 from jaxpt.layers.transformer import TransformerSpec
 from jaxpt.methods.gpt.network import GptNetwork
-from jaxpt.text.bpe import ByteBpe
+from jaxpt.text.bpe import Bpe
 from jaxpt.text.stored import store_fields, stored_fields
 
 _FORMAT = 1
@@ -35,7 +37,7 @@ class MarkedGptNetwork(GptNetwork):
         self.markers = normal_param(rngs, (3, spec.dim), spec.init_deviation, (None, "embed"))
 
 
-def first_markers(network: GptNetwork, tokenizer: ByteBpe) -> jax.Array:
+def first_markers(network: GptNetwork, tokenizer: Bpe) -> jax.Array:
     """Embeddings that the model can read untrained, as a frozen one must; the paper draws them.
 
     The start is the end-of-text token, which opens every document in pre-training. The other two
@@ -49,7 +51,7 @@ class GptFeaturizer(Featurizer):
     name = "gpt"
     max_positions: int
 
-    def __init__(self, spec: TransformerSpec, context: int, tokenizer: ByteBpe) -> None:
+    def __init__(self, spec: TransformerSpec, context: int, tokenizer: Bpe) -> None:
         self.spec = dataclasses.replace(spec, dropout=_DROPOUT, attention_dropout=_DROPOUT)
         self.tokenizer = tokenizer
         self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, context
@@ -58,6 +60,8 @@ class GptFeaturizer(Featurizer):
         return {
             "encoder.frozen": False,
             "encoder.max_length": min(self.max_positions, 512),
+            "encoder.auxiliary_weight": 0.5,
+            "encoder.both_orders": True,
             "head.kind": "linear",
             "head.dropout": _DROPOUT,
             "train.batch_size": 32,
@@ -86,7 +90,12 @@ class GptFeaturizer(Featurizer):
         stops = np.array(joined_spans(words), np.int32).reshape(-1, 2)[:, 1]
         starts = stops - np.array([len(piece) for piece in pieces], np.int32)
         spans = np.array(encoding.offsets, np.int32).reshape(-1, 2) + starts[owners, None]
-        return Units(np.array(encoding.ids, np.int32), np.maximum(spans, 0), owners)
+        # GPT's tokenizer drops a word of only spaces or controls, but every word needs a unit.
+        dropped = np.setdiff1d(np.arange(len(words)), owners)
+        places = np.searchsorted(owners, dropped)
+        ids = np.insert(np.array(encoding.ids, np.int32), places, self.tokenizer.end_of_text)
+        spans = np.insert(spans, places, np.stack([starts, stops], 1)[dropped], axis=0)
+        return Units(ids, np.maximum(spans, 0), np.insert(owners, places, dropped))
 
     def word_units(self, text: Units) -> np.ndarray:
         """Only a word's last unit has read all of it."""
@@ -106,7 +115,12 @@ class GptFeaturizer(Featurizer):
         marked = network.markers[...][jnp.minimum(ids, _START)]
         tokens = jnp.where(ids[..., None] < 0, marked, network.tokens(ids))
         top, layers = network.states(tokens, keys)
-        return States(top, layers, top[jnp.arange(len(ids)), batch["length"] - 1])
+        # The markers are not in the output vocabulary, so they are read but never predicted.
+        targets = ids[:, 1:]
+        scored = (targets >= 0) & (jnp.arange(1, ids.shape[1]) < batch["length"][:, None])
+        language_model = network.loss(top[:, :-1], targets, scored)
+        pooled = top[jnp.arange(len(ids)), batch["length"] - 1]
+        return States(top, layers, pooled, {"next_token": language_model})
 
     def to_assets(self) -> Assets:
         spec, context = dataclasses.asdict(self.spec), self.max_positions
@@ -118,5 +132,5 @@ class GptFeaturizer(Featurizer):
     @classmethod
     def from_assets(cls, assets: Assets) -> Self:
         with stored_fields(assets.get("gpt.json", b""), "GPT's description", _FORMAT) as fields:
-            tokenizer = ByteBpe.from_bytes(assets["tokenizer.json"])
+            tokenizer = Bpe.from_bytes(assets["tokenizer.json"])
             return cls(TransformerSpec(**fields["spec"]), fields["context"], tokenizer)

@@ -83,6 +83,11 @@ def test_loglikelihood(model):
         )
         assert greedy == ([row.argmax() for row in rows] == continuation)
     assert [greedy for _, greedy in scores[:2]] == [True, False]
+    per_token = model.token_loglikelihoods(list(cases))
+    assert list(map(len, per_token)) == [len(ids) for _, ids in cases.values()]
+    ids = encode("the nab today a")
+    last = plain_log_probabilities(model, ids[:-1])[-1]
+    assert per_token[1][-1] == (pytest.approx(last[ids[-1]], abs=1e-4), last.argmax() == ids[-1])
 
 
 @pytest.mark.parametrize("stride", [5, CONTEXT])
@@ -115,6 +120,45 @@ def test_each_prompt_continues_as_it_would_alone(model):
         for _ in range(6):
             ids.append(int(plain_log_probabilities(model, ids[-CONTEXT:])[-1].argmax()))
         assert found == model.tokenizer.decode(ids[-6:])
+
+
+def test_stop_strings_cut_a_text_as_it_streams(cli, model, workdir):
+    (whole,) = model.generate(["the"], 8)
+    stop = whole[7:11]  # across two tokens
+    expected = whole[: whole.index(stop)]
+    assert expected
+    assert model.generate(["the"], 8, stop=["never", stop]) == [expected]
+    pieces = list(model.stream("the", 8))
+    assert (len(pieces), "".join(pieces)) == (8, whole)
+    output = cli("generate", workdir, "the", "--max-new-tokens", 8, "--stop", stop)[1]
+    assert output == f"the{expected}\n"
+
+
+def test_beams_find_what_a_plain_search_finds(model):
+    prompts = ["the", "the nab will"]
+    for prompt, found in zip(prompts, model.generate(prompts, 5, beams=3), strict=True):
+        beams = [(0.0, model.tokenizer.encode(prompt))]
+        for _ in range(5):
+            longer = [
+                (total + score, [*ids, token])
+                for total, ids in beams
+                for token, score in enumerate(plain_log_probabilities(model, ids)[-1])
+            ]
+            beams = sorted(longer, reverse=True)[:3]
+        assert found == model.tokenizer.decode(beams[0][1][-5:])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stop": [""]}, "stop string is empty"),
+        ({"beams": 2, "top_k": 5}, "does not sample"),
+        ({"beams": 2, "max_new_tokens": CONTEXT + 1}, "at most the model's context"),
+    ],
+)
+def test_generation_mistakes(model, options, message):
+    with pytest.raises(jaxpt.UserError, match=message):
+        model.generate(["the"], **options)
 
 
 def test_sampling_follows_the_seed(cli, workdir):

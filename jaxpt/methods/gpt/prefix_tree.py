@@ -1,0 +1,128 @@
+"""Runs a GPT over many token sequences, without padding and with each shared prefix computed once.
+
+The sequences form a prefix tree. In depth-first order it is one stream of tokens, each with its
+depth, which is also its position. A token attends to its ancestors: the earlier tokens that nothing
+as shallow has followed yet. The stream is cut into chunks of one size, and from one to the next
+only the keys and values of the current branch are kept.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpt.core.buckets import bucket
+from jaxpt.core.mesh import constrain
+from jaxpt.layers.cache import KeysAndValues
+from jaxpt.layers.transformer import Block
+from jaxpt.methods.gpt.network import GptNetwork
+
+_CHUNK_TOKENS = 1024
+_TILE_TOKENS = 128  # neighbouring queries, which read the same keys
+_SHORTEST_BRANCH = 64
+
+
+class PrefixTree:
+    def __init__(self, sequences: Sequence[np.ndarray], tails: Sequence[int]) -> None:
+        """`nodes` gives, per int32 sequence, the places in the stream of its last `tails` tokens."""
+        self.height = max(map(len, sequences), default=0)
+        previous = empty = np.zeros(0, np.int32)
+        self.nodes = [empty] * len(sequences)
+        tokens, depths = [empty], [empty]
+        branch, size = np.zeros(self.height, np.int64), 0
+        for index in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
+            sequence, length = sequences[index], len(sequences[index])
+            both = min(length, len(previous))
+            shared = int(np.append(sequence[:both] != previous[:both], True).argmax())
+            tokens.append(sequence[shared:])
+            depths.append(np.arange(shared, length, dtype=np.int32))
+            branch[shared:length] = np.arange(size, size + length - shared)
+            self.nodes[index] = branch[length - tails[index] : length].copy()
+            previous, size = sequence, size + length - shared
+        self.tokens, self.depths = np.concatenate(tokens), np.concatenate(depths)
+
+
+class Chunk(NamedTuple):
+    """A run of the stream. The last one is padded."""
+
+    start: int
+    states: jax.Array  # (tokens, dim): the top layer's
+    layers: list[jax.Array]  # per layer, (keys and values, tokens, heads, head size)
+
+
+class _Routes(NamedTuple):
+    """Places in a pool of keys: first the kept branch's, by depth, and then the chunk's own."""
+
+    sources: np.ndarray  # (tiles, keys): each tile's ancestors, and then its own tokens
+    distances: np.ndarray  # (tiles, queries, keys): how far up each key is, or -1 if no ancestor
+    kept: np.ndarray  # the branch at the chunk's end
+
+
+def _routes(depths: np.ndarray, height: int) -> _Routes:
+    tiles = depths.reshape(-1, min(len(depths), _TILE_TOKENS))
+    reach = min(bucket(int(tiles[:, 0].max()), _SHORTEST_BRANCH), height)
+    branch, sources = np.arange(height, dtype=np.int32), []
+    for tile, places in zip(
+        tiles, height + np.arange(tiles.size).reshape(tiles.shape), strict=True
+    ):
+        sources.append(np.concatenate([branch[:reach], places], dtype=np.int32))
+        np.maximum.at(branch, tile, places.astype(np.int32))
+
+    key_depths = np.hstack([np.tile(np.arange(reach, dtype=np.int32), (len(tiles), 1)), tiles])
+    distances = tiles[:, :, None] - key_depths[:, None]
+    lag = np.arange(tiles.shape[1])[:, None] - np.arange(-reach, tiles.shape[1])
+    left_behind = np.logical_or.accumulate((lag > 0) & (distances <= 0), axis=1)
+    return _Routes(np.stack(sources), np.where((lag < 0) | left_behind, -1, distances), branch)
+
+
+@jax.jit
+def _embed(network: GptNetwork, tokens: jax.Array, depths: jax.Array) -> jax.Array:
+    return network.embed(tokens[None], depths[None])
+
+
+@jax.jit
+def _finish(network: GptNetwork, x: jax.Array) -> jax.Array:
+    return constrain(network.finish(x[0]))
+
+
+# One program serves all layers, so a new shape compiles in a fraction of a second.
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _layer(
+    block: Block, x: jax.Array, branch: jax.Array, routes: _Routes, window: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    pools = []
+
+    def mix(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        pools.append(jnp.concatenate([branch, jnp.concatenate([key, value])], axis=1))
+        read = KeysAndValues.of(*(part[routes.sources] for part in pools[0]))
+        tiles = query.reshape(len(routes.sources), -1, *query.shape[2:])
+        visible = (routes.distances >= 0) & (routes.distances < window)
+        return read.attend(tiles, visible).reshape(query.shape)
+
+    x = block(x, mix)
+    return x, pools[0][:, routes.kept], pools[0][:, branch.shape[1] :]
+
+
+def walk(network: GptNetwork, blocks: Sequence[Block], tree: PrefixTree) -> Iterator[Chunk]:
+    spec, context = network.transformer.spec, network.context
+    height = min(_power_of_two(max(tree.height, _SHORTEST_BRANCH)), context)
+    nothing = np.zeros((2, height, spec.heads, spec.dim // spec.heads), network.dtype)
+    branches = [jax.device_put(nothing)] * spec.layers
+    for start in range(0, len(tree.tokens), _CHUNK_TOKENS):
+        tokens, depths = (a[start : start + _CHUNK_TOKENS] for a in (tree.tokens, tree.depths))
+        padding = (0, _power_of_two(max(len(tokens), 16)) - len(tokens))
+        tokens, depths = np.pad(tokens, padding), np.pad(depths, padding)
+        routes = jax.device_put(_routes(depths, height))
+        x, layers = _embed(network, tokens, depths), []
+        for index, block in enumerate(blocks):
+            window = spec.window_of(index) or context
+            x, branches[index], own = _layer(block, x, branches[index], routes, window)
+            layers.append(own)
+        yield Chunk(start, _finish(network, x), layers)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

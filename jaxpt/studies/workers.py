@@ -1,0 +1,211 @@
+"""Worker processes, one for each device, under a parent that opens no device itself.
+
+The parent outlives a worker that the system kills for its memory, and starts another.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import pkgutil
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxpt.core.errors import Interrupted, JaxptError, UserError
+from jaxpt.core.files import as_path
+from jaxpt.core.lease import InUse
+from jaxpt.core.progress import notice, warn
+from jaxpt.core.signals import stop_requests
+from jaxpt.studies.outcomes import claim, conclude, read_outcome
+
+_MOST_DEATHS = 3  # of workers on one run, before the run is taken to be the cause
+_SECONDS_BETWEEN_SIGNALS = 2
+
+# The cores of one TPU chip cannot go to different processes.
+_COUNT_DEVICES = """
+import json, jax
+chips = {str(getattr(device, "coords", device.id)) for device in jax.local_devices()}
+print(json.dumps([jax.default_backend(), len(chips)]))
+"""
+
+Environment = Mapping[str, str]
+
+
+@dataclasses.dataclass
+class _Worker:
+    environment: Environment
+    process: Any
+    run: str = ""  # the folder that it is training
+    has_reported: bool = False  # the end of its job
+
+
+def run_workers(job: str, argument: Any, count: int | None) -> None:
+    """Calls `job(argument, announce)`, given as `MODULE:FUNCTION`, in each of `count` workers.
+
+    None means one for each device, and 0 means in this process. The job announces the folder of
+    each run that it starts to train, and "" when that is over.
+    """
+    if count == 0:
+        with stop_requests():
+            pkgutil.resolve_name(job)(argument, lambda folder: None)
+        return
+    with stop_requests() as stop, tempfile.TemporaryDirectory(prefix="jaxpt-") as scratch:
+        # JAX keys this cache by the program itself, so runs share just what they safely can.
+        compiled = {
+            "JAX_COMPILATION_CACHE_DIR": scratch,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        compiled = {name: os.environ.get(name) or value for name, value in compiled.items()}
+        devices = [{}] if count == 1 else share_devices(*_devices(), count)
+        stop.deferred = True
+        pool = _Pool((job, argument, scratch))
+        try:
+            for device in devices:
+                pool.start({**compiled, **device})
+            while pool.workers:
+                pool.attend(is_stopping=bool(stop.received))
+        finally:
+            pool.kill()
+    if stop.received:
+        raise stop.error("Stopped and saved. The same command carries on.")
+    if pool.error:
+        raise pool.error
+
+
+def _devices() -> tuple[str, int]:
+    done = subprocess.run([sys.executable, "-P", "-c", _COUNT_DEVICES], capture_output=True)
+    if done.returncode:
+        raise JaxptError(f"JAX cannot start: {done.stderr.decode(errors='replace')[-1000:]}")
+    platform, count = json.loads(done.stdout.splitlines()[-1])
+    return platform, count
+
+
+def share_devices(platform: str, devices: int, count: int | None) -> list[Environment]:
+    """For each worker, the variables that show it one device alone."""
+    count = count or devices
+    if count == 1:
+        return [{}]
+    if platform == "cpu":
+        return [{"JAX_NUM_CPU_DEVICES": "1"}] * count
+    if count > devices:
+        raise UserError(f"This machine has {devices} device(s). Give --workers {devices} or fewer.")
+    if platform == "tpu":
+        variable = "TPU_VISIBLE_CHIPS"
+        alone = {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+    else:
+        variable, alone = "CUDA_VISIBLE_DEVICES", {}
+    visible = os.environ[variable].split(",") if os.environ.get(variable) else range(devices)
+    return [{variable: str(device), **alone} for device in visible[:count]]
+
+
+class _Pool:
+    def __init__(self, task: tuple[str, Any, str]) -> None:
+        self._task = task
+        self.workers: dict[Any, _Worker] = {}  # by the pipe that each writes to
+        self.error: Exception | None = None  # the first, which ends the others' work too
+        self._deaths = collections.Counter[str]()
+        self._signalled = -float("inf")
+
+    def start(self, environment: Environment) -> None:
+        context = multiprocessing.get_context("spawn")
+        reader, writer = context.Pipe(duplex=False)
+        process = context.Process(target=_serve, args=(*self._task, writer))
+        with _environment(environment), writer:
+            process.start()
+        self.workers[reader] = _Worker(environment, process)
+
+    def attend(self, is_stopping: bool) -> None:
+        """Waits a moment for news from the workers."""
+        is_stopping = is_stopping or self.error is not None
+        # Again and again, because a run that is in its last step finishes instead of stopping.
+        if is_stopping and time.monotonic() - self._signalled > _SECONDS_BETWEEN_SIGNALS:
+            self._signalled = time.monotonic()
+            for worker in self.workers.values():
+                worker.process.terminate()
+        pipe: Any
+        for pipe in multiprocessing.connection.wait(list(self.workers), timeout=0.2):
+            worker = self.workers[pipe]
+            try:
+                news = pipe.recv()
+            except EOFError:
+                self.workers.pop(pipe).process.join()
+                pipe.close()
+                if not (worker.has_reported or is_stopping):
+                    self._replace(worker)
+                continue
+            if isinstance(news, str):
+                worker.run = news
+            else:
+                worker.has_reported, self.error = True, self.error or news
+
+    def kill(self) -> None:
+        for worker in self.workers.values():
+            worker.process.kill()
+            worker.process.join()
+
+    def _replace(self, worker: _Worker) -> None:
+        status = worker.process.exitcode
+        how = f"by signal {-status}" if status < 0 else f"with status {status}"
+        self._deaths[worker.run] += 1
+        if self._deaths[worker.run] >= _MOST_DEATHS:
+            reason = f"Workers ended {_MOST_DEATHS} times, last {how}."
+            if status == -signal.SIGKILL:
+                reason += " They probably ran out of memory."
+            if not worker.run:
+                self.error = JaxptError(reason)
+                return
+            folder = as_path(worker.run)
+            with contextlib.suppress(InUse), claim(folder):
+                if not read_outcome(folder):
+                    conclude(folder, "failed", reason)
+        warn(f"A worker has ended {how}. Another takes its place.")
+        self.start(worker.environment)
+
+
+@contextlib.contextmanager
+def _environment(values: Environment) -> Iterator[None]:
+    """JAX reads its variables when it is imported, so a process must be born with them."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _serve(job: str, argument: Any, scratch: str, pipe: Any) -> None:
+    """A worker's life. Its last news is None, or the error that ended it."""
+
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    try:
+        with stop_requests():
+            pkgutil.resolve_name(job)(argument, pipe.send)
+    except (Interrupted, OSError) as error:
+        pipe.send(error)
+    except JaxptError as error:  # a subclass might not survive the pipe
+        pipe.send((UserError if isinstance(error, UserError) else JaxptError)(str(error)))
+    except Exception as error:
+        notice(traceback.format_exc())
+        pipe.send(JaxptError(f"A worker failed: {error!r}"))
+    else:
+        pipe.send(None)

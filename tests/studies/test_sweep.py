@@ -1,0 +1,261 @@
+import base64
+import html.parser
+import json
+import shlex
+import shutil
+import statistics
+import xml.dom.minidom
+
+import pytest
+
+import jaxpt
+from jaxpt.cli import main
+from jaxpt.core.config import plain
+from jaxpt.core.files import as_path
+from jaxpt.data.corpus import fingerprints
+from jaxpt.studies import trial, work
+from jaxpt.studies.outcomes import claim, conclude
+from tests import runs
+from tests.runs import TOY
+from tests.sweeps import RATE, SHORT, summary_of
+
+GRID = (f"{RATE}=0.01,0.3,1e30", "seed=0,1", *SHORT)
+HOSTILE = "=1+1<script>alert(1)</script>$\\x$\x1b"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("sweep")
+    assert main(["sweep", TOY, "--workdir", str(workdir), "--workers=0", *GRID]) == 0
+    return workdir
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    return tmp_path / "sweep"
+
+
+@pytest.fixture
+def copied(trained, workdir):
+    shutil.copytree(trained, workdir)
+
+
+@pytest.fixture
+def sweep(cli, workdir):
+    return lambda *arguments: cli("sweep", TOY, "--workdir", workdir, "--workers=0", *arguments)
+
+
+@pytest.fixture
+def pretended(monkeypatch):
+    """In place of training, a run logs its rate as its loss. The list holds their configs."""
+    configs = []
+
+    def train(config, folder, trust_code, observe):
+        configs.append(config)
+        if config.optimizer.name == "sgd":
+            raise RuntimeError("RESOURCE_EXHAUSTED: no room\nat all")
+        if config.optimizer.name == "adagrad":
+            raise jaxpt.UserError("A bad label.")
+        line = {"step": 1, "valid/loss": config.optimizer.learning_rate}
+        (folder / "metrics.jsonl").write_text(json.dumps(line))
+
+    monkeypatch.setattr(trial, "train_observed", train)
+    monkeypatch.setattr(trial.gc, "collect", lambda: None)
+    return configs
+
+
+def test_a_trial_is_the_run_that_train_makes(trained, tmp_path):
+    runs.train(TOY, tmp_path, *SHORT, f"{RATE}=0.3", "seed=1")
+    runs.assert_same_run(tmp_path, trained / "trials" / "0004")
+
+
+def test_settings_are_ranked_by_their_mean_over_seeds(trained):
+    rows = summary_of(trained)
+    assert [(row["rank"], row[RATE], row["seed"]) for row in rows[:4]] == [
+        ("1", "0.3", "0"),
+        ("1", "0.3", "1"),
+        ("2", "0.01", "0"),
+        ("2", "0.01", "1"),
+    ]
+    scores = [runs.log_of(trained / row["trial"])[-1]["valid/loss"] for row in rows[:2]]
+    assert [float(row["valid/loss"]) for row in rows[:2]] == scores
+    assert float(rows[0]["mean"]) == pytest.approx(sum(scores) / 2)
+    assert float(rows[0]["deviation"]) == pytest.approx(statistics.stdev(scores))
+    for row in rows[4:]:
+        assert (row["rank"], row["status"], row["valid/loss"]) == ("", "failed", "")
+        assert "diverged" in row["reason"]
+
+
+def test_running_again_trains_only_what_is_new(copied, sweep, pretended, workdir):
+    before = summary_of(workdir)
+    status, out, _ = sweep(*GRID)
+    assert (status, pretended, summary_of(workdir)) == (0, [], before)
+    assert out.split()[:5] == ["rank", RATE, "valid/loss", "deviation", "seeds"]
+    assert out.splitlines()[1].split()[:2] == ["1", "0.3"]
+
+    assert sweep(*SHORT, f"{RATE}=3e-1,0.5", "model.memory=0.1,0.2")[0] == 0
+    new = [(config.optimizer.learning_rate, config.model.memory) for config in pretended]
+    assert new == [(0.3, 0.2), (0.5, 0.1), (0.5, 0.2)]
+    assert len(summary_of(workdir)) == 9
+
+
+def test_failures_are_retried_only_on_request(copied, sweep, pretended, workdir):
+    assert sweep(*GRID, "--retry-failed")[0] == 0
+    assert [config.optimizer.learning_rate for config in pretended] == [1e30, 1e30]
+    assert {row["status"] for row in summary_of(workdir)} == {"finished"}
+
+
+def test_another_metric_ranks_without_training(copied, sweep, pretended, workdir):
+    status, _, err = sweep(*GRID, "--metric=valid/eror", "--mode=max")
+    assert (status, "Did you mean 'valid/error'" in err) == (2, True)
+    assert sweep(*GRID, "--metric=valid/error", "--mode=max")[0] == 0
+    assert (summary_of(workdir)[0][RATE], pretended) == ("0.01", [])
+
+
+def test_a_different_sweep_is_refused(copied, sweep, workdir):
+    record = (workdir / "sweep.json").read_text()
+    status, _, err = sweep(*GRID, "train.steps=5")
+    assert (status, "train.steps: 4 there, 5 now" in err) == (2, True)
+    assert (workdir / "sweep.json").read_text() == record
+
+    (workdir / "sweep.json").write_text(
+        record.replace('"format_version": 1', '"format_version": 2')
+    )
+    assert "Upgrade jaxpt" in sweep(*GRID)[2]
+    (workdir / "sweep.json").unlink()
+    assert "is not a sweep" in sweep(*GRID)[2]
+
+
+def test_changed_data_is_refused_and_a_sweep_is_no_part_of_it(sweep, pretended, tmp_path):
+    (tmp_path / "text.txt").write_text("one")
+    for _ in range(2):
+        assert sweep("seed=0,1", f"data.train={tmp_path}")[0] == 0
+    assert list(fingerprints(tmp_path)) == ["text.txt"]
+    (tmp_path / "text.txt").write_text("two")
+    assert "has changed" in sweep("seed=0,1,2", f"data.train={tmp_path}")[2]
+    assert len(pretended) == 2
+
+
+def test_a_sweep_succeeds_if_any_trial_does(sweep, pretended, workdir):
+    assert sweep("seed=0,1", "optimizer.name=adagrad")[0] == 2
+    assert sweep("seed=0,1", "optimizer.name=sgd")[0] == 1  # nothing had trained, so it may differ
+    assert sweep("seed=0", "optimizer.name=sgd,adam")[0] == 0
+    assert [row["reason"] for row in summary_of(workdir)] == [
+        "",
+        *["Out of memory: RESOURCE_EXHAUSTED: no room at all"] * 2,
+    ]
+
+
+def test_a_claimed_trial_is_left_alone_until_its_worker_dies(
+    sweep, pretended, workdir, monkeypatch
+):
+    sweep("seed=0")
+    held = claim(as_path(workdir / "trials" / "0002"))
+    held.__enter__()
+
+    def die(seconds):
+        assert [config.seed for config in pretended] == [0, 2]
+        held.__exit__(None, None, None)
+
+    monkeypatch.setattr(work.time, "sleep", die)
+    assert sweep("seed=0,1,2")[0] == 0
+    assert [config.seed for config in pretended] == [0, 2, 1]
+
+
+def test_a_search_repeats_its_settings_over_seeds_and_can_grow(sweep, pretended, workdir):
+    assert sweep(f"{RATE}=log:1e-3:1", "--trials=2")[0] == 0
+    assert sweep(f"{RATE}=log:1e-3:1", "--trials=3", "seed=0,1")[0] == 0
+    rates = [config.optimizer.learning_rate for config in pretended]
+    assert len(rates) == 6
+    assert [float(row[RATE]) for row in summary_of(workdir)] == sorted([*set(rates)] * 2)
+
+
+def test_a_hopeless_run_stops_where_it_did_even_if_that_went_unrecorded(tmp_path):
+    config, folder = jaxpt.load_config(TOY, [*SHORT, "eval.every_steps=2"]), as_path(tmp_path)
+    for _ in range(2):
+        outcome = trial.attempt(config, folder, is_hopeless=lambda log: True)
+        assert (outcome.status, outcome.step) == ("stopped early", 2)
+        (folder / "outcome.json").unlink()
+    outcome = trial.attempt(config, folder, is_hopeless=lambda log: log[-1]["step"] == 4)
+    assert (outcome.status, (folder / "results.json").exists()) == ("finished", True)
+
+
+@pytest.mark.full
+def test_early_stopping_spares_the_good_trials(sweep, workdir):
+    rates = f"{RATE}=0.05,0.06,0.07,0.08,1e-5,0.2"
+    assert sweep(rates, *SHORT, "eval.every_steps=1", "--early-stopping")[0] == 0
+    first, *others, last = summary_of(workdir)
+    assert (first[RATE], {row["step"] for row in [first, *others]}) == ("0.2", {"4"})
+    assert (last[RATE], last["status"], last["step"]) == ("1e-05", "stopped early", "2")
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.texts, self.charts = [], [], {}
+        self.feed(file.read_text())
+        self.commands = [shlex.split(t)[1:] for t in self.texts if t.startswith("jaxpt ")]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        attributes = dict(attributes)
+        assert "href" not in attributes
+        if "src" in attributes:
+            image = base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,"))
+            self.charts[attributes["alt"]] = xml.dom.minidom.parseString(image)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_a_sweeps_page(copied, cli, workdir):
+    assert cli("report", workdir)[:2] == (0, f"{workdir / 'report.html'}\n")
+    page = Page(workdir / "report.html")
+    assert list(page.charts) == [f"valid/loss against {RATE}", "loss by step", "valid/loss by step"]
+    assert f"{float(summary_of(workdir)[0]['mean']):.4f}" in page.texts
+    assert page.commands[0] == ["sweep", TOY, "--workdir", str(workdir), *GRID]
+    status, _, err = cli(*page.commands[1])
+    assert (status, "The run is complete" in err) == (0, True)
+
+
+def test_a_users_text_stays_text(sweep, pretended, cli, workdir):
+    out = sweep(f"data.text_field={HOSTILE},@b")[1]
+    conclude(as_path(workdir / "trials" / "0002"), "failed", "<img src=x>")
+    shown = HOSTILE.replace("\x1b", "\\x1b")
+    assert shown in out
+    assert {row["data.text_field"] for row in summary_of(workdir)} == {f"'{shown}", "'@b"}
+    assert cli("report", workdir)[0] == 0
+    page = Page(workdir / "report.html")
+    assert "script" not in page.tags
+    assert {shown, "failed: <img src=x>"} <= set(page.texts)
+
+
+@pytest.mark.full
+def test_a_runs_page_runs_none_of_its_code_and_gives_its_command(copied, cli, workdir):
+    run = workdir / "trials" / "0003"
+    (run / "method.py").write_text("raise SystemExit")
+    assert cli("report", run)[0] == 0
+    page = Page(run / "report.html")
+    assert {"loss by step", "valid/loss by step"} <= page.charts.keys()
+    _, config, _, _, *overrides = page.commands[0]
+    assert plain(jaxpt.load_config(config, overrides)) == plain(
+        jaxpt.load_config(TOY, [*SHORT, f"{RATE}=0.3"])
+    )
+
+
+@pytest.mark.full
+def test_a_presets_run_is_described_by_its_differences(cli, tmp_path):
+    settings = ["data.train=a b.txt", "model.dim=64", "train.epochs=2.0"]
+    config = plain(jaxpt.load_config("gpt2:tiny", settings))
+    config["precision"] = "float32"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "run.json").write_text('{"format_version": 1, "requested": {"precision": "auto"}}')
+    assert cli("report", tmp_path, "--out", tmp_path / "page.html")[0] == 0
+    command = Page(tmp_path / "page.html").commands[0]
+    assert (command[:2], sorted(command[4:])) == (["train", "gpt2:tiny"], settings)
+
+
+def test_a_report_needs_a_workdir_and_overwrites_no_other_file(cli, tmp_path):
+    assert "neither" in cli("report", tmp_path)[2]
+    assert ".html" in cli("report", tmp_path, "--out", tmp_path / "run.json")[2]
+    assert not list(tmp_path.iterdir())

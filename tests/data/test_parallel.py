@@ -1,0 +1,97 @@
+import gzip
+
+import pytest
+
+from jaxpt.core.errors import UserError
+from jaxpt.data.parallel import Languages, ParallelText
+
+EN_DE = Languages("en", "de")
+PAIRS = [('"Hi," he said.', "„Hallo“, sagte er."), ("", ""), ("A dog\u2028runs.", "Ein Hund.")]
+
+
+def read(data, languages=EN_DE, split="train"):
+    return list(ParallelText(data, languages, split))
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    english, german = ("\r\n".join(side) for side in zip(*PAIRS, strict=True))
+    (tmp_path / "v1.0.en").write_bytes(english.encode("utf-8-sig"))
+    (tmp_path / "v1.0.de.gz").write_bytes(gzip.compress(f"{german}\n".encode()))
+    return tmp_path / "v1.0"
+
+
+def test_a_prefix_gives_every_line_in_either_direction(prefix):
+    assert read(prefix) == PAIRS
+    assert read([prefix, prefix], Languages("de", "en")) == [pair[::-1] for pair in PAIRS] * 2
+
+
+def test_files_of_different_lengths_are_refused_with_both_counts(prefix):
+    prefix.with_name("v1.0.en").write_text("a\n" * 1200)
+    with pytest.raises(UserError, match=r"v1.0.en has 1,200 lines and .*v1.0.de.gz has 3\."):
+        read(prefix)
+
+
+@pytest.mark.parametrize(
+    ("name", "languages", "message"),
+    [
+        ("v1.0", Languages(), r"\(v1.0.de.gz, v1.0.en\), as in data.source=en"),
+        ("v1.0", Languages("en", "fr"), r"v1.0.fr does not exist; .* has v1.0.de.gz, v1.0.en"),
+        ("v2", EN_DE, "There is no parallel text at"),
+        ("v1.0.en", EN_DE, r"line 1: 1 column\(s\), not 2.*by their PREFIX"),
+    ],
+)
+def test_mistakes_name_their_remedy(prefix, name, languages, message):
+    with pytest.raises(UserError, match=message):
+        read(prefix.with_name(name), languages)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'Say "a"\t"b"\n\nc\t\n',
+        'Source\tTarget\n"Say ""a"""\t"b"\t\n\t\nc\t',
+        'id\tDE\tEN\n1\t"b"\tSay "a"\n\n2\t\tc\n',
+    ],
+)
+def test_a_tsv_may_name_its_columns(tmp_path, table):
+    (tmp_path / "pairs.tsv").write_text(table)
+    assert read(tmp_path / "pairs.tsv") == [('Say "a"', '"b"'), ("", ""), ("c", "")]
+
+
+def test_a_third_column_is_refused(tmp_path):
+    (tmp_path / "pairs.tsv").write_text("a\tb\nc\td\te\n")
+    with pytest.raises(UserError, match=r"line 2: 3 column\(s\)"):
+        read(tmp_path / "pairs.tsv", Languages())
+
+
+def test_a_tfds_translation_set_is_read(tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    class JaxptPairs(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = tfds.features.Translation(["de", "en"])
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, manager):
+            splits = {"train": PAIRS, "validation": PAIRS[:1]}
+            return {name: self._generate_examples(pairs) for name, pairs in splits.items()}
+
+        def _generate_examples(self, pairs):
+            return ((number, {"en": en, "de": de}) for number, (en, de) in enumerate(pairs))
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    assert read("tfds:jaxpt_pairs") == PAIRS
+    assert read("tfds:jaxpt_pairs", split="valid") == PAIRS[:1]
+    with pytest.raises(UserError, match="two of its fields: de, en"):
+        read("tfds:jaxpt_pairs", Languages("en", "fr"))
+
+
+@pytest.mark.full
+def test_multi30k_has_its_published_sizes(real_data):
+    assert [len(read("multi30k", split=split)) for split in ("train", "valid")] == [29_000, 1_014]
+    assert (
+        read("multi30k:test")[0][1] == "Ein Mann mit einem orangefarbenen Hut, der etwas anstarrt."
+    )

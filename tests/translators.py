@@ -1,0 +1,64 @@
+"""A toy language pair, and tiny translators with random weights."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxpt.core.weights import Blueprint
+from jaxpt.data.parallel import Languages
+from jaxpt.methods.cove import CoveTranslator
+from jaxpt.methods.cove.featurizer import CoveFeaturizer
+from jaxpt.methods.cove.network import CoveNetwork
+from jaxpt.methods.transformer import TransformerTranslator
+from jaxpt.methods.transformer.featurizer import TransformerFeaturizer
+from jaxpt.methods.transformer.network import TransformerNetwork, TranslatorSpec
+from jaxpt.text.pieces import Words
+from tests import encoders
+
+LANGUAGES = Languages("en", "xx")
+MAX_LENGTH = 12
+
+
+def translated(sentence):
+    """Each word is spelt backwards, and a full stop follows."""
+    return " ".join(word[::-1].title() for word in sentence.split()) + "."
+
+
+def write_pairs(prefix, count=400, seed=0):
+    random = np.random.default_rng(seed)
+    sources = [" ".join(random.permutation(encoders.NAMES)[: 2 + i % 3]) for i in range(count)]
+    prefix.with_suffix(".en").write_text("".join(f"{line}\n" for line in sources))
+    prefix.with_suffix(".xx").write_text("".join(f"{translated(line)}\n" for line in sources))
+    return prefix
+
+
+def _random(build):
+    """Small biases, or the output would be the same word whatever the input."""
+    blueprint, random = Blueprint(build), np.random.default_rng(0)
+    kinds = {"bias": (0, 0.05), "scale": (1, 0.05), "embedding": (0, 0.3)}
+    weights = {
+        name: np.float32(random.normal(*kinds.get(name.split(".")[-1], (0, 0.5)), value.shape))
+        for name, value in blueprint.abstract().items()
+    }
+    return blueprint.merge(jax.device_put(weights))
+
+
+def _pieces():
+    return Words.train([" ".join(encoders.WORDS)] * 2, 100)
+
+
+@functools.cache
+def transformer(**settings):
+    spec = TranslatorSpec(layers=2, dim=8, heads=2, mlp_dim=12, max_length=MAX_LENGTH, **settings)
+    pieces = _pieces()
+    network = _random(lambda rngs: TransformerNetwork(spec, pieces.vocab_size, "float32", rngs))
+    featurizer = TransformerFeaturizer(spec, pieces)
+    return TransformerTranslator(network, featurizer, pieces, LANGUAGES, MAX_LENGTH)
+
+
+@functools.cache
+def cove():
+    featurizer, pieces = CoveFeaturizer(encoders.vectors().featurizer(), 4, 2), _pieces()
+    network = _random(lambda rngs: CoveNetwork(featurizer, pieces.vocab_size, "float32", rngs))
+    return CoveTranslator(network, featurizer, pieces, LANGUAGES, MAX_LENGTH)

@@ -7,6 +7,7 @@ The pickle may name only what `_allowed` lists, and each name resolves to a stan
 import collections
 import io
 import math
+import os
 import pickle
 import pickletools
 import types
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.files import PathLike, as_path, is_local
 
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGE_TYPES = {
@@ -35,6 +36,8 @@ _STORAGE_TYPES = {
 
 
 def is_torch_file(path: PathLike) -> bool:
+    if is_local(path) and not os.path.isfile(as_path(path)):
+        return False  # a look into a pipe would use it up
     try:
         with as_path(path).open("rb") as file:
             start = file.read(512)

@@ -28,6 +28,19 @@ METHODS = {
     "fasttext": ("fasttext:tiny", WORDS, ALL_DATA),
     "glove": ("glove:tiny", "train.batch_size=256", ALL_DATA),
     "gpt2": ("gpt2:tiny", f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300", CUBE),
+    "gpt": ("gpt:tiny", f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300", CUBE),
+    "gpt3": (
+        "gpt3:tiny",
+        f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300 model.window=4 "
+        "train.first_batch_size=4",
+        CUBE,
+    ),
+    "elmo": (
+        "elmo:tiny",
+        "model.layers=1 model.dim=16 model.cells=32 model.filters=[[1,8],[3,24]] model.dropout=0.1 "
+        "model.max_characters=12 objective.negatives=32 train.batch_size=8 data.length=10",
+        CUBE,
+    ),
     "bert": ("bert:tiny", f"{TRANSFORMER} data.length=16 data.final_share=0", CUBE),
     "outside": (str(runs.ROOT / "examples" / "next_byte.py"), "train.batch_size=64", ALL_DATA),
 }

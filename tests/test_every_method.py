@@ -45,11 +45,16 @@ METHODS = {
     "outside": (str(runs.ROOT / "examples" / "next_byte.py"), "train.batch_size=64", ALL_DATA),
 }
 STEPS = 80  # past the first epoch of every method that has epochs
+ONLY_IN_FULL = ("gpt", "gpt3")  # they share nearly all of their code with gpt2
+
+
+def marks(name):
+    return [pytest.mark.xdist_group(name), *[pytest.mark.full] * (name in ONLY_IN_FULL)]
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in METHODS],
+    params=[pytest.param(name, marks=marks(name)) for name in METHODS],
 )
 def unbroken(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)

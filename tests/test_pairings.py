@@ -1,4 +1,4 @@
-"""Every encoder, frozen and fine-tuned, trains on every task, reopens and predicts."""
+"""Every encoder trains on every task, frozen or fine-tuned, and then reopens and predicts."""
 
 import functools
 import json
@@ -18,16 +18,44 @@ TRANSFORMER = (
     "model.dim=8 model.layers=1 model.heads=2 model.context=16 train.batch_size=4 "
     "tokenizer.vocab_size=280"
 )
+TRANSLATOR = (
+    "model.dim=8 model.layers=1 train.batch_size=4 tokenizer.kind=words data.buckets=1 "
+    "data.train={folder}/pairs data.source=en data.target=xx data.valid_share=0"
+)
 PRETRAINING = {
     "word2vec": WORDS,
     "glove": WORDS,
     "fasttext": WORDS,
+    "cove": TRANSLATOR + " init={folder}/vectors.txt",
+    "elmo": "model.dim=4 model.cells=8 model.layers=1 model.filters=[[1,4],[2,4]] "
+    "train.batch_size=4 data.length=8",
+    "flair": "model.dim=8 train.batch_size=4 data.length=8",
+    "transformer": f"{TRANSLATOR} model.heads=2",
+    "gpt": TRANSFORMER,
     "gpt2": TRANSFORMER,
+    "gpt3": f"{TRANSFORMER} model.layers=2 model.window=4",
     "bert": f"{TRANSFORMER} data.length=16",
 }
 ENCODERS = {name: [name] for name in PRETRAINING} | {"stack": ["fasttext", "gpt2"]}
 # Both halves take about as long, and each reuses its own pre-training runs and programs.
 HALVES = {"word2vec": 0, "glove": 0, "bert": 0, "fasttext": 1, "gpt2": 1, "stack": 1}
+HALVES |= {"gpt": 0, "cove": 0, "elmo": 0, "gpt3": 1, "flair": 1, "transformer": 1}
+# To save time, only some encoders try each task both frozen and fine-tuned.
+FROZEN = {"classify": True, "tag": True, "span": True, "multiple_choice": False}
+BOTH_WAYS = ("word2vec", "fasttext", "gpt2", "bert", "stack")
+BIATTENTIVE = ("cove", "elmo")
+PAIRINGS = [
+    pytest.param(
+        encoder,
+        task,
+        frozen,
+        id=f"{encoder}-{task}-{'frozen' if frozen else 'tuned'}",
+        marks=pytest.mark.xdist_group(f"pairings{HALVES[encoder]}"),
+    )
+    for encoder in ENCODERS
+    for task in FROZEN
+    for frozen in ((True, False) if encoder in BOTH_WAYS else (FROZEN[task],))
+]
 BRIEFLY = "train.steps=2", "checkpoint.every_steps=2", "log.tensorboard=false"
 EXAMPLES = 4
 
@@ -46,10 +74,14 @@ def pretrained(tmp_path_factory):
     lines = [" ".join(word for word, _ in encoders.story(random, 3)) for _ in range(200)]
     documents = ("\n".join(lines[start : start + 5]) for start in range(0, 200, 5))
     (folder / "corpus.txt").write_text("\n\n".join(documents))
+    for language in ("en", "xx"):
+        (folder / f"pairs.{language}").write_text("\n".join(lines))
+    encoders.write_vectors(folder / "vectors.txt")
 
     @functools.cache
     def run(name):
-        keys = f"data.train={folder / 'corpus.txt'}", *PRETRAINING[name].split(), *BRIEFLY
+        own = [key.format(folder=folder) for key in PRETRAINING[name].split()]
+        keys = f"data.train={folder / 'corpus.txt'}", *own, *BRIEFLY
         return folder / name, runs.train(f"{name}:tiny", folder / name, *keys)
 
     return run
@@ -72,17 +104,14 @@ def write_data(task, path):
     return path
 
 
-@pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "tuned"])
-@pytest.mark.parametrize("task", ["classify", "tag", "span", "multiple_choice"])
-@pytest.mark.parametrize(
-    "encoder",
-    [pytest.param(n, marks=pytest.mark.xdist_group(f"pairings{HALVES[n]}")) for n in ENCODERS],
-)
+@pytest.mark.parametrize(("encoder", "task", "frozen"), PAIRINGS)
 def test_pairing(pretrained, tmp_path, encoder, task, frozen):
     folders, members = zip(*map(pretrained, ENCODERS[encoder]), strict=True)
     data = write_data(task, tmp_path / ("data.txt" if task == "tag" else "data.jsonl"))
     keys = [f"init=[{','.join(map(str, folders))}]", f"data.train={data}", *BRIEFLY]
     keys += [f"encoder.frozen={frozen}", "encoder.max_length=16", "head.dim=8"]
+    if encoder in BIATTENTIVE and task in ("classify", "multiple_choice"):
+        keys.append("head.kind=biattentive")
     runs.train(task, tmp_path / "run", *keys, "data.valid_share=0", "train.batch_size=4")
     assert np.isfinite([loss for _, loss in runs.losses_of(tmp_path / "run")]).all()
 

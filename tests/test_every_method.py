@@ -27,6 +27,7 @@ METHODS = {
     ),
     "fasttext": ("fasttext:tiny", WORDS, ALL_DATA),
     "glove": ("glove:tiny", "train.batch_size=256", ALL_DATA),
+    "flair": ("flair:tiny", "model.dim=16 model.dropout=0.1 train.batch_size=8", CUBE),
     "gpt2": ("gpt2:tiny", f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300", CUBE),
     "gpt": ("gpt:tiny", f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300", CUBE),
     "gpt3": (

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
         from jaxpt.core.presets import load_config
 
-        config = load_config(args.config, _join_flag_values(args.extra))
+        config = load_config(args.config, join_flag_values(args.extra))
 
         from jaxpt.core.files import read_json
         from jaxpt.core.run_folder import RunFolder
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         _preview(model, [str(item) for item in config.log.preview], args.workdir)
 
 
-def _join_flag_values(arguments: Sequence[str]) -> list[str]:
+def join_flag_values(arguments: Sequence[str]) -> list[str]:
     """`--config.key value` as `--config.key=value`."""
     joined: list[str] = []
     for argument in arguments:

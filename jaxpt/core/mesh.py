@@ -28,6 +28,8 @@ LOGICAL_TO_MESH: dict[str, tuple[str, ...]] = {
     "vocab": ("model",),
 }
 
+USABLE_SHARE = 0.9  # of an accelerator's memory
+
 _BYTES_FETCHED_AT_ONCE = 2**28
 
 
@@ -107,7 +109,7 @@ def device_memory() -> int:
     """The bytes that a step may use on one device. It does not depend on the machine's load."""
     statistics = jax.local_devices()[0].memory_stats()
     if statistics and "bytes_limit" in statistics:
-        return int(0.9 * statistics["bytes_limit"])
+        return int(USABLE_SHARE * statistics["bytes_limit"])
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     container = pathlib.Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdecimal():

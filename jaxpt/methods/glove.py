@@ -10,7 +10,7 @@ Pennington, Socher and Manning (2014), GloVe: Global Vectors for Word Representa
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from jaxpt.core.config import require_range
 from jaxpt.core.interfaces import Model, require
 from jaxpt.core.mesh import constrain
 from jaxpt.core.method import Measures, State, Term, Update
-from jaxpt.core.weights import Weights, weights_of
+from jaxpt.core.weights import Weights
 from jaxpt.core.word_vectors import WordVectors
 from jaxpt.data.cooccurrence import GROUP_SIZE, Cooccurrences, cooccurrences
 from jaxpt.methods.static.method import StaticMethod, Tables, static_config
@@ -52,6 +52,8 @@ def glove_config() -> ConfigDict:
 
 
 class Glove(StaticMethod):
+    largest_usual_batch = 2**16
+
     @classmethod
     def check(cls, config: ConfigDict) -> None:
         super().check(config)
@@ -64,13 +66,15 @@ class Glove(StaticMethod):
     def fill_in(self, init: WordVectors | None) -> None:
         entries = len(self.counts()) * ENTRIES_PER_GROUP
         if self.config.train.batch_size is None:
-            self.config.train.batch_size = 2 ** min(max(round(math.log2(entries) / 2), 6), 16)
+            usual = 2 ** max(round(math.log2(entries) / 2), 6)
+            self.config.train.batch_size = min(usual, self.largest_usual_batch)
 
     def build(self, rngs: nnx.Rngs) -> Tables:
         vectors = {
             name: self.random_table(rngs.params(), INITIAL_SCALE) for name in ONE_AFTER_VECTOR
         }
-        return Tables(**{name: as_rows(name, table) for name, table in vectors.items()})
+        tables = {name: as_rows(name, table) for name, table in vectors.items()}
+        return Tables(self.row_multiple, **tables)
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         known, weights = require(init, WordVectors, "init").vectors, init.weights()
@@ -84,8 +88,7 @@ class Glove(StaticMethod):
         return tables
 
     def publish(self, model: Tables) -> Model:
-        tables = {name: np.asarray(table) for name, table in weights_of(model).items()}
-        dim = self.config.model.dim
+        tables, dim = model.on_host(), self.config.model.dim
         return self.published(tables["words"][:, :dim] + tables["contexts"][:, :dim], tables)
 
     def update(self, mesh: Mesh) -> Update:
@@ -195,6 +198,10 @@ class GloveUpdate(Update):
             loss = self._loss(weights, Groups(ids, found * scale))
             sums += float(loss.total), float(loss.count)
         return {"loss": Term(*sums)}
+
+    def stand_in_step(self) -> tuple[Callable[[State, Any], State], Any]:
+        data = self._on_device(0, 0), np.int32(0), np.float32(0)
+        return lambda state, data: self._step(state, *data)[0], data
 
     @functools.cached_property
     def _loss(self) -> Any:

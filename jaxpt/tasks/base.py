@@ -29,7 +29,7 @@ from jaxpt.data.corpus import Source, files_of
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.stack import stacked
 from jaxpt.tasks import config as keys
-from jaxpt.tasks.batches import Example, TaskDataset, inference_batches
+from jaxpt.tasks.batches import Example, TaskDataset, collate, inference_batches
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
 from jaxpt.tasks.network import LinearOutput, TaskNetwork
 from jaxpt.tasks.splits import split
@@ -110,6 +110,24 @@ class Task(Method, Generic[Record]):
         keys.fill_in_cadence(config, examples)
         # A stack's featurizer holds its kind of mix, which the recipe may just have decided.
         return cls.assets_of(_encoder(config, pretrained).featurizer(), facts)
+
+    @classmethod
+    def stand_in_records(cls, config: ConfigDict) -> list[Record]:
+        """For `jaxpt plan`: a few records. They may be short, since batches are padded."""
+        return cls.read(config, config.data.train)
+
+    @classmethod
+    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+        facts = cls.describe(config, cls.stand_in_records(config))
+        featurizer = _encoder(config, pretrained).featurizer()
+        keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
+        return cls.assets_of(_encoder(config, pretrained).featurizer(), facts)
+
+    def stand_in_batch(self) -> Batch:
+        config = self.config
+        example = self.encode(self.stand_in_records(config))[0]
+        sizes = config.train.batch_size, len(example.inputs), config.encoder.max_length
+        return collate([example], *sizes)
 
     @staticmethod
     def assets_of(featurizer: Featurizer, facts: Mapping[str, Any]) -> Assets:

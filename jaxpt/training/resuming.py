@@ -11,7 +11,7 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.run_folder import RunFolder
 
 _LENGTH = ("train.steps", "train.epochs")
-_FREE_TO_CHANGE = (
+FREE_TO_CHANGE = (
     *("mesh.", "log.", "checkpoint.", "profile."),
     *("train.micro_batch_size", "encoder.cache_gb", *_LENGTH),
 )
@@ -35,7 +35,7 @@ def resumed_config(
 
     differences = []
     for key in sorted(was.keys() & now.keys()):
-        if key.startswith(_FREE_TO_CHANGE) or (key in data and key in info["data"]):
+        if key.startswith(FREE_TO_CHANGE) or (key in data and key in info["data"]):
             continue  # data may move: it is compared by content
         if _comparable(key, now[key]) not in (_comparable(key, was[key]), stored[key]):
             differences.append(f"{key}: {json.dumps(was[key])} there, {json.dumps(now[key])} now")
@@ -49,7 +49,7 @@ def resumed_config(
     kept = {
         key: requested
         for key, requested in info["requested"].items()
-        if key not in _LENGTH and (now.get(key) == requested or not key.startswith(_FREE_TO_CHANGE))
+        if key not in _LENGTH and (now.get(key) == requested or not key.startswith(FREE_TO_CHANGE))
     }
     if all(now[key] is None for key in _LENGTH):
         kept |= dict.fromkeys(_LENGTH)

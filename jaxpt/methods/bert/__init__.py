@@ -7,14 +7,15 @@ Devlin, Chang, Lee and Toutanova (2019), "BERT: Pre-training of Deep Bidirection
 Language Understanding".
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.core.config import require_range
+from jaxpt.core.config import changed, require_range
 from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import Model
@@ -29,6 +30,7 @@ from jaxpt.methods.bert.featurizer import TOKENIZER_FILE, BertFeaturizer
 from jaxpt.methods.bert.model import BertModel
 from jaxpt.methods.bert.network import BertEncoder, BertNetwork, BertSpec
 from jaxpt.methods.bert.store import wordpiece_store
+from jaxpt.text.stand_ins import stand_in_text, stand_in_wordpiece
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.text.wordpiece_training import SMALLEST_VOCABULARY, train_wordpiece
 
@@ -75,27 +77,20 @@ class Bert(Method):
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        data, model, settings = config.data, config.model, config.tokenizer
+        data, lowercase = config.data, config.tokenizer.lowercase
         corpus = Corpus(data.train, data.text_field)
         if data.valid:
             Corpus(data.valid, data.text_field)  # a wrong name is found before the long work
-        context = model.context
-        if pretrained.init is not None:
-            featurizer = _featurizer_of(pretrained.init)
-            tokenizer = featurizer.tokenizer
-            for key in (*_SIZES, "activation", "norm_eps"):
-                model[key] = getattr(featurizer.spec, key)
-        elif pretrained.tokenizer is not None:
-            tokenizer = WordPiece.from_folder(pretrained.tokenizer)
-        else:
-            tokenizer = train_wordpiece(
-                corpus.texts(), settings.vocab_size, lowercase=settings.lowercase
-            )
-        settings.vocab_size, settings.lowercase = tokenizer.vocab_size, tokenizer.lowercase
-        model.mlp_dim = model.mlp_dim or 4 * model.dim
-        data.length = min(data.length, model.context)
-        data.final_length = min(data.final_length or max(context, data.length), model.context)
-        return {TOKENIZER_FILE: tokenizer.to_bytes()}
+        learn = functools.partial(train_wordpiece, corpus.texts(), lowercase=lowercase)
+        return _settle(config, pretrained, learn)
+
+    @classmethod
+    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+        return _settle(config, pretrained, stand_in_wordpiece)
+
+    def stand_in_batch(self) -> Batch:
+        config = changed(self.config, {"data.train": stand_in_text(), "data.valid": None})
+        return Method.stand_in_batch(Bert(config, self.assets))
 
     def dataset(self) -> Dataset:
         data = self.config.data
@@ -133,6 +128,28 @@ class Bert(Method):
 
     def publish(self, model: BertNetwork) -> Model:
         return BertModel(model, self.tokenizer)
+
+
+def _settle(
+    config: ConfigDict, pretrained: Pretrained, learn: Callable[[int], WordPiece]
+) -> Assets:
+    """Chooses the tokenizer, which `learn` makes if none is given, and fills in the sizes."""
+    data, model, settings = config.data, config.model, config.tokenizer
+    context = model.context
+    if pretrained.init is not None:
+        featurizer = _featurizer_of(pretrained.init)
+        tokenizer = featurizer.tokenizer
+        for key in (*_SIZES, "activation", "norm_eps"):
+            model[key] = getattr(featurizer.spec, key)
+    elif pretrained.tokenizer is not None:
+        tokenizer = WordPiece.from_folder(pretrained.tokenizer)
+    else:
+        tokenizer = learn(settings.vocab_size)
+    settings.vocab_size, settings.lowercase = tokenizer.vocab_size, tokenizer.lowercase
+    model.mlp_dim = model.mlp_dim or 4 * model.dim
+    data.length = min(data.length, model.context)
+    data.final_length = min(data.final_length or max(context, data.length), model.context)
+    return {TOKENIZER_FILE: tokenizer.to_bytes()}
 
 
 def _featurizer_of(init: Model) -> BertFeaturizer:

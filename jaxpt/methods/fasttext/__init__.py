@@ -69,12 +69,12 @@ class FastText(Word2Vec):
         return self.config.train.ngram_updates == "deferred"
 
     def build(self, rngs: nnx.Rngs) -> Tables:
-        tables = weights_of(super().build(rngs))
+        tables = self.word_tables(rngs)
         rows = len(self.ngrams.buckets)
         tables["ngrams"] = jnp.zeros((rows, tables["inputs"].shape[1]))
         if self.is_deferred:
             tables |= {"anchors": tables["inputs"].copy(), "travel": jnp.zeros(rows)}
-        return Tables(**tables)
+        return Tables(self.row_multiple, **tables)
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         weights = dict(super().warm_start(init))
@@ -95,7 +95,8 @@ class FastText(Word2Vec):
         config, weights = self.config, weights_of(model)
         if self.is_deferred:
             weights = jax.jit(share_movement)(weights, self.ngrams.links(), self.ngrams.sizes)
-        inputs, ngrams = np.asarray(weights["inputs"]), np.asarray(weights["ngrams"])
+        tables = model.on_host({n: weights[n] for n in ("inputs", "ngrams", self.objective.table)})
+        inputs, ngrams = tables["inputs"], tables["ngrams"]
         all_buckets = np.zeros((config.model.buckets, config.model.dim), np.float32)
         all_buckets[self.ngrams.buckets] = ngrams[:, : config.model.dim]
         return SubwordVectors(
@@ -105,7 +106,7 @@ class FastText(Word2Vec):
             self.hasher,
             splitter=self.splitter,
             counts=self.vocabulary.counts,
-            tables={self.objective.table: self.narrowed(weights[self.objective.table])},
+            tables={self.objective.table: self.narrowed(tables[self.objective.table])},
             settings={
                 "ws": config.model.window,
                 "epoch": max(round(config.train.epochs or 1), 1),

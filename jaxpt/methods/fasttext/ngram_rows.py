@@ -91,5 +91,9 @@ def share_movement(weights: Weights, links: Links, sizes: jax.Array) -> Weights:
 
     tables: tuple[jax.Array, ...] = weights["ngrams"], weights["travel"], moved
     (ngrams, travel, received), _ = jax.lax.scan(share, tables, links)
+    if spare := len(received) - len(
+        sizes
+    ):  # rows that make a sharded table divide stay as they are
+        sizes = jnp.pad(sizes, ((0, spare), (0, 0)), constant_values=jnp.inf)
     inputs = weights["anchors"] + received / sizes
     return weights | {"inputs": inputs, "anchors": inputs, "ngrams": ngrams, "travel": travel}

@@ -46,7 +46,7 @@ class ExactUpdate(TileUpdate):
         # One more word, without n-grams, stands for padding.
         offsets = np.append(ngrams.offsets, ngrams.offsets[-1]).astype(np.int32)
         self.constants["ngrams"] = jax.device_put((np.append(ngrams.rows, np.int32(0)), offsets))
-        self._padding = len(ngrams.buckets)
+        self._padding = np.iinfo(np.int32).max  # past the table's spare rows too
 
     def _lengths(self, constants: Any, words: jax.Array) -> jax.Array:
         _, offsets = constants["ngrams"]

@@ -1,10 +1,12 @@
 """What word2vec, GloVe and fastText share: config keys, the vocabulary, and `init=`."""
 
 import functools
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
@@ -13,19 +15,25 @@ from ml_collections.config_dict import placeholder
 from jaxpt.core.config import base_config, require_range
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import Model, require
+from jaxpt.core.mesh import to_host
 from jaxpt.core.method import Assets, Pretrained, SparseMethod
 from jaxpt.core.progress import notice
+from jaxpt.core.weights import weights_of
 from jaxpt.core.word_vectors import WordVectors
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.phrase_store import check_thresholds, learn_phrases
 from jaxpt.data.word_store import WordStore, word_store
 from jaxpt.methods.static.rows import OPTIMIZERS
 from jaxpt.methods.static.vectors import StaticVectors
+from jaxpt.text.stand_ins import stand_in_text, stand_in_words
 from jaxpt.text.vocabulary import Vocabulary
 from jaxpt.text.words import WordSplitter
 
 SPLITTER = "splitter.json"
 VOCABULARY = "vocabulary.json"
+
+ROW_MULTIPLE = 256  # of a run that shards its tables, so that it can go on on other meshes
+PLANNED_WORDS = 1_000_000  # unless data.max_words says otherwise
 
 
 def static_config(method: str) -> ConfigDict:
@@ -34,7 +42,7 @@ def static_config(method: str) -> ConfigDict:
     config.precision = "float32"
     config.data.update(words="split", lowercase=True, min_count=5, max_words=placeholder(int))
     config.data.phrases = ()
-    config.model.update(dim=100, window=5)
+    config.model.update(dim=100, window=5, row_multiple=placeholder(int))
     config.optimizer = ConfigDict(
         {"name": "sgd", "learning_rate": 0.025, "initial_accumulator": 0.1}
     )
@@ -42,22 +50,40 @@ def static_config(method: str) -> ConfigDict:
 
 
 class Tables(nnx.Module):
-    """Named tables. Every device holds all of them."""
+    """Named tables, whose rows `mesh.fsdp` shards. Spare rows of zeros make them divide."""
 
-    def __init__(self, **tables: jax.Array) -> None:
+    def __init__(self, row_multiple: int = 1, **tables: jax.Array) -> None:
         for name, table in tables.items():
-            setattr(self, name, nnx.Param(table))
+            axes = ("rows", *[None] * (table.ndim - 1))
+            padded = _with_spare_rows(table, row_multiple)
+            setattr(self, name, nnx.Param(padded, axes=axes, rows_used=len(table)))
+
+    def on_host(self, tables: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
+        """Its tables, or others of their names and shapes: whole, and without spare rows."""
+        return {
+            name: to_host(table)[: getattr(self, name).get_metadata()["rows_used"]]
+            for name, table in (tables or weights_of(self)).items()
+        }
+
+
+def _with_spare_rows(table: Any, multiple: int) -> Any:
+    if not (spare := -len(table) % multiple):
+        return table
+    pad = np.pad if isinstance(table, np.ndarray) else jnp.pad
+    return pad(table, [(0, spare)] + [(0, 0)] * (table.ndim - 1))
 
 
 class StaticMethod(SparseMethod):
     """A method that learns tables with a row per word, from `static_config`'s keys."""
+
+    largest_usual_batch: ClassVar[int] = 2**13  # that `fill_in` chooses, for a very large corpus
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:
         require_choice("data.words", config.data.words, ("split", "whitespace"))
         require_choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
         check_thresholds(config.data.phrases)
-        require_range(config, "data.min_count", "model.window", at_least=1)
+        require_range(config, "data.min_count", "model.window", "model.row_multiple", at_least=1)
         require_range(config, "data.max_words", at_least=2)
         if config.precision != "float32":
             raise UserError("Word vectors are trained in float32. Leave precision as it is.")
@@ -92,7 +118,30 @@ class StaticMethod(SparseMethod):
                     "Give other text, or lower data.min_count."
                 )
         method.fill_in(init)
+        if config.mesh.fsdp != 1 and config.model.get("row_multiple") is None:
+            config.model.row_multiple = math.lcm(ROW_MULTIPLE, abs(config.mesh.fsdp))
         return assets
+
+    @classmethod
+    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+        """A short text's words, then made-up ones."""
+        size = config.data.max_words or PLANNED_WORDS
+        config.data.update(train=stand_in_text(), valid=None, phrases=())
+        config.train.batch_size = config.train.batch_size or cls.largest_usual_batch
+        config.model.row_multiple = config.model.get("row_multiple") or ROW_MULTIPLE
+        assets = cls.prepare(config, pretrained)
+        known = Vocabulary.from_bytes(assets[VOCABULARY]).words
+        words = list(dict.fromkeys([*known, *stand_in_words(size)]))[: max(size, len(known))]
+        counts = len(words) // np.arange(1, len(words) + 1)
+        return {**assets, VOCABULARY: Vocabulary(words, counts).to_bytes()}
+
+    @property
+    def row_multiple(self) -> int:
+        return self.config.model.get("row_multiple") or 1
+
+    def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
+        tables = super().first_weights(pretrained)
+        return {name: _with_spare_rows(table, self.row_multiple) for name, table in tables.items()}
 
     def fill_in(self, init: WordVectors | None) -> None:
         """Sets the method's own config keys that follow from the data or from `init`."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from jaxpt.core.mesh import constrain
+from jaxpt.core.mesh import constrain, shard_count
 
 OPTIMIZERS = ("sgd", "adagrad")
 
@@ -22,6 +22,9 @@ Parts = jax.Array | tuple[jax.Array, ...]
 
 def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     """The rows for `ids`, spread over the mesh. An id past the table's end is padding."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty and shard_count(mesh, "rows") > 1:
+        ids = constrain(ids)  # each device looks all of them up in its part of the table
     return constrain(table.at[ids].get(mode="clip"), "batch")
 
 
@@ -72,7 +75,7 @@ class RowOptimizer:
         """
         tables, accumulators = dict(tables), dict(accumulators)
         for name, gradient in gradients.items():
-            # Every device applies every row to its own copy, so no table is ever exchanged.
+            # Every device gets every row, and applies those it holds: no table is ever exchanged.
             ids, rows, *known = ([constrain(a) for a in jax.tree.leaves(p)] for p in gradient)
             if self.name == "sgd":
                 uses = _uses(ids, len(tables[name]))

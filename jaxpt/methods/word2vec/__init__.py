@@ -31,7 +31,6 @@ from jaxpt.core.config import require_range
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import Model, require
 from jaxpt.core.method import Update
-from jaxpt.core.weights import weights_of
 from jaxpt.core.word_vectors import WordVectors
 from jaxpt.methods.static.method import StaticMethod, Tables, static_config
 from jaxpt.methods.static.rows import RowOptimizer
@@ -108,8 +107,8 @@ class Word2Vec(StaticMethod):
         # The full softmax scores the whole vocabulary for each word of a batch.
         largest = max(MOST_SCORES // self.objective.rows_scored(1, len(counts)), 32)
         if config.train.batch_size is None:
-            usual = 2 ** min(max(round(math.log2(kept) / 2) - 2, 5), 13)
-            config.train.batch_size = min(usual, largest)
+            usual = 2 ** max(round(math.log2(kept) / 2) - 2, 5)
+            config.train.batch_size = min(usual, self.largest_usual_batch, largest)
         elif config.train.batch_size > largest:
             raise UserError(
                 f"With this objective and {len(counts):,} words, a step of that size would not "
@@ -127,9 +126,17 @@ class Word2Vec(StaticMethod):
             return objectives.Softmax()
         return objectives.HierarchicalSoftmax(model.nodes_per_word)
 
-    def build(self, rngs: nnx.Rngs) -> Tables:
+    def word_tables(self, rngs: nnx.Rngs) -> dict[str, jax.Array]:
         inputs = widened(self.random_table(rngs.params(), INITIAL_SCALE))
-        return Tables(inputs=inputs, **{self.objective.table: jnp.zeros_like(inputs)})
+        return {"inputs": inputs, self.objective.table: jnp.zeros_like(inputs)}
+
+    def build(self, rngs: nnx.Rngs) -> Tables:
+        return Tables(self.row_multiple, **self.word_tables(rngs))
+
+    @property
+    def row_multiple(self) -> int:
+        """The full softmax would give spare rows a share of the probability."""
+        return 1 if self.config.model.objective == "softmax" else super().row_multiple
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         weights = {"inputs": self.grown(require(init, WordVectors, "init").vectors, INITIAL_SCALE)}
@@ -139,7 +146,7 @@ class Word2Vec(StaticMethod):
         return {name: np.array(widened(table)) for name, table in weights.items()}
 
     def publish(self, model: Tables) -> Model:
-        tables = {name: self.narrowed(table) for name, table in weights_of(model).items()}
+        tables = {name: self.narrowed(table) for name, table in model.on_host().items()}
         return self.published(tables["inputs"], tables)
 
     def narrowed(self, table: ArrayLike) -> np.ndarray:

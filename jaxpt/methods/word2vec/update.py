@@ -66,6 +66,10 @@ class TileUpdate(Update):
             sums += np.asarray(self._losses(weights, (self.constants, batches), np.int32(steps)))
         return {"loss": Term(*sums)}
 
+    def stand_in_step(self) -> tuple[Callable[[State, Any], State], Any]:
+        data = self.constants, self._batches(0, 0)
+        return lambda state, data: self.step(state, *data)[0], (data, np.int32(0), np.float32(0))
+
     def inputs(self, weights: Weights, constants: Any, words: jax.Array) -> jax.Array:
         """The input vectors of some words."""
         return gather(weights["inputs"], words)

@@ -52,6 +52,12 @@ class Classify(Task[Labelled]):
         return read_all(source, lambda file: read_labelled(file, layouts_of(config)))
 
     @classmethod
+    def stand_in_records(cls, config: ConfigDict) -> list[Labelled]:
+        name = config.data.set or set_name(config.data.train)
+        labels = (LABELLED_SETS[name].labels if name else ()) or ("0", "1")
+        return [Labelled("a stand-in", ("One text.", "Another."), label) for label in labels]
+
+    @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
         config = classify_config()

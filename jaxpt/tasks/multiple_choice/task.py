@@ -45,6 +45,10 @@ class MultipleChoice(Task[Question]):
         return read_all(source, read_questions)
 
     @classmethod
+    def stand_in_records(cls, config: ConfigDict) -> list[Question]:
+        return [Question("a stand-in", "A text.", "Which?", ("a", "b", "c", "d"), 0)]
+
+    @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         return task_config(cls.name), {}
 

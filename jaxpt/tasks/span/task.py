@@ -76,6 +76,10 @@ class Span(Task[Question]):
     def read(cls, config: ConfigDict, source: Any) -> list[Question]:
         return read_all(source, lambda file: read_questions(catalogue.locate(file)))
 
+    @classmethod
+    def stand_in_records(cls, config: ConfigDict) -> list[Question]:
+        return [Question(0, "Who?", "Ann did.", ("Ann",), 0, "a stand-in")]
+
     def check_records(self, records: Sequence[Question]) -> None:
         for question in records:
             question.answer_span()

@@ -71,6 +71,10 @@ class Tag(Task[Sentence]):
         return read_all(source, lambda file: read_tagged(catalogue.locate(file), *columns))
 
     @classmethod
+    def stand_in_records(cls, config: ConfigDict) -> list[Sentence]:
+        return [Sentence(("Ann", "Lee", "did"), ("B-PER", "I-PER", "O"), "a stand-in", (1, 2, 3))]
+
+    @classmethod
     def describe(cls, config: ConfigDict, records: Sequence[Sentence]) -> dict[str, Any]:
         labels = sorted({tag for sentence in records for tag in sentence.tags})
         if len(labels) < 2:

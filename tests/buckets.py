@@ -1,0 +1,103 @@
+"""A stand-in for Cloud Storage, in this process. No real client is made.
+
+As in a bucket: a folder exists only while it holds objects, an object appears whole when it is
+closed, nothing is appended or renamed, and (as in gcsfs) listings are cached unless that is off.
+"""
+
+import contextlib
+import io
+import os
+from unittest import mock
+
+import fsspec
+from etils.epath import backend
+from orbax.checkpoint._src.path import gcs_utils
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, commit):
+        super().__init__()
+        self._commit = commit
+
+    def close(self):
+        if not self.closed:
+            self._commit(self.getvalue())
+        super().close()
+
+
+class _ObjectStore(fsspec.AbstractFileSystem):
+    protocol = ("gs", "gcs")
+    cachable = False
+    disk = None  # objects are files under it, so that TensorStore's file driver shares them
+
+    def info(self, path, **_):
+        name = self._strip_protocol(path)
+        if (file := self.disk / name).is_file():
+            status = file.stat()
+            return {"name": name, "type": "file", "size": status.st_size, "mtime": status.st_mtime}
+        if "/" in name and not any(files for _, _, files in os.walk(file)):
+            raise FileNotFoundError(path)
+        return {"name": name, "type": "directory", "size": 0}
+
+    def ls(self, path, detail=True, **_):
+        own = self.info(path)
+        name, entries = own["name"], [own]
+        if own["type"] == "directory" and (entries := self.dircache.get(name)) is None:
+            entries = []
+            for child in sorted(os.listdir(self.disk / name)):
+                with contextlib.suppress(FileNotFoundError):
+                    entries.append(self.info(f"{name}/{child}"))
+            self.dircache[name] = entries
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def _open(self, path, mode="rb", **_):
+        if mode == "rb":
+            if self.info(path)["type"] != "file":
+                raise FileNotFoundError(path)
+            return io.BytesIO((self.disk / path).read_bytes())
+        assert mode == "wb", f"an object cannot be opened as {mode}"
+        return _Upload(lambda content: self._put(path, content))
+
+    def _put(self, name, content):
+        (self.disk / name).parent.mkdir(parents=True, exist_ok=True)
+        draft = self.disk / f"upload-{id(content)}"
+        draft.write_bytes(content)
+        draft.replace(self.disk / name)
+
+    def cp_file(self, source, target, **_):
+        if self.isfile(source):
+            self._put(self._strip_protocol(target), self.cat_file(source))
+
+    def rm_file(self, path):
+        if self.isfile(path):
+            (self.disk / self._strip_protocol(path)).unlink()
+
+
+@contextlib.contextmanager
+def stand_in_bucket(disk):
+    """Within this, gs://bucket/NAME is the file `disk`/bucket/NAME. Gives that folder."""
+    (disk / "bucket").mkdir(parents=True)
+
+    def file_driver(path):
+        return {"driver": "file", "path": f"{disk}/{str(path).removeprefix('gs://')}"}
+
+    def refuse(*_):
+        raise AssertionError("a real storage client was asked for")
+
+    cached = backend.fsspec_backend._get_filesystem
+    with (
+        mock.patch.dict(os.environ, EPATH_USE_TF="0"),
+        mock.patch.object(_ObjectStore, "disk", disk),
+        mock.patch.multiple(
+            gcs_utils,
+            get_kvstore_for_gcs=file_driver,
+            _get_bucket_info=lambda name: gcs_utils._BucketInfo(),
+            _get_storage_client=refuse,
+            _get_storage_control_client=refuse,
+        ),
+    ):
+        # For good: after this block too, no test may reach the real one.
+        for protocol in _ObjectStore.protocol:
+            fsspec.register_implementation(protocol, _ObjectStore, clobber=True)
+        cached.cache_clear()
+        yield disk / "bucket"

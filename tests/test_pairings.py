@@ -29,7 +29,7 @@ PRETRAINING = {
     "cove": TRANSLATOR + " init={folder}/vectors.txt",
     "elmo": "model.dim=4 model.cells=8 model.layers=1 model.filters=[[1,4],[2,4]] "
     "train.batch_size=4 data.length=8",
-    "flair": "model.dim=8 train.batch_size=4 data.length=8",
+    "flair": "model.dim=8 model.embedding_dim=4 train.batch_size=4 data.length=8",
     "transformer": f"{TRANSLATOR} model.heads=2",
     "gpt": TRANSFORMER,
     "gpt2": TRANSFORMER,
@@ -43,7 +43,11 @@ HALVES |= {"gpt": 0, "cove": 0, "elmo": 0, "gpt3": 1, "flair": 1, "transformer":
 # To save time, only some encoders try each task both frozen and fine-tuned.
 FROZEN = {"classify": True, "tag": True, "span": True, "multiple_choice": False}
 BOTH_WAYS = ("word2vec", "fasttext", "gpt2", "bert", "stack")
-BIATTENTIVE = ("cove", "elmo")
+OTHER_HEADS = {
+    ("cove", "multiple_choice"): "biattentive",
+    ("elmo", "classify"): "biattentive",
+    ("glove", "tag"): "deep",
+}
 PAIRINGS = [
     pytest.param(
         encoder,
@@ -110,8 +114,8 @@ def test_pairing(pretrained, tmp_path, encoder, task, frozen):
     data = write_data(task, tmp_path / ("data.txt" if task == "tag" else "data.jsonl"))
     keys = [f"init=[{','.join(map(str, folders))}]", f"data.train={data}", *BRIEFLY]
     keys += [f"encoder.frozen={frozen}", "encoder.max_length=16", "head.dim=8"]
-    if encoder in BIATTENTIVE and task in ("classify", "multiple_choice"):
-        keys.append("head.kind=biattentive")
+    if head := OTHER_HEADS.get((encoder, task)):
+        keys.append(f"head.kind={head}")
     runs.train(task, tmp_path / "run", *keys, "data.valid_share=0", "train.batch_size=4")
     assert np.isfinite([loss for _, loss in runs.losses_of(tmp_path / "run")]).all()
 

@@ -39,7 +39,7 @@ FROZEN = _FINE_TUNING | {
 }
 # What differs from FROZEN under these heads.
 _HEAD_RECIPES: dict[str, dict[str, Any]] = {
-    "bilstm_crf": {"head.dropout": 0.25, "train.epochs": 6.0, "optimizer.learning_rate": 4e-3},
+    "bilstm_crf": {"head.dropout": 0.25, "train.epochs": 5.0, "optimizer.learning_rate": 4e-3},
     "biattentive": {"train.epochs": 6.0, "optimizer.learning_rate": 1e-3},
 }
 _MAX_LENGTH = 512

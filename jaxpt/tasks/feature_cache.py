@@ -101,10 +101,15 @@ class FeatureCache:
             raise UserError(f"To keep them, raise encoder.cache_gb above {gigabytes:.3g}.")
 
         def build(folder: pathlib.Path) -> None:
-            if 2 * gigabytes > shutil.disk_usage(folder).free / 1e9:
-                raise UserError(f"{gigabytes:.3g} GB is over half of the room in {folder.parent}.")
-            notice(f"Keeping {gigabytes:.3g} GB of the encoder's states in {folder.parent}.")
-            self._write(folder, model, examples, shapes, offsets)
+            size, place = f"{math.ceil(1000 * gigabytes):,} MB", folder.parent
+            try:
+                if 2 * gigabytes > shutil.disk_usage(folder).free / 1e9:
+                    raise UserError(f"{size} is over half of the room in JAXPT_CACHE_DIR, {place}.")
+                notice(f"Keeping {size} of the frozen encoder's states in {place}.")
+                self._write(folder, model, examples, shapes, offsets)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)  # a draft is large, and is not resumed
+                raise
 
         recipe = {
             "format": _FORMAT,

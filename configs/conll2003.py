@@ -3,14 +3,17 @@
     jaxpt train conll2003 --workdir runs/ner init=google-bert/bert-base-cased
 
 BERT's paper reports a test F1 of 92.4, with whole documents as context; here each sentence is read
-alone. The other variants learn the files' other columns.
+alone. `chunk` and `pos` learn the files' other columns. `flair` has the tagger's size and the long
+SGD schedule of Akbik, Blythe and Vollgraf (2018), for init=[GLOVE,FLAIR].
 """
 
 from ml_collections import ConfigDict
 
 from jaxpt.tasks.tag.config import tag_config
 
-VARIANTS = {"ner": None, "chunk": 3, "pos": 2}  # the column
+VARIANTS = {"ner": None, "chunk": 3, "pos": 2, "flair": None}  # the column
+
+_BATCHES_PER_EPOCH = 439
 
 
 def get_config(variant: str = "ner") -> ConfigDict:
@@ -18,4 +21,11 @@ def get_config(variant: str = "ner") -> ConfigDict:
     config.data.update(
         train="conll2003:train", valid="conll2003:valid", tag_column=VARIANTS[variant]
     )
+    if variant == "flair":
+        config.encoder.update(frozen=True, layer_norm=False)
+        config.head.update(kind="bilstm_crf", dim=512, dropout=0.5, spelling=False)
+        config.train.update(batch_size=32, epochs=150)
+        config.optimizer.update(name="sgd", learning_rate=0.1, weight_decay=0.0)
+        config.schedule.update(name="constant", warmup=0.0, plateau_factor=0.5, plateau_patience=3)
+        config.eval.every_steps = _BATCHES_PER_EPOCH
     return config

@@ -3,7 +3,7 @@
     jaxpt train sst5 --workdir runs/sst5 init=MODEL
 
 A pass over its 8,544 sentences takes seconds with frozen word vectors. ELMo's paper reports a test
-accuracy of 54.7, with a larger head.
+accuracy of 54.7, under the head that head.kind=biattentive gives.
 """
 
 from ml_collections import ConfigDict

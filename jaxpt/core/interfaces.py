@@ -52,6 +52,7 @@ class LanguageModel(Model, abc.ABC):
 
     context_length: int  # the most tokens that the model sees at once
     rolling_rule: str | None = None  # how a model without windows reads a long text, in words
+    generates: bool = True  # False for a model that can only score
 
     @abc.abstractmethod
     def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:

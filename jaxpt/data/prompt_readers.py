@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxpt.core.errors import UserError
 from jaxpt.data.choices import choices_of, read_questions
-from jaxpt.data.labelled import DEFAULT_LAYOUT, as_text, read_labelled
+from jaxpt.data.labelled import as_text, read_labelled
 from jaxpt.data.labelled_sets import LABELLED_SETS
 from jaxpt.data.parallel import Languages, ParallelText
 from jaxpt.data.tables import Row, read_table, table_text
@@ -20,7 +20,9 @@ def read_columns(path: str, *names: str) -> list[Row]:
 def read_sentences(name: str, path: str) -> Iterator[Row]:
     """A set of single sentences from GLUE. Labels are spelt as TFDS names them."""
     known = LABELLED_SETS[name]
-    for place, texts, label in read_labelled(path, [*known.layouts, DEFAULT_LAYOUT]):
+    for place, texts, label in read_labelled(
+        path, [*known.layouts, {"text": "text", "label": "label"}]
+    ):
         yield Row(place, {"sentence": texts[0], "label": known.labels.get(label, label)})
 
 

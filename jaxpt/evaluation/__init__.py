@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from jaxpt.core.errors import UserError, did_you_mean, require_choice
-from jaxpt.core.interfaces import Model
+from jaxpt.core.interfaces import LanguageModel, Model
 from jaxpt.core.user_code import split_reference
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
-from jaxpt.evaluation.prompted.run import run_task
+from jaxpt.evaluation.prompted.run import needs_generation, run_task
 from jaxpt.evaluation.prompted.task import PromptTask
 from jaxpt.evaluation.result import Result
 
@@ -72,10 +72,11 @@ def evaluate(model: Model, task: Task, **options: Any) -> Result:
     if not isinstance(model, Model):
         raise UserError(f"evaluate needs a model, not {model!r}. Open one with jaxpt.load.")
     way = _way_for(model, task)
-    if way is None:
-        possible = [name for name in task_names() if _way_for(model, name)]
+    if way is None or ("rule" not in options and _cannot_write(model, task)):
+        possible = [n for n in task_names() if _way_for(model, n) and not _cannot_write(model, n)]
+        needs = "a model that generates text" if way else task_needs(task)
         raise UserError(
-            f"{_name(task)} needs {task_needs(task)}, not {model.description}. "
+            f"{_name(task)} needs {needs}, not {model.description}. "
             f"This model can do: {', '.join(possible) or 'none of the tasks'}."
         )
     if "seed" not in way.options:
@@ -116,6 +117,11 @@ def _way(function: Callable[..., Result], **given: Any) -> _Way:
 
 def _way_for(model: Model, task: Task) -> _Way | None:
     return next((way for way in _ways(task) if isinstance(model, way.interface)), None)
+
+
+def _cannot_write(model: Model, task: Task) -> bool:
+    only_scores = isinstance(model, LanguageModel) and not model.generates
+    return only_scores and isinstance(task, str) and needs_generation(task)
 
 
 def _name(task: Task) -> str:

@@ -1,6 +1,8 @@
 """A task's data, put through its templates."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from jaxpt.core.errors import UserError, did_you_mean
@@ -28,7 +30,23 @@ class Example(NamedTuple):
     identity: frozenset[Hashable]  # examples with any of this in common never share a prompt
 
 
-def read_rows(task: PromptTask, source: str) -> list[Row]:
+class Reader:
+    """Reads each source once, however many numbers of shots it serves."""
+
+    def __init__(self, task: PromptTask) -> None:
+        self._task = task
+        self._rows = functools.cache(functools.partial(_read_rows, task))
+        self._examples: dict[tuple[str, str], list[Example]] = {}
+
+    def examples(self, source: str, shots: int = 0) -> list[Example]:
+        task = dataclasses.replace(self._task, prompt=self._task.prompt_for(shots))
+        if (key := (source, task.prompt)) not in self._examples:
+            rows = enumerate(self._rows(source))
+            self._examples[key] = [_example(task, source, number, row) for number, row in rows]
+        return self._examples[key]
+
+
+def _read_rows(task: PromptTask, source: str) -> list[Row]:
     path = str(catalogue.locate(source)) if catalogue.is_named(source) else source
     is_several = as_path(path).is_dir() or any(mark in path for mark in "*?[")
     rows = [row for file in (files_of(path) if is_several else [path]) for row in _rows(task, file)]
@@ -54,10 +72,6 @@ def _rows(task: PromptTask, path: str) -> list[Row]:
         row if isinstance(row, Row) else Row(f"{path}, example {number}", dict(row))
         for number, row in enumerate(task.read(path), 1)
     ]
-
-
-def examples_of(task: PromptTask, source: str, rows: Sequence[Row]) -> list[Example]:
-    return [_example(task, source, number, row) for number, row in enumerate(rows)]
 
 
 def _example(task: PromptTask, source: str, number: int, row: Row) -> Example:

@@ -13,9 +13,11 @@ from jaxpt.core.interfaces import LanguageModel
 from jaxpt.core.user_code import split_reference
 from jaxpt.data import catalogue
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
+from jaxpt.evaluation.prompted.examples import Reader
 from jaxpt.evaluation.prompted.plot import plot_against_shots, plot_format
+from jaxpt.evaluation.prompted.rules import Generated
 from jaxpt.evaluation.prompted.task import PromptTask, task_in_file
-from jaxpt.evaluation.prompted.trial import Trial
+from jaxpt.evaluation.prompted.trial import RULES, Trial
 from jaxpt.evaluation.result import Result
 
 _BY_SHOTS = ("shots", "mean_shots", "dropped_demonstrations", "truncated_prompts")
@@ -52,7 +54,8 @@ def run_task(
     task = dataclasses.replace(task, **{k: v for k, v in given.items() if v is not None})
     _keep_inputs([*task.sources(), task.demonstrations, name], records, plot)
     kind = plot and plot_format(plot)
-    trials = [Trial(model, dataclasses.replace(task, shots=k), limit, seed) for k in counts]
+    reader = Reader(task)
+    trials = [Trial(model, dataclasses.replace(task, shots=k), reader, limit, seed) for k in counts]
 
     with contextlib.ExitStack() as files:  # opened first, so that a wrong path costs no scoring
         record_file, plot_file = (
@@ -72,6 +75,11 @@ def run_task(
     if len(rows) > 1:
         result["sections"] = rows
     return result
+
+
+def needs_generation(name: str) -> bool:
+    """Whether a built-in task's own rule has the model write."""
+    return name in PROMPT_TASKS and issubclass(RULES[PROMPT_TASKS[name].rule], Generated)
 
 
 def _named(name: str) -> PromptTask:

@@ -1,6 +1,7 @@
 """What a task is, and how a user's file gives one."""
 
 import dataclasses
+import functools
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -46,6 +47,9 @@ class PromptTask:
     def sources(self) -> list[str]:
         return [self.data] if isinstance(self.data, str) else list(self.data)
 
+    def prompt_for(self, shots: int) -> str:
+        return self.few_shot_prompt if shots and self.few_shot_prompt is not None else self.prompt
+
     def choice_templates(self) -> list[str]:
         if isinstance(self.choices, str):
             return []
@@ -60,6 +64,7 @@ class PromptTask:
         return list(dict.fromkeys(filter(None, names)))
 
 
+@functools.cache
 def pieces(template: str) -> list[tuple[str, str | None]]:
     """Each run of plain text, and the column that follows it."""
     try:

@@ -1,6 +1,5 @@
 """One task on one model: which examples are scored, after what, and the record of both."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from jaxpt.core.interfaces import LanguageModel
 from jaxpt.core.progress import warn
 from jaxpt.data import catalogue
 from jaxpt.evaluation.prompted import choice_rules, rules
-from jaxpt.evaluation.prompted.examples import Example, examples_of, read_rows
+from jaxpt.evaluation.prompted.examples import Example, Reader
 from jaxpt.evaluation.prompted.queries import Query, draw, fitted
 from jaxpt.evaluation.prompted.rules import Record, Rule
 from jaxpt.evaluation.prompted.task import PromptTask
@@ -40,22 +39,22 @@ RULES: dict[str, type[Rule]] = {
 class Trial:
     """Making one reads and checks the data. `task.shots` and `describe` are taken as they are."""
 
-    def __init__(self, model: LanguageModel, task: PromptTask, limit: int | None, seed: int):
+    def __init__(
+        self, model: LanguageModel, task: PromptTask, reader: Reader, limit: int | None, seed: int
+    ) -> None:
         require_choice("The rule", task.rule, RULES)
         if RULES[task.rule].needs_choices and not task.choices:
             raise UserError(f"The rule {task.rule} compares choices, and this task has none.")
         if RULES[task.rule].learns and not task.demonstrations:
             raise UserError(f"The rule {task.rule} is fitted on --demonstrations FILE. Give one.")
-        if task.shots and task.few_shot_prompt is not None:
-            task = dataclasses.replace(task, prompt=task.few_shot_prompt)
         self.model, self.task, self.limit, self.seed = model, task, limit, seed
         self.rule = RULES[task.rule](model, task, seed)
-        self._read = functools.cache(lambda file: examples_of(task, file, read_rows(task, file)))
+        self._read = functools.partial(reader.examples, shots=task.shots)
         self.examples = [example for source in task.sources() for example in self._read(source)]
         self.queries = self._queries(self._limited(self.examples, task.sample))
 
     def run(self, name: str) -> tuple[Result, list[Record]]:
-        if self.rule.learns:
+        if self.rule.learns and self.task.demonstrations:
             training = self._read(self.task.demonstrations)
             self.rule.fit(self._queries(self._limited(training, sample=True)))
         scored = zip(self.queries, self.rule.score(self.queries), strict=True)
@@ -121,7 +120,7 @@ class Trial:
             "partial": partial if len(queries) != whole else None,
             "caveat": task.caveat,
             "description": (task.describe and task.description) or None,
-            "prompt": task.prompt,
+            "prompt": task.prompt_for(task.shots),
             "choices": choices or None,
             "ending": task.ending or None,
             "joiner": task.joiner,

@@ -1,0 +1,31 @@
+import math
+
+import pytest
+
+from jaxpt import evaluate
+from tests.language_models import Echo
+
+
+def test_words_and_bytes_are_counted_before_detokenising(tmp_path):
+    text = " \n = Ab = \n \n x @-@ é , ( y ) \n \n = Cd = \n \n z \n"
+    (path := tmp_path / "wiki.txt").write_text(text)
+    result = evaluate(model := Echo(), "perplexity", data=path, detokenize="wikitext", shots=0)
+    assert model.texts == ["\n= Ab =\n\nx-é, (y)\n", "\n= Cd =\n\nz\n"]
+    mean = (2 + 1 + 4 + 3 + 1 + 2 + 1 + 1 + 1) / 9
+    assert result["metrics"] == pytest.approx(
+        {
+            "perplexity": math.exp(mean),
+            "word_perplexity": math.exp(mean * 11 / 14),
+            "byte_perplexity": math.exp(mean * 11 / len(text.encode())),
+            "bits_per_byte": mean * 11 / len(text.encode()) / math.log(2),
+        }
+    )
+    assert result["standard_errors"]["perplexity"] > 0
+
+
+@pytest.mark.parametrize(("limit", "partial"), [(1, "the first 1 lines"), (2, None)])
+def test_a_limit_that_leaves_lines_out_is_reported(tmp_path, limit, partial):
+    (path := tmp_path / "ptb.txt").write_text(" it was n't $ N N \n the dow 's fall \n")
+    result = evaluate(model := Echo(), "ptb", data=path, limit=limit)
+    assert model.texts == ["".join(["it wasn't $1 1\n", "the dow's fall\n"][:limit])]
+    assert (result["examples"], result["protocol"]["partial"]) == (limit, partial)

@@ -89,9 +89,7 @@ class Summary:
                 group.mean,
                 *([group.deviation, len(group.scores)] if spread else []),
                 " ".join(row.name for row in group.rows),
-                "; ".join(
-                    _note(row, bool(spread)) for row in group.rows if row.status != "finished"
-                ),
+                _note(group),
             ]
             for group in self.groups
         ]
@@ -119,14 +117,18 @@ class Summary:
         return "".join(map(csv_line, lines))
 
 
-def _note(row: Row, is_named: bool) -> str:
-    note = f"{row.name} {row.status}" if is_named else row.status
-    if row.outcome is None:
-        return note
-    return (
-        f"{note}: {row.outcome.reason}"
-        if row.outcome.reason
-        else f"{note} at step {row.outcome.step:,}"
+def _note(group: Group) -> str:
+    """What befell the trials that did not finish. They are named unless all fared alike."""
+    names: dict[str, list[str]] = {}
+    for row in group.rows:
+        fate = row.status
+        if fate != "finished":
+            if outcome := row.outcome:
+                fate += f": {outcome.reason}" if outcome.reason else f" at step {outcome.step:,}"
+            names.setdefault(fate, []).append(row.name)
+    return "; ".join(
+        fate if len(some) == len(group.rows) else f"{' '.join(some)} {fate}"
+        for fate, some in names.items()
     )
 
 

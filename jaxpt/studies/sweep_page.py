@@ -65,9 +65,12 @@ def _against_keys(summary: Summary) -> Section | None:
 
 
 def _legend(summary: Summary) -> list[tuple[str, str]]:
-    named = zip(charts.COLOURS, summary.groups, strict=False)
-    others = [(charts.GREY, "the others")] * (len(summary.groups) > len(charts.COLOURS))
-    return [(colour, _label(summary, group)) for colour, group in named] + others
+    labels = {
+        colour: "the others" if colour == charts.GREY else _label(summary, group)
+        for group, colour in zip(summary.groups, charts.colours(), strict=False)
+        if any(row.status != "failed" for row in group.rows)
+    }
+    return list(labels.items())
 
 
 def _curves(summary: Summary) -> Section | None:

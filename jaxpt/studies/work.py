@@ -76,7 +76,9 @@ class _Worker:
         )
         if outcome and is_trained_here:
             self._announce("")
-            notice(printable(f"Trial {name} {outcome.status}. {outcome.reason}".rstrip()))
+            score = self._goal.score(outcome.metrics)
+            result = outcome.reason if score is None else f"{self._goal.metric} {score:.4f}"
+            notice(printable(f"Trial {name} {outcome.status}. {result}".rstrip()))
         if outcome:
             require_metric(self._goal, outcome)
         return outcome

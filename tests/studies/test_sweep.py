@@ -10,12 +10,14 @@ import pytest
 
 import jaxpt
 from jaxpt.cli import main
+from jaxpt.core import lease
 from jaxpt.core.config import plain
 from jaxpt.core.files import as_path
 from jaxpt.data.corpus import fingerprints
 from jaxpt.studies import trial, work
 from jaxpt.studies.outcomes import claim, conclude
 from tests import runs
+from tests.buckets import stand_in_bucket
 from tests.runs import TOY
 from tests.sweeps import RATE, SHORT, summary_of
 
@@ -187,6 +189,25 @@ def test_early_stopping_spares_the_good_trials(sweep, workdir):
     first, *others, last = summary_of(workdir)
     assert (first[RATE], {row["step"] for row in [first, *others]}) == ("0.2", {"4"})
     assert (last[RATE], last["status"], last["step"]) == ("1e-05", "stopped early", "2")
+
+
+@pytest.mark.full
+def test_a_sweep_in_a_bucket(trained, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "SETTLING_SECONDS", 0)
+    with stand_in_bucket(tmp_path) as disk:
+        command = (
+            "sweep",
+            TOY,
+            "--workdir=gs://bucket/sweep",
+            "--workers=0",
+            *SHORT,
+            f"{RATE}=0.3",
+        )
+        assert cli(*command)[0] == 0
+        status, _, err = cli(*command, "seed=0,1")
+        assert (status, "Trial 0001" in err) == (0, False)
+        assert cli("report", "gs://bucket/sweep")[:2] == (0, "gs://bucket/sweep/report.html\n")
+    assert summary_of(disk / "sweep")[0]["mean"] == summary_of(trained)[0]["mean"]
 
 
 class Page(html.parser.HTMLParser):

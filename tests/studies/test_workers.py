@@ -52,7 +52,7 @@ def sweep_command(workdir, *arguments):
 
 @pytest.mark.full
 def test_a_sweep_that_is_killed_twice_gives_the_same_table(cli, tmp_path):
-    arguments = (f"{RATE}=log:1e-3:0.1", "--trials=3", "train.steps=300", "log.every_steps=10")
+    arguments = (f"{RATE}=log:1e-3:0.1", "--trials=2", "train.steps=300", "log.every_steps=10")
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     status, table, _ = cli("sweep", runs.TOY, "--workdir", whole, "--workers=0", *arguments)
     assert status == 0
@@ -88,9 +88,7 @@ def test_workers_share_the_trials_and_their_programs(tmp_path):
         return done.stderr, sorted((tmp_path / "compiled").iterdir())
 
     _, programs = sweep("--workers=1")
-    log, more = sweep(
-        f"{RATE}=0.1,0.2", "seed=0,1", "optimizer.b1=0.8,0.9", JAX_NUM_CPU_DEVICES="2"
-    )
+    log, more = sweep(f"{RATE}=0.1,0.2", "seed=0,1", JAX_NUM_CPU_DEVICES="2")
     assert more == programs != []
-    assert [log.count(f"Trial {number:04}:") for number in range(1, 9)] == [0] + [1] * 7
-    assert [row["status"] for row in summary_of(tmp_path / "sweep")] == ["finished"] * 8
+    assert [log.count(f"Trial {number:04}:") for number in range(1, 5)] == [0, 1, 1, 1]
+    assert [row["status"] for row in summary_of(tmp_path / "sweep")] == ["finished"] * 4

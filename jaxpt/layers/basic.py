@@ -7,11 +7,26 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxpt.core.mesh import Axes
+from jaxpt.core.mesh import Axes, platform
+
+_ROWS_PER_SUM = 16
+_LARGE_MATRIX = 1 << 19
 
 
 def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float, axes: Axes) -> nnx.Param:
     return nnx.Param(deviation * jax.random.normal(rngs.params(), shape), axes=tuple(axes))
+
+
+def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    is_large_vector_product = len(x) == 1 and kernel.size >= _LARGE_MATRIX
+    if not is_large_vector_product or len(kernel) % _ROWS_PER_SUM or platform() != "cpu":
+        return jnp.tensordot(x, kernel, 1)
+    # XLA gives a vector's product, which is all of decoding at batch 1, to one core. Written as
+    # sums of scaled rows, it is shared among them.
+    scales = x.reshape(-1, _ROWS_PER_SUM, 1)
+    rows = kernel.reshape(len(scales), _ROWS_PER_SUM, -1)
+    sums = sum(scales[:, i] * rows[:, i] for i in range(_ROWS_PER_SUM))
+    return (jnp.ones(len(scales), x.dtype) @ sums).reshape(1, *kernel.shape[1:])
 
 
 class Linear(nnx.Module):
@@ -23,7 +38,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # On a CPU, the kernel's gradient is much faster over one leading axis than over several.
-        y = jnp.tensordot(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype), 1)
+        y = _product(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
         return (y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], *y.shape[1:])
 
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxpt.core.weights import Blueprint, weights_of
 from jaxpt.layers import attention
-from jaxpt.layers.basic import TokenEmbedding, log_probabilities
+from jaxpt.layers.basic import TokenEmbedding, _product, log_probabilities
 from jaxpt.layers.dropout import dropout, fold
 from jaxpt.layers.transformer import Transformer
 from jaxpt.methods.gpt.network import gpt2_spec
@@ -42,6 +42,12 @@ def test_the_cudnn_call_asks_for_the_same_attention(monkeypatch, causal):
     assert asked == ["cudnn"]
     np.testing.assert_allclose(fused[0], plain[0], atol=1e-5)
     np.testing.assert_allclose(fused[1, :4], plain[1, :4], atol=1e-5)
+
+
+def test_one_row_times_a_large_matrix_is_the_plain_product():
+    random = np.random.default_rng(0)
+    x, kernel = (random.normal(size=s).astype(np.float32) for s in ((1, 512), (512, 2, 512)))
+    np.testing.assert_allclose(jax.jit(_product)(x, kernel), np.tensordot(x, kernel, 1), atol=1e-3)
 
 
 def test_padded_vocabulary_rows_get_no_probability():

@@ -92,3 +92,4 @@ def test_the_published_model_agrees_with_transformers():
     ((total, count),) = model.rolling_loglikelihood([prompt])
     assert -total / count == pytest.approx(loss, abs=1e-4)
     assert model.generate([prompt], max_new_tokens=5) == [text]
+    assert model.generate(["So", prompt], max_new_tokens=5)[1] == text

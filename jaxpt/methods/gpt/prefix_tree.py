@@ -26,7 +26,7 @@ _SHORTEST_BRANCH = 64
 
 class PrefixTree:
     def __init__(self, sequences: Sequence[np.ndarray], tails: Sequence[int]) -> None:
-        """`nodes` gives, per int32 sequence, the places in the stream of its last `tails` tokens."""
+        """`nodes` gives, per int32 sequence, where its last `tails` tokens are in the stream."""
         self.height = max(map(len, sequences), default=0)
         previous = empty = np.zeros(0, np.int32)
         self.nodes = [empty] * len(sequences)

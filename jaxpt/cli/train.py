@@ -73,6 +73,11 @@ def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
             ["eval", workdir, "analogy"],
             ["export", workdir, "--format", "word2vec", "--out", "vectors.txt"],
         ]
+    elif isinstance(model, LanguageModel) and not model.generates:
+        commands = [
+            ["eval", workdir, "perplexity", "--data", "FILE"],
+            ["embed", workdir, "FILE", "--out", "features.npz"],
+        ]
     elif isinstance(model, LanguageModel):
         for prompt, text in zip(items, model.generate(items, 60, temperature=0.8), strict=True):
             print(f"\nA sample:\n{printable(prompt + text)}")

@@ -52,6 +52,7 @@ class ElmoLanguageModel(ElmoModel, LanguageModel):
     """A word outside the vocabulary is read by its spelling, and predicted as the unknown word."""
 
     description = "an ELMo language model"
+    generates = False
     context_length = 2**31 - 1  # an LSTM has no window
     rolling_rule = (
         "each line is a sentence, read from a zero state; its words and its end are scored; the "

@@ -113,7 +113,7 @@ def test_the_states_equal_the_originals(real_formats):
             expected = [np.concatenate(file[str(n)][...], -1) for n in range(len(sentences))]
         for ours, theirs in zip(model.embed(sentences, carry_state=True), expected, strict=True):
             np.testing.assert_allclose(ours[-1], theirs, atol=1e-5, rtol=0)
-        second, first = model.embed(sentences[1::-1])
+        _, second, first = model.embed([["padding"] * 60, *sentences[1::-1]])
         np.testing.assert_allclose(first[-1], expected[0], atol=1e-5, rtol=0)
         assert np.abs(second[-1] - expected[1]).max() > 0.1
 

@@ -5,8 +5,10 @@ from scipy.special import log_softmax
 
 import jaxpt
 from jaxpt.core.encoding import pad
-from jaxpt.formats.export import export
+from jaxpt.core.method import Pretrained
+from jaxpt.core.weights import Blueprint
 from jaxpt.methods.elmo import Elmo
+from jaxpt.methods.elmo.model import ElmoModel
 from jaxpt.methods.elmo.words import RESERVED, UNKNOWN
 from tests import runs
 from tests.elmos import SPEC, random_elmo
@@ -15,7 +17,7 @@ from tests.encoders import WORDS
 pytestmark = pytest.mark.xdist_group("elmo")
 
 SENTENCE = ["mr", "Zed", "saw", *WORDS, "."]  # longer than one call of the scorer
-SMALL = "model.dim=8 model.cells=16 model.filters=[[1,4],[2,12]] train.batch_size=8 data.length=6"
+SMALL = "model.layers=1 model.dim=8 model.cells=16 model.filters=[[1,4],[2,12]] train.batch_size=8"
 
 
 def test_a_sentence_has_the_same_states_again_and_in_any_batch():
@@ -76,6 +78,20 @@ def test_impossible_keys_are_refused(override, message):
         Elmo.check(jaxpt.load_config("elmo:tiny", ["data.train=text", override]))
 
 
+@pytest.mark.parametrize("has_softmax", [True, False])
+def test_init_gives_its_sizes_its_weights_and_any_vocabulary(tmp_path, has_softmax):
+    trained = random_elmo()
+    init = trained if has_softmax else ElmoModel(trained.encoder, trained.splitter)
+    (tmp_path / "text").write_text("new new words")
+    config = jaxpt.load_config("elmo:tiny", [f"data.train={tmp_path / 'text'}"])
+    method = Elmo(config, Elmo.prepare(config, Pretrained((init,))))
+    assert method.vocabulary.words == (WORDS if has_softmax else ["new", "words"])
+    given, wanted = method.warm_start(init), Blueprint(method.build).abstract()
+    softmax = set() if has_softmax else {"softmax.bias", "softmax.table.embedding"}
+    assert wanted.keys() - given.keys() == {"hidden", "cell", *softmax}
+    assert all(array.shape == wanted[name].shape for name, array in given.items())
+
+
 @pytest.mark.full
 def test_sentences_of_one_and_of_5000_words():
     one, long = random_elmo().embed([["a"], list(np.resize(SENTENCE, 5000))])
@@ -100,7 +116,7 @@ def test_the_texts_of_a_pair_are_read_apart():
 
 
 @pytest.mark.full
-def test_micro_batches_give_the_same_run_and_a_run_or_its_export_trains_on(tmp_path):
+def test_micro_batches_give_the_same_run(tmp_path):
     corpus = runs.write_corpus(tmp_path / "corpus.txt")
     keys = [f"data.train={corpus}", *SMALL.split(), "objective.negatives=16", "model.dropout=0.1"]
     keys += ["train.steps=6", "log.every_steps=1", "log.tensorboard=false"]
@@ -110,11 +126,3 @@ def test_micro_batches_give_the_same_run_and_a_run_or_its_export_trains_on(tmp_p
     np.testing.assert_allclose(*losses, atol=1e-4)
     assert np.any(whole.weights()["cell"])
     np.testing.assert_allclose(whole.weights()["cell"], pieces.weights()["cell"], atol=1e-3)
-
-    export(whole, "elmo", tmp_path / "export")
-    for init, keeps_softmax in (("whole", True), ("export", False)):
-        more = [f"init={tmp_path / init}", "model.cells=99", "optimizer.learning_rate=0", "seed=1"]
-        after = runs.train("elmo:tiny", tmp_path / f"after-{init}", *keys, *more).weights()
-        for name in after.keys() - {"hidden", "cell"}:
-            is_same = np.allclose(after[name], whole.weights()[name], atol=1e-6)
-            assert is_same == (keeps_softmax or name.startswith("encoder.")), name

@@ -34,7 +34,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "data.max_words": 25_000,
         "objective.negatives": 512,
         "train.batch_size": 64,
-        "train.steps": 4500,
+        "train.steps": 4000,
         "optimizer.learning_rate": 4e-3,
     },
     "tiny": _SHORT_RUN

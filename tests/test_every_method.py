@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from tests import runs
+from tests import runs, translators
 
 WORDS = "data.subsample=0 train.batch_size=256"
 TRANSFORMER = (
@@ -42,11 +42,19 @@ METHODS = {
         "model.max_characters=12 objective.negatives=32 train.batch_size=8 data.length=10",
         CUBE,
     ),
+    "transformer": ("transformer:tiny", f"{TRANSFORMER} model.layers=1 model.mlp_dim=32", CUBE),
+    "cove": (
+        "cove:tiny",
+        "init=FOLDER/vectors.txt model.dim=8 train.batch_size=8 optimizer.learning_rate=0.02",
+        CUBE,
+    ),
     "bert": ("bert:tiny", f"{TRANSFORMER} data.length=16 data.final_share=0", CUBE),
     "outside": (str(runs.ROOT / "examples" / "next_byte.py"), "train.batch_size=64", ALL_DATA),
 }
 STEPS = 80  # past the first epoch of every method that has epochs
-ONLY_IN_FULL = ("gpt", "gpt3")  # they share nearly all of their code with gpt2
+TRANSLATORS = ("transformer", "cove")
+# These GPTs share nearly all of their code with gpt2, and translators are slow to compile.
+ONLY_IN_FULL = ("gpt", "gpt3", *TRANSLATORS)
 
 
 def marks(name):
@@ -61,7 +69,10 @@ def unbroken(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     config, overrides, mesh = METHODS[request.param]
     corpus = runs.write_corpus(folder / "corpus.txt")
-    overrides = [*overrides.split(), f"data.train={corpus}", f"train.steps={STEPS}"]
+    if request.param in TRANSLATORS:
+        translators.translate_corpus(corpus)
+    overrides = [key.replace("FOLDER", str(folder)) for key in overrides.split()]
+    overrides += [f"data.train={corpus}", f"train.steps={STEPS}"]
     overrides += ["log.every_steps=5", "checkpoint.every_steps=40"]
     model = runs.train(config, folder / "run", *overrides)
     return config, overrides, mesh.split(), folder / "run", model

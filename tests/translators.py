@@ -33,6 +33,17 @@ def write_pairs(prefix, count=400, seed=0):
     return prefix
 
 
+def translate_corpus(path):
+    """Makes a text into a TSV of pairs, and writes vectors for its words beside it."""
+    lines = [line for line in path.read_text().splitlines() if line]
+    path.write_text("".join(f"{line}\t{translated(line)}\n" for line in lines))
+    words = sorted({word for line in lines for word in line.split()})
+    rows = zip(words, np.random.default_rng(0).normal(size=(len(words), 8)), strict=True)
+    path.with_name("vectors.txt").write_text(
+        "".join(f"{w} {' '.join(map(str, r))}\n" for w, r in rows)
+    )
+
+
 def _random(build):
     """Small biases, or the output would be the same word whatever the input."""
     blueprint, random = Blueprint(build), np.random.default_rng(0)

@@ -58,7 +58,7 @@ def join_flag_values(arguments: Sequence[str]) -> list[str]:
 
 def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
     """Shows what the model has learnt, and what to try next."""
-    from jaxpt.core.interfaces import LanguageModel
+    from jaxpt.core.interfaces import LanguageModel, Translator
     from jaxpt.core.word_vectors import WordVectors
 
     commands = []
@@ -84,6 +84,14 @@ def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
         commands = [
             ["generate", workdir, "Once upon a time", "--temperature", "0.8"],
             ["eval", workdir, "perplexity", "--data", "FILE"],
+        ]
+    elif isinstance(model, Translator):
+        for source, translation in zip(items, model.translate(items), strict=True):
+            print(f"\n{printable(source)}\n{printable(translation)}")
+        commands = [
+            ["predict", workdir, "FILE", "--format", "text"],
+            ["eval", workdir, "translate", "--data", "PREFIX"],
+            ["attention", workdir, "A sentence.", "--out", "attention.png"],
         ]
     if commands:
         print("\nTry next:")

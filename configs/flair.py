@@ -4,7 +4,7 @@
 
 `paper` has the paper's sizes and optimizer; its steps are about five billion characters. `small`
 is for features after a quarter of an hour on two cores, and `tiny` takes under two minutes there.
-Both use Adam, which gets further than SGD in so few steps.
+Both use Adam, and start a fifth of the rows from a zero state at each step.
 """
 
 from ml_collections import ConfigDict
@@ -15,7 +15,7 @@ from jaxpt import base_config
 # dim, embedding_dim, characters, batch size, length, steps
 VARIANTS = {
     "paper": (2048, 100, 275, 100, 250, 200_000),
-    "small": (384, 32, 128, 32, 64, 5000),
+    "small": (384, 32, 128, 32, 64, 4500),
     "tiny": (128, 32, 128, 32, 32, 2000),
 }
 
@@ -27,6 +27,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
         dim=dim,
         layers=1,
         embedding_dim=embedding_dim,
+        embedding_deviation=0.1 / 3**0.5 if variant == "paper" else 2.0,
         output_dim=placeholder(int),
         dropout=0.0,
         directions=("forward", "backward"),
@@ -39,7 +40,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
         valid_share=0.01,
         valid_limit=1024,
     )
-    config.train.update(batch_size=batch_size, steps=steps)
+    config.train.update(batch_size=batch_size, steps=steps, reset_share=0.0)
     if variant == "paper":
         config.model.dropout = 0.25
         # Flair clips each model's gradient at 0.25, and this norm is that of the two together.
@@ -48,7 +49,10 @@ def get_config(variant: str = "paper") -> ConfigDict:
         config.checkpoint.every_steps = config.eval.every_steps = 1000
         config.log.every_steps = 100
     else:
-        config.optimizer.update(name="adam", learning_rate=8e-3, b2=0.99, clip_norm=1.0)
+        config.train.reset_share = 0.2
+        config.data.valid_limit = 512
+        rate = 5e-3 if variant == "small" else 1e-2
+        config.optimizer.update(name="adam", learning_rate=rate, b2=0.99, clip_norm=1.0)
         config.schedule.update(name="linear", warmup=0.02)
         config.log.preview = ("",)
     return config

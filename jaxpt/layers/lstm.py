@@ -76,7 +76,7 @@ class LSTM(nnx.Module):
         return state.hidden.astype(x.dtype), state
 
     def _drive(self, x: jax.Array) -> jax.Array:
-        return x @ self.input_kernel[...].astype(x.dtype) + self.bias[...].astype(x.dtype)
+        return x @ self.input_kernel[...].astype(x.dtype)
 
     def _clips(self) -> Clips:
         return Clips(self.cell_clip, self.projection_clip)
@@ -84,9 +84,11 @@ class LSTM(nnx.Module):
     def _kernels(self, x: jax.Array) -> Kernels:
         # Shards of `fsdp` are gathered here, once, and not at every step.
         recurrent = constrain(self.recurrent_kernel[...].astype(x.dtype), None, "mlp")
+        kernels = Kernels(recurrent, self.bias[...].astype(x.dtype), None)
         if self.projection is None:
-            return Kernels(recurrent, None)
-        return Kernels(recurrent, constrain(self.projection[...].astype(x.dtype), "mlp", None))
+            return kernels
+        projection = constrain(self.projection[...].astype(x.dtype), "mlp", None)
+        return kernels._replace(projection=projection)
 
 
 class BiLSTM(nnx.Module):

@@ -23,6 +23,7 @@ class LSTMState(NamedTuple):
 
 class Kernels(NamedTuple):
     recurrent: jax.Array  # (dim, 4 * cells)
+    bias: jax.Array  # added at each step, which spares a pass over the gates of all steps
     projection: jax.Array | None  # (cells, dim)
 
 
@@ -58,9 +59,9 @@ def _gate(gates: jax.Array, cell: jax.Array, limit: float | None) -> tuple[jax.A
 def advance(
     clips: Clips, kernels: Kernels, state: LSTMState, drive: jax.Array
 ) -> tuple[LSTMState, _Trace]:
-    """One step. `drive` is the input's share of the gates, with the bias."""
+    """One step. `drive` is the input's share of the gates."""
     before = state._replace(hidden=state.hidden.astype(drive.dtype))
-    gates = drive + before.hidden @ kernels.recurrent
+    gates = drive + before.hidden @ kernels.recurrent + kernels.bias
     hidden, cell = _gate(gates, state.cell, clips.cell)
     if kernels.projection is None:
         return LSTMState(hidden, cell), _Trace(before, gates, None, None)
@@ -120,6 +121,7 @@ def _backward(clips: Clips, reverse: bool, saved: Any, given: Any) -> tuple[Any,
     d_first, (d_gates, d_projected) = _scan(step, d_last, (traces, d_outputs, live), not reverse)
     d_kernels = Kernels(
         _summed_outer(traces.before.hidden, d_gates),
+        d_gates.sum((0, 1)),
         None if d_projected is None else _summed_outer(traces.unprojected, d_projected),
     )
     return d_kernels, d_first, d_gates, None

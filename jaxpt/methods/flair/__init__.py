@@ -7,7 +7,6 @@ Each row of a batch continues that of the last one, from the state that it left.
 there. Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence Labeling".
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,8 +59,10 @@ class Flair(Method):
         sizes = (f"model.{key}" for key in _SIZES)
         require_range(config, *sizes, "data.length", "data.valid_limit", at_least=1)
         require_range(config, "tokenizer.vocab_size", at_least=4)
+        require_range(config, "model.embedding_deviation", at_least=0)
         require_range(config, "model.dropout", "data.valid_share", at_least=0, below=1)
-        require_range(config, "data.spaced_share", "data.recased_share", at_least=0, at_most=1)
+        shares = "data.spaced_share", "data.recased_share", "train.reset_share"
+        require_range(config, *shares, at_least=0, at_most=1)
         for direction in config.model.directions or [""]:
             require_choice("model.directions", direction, DIRECTIONS)
 
@@ -108,6 +109,10 @@ class Flair(Method):
     def loss(self, model: CarriedNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         terms, last_states = {}, []
         carried = jnp.moveaxis(model.carry[...], 0, -2)
+        if context.keys is not None:
+            # Encoding starts from zeros. A model that never does may come to need a warm state.
+            draws = jax.vmap(jax.random.uniform)(fold(context.keys, len(DIRECTIONS)))
+            carried = jnp.where(draws[:, None] < context.scalars["reset_share"], 0, carried)
         for index, (direction, reader) in enumerate(model.network.models().items()):
             ids, state = batch[direction], [LSTMState(*layer) for layer in carried[index]]
             outputs, state = reader(ids[:, :-1], state, fold(context.keys, index))
@@ -116,6 +121,9 @@ class Flair(Method):
             last_states.append(jax.lax.stop_gradient(state))
         model.carry[...] = jnp.moveaxis(jnp.array(last_states), -2, 0)
         return terms
+
+    def scalars(self) -> dict[str, float]:
+        return {"reset_share": self.config.train.reset_share}
 
     def publish(self, model: CarriedNetwork) -> Model:
         return flair_model(model.network, FlairFeaturizer(self.spec, self.alphabet))
@@ -127,7 +135,7 @@ def _adopt(config: ConfigDict, pretrained: Pretrained) -> Alphabet:
     directions = [direction for each in found for direction in each.spec.directions]
     if len(found) < len(pretrained.inits) or len(set(directions)) < len(directions):
         raise UserError("init must be one Flair model, or a forward and a backward one.")
-    sizes = [{key: dataclasses.asdict(each.spec)[key] for key in _SIZES} for each in found]
+    sizes = [{key: getattr(each.spec, key) for key in _SIZES} for each in found]
     if sizes[0] != sizes[-1] or found[0].alphabet.items != found[-1].alphabet.items:
         raise UserError("The two models of init differ in sizes or characters. Train each alone.")
     config.model.update(sizes[0], directions=tuple(sorted(directions, key=DIRECTIONS.index)))

@@ -11,7 +11,7 @@ from jaxpt.layers.dropout import Keys, dropout, fold
 from jaxpt.layers.lstm import LSTM, LSTMState
 
 DIRECTIONS = ("forward", "backward")
-_DEVIATION = 0.1 / 3**0.5  # that of Flair's uniform draws from ±0.1
+FLAIR_DEVIATION = 0.1 / 3**0.5  # that of Flair's uniform draws from ±0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,7 @@ class FlairSpec:
     output_dim: int | None  # Flair's `nout`
     dropout: float
     directions: Sequence[str]
+    embedding_deviation: float = FLAIR_DEVIATION  # at the start of training
 
     def __post_init__(self) -> None:
         ordered = tuple(name for name in DIRECTIONS if name in self.directions)
@@ -45,12 +46,13 @@ class CharacterModel(nnx.Module):
             return Linear((inputs, outputs), ("embed", None), deviation, rngs)
 
         self.dropout, self.dtype = spec.dropout, dtype
-        self.embedding = normal_param(rngs, (characters, spec.embedding_dim), _DEVIATION, ())
+        shape = characters, spec.embedding_dim
+        self.embedding = normal_param(rngs, shape, spec.embedding_deviation, ())
         inputs = [spec.embedding_dim] + [spec.dim] * (spec.layers - 1)
         self.lstms = nnx.List([LSTM(dim, spec.dim, rngs) for dim in inputs])
         deviation = (spec.dim + spec.state_dim) ** -0.5
         self.output = linear(spec.dim, spec.output_dim, deviation) if spec.output_dim else None
-        self.decoder = linear(spec.state_dim, characters, _DEVIATION) if decoder else None
+        self.decoder = linear(spec.state_dim, characters, FLAIR_DEVIATION) if decoder else None
 
     def zero_state(self, batch: int) -> list[LSTMState]:
         return [lstm.zero_state(batch) for lstm in self.lstms]

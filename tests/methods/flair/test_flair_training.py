@@ -62,7 +62,8 @@ def test_training_from_flairs_files_carries_the_state_across_steps(tmp_path):
     keys = [f"init=[{tmp_path / 'b.pt'},{tmp_path / 'f.pt'}]", "optimizer.learning_rate=0"]
     keys += [f"data.{key}={tmp_path / 'text.txt'}" for key in ("train", "valid")]
     keys += ["data.length=4", "train.batch_size=1", "train.steps=3", "data.recased_share=0"]
-    model = runs.train("flair:tiny", tmp_path / "run", *keys, "log.every_steps=1")
+    keys += ["log.every_steps=1"]
+    model = runs.train("flair:tiny", tmp_path / "run", *keys, "train.reset_share=0")
 
     def loss(text):
         return (
@@ -70,7 +71,13 @@ def test_training_from_flairs_files_carries_the_state_across_steps(tmp_path):
         )
 
     trained = np.mean([loss for _, loss in runs.losses_of(tmp_path / "run")])
-    assert min(abs(trained - loss((text * 2)[turn : turn + 13])) for turn in range(12)) < 1e-4
+    ring = text * 3
+    turn = min(range(12), key=lambda turn: abs(trained - loss(ring[turn : turn + 13])))
+    assert trained == pytest.approx(loss(ring[turn : turn + 13]), abs=1e-4)
+    runs.train("flair:tiny", tmp_path / "reset", *keys, "train.reset_share=1")
+    second_step = next(line for line in runs.log_of(tmp_path / "reset") if line["step"] == 2)
+    from_zeros = -flairs.scores_of(forward, ring[turn + 4 : turn + 9]).mean()
+    assert second_step["forward"] == pytest.approx(from_zeros, abs=1e-4)
     validated = [
         line["valid/loss"] for line in runs.log_of(tmp_path / "run") if "valid/loss" in line
     ]

@@ -81,7 +81,7 @@ class Bert(Method):
         corpus = Corpus(data.train, data.text_field)
         if data.valid:
             Corpus(data.valid, data.text_field)  # a wrong name is found before the long work
-        learn = functools.partial(train_wordpiece, corpus.texts(), lowercase=lowercase)
+        learn = functools.partial(learnt_wordpiece, corpus, lowercase=lowercase)
         return _settle(config, pretrained, learn)
 
     @classmethod

@@ -22,6 +22,7 @@ from jaxpt.core.interfaces import Model
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.core.weights import Blueprint
 from jaxpt.data.corpus import Corpus
+from jaxpt.data.learnt import learnt_wordpiece
 from jaxpt.data.store import TokenStore
 from jaxpt.layers.basic import log_probabilities
 from jaxpt.layers.transformer import ACTIVATIONS
@@ -32,7 +33,7 @@ from jaxpt.methods.bert.network import BertEncoder, BertNetwork, BertSpec
 from jaxpt.methods.bert.store import wordpiece_store
 from jaxpt.text.stand_ins import stand_in_text, stand_in_wordpiece
 from jaxpt.text.wordpiece import WordPiece
-from jaxpt.text.wordpiece_training import SMALLEST_VOCABULARY, train_wordpiece
+from jaxpt.text.wordpiece_training import SMALLEST_VOCABULARY
 
 _SHORTEST = 5  # three markers, and a token of each passage
 _SIZES = ("layers", "dim", "heads", "mlp_dim", "context", "segments")

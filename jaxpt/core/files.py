@@ -9,7 +9,7 @@ import pathlib
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from etils import epath
@@ -126,8 +126,8 @@ def require_replaceable(path: PathLike, names: Collection[str]) -> None:
         raise UserError(f"{path} holds other files, such as {min(found)}. Give a new folder.")
 
 
-def write_folder(path: PathLike, files: Mapping[str, bytes]) -> None:
-    """Puts no file in place until all are written, and the first one last."""
+def write_folder(path: PathLike, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
+    """Puts no file in place until all are written, and the first one last. One may be in pieces."""
     require_replaceable(path, files)
     folder = as_path(path)
     is_new = not folder.exists()
@@ -135,7 +135,8 @@ def write_folder(path: PathLike, files: Mapping[str, bytes]) -> None:
         with contextlib.ExitStack() as drafts:
             for name, content in files.items():
                 file = drafts.enter_context(replacing(folder / name))
-                file.write(content)
+                for piece in [content] if isinstance(content, bytes) else content:
+                    file.write(piece)
                 file.flush()
     except BaseException:
         if is_new:

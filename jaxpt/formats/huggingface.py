@@ -6,15 +6,16 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from etils import epath
 
 from jaxpt.core.errors import Interrupted, UserError
-from jaxpt.core.files import is_local, read_json
+from jaxpt.core.files import read_json
 from jaxpt.core.interfaces import Model
 from jaxpt.core.progress import notice
 from jaxpt.core.weights import Blueprint, Module
+from jaxpt.formats.safetensors_files import Layer, map_tensors
 
 # By `model_type`: a function of (folder, config, tensors) that gives the model.
 _LAYOUTS = {
@@ -39,7 +40,7 @@ class Saved(NamedTuple):
     """What a model's folder will hold."""
 
     config: dict[str, Any]
-    tensors: dict[str, np.ndarray]
+    tensors: Mapping[str, np.ndarray | Layer]
     tokenizer_files: dict[str, bytes]
 
 
@@ -108,29 +109,26 @@ class Tensors:
         return name in self._arrays
 
     def get(self, name: str, *shape: int) -> np.ndarray:
+        return np.array(self.view(name, *shape), np.float32)
+
+    def view(self, name: str, *shape: int) -> np.ndarray:
+        """As it lies in the file, which is read only where the view is used."""
         if name not in self._arrays or self._arrays[name].shape != shape:
             found = f"has shape {self._arrays[name].shape}" if name in self else "is missing"
             raise UserError(
                 f"In {self._folder}, {name} {found}, but config.json calls for {shape}. "
                 "Download or save the model again."
             )
-        return np.asarray(self._arrays[name], np.float32)
+        return self._arrays[name]
 
 
 def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
-    import safetensors.numpy
-
     if not path.exists():
         raise UserError(
             f"{path} is missing. jaxpt does not open pickled weights, which can run code; "
             "save the model as safetensors."
         )
-    try:
-        if is_local(path):
-            return safetensors.numpy.load_file(path)
-        return safetensors.numpy.load(path.read_bytes())
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}). Download or save it again.") from None
+    return map_tensors(path)
 
 
 def sizes(folder: epath.Path, config: Mapping[str, Any], *keys: str) -> list[int]:
@@ -141,11 +139,21 @@ def sizes(folder: epath.Path, config: Mapping[str, Any], *keys: str) -> list[int
     return [config[key] for key in keys]
 
 
-def assemble(blueprint: Blueprint[Module], weights: dict[str, np.ndarray]) -> Module:
-    """The module with these weights. A table with too few rows is padded with zeros."""
-    placed = {}
-    for name, wanted in blueprint.abstract().items():
-        array = weights.pop(name)
-        padding = [(0, wanted.shape[0] - len(array))] + [(0, 0)] * (array.ndim - 1)
-        placed[name] = jnp.asarray(np.pad(array, padding).reshape(wanted.shape))
-    return blueprint.merge(placed)
+def assemble(blueprint: Blueprint[Module], weights: dict[str, Any]) -> Module:
+    """The module with these weights. A table with too few rows is padded with zeros.
+
+    A stacked weight may be a list of its layers, of which a host reads only its devices' parts.
+    """
+    wanted = blueprint.placed_for_use()
+    return blueprint.merge({name: _placed(weights.pop(name), wanted[name]) for name in wanted})
+
+
+def _placed(weight: np.ndarray | list[np.ndarray], wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    def part(index: Any) -> np.ndarray:
+        if isinstance(weight, list):
+            layers = [layer.reshape(wanted.shape[1:])[index[1:]] for layer in weight[index[0]]]
+            return np.array(layers, np.float32)
+        padding = [(0, wanted.shape[0] - len(weight))] + [(0, 0)] * (weight.ndim - 1)
+        return np.pad(weight, padding).reshape(wanted.shape)[index]
+
+    return jax.make_array_from_callback(wanted.shape, wanted.sharding, part)

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxpt.core.encoder import Encoder, LinearHead
 from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.mesh import to_host
 from jaxpt.core.progress import warn
 from jaxpt.core.weights import Blueprint
 from jaxpt.formats.huggingface import ACTIVATIONS, Saved, Tensors, assemble, sizes, their_activation
@@ -195,7 +196,7 @@ def save(model: Encoder) -> Saved:
 
     tensors: dict[str, np.ndarray] = {}
     for name, value in weights.items():
-        array = np.asarray(value)[: tokenizer.vocab_size if name in _BY_TOKEN else None]
+        array = to_host(value)[: tokenizer.vocab_size if name in _BY_TOKEN else None]
         prefix = "bert." if name.startswith("encoder.") else ""
         tensors |= {prefix + theirs: view for theirs, view in _parts(name, array)}
     config = {

@@ -2,12 +2,12 @@
 
 import json
 import pkgutil
-
-import numpy as np
+from collections.abc import Iterable
 
 from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, write_folder
+from jaxpt.formats.safetensors_files import serialised
 
 # By the name of the model's featurizer: a function of the model that gives `Saved`.
 _LAYOUTS = {
@@ -17,8 +17,6 @@ _LAYOUTS = {
 
 
 def write_huggingface(model: Encoder, path: PathLike) -> None:
-    import safetensors.numpy
-
     kind = model.featurizer().name
     if kind not in _LAYOUTS:
         raise UserError(
@@ -26,10 +24,8 @@ def write_huggingface(model: Encoder, path: PathLike) -> None:
             "`jaxpt export --help` lists the other formats."
         )
     saved = pkgutil.resolve_name(_LAYOUTS[kind])(model)
-    # safetensors would write a transposed view in the order of its memory.
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in saved.tensors.items()}
-    files = {
+    files: dict[str, bytes | Iterable[bytes]] = {
         "config.json": json.dumps(saved.config, indent=2).encode(),
-        "model.safetensors": safetensors.numpy.save(tensors, metadata={"format": "pt"}),
+        "model.safetensors": serialised(saved.tensors),
     }
-    write_folder(path, files | saved.tokenizer_files)
+    write_folder(path, {**files, **saved.tokenizer_files})

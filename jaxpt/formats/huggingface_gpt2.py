@@ -8,8 +8,10 @@ from etils import epath
 
 from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.mesh import to_host
 from jaxpt.core.weights import Blueprint
 from jaxpt.formats.huggingface import ACTIVATIONS, Saved, Tensors, assemble, sizes, their_activation
+from jaxpt.formats.safetensors_files import Layer
 from jaxpt.layers.transformer import TransformerSpec
 from jaxpt.methods.gpt.language_model import GptLanguageModel
 from jaxpt.methods.gpt.network import GptNetwork, gpt2_spec
@@ -80,10 +82,12 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
     )
     table = tensors.get(_token_table(spec), rows, dim)
-    weights = {"tokens.embedding": table[: tokenizer.vocab_size]}
+    weights: dict[str, Any] = {"tokens.embedding": table[: tokenizer.vocab_size]}
     for ours, theirs, shape in _names(spec, context):
-        parts = [tensors.get(name, *shape) for name in theirs]
-        weights[ours] = np.stack(parts) if ours.startswith("transformer.") else parts[0]
+        if ours.startswith("transformer."):
+            weights[ours] = [tensors.view(name, *shape) for name in theirs]
+        else:
+            weights[ours] = tensors.get(theirs[0], *shape)
     blueprint = Blueprint(
         lambda rngs: GptNetwork(spec, tokenizer.vocab_size, context, "float32", rngs)
     )
@@ -125,9 +129,13 @@ def save(model: Encoder) -> Saved:
             "Use `jaxpt predict`, or export the language model that it started from."
         )
     spec, tokenizer, weights = model.module.transformer.spec, model.tokenizer, model.weights()
-    tensors = {_token_table(spec): np.asarray(weights["tokens.embedding"])[: tokenizer.vocab_size]}
+    table = to_host(weights["tokens.embedding"])[: tokenizer.vocab_size]
+    tensors: dict[str, np.ndarray | Layer] = {_token_table(spec): table}
     for ours, theirs, shape in _names(spec, model.context_length):
-        tensors.update(zip(theirs, np.asarray(weights[ours]).reshape(-1, *shape), strict=True))
+        if ours.startswith("transformer."):
+            tensors |= {name: Layer(weights[ours], n, shape) for n, name in enumerate(theirs)}
+        else:
+            tensors[theirs[0]] = to_host(weights[ours])
     config = {
         **_kind(spec, model.context_length),
         "vocab_size": tokenizer.vocab_size,

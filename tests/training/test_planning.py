@@ -1,0 +1,95 @@
+"""`jaxpt plan`, with the real TPU compiler. It runs apart, since libtpu cannot be unloaded."""
+
+import importlib.util
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests import runs
+
+ROWS, DIM = 12_800, 256  # of the tables; no other axis has as many rows
+SMALL = f"model.layers=1 model.dim={DIM} model.heads=2 tokenizer.vocab_size={ROWS}"
+CUBE = "mesh.data=2 mesh.fsdp=2 mesh.model=2"
+PLANS = {
+    "gpt": f"gpt2:124m {SMALL} {CUBE} model.context=128 train.batch_size=16",
+    "bert": f"bert:base {SMALL} {CUBE} model.context=128 train.batch_size=16",
+    "word2vec": f"word2vec data.max_words={ROWS} model.dim={DIM} train.batch_size=256 mesh.fsdp=8",
+    "13b": "gpt3:13b",
+}
+EACH = "import sys; from jaxpt.cli import main; sys.exit(any(main(a.split('|')) for a in sys.argv[1:]))"
+
+pytestmark = pytest.mark.xdist_group("planning")
+
+
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory):
+    """Per name, the plan and the path of its program."""
+    if not importlib.util.find_spec("libtpu"):
+        pytest.skip("libtpu, of the extra `tpu`, is not installed")
+    folder = tmp_path_factory.mktemp("plans")
+    commands = [
+        "|".join(["plan", *text.split(), "--accelerator=v5e-8", "--json", f"--hlo={folder / name}"])
+        for name, text in PLANS.items()
+    ]
+    environment = os.environ | {"TPU_SKIP_MDS_QUERY": "1", "XLA_FLAGS": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", EACH, *commands],
+        env=environment,
+        cwd=runs.ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    lines = zip(PLANS, done.stdout.splitlines(), strict=True)
+    return {name: (json.loads(line), folder / name) for name, line in lines}
+
+
+def shapes_in(text):
+    return [tuple(map(int, sizes.split(","))) for sizes in re.findall(r"f\d\d\[([\d,]+)\]", text)]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt", "bert", "word2vec"])
+def test_no_device_gathers_a_whole_table_or_all_logits(planned, name):
+    plan, program = planned[name]
+    text = program.read_text()
+    collective = r" = (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)[\w-]*\("
+    exchanged = shapes_in(" ".join(re.findall(collective, text)))
+    assert plan["fits"]
+    assert max(map(math.prod, exchanged)) < ROWS * DIM
+    matrices = [shape for shape in shapes_in(text) if math.prod(shape) > ROWS]
+    assert not any(ROWS in shape for shape in matrices)
+    assert any(ROWS // (8 if name == "word2vec" else 2) in shape for shape in matrices)
+
+
+@pytest.mark.full
+def test_attention_is_the_splash_kernel(planned):
+    assert "splash_mha" in planned["gpt"][1].read_text()
+
+
+@pytest.mark.full
+def test_13_billion_parameters_do_not_fit_eight_small_chips(planned):
+    plan, _ = planned["13b"]
+    assert not plan["fits"]
+    assert plan["parameters"] == pytest.approx(12.85e9, rel=0.01)
+    assert plan["state_bytes"] == pytest.approx(12 * plan["parameters"] / 8, rel=0.01)
+    assert "more chips" in plan["advice"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--accelerator v5e-12", "v5e-8, v5e-16"),
+        ("--accelerator v5litepd-8", "Did you mean 'v5litepod-8'"),
+        ("--accelerator v5e-8 --utilisation 40", "a share"),
+    ],
+)
+def test_mistakes_are_refused(cli, arguments, message):
+    status, _, error = cli("plan", "gpt2:124m", *arguments.split())
+    assert status == 2
+    assert message in error

@@ -16,7 +16,7 @@ from flax import nnx
 
 from jaxpt.core.mesh import Axes, constrain
 from jaxpt.layers.dropout import Keys, dropout, fold
-from jaxpt.layers.recurrence import Clips, Kernels, LSTMState, advance, recur
+from jaxpt.layers.recurrence import Clips, Kernels, LSTMState, advance, as_rows, recur
 
 __all__ = ["LSTM", "BiLSTM", "LSTMState", "bilstm_from_torch", "lstm_from_torch"]
 
@@ -64,7 +64,7 @@ class LSTM(nnx.Module):
         """
         batch, time, _ = x.shape
         # The input's share of the gates does not wait for the state: one product serves all steps.
-        drives = self._drive(x.swapaxes(0, 1).reshape(time * batch, -1)).reshape(time, batch, -1)
+        drives = self._drive(as_rows(x.swapaxes(0, 1))).reshape(time, batch, -1)
         live = None if lengths is None else jnp.arange(time)[:, None] < lengths
         first = self.zero_state(batch) if state is None else LSTMState(*state)
         outputs, last = recur(self._clips(), reverse, self._kernels(x), first, drives, live)

@@ -95,8 +95,15 @@ def _forward(
     return (outputs, last), (kernels, traces, live)
 
 
+def as_rows(x: jax.Array) -> jax.Array:
+    """Merges time and batch, for a CPU's faster products, unless that would gather a batch."""
+    return x if jax.sharding.get_abstract_mesh().size > 1 else x.reshape(-1, x.shape[-1])
+
+
 def _summed_outer(inputs: jax.Array, gradients: jax.Array) -> jax.Array:
-    return inputs.reshape(-1, inputs.shape[-1]).T @ gradients.reshape(-1, gradients.shape[-1])
+    inputs, gradients = as_rows(inputs), as_rows(gradients)
+    leading = tuple(range(inputs.ndim - 1))
+    return jnp.tensordot(inputs, gradients, (leading, leading))
 
 
 def _backward(clips: Clips, reverse: bool, saved: Any, given: Any) -> tuple[Any, ...]:

@@ -42,6 +42,7 @@ def run_task(
     """With several numbers of `shots`, each is a section, and the metrics are the largest's."""
     name, task = (task, _named(task)) if isinstance(task, str) else ("custom", task)
     counts = _counts(task.shots if shots is None else shots)
+    demonstrations = task.demonstrations if demonstrations is None else demonstrations
     given: dict[str, Any] = {
         "data": _sources(name, task, data),
         "demonstrations": demonstrations and os.fspath(demonstrations),

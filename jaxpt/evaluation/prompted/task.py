@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import os
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.files import as_path
+from jaxpt.core.files import PathLike, as_path
 from jaxpt.core.user_code import import_file
 from jaxpt.data.tables import Row
 
@@ -16,7 +17,7 @@ from jaxpt.data.tables import Row
 class PromptTask:
     """A task for a language model. In a template, `{name}` stands for a column of the data."""
 
-    data: str | Sequence[str]  # files, or names from the catalogue
+    data: PathLike | Sequence[PathLike]  # files, or names from the catalogue
     prompt: str  # a template
     answer: str  # the column of the label, or of the right text or texts
     rule: str
@@ -45,7 +46,9 @@ class PromptTask:
     keep_start: bool = False  # a long prompt loses what precedes its last line, not its beginning
 
     def sources(self) -> list[str]:
-        return [self.data] if isinstance(self.data, str) else list(self.data)
+        if isinstance(self.data, str | os.PathLike):
+            return [os.fspath(self.data)]
+        return [os.fspath(source) for source in self.data]
 
     def prompt_for(self, shots: int) -> str:
         return self.few_shot_prompt if shots and self.few_shot_prompt is not None else self.prompt

@@ -104,7 +104,8 @@ class Trial:
         whole = sum(catalogue.check_size(source, size) or size for source, size in sizes.items())
         which = f", drawn by seed {self.seed}" if task.sample else ", the first"
         partial = f"{len(queries):,} of {whole:,} examples"
-        partial += which if len(queries) < len(self.examples) else ""
+        if len(queries) < (present := len(self.examples)):
+            partial += which + (f", among the {present:,} in the files" if present != whole else "")
         fitting = sum(query.shots for query in queries)
         dropped = task.shots * len(queries) - fitting
         truncated = sum(query.truncated for query in queries)

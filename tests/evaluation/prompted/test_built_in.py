@@ -59,6 +59,7 @@ def test_a_task_reads_all_its_data_and_takes_shots(name):
     protocol = result["protocol"]
     if name in SIZES:
         assert protocol["partial"].startswith(f"5 of {SIZES[name]:,} examples")
+        assert name == "tldr" or "among" not in protocol["partial"]  # a few of its articles will do
     else:
         assert "not comparable" in protocol["caveat"]
     assert [*model.prompts, *(context for context, _ in model.pairs)][0].startswith(

@@ -194,6 +194,21 @@ def test_a_limit_samples_a_sorted_set_and_says_so(task, tmp_path):
     assert [r["answers"][0] for r in records] != ["a0", "a1", "a2", "a3"]
 
 
+def test_a_limit_on_an_incomplete_set_says_what_it_chose_from(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (tmp_path / "lambada").mkdir()
+    write_lines(tmp_path / "lambada/lambada_test.jsonl", [{"text": "a b"}] * 3)
+    partial = evaluate(Echo(), "lambada", limit=2)["protocol"]["partial"]
+    assert partial == "2 of 5,153 examples, the first, among the 3 in the files"
+
+
+def test_a_tasks_files_may_be_paths(task, tmp_path):
+    path = tmp_path / "data.jsonl"
+    with_paths = dataclasses.replace(task, data=path, demonstrations=path)
+    expected = evaluate(Echo(), task, demonstrations=str(path), shots=1)
+    assert evaluate(Echo(), with_paths, shots=1) == expected
+
+
 def test_a_users_file_with_several_numbers_of_shots(run_eval, tmp_path):
     (tmp_path / "pets.csv").write_text("Text;Kind\n" + "".join(f"cat {n};cat\n" for n in range(5)))
     (tmp_path / "pets.py").write_text(

@@ -42,7 +42,12 @@ METHODS = {
         "model.max_characters=12 objective.negatives=32 train.batch_size=8 data.length=10",
         CUBE,
     ),
-    "transformer": ("transformer:tiny", f"{TRANSFORMER} model.layers=1 model.mlp_dim=32", CUBE),
+    # A key's bias has no gradient, and the paper's ε would turn its rounding errors into steps.
+    "transformer": (
+        "transformer:tiny",
+        f"{TRANSFORMER} model.layers=1 model.mlp_dim=32 optimizer.eps=1e-6",
+        CUBE,
+    ),
     "cove": (
         "cove:tiny",
         "init=FOLDER/vectors.txt model.dim=8 train.batch_size=8 optimizer.learning_rate=0.02",
@@ -94,6 +99,7 @@ def test_resumes_exactly(unbroken, tmp_path):
     runs.assert_same_run(tmp_path, workdir)
 
 
+@pytest.mark.full
 def test_eight_devices_give_the_same_losses(unbroken, tmp_path):
     config, overrides, mesh, workdir, model = unbroken
     arguments = runs.command("train", config, "--workdir", tmp_path, *overrides, *mesh)

@@ -46,8 +46,8 @@ def translate_corpus(path):
 
 def _random(build):
     """Small biases, or the output would be the same word whatever the input."""
-    blueprint, random = Blueprint(build), np.random.default_rng(0)
-    kinds = {"bias": (0, 0.05), "scale": (1, 0.05), "embedding": (0, 0.3)}
+    blueprint, random = Blueprint(build), np.random.default_rng(4)
+    kinds = {"bias": (0, 0.05), "scale": (1, 0.05), "embedding": (0, 1)}
     weights = {
         name: np.float32(random.normal(*kinds.get(name.split(".")[-1], (0, 0.5)), value.shape))
         for name, value in blueprint.abstract().items()

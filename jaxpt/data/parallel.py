@@ -20,6 +20,7 @@ _FORMS = "the PREFIX of PREFIX.en and PREFIX.de, a two-column TSV, tfds:NAME or 
 _TFDS_WITHOUT_SPLIT = re.compile(r"tfds:[^:]+(:[\d*]+\.[\d*]+\.[\d*]+)?")
 # A spreadsheet wraps a cell that has quotes in it, and doubles them. Other quotes are text.
 _WRAPPED = re.compile(r'"([^"]*(?:""[^"]*)+)"')
+_ALWAYS_WRAPPED = re.compile(r'"([^"]*(?:""[^"]*)*)"')  # in a file whose header is wrapped too
 
 
 class Languages(NamedTuple):
@@ -114,16 +115,17 @@ def _records(data: str, languages: list[str]) -> Iterator[Pair]:
 
 def _columns(path: str, languages: Languages) -> Iterator[Pair]:
     """The two columns of a TSV, or those that its first line names."""
-    columns, width, may_be_header = (0, 1), 2, True
+    columns, width, may_be_header, wrapped = (0, 1), 2, True, _WRAPPED
     for number, line in enumerate(read_lines(path), 1):
         cells = line.split("\t")
         if not line.strip():
             yield "", ""
             continue
         if may_be_header:
-            may_be_header = False
+            may_be_header = not "".join(cells[1:]).strip()  # a title may come above it
             if named := _named_columns(cells, languages):
                 columns, width = named, len(cells)
+                wrapped = _ALWAYS_WRAPPED if line.startswith('"') else _WRAPPED
                 continue
         if len(cells) <= max(columns) or "".join(cells[width:]).strip():
             raise UserError(
@@ -131,7 +133,7 @@ def _columns(path: str, languages: Languages) -> Iterator[Pair]:
                 "tab and its translation on each line, or two files by their PREFIX: train for "
                 "train.en and train.de."
             )
-        yield _unwrapped(cells[columns[0]]), _unwrapped(cells[columns[1]])
+        yield _unwrapped(cells[columns[0]], wrapped), _unwrapped(cells[columns[1]], wrapped)
 
 
 def _named_columns(cells: list[str], languages: Languages) -> tuple[int, int] | None:
@@ -143,6 +145,6 @@ def _named_columns(cells: list[str], languages: Languages) -> tuple[int, int] | 
     return None
 
 
-def _unwrapped(cell: str) -> str:
-    match = _WRAPPED.fullmatch(cell)
+def _unwrapped(cell: str, wrapped: re.Pattern[str]) -> str:
+    match = wrapped.fullmatch(cell)
     return match[1].replace('""', '"') if match else cell

@@ -59,6 +59,11 @@ def test_a_tsv_may_name_its_columns(tmp_path, table):
     assert read(tmp_path / "pairs.tsv") == [('Say "a"', '"b"'), ("", ""), ("c", "")]
 
 
+def test_a_spreadsheets_title_and_quotes_are_not_pairs(tmp_path):
+    (tmp_path / "pairs.tsv").write_text('Title\t\n"de"\t"en"\n"Hund"\t"dog"\n')
+    assert read(tmp_path / "pairs.tsv") == [("Title", ""), ("dog", "Hund")]
+
+
 def test_a_third_column_is_refused(tmp_path):
     (tmp_path / "pairs.tsv").write_text("a\tb\nc\td\te\n")
     with pytest.raises(UserError, match=r"line 2: 3 column\(s\)"):

@@ -24,7 +24,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "skipgram": {},
     "cbow": {
         "model.architecture": "cbow",
-        "model.shared_negatives": 24,
+        "model.shared_negatives": 32,
         "optimizer.learning_rate": 0.05,
     },
     "paper": {

@@ -8,7 +8,7 @@ method, which is why a run folder opens without its data.
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -66,6 +66,9 @@ class Context:
 
 class BaseMethod(abc.ABC):
     """The part of the contract that does not depend on how weights are updated."""
+
+    # Config keys that runs of an earlier release lack, with the values that those runs imply.
+    newer_keys: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
         self.config = config

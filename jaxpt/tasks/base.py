@@ -44,6 +44,7 @@ _AUXILIARY_WEIGHT = "encoder.auxiliary_weight"
 class Task(Method, Generic[Record]):
     """A head on any encoder. `facts` is what the training data decided, such as the labels."""
 
+    newer_keys = keys.NEWER_KEYS
     name: ClassVar[str]  # as `Featurizer.recipe` and `LinearHead.task` call it
     head_kinds: ClassVar[Sequence[str]] = ("linear", "deep")
     frozen_defaults: ClassVar[Mapping[str, Any]] = keys.FROZEN

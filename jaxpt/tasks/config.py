@@ -42,6 +42,13 @@ _HEAD_RECIPES: dict[str, dict[str, Any]] = {
     "bilstm_crf": {"head.dropout": 0.25, "train.epochs": 5.0, "optimizer.learning_rate": 4e-3},
     "biattentive": {"train.epochs": 6.0, "optimizer.learning_rate": 1e-3},
 }
+NEWER_KEYS = {
+    "data.train_examples": None,
+    "encoder.auxiliary_weight": None,
+    "encoder.both_orders": None,
+    "encoder.mix": None,
+    "encoder.layer_norm": True,
+}
 _MAX_LENGTH = 512
 
 # A recipe's epochs suit thousands of examples. Fewer get more epochs, to reach enough steps.

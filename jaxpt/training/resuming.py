@@ -27,10 +27,10 @@ def filled_in(requested: ConfigDict, resolved: ConfigDict) -> dict[str, Any]:
 
 
 def resumed_config(
-    run: RunFolder, config: ConfigDict, data: Fingerprints
+    run: RunFolder, config: ConfigDict, data: Fingerprints, newer_keys: Mapping[str, Any]
 ) -> tuple[ConfigDict, dict[str, Any]]:
     """The config to carry on with, and its `filled_in` keys. Refuses a different experiment."""
-    info, stored = run.info(), flatten(plain(run.config()))
+    info, stored = run.info(), {**newer_keys, **flatten(plain(run.config()))}
     was, now = stored | info["requested"], flatten(plain(config))
 
     differences = []

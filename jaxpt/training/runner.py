@@ -62,7 +62,7 @@ def train_observed(
             raise UserError("The hosts see different data. Give all the same files, or gs://.")
         pretrained, step = None, None
         if hosts.on_leader(run.has_trained):
-            config, requested = resuming.resumed_config(run, config, data)
+            config, requested = resuming.resumed_config(run, config, data, kind.newer_keys)
             assets, step = run.assets(), run.checkpoints.newest_sound(repair=True)
         else:
             pretrained = load_pretrained(config, trust_code)

@@ -9,6 +9,7 @@ Unsupervised Multitask Learners". Brown et al. (2020), "Language Models are Few-
 
 import math
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -39,6 +40,17 @@ _ADDED_KEYS = {"pre_norm": True, "window": None}  # and what a config without th
 
 
 class Gpt(Method):
+    newer_keys = MappingProxyType(
+        {
+            "model.pre_norm": True,
+            "model.window": None,
+            "tokenizer.kind": "bytes",
+            "data.weights": [],
+            "train.first_batch_size": None,
+            "train.ramp_steps": 0,
+        }
+    )
+
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
         super().__init__(config, assets)
         self.tokenizer = Bpe.from_bytes(assets[_TOKENIZER])

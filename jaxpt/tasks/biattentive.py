@@ -10,6 +10,8 @@ McCann, Bradbury, Xiong and Socher (2017), "Learned in Translation: Contextualiz
 
 A single text attends to itself, and has one side. The maxout layers normalise each example, where
 the paper's normalise the batch, so that no result depends on the batch or on how it is divided.
+That leaves each feature's mean in place, which dropout would turn into noise far louder than the
+signal, so these layers have none.
 """
 
 import jax
@@ -60,13 +62,12 @@ class Side(nnx.Module):
 
 
 class Maxout(nnx.Module):
-    def __init__(self, dim: int, outputs: int, dropout_rate: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, dim: int, outputs: int, rngs: nnx.Rngs) -> None:
         self.norm = LayerNorm(dim, 1e-5)
         self.pieces = Linear((dim, outputs, _MAXOUT_PIECES), (None,) * 3, (3 * dim) ** -0.5, rngs)
-        self.dropout_rate = dropout_rate
 
-    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
-        return self.pieces(dropout(self.norm(x), self.dropout_rate, keys)).max(-1)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.pieces(self.norm(x)).max(-1)
 
 
 class BiattentiveHead(nnx.Module):
@@ -79,7 +80,7 @@ class BiattentiveHead(nnx.Module):
         self.encode = BiLSTM(hidden, cells, rngs)
         self.sides = nnx.List([Side(hidden, rate, rngs) for _ in range(texts)])
         sizes = (4 * texts * hidden, hidden), (hidden, cells), (cells, outputs)
-        self.maxouts = nnx.List([Maxout(*size, rate, rngs) for size in sizes])
+        self.maxouts = nnx.List([Maxout(*size, rngs) for size in sizes])
         self.dropout_rate = rate
 
     def __call__(self, features: Features, keys: Keys) -> jax.Array:
@@ -99,6 +100,6 @@ class BiattentiveHead(nnx.Module):
             context = _attended(own @ other.mT, other, lengths[-1 - index])
             pooled.append(side(own, context, lengths[index], fold(keys, 2 + index)))
         x = jnp.concatenate(pooled, -1).astype(jnp.float32)
-        for index, maxout in enumerate(self.maxouts):
-            x = maxout(x, fold(keys, 4 + index))
+        for maxout in self.maxouts:
+            x = maxout(x)
         return x

@@ -27,6 +27,7 @@ from jaxpt.text.stored import store_fields, stored_fields
 _FORMAT = 1
 _START, _DELIMITER, _END = -1, -2, -3  # negative ids count from the end of `markers`
 _DROPOUT = 0.1
+_PAPERS_TASKS = ("classify", "multiple_choice")
 
 
 class MarkedGptNetwork(GptNetwork):
@@ -60,7 +61,7 @@ class GptFeaturizer(Featurizer):
         return {
             "encoder.frozen": False,
             "encoder.max_length": min(self.max_positions, 512),
-            "encoder.auxiliary_weight": 0.5,
+            "encoder.auxiliary_weight": 0.5 if task in _PAPERS_TASKS else 0.0,
             "encoder.both_orders": True,
             "head.kind": "linear",
             "head.dropout": _DROPOUT,

@@ -11,7 +11,7 @@ TEXTS = ["ada saw bo", "where went the zed and then cy .", "flo"]
 MODELS = {
     "transformer": translators.transformer,
     "cove": translators.cove,
-    "varied": lambda: translators.transformer(key_size=3, positions="learned", pre_norm=True),
+    "varied": lambda: translators.transformer(key_size=3, positions="learned"),
 }
 
 

@@ -10,7 +10,7 @@ from jaxpt.core.interfaces import LanguageModel, Model, continue_texts, require
 
 def harness_model(model: Model, *, seed: int = 0) -> Any:
     """What `lm_eval.simple_evaluate` takes as its `model`. The seed is for tasks that sample."""
-    language_model = require(model, LanguageModel, "lm-evaluation-harness")
+    language_model = require(model, LanguageModel, "lm-evaluation-harness")  # type: ignore[type-abstract]
     try:
         from lm_eval.api.model import LM
         from lm_eval.models.utils import normalize_gen_kwargs

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def draw_attention(
     rows = math.ceil(len(heads) / columns)
     size = columns * _inches(keys, queries) + 1.2, rows * _inches(queries, keys) + 0.7
 
-    style = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
+    style: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
     with rc_context(style), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         figure = Figure(figsize=size, dpi=min(_DPI, _MOST_PIXELS / max(size)), layout="constrained")

@@ -68,7 +68,7 @@ def _read_spec(path: epath.Path) -> ElmoSpec:
             raise UserError(f"{path}: {key} {fault}. Use the options that came with the weights.")
         return value
 
-    fields = {field: option(*rest) for field, *rest in _FIELDS}
+    fields = {field: option(key, default, valid) for field, key, default, valid in _FIELDS}
     fields["max_characters"] = size = int(fields["max_characters"])
     option("char_cnn.filters", None, lambda value: are_filters(value, size))
     # Options for training count the table's rows, and those for inference one more, for masking.

@@ -5,7 +5,7 @@ are therefore taken apart beforehand, and the cache keeps each head's positions 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,8 @@ def separate_blocks(transformer: Transformer) -> list[Block]:
 
     def unstack(array: jax.Array) -> Sequence[jax.Array]:
         is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-        if not is_placed or [device.platform for device in array.sharding.device_set] != ["cpu"]:
+        devices: Any = array.sharding.device_set if is_placed else ()
+        if [device.platform for device in devices] != ["cpu"]:
             return jnp.unstack(array)
         return [jax.device_put(view, may_alias=True) for view in np.asarray(array)]
 

@@ -257,7 +257,7 @@ class Transformer(nnx.Module):
             recall = None
             if memory is not None:
                 key, value = block.cross.remember(memory.states)
-                mask = {"causal": False, "lengths": memory.lengths}
+                mask: dict[str, Any] = {"causal": False, "lengths": memory.lengths}
                 recall = functools.partial(recorded, key=key, value=value, name="cross", **mask)
             x = block(x, functools.partial(mix, window=self.spec.window_of(index)), recall)
         return {name: jnp.stack(weights) for name, weights in maps.items()}

@@ -58,8 +58,9 @@ class SweepFolder:
 
     def read(self) -> Record:
         with stored(self.record_file) as fields:
-            trials = [Trial(**trial) for trial in fields["trials"]]
-            return Record(**fields | {"goal": Goal(*fields["goal"]), "trials": trials})
+            fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
+            fields["goal"] = Goal(*fields["goal"])
+            return Record(**fields)
 
     @contextlib.contextmanager
     def editing(self, blank: Record) -> Iterator[Record]:

@@ -80,7 +80,7 @@ class BiattentiveHead(nnx.Module):
         self.encode = BiLSTM(hidden, cells, rngs)
         self.sides = nnx.List([Side(hidden, rate, rngs) for _ in range(texts)])
         sizes = (4 * texts * hidden, hidden), (hidden, cells), (cells, outputs)
-        self.maxouts = nnx.List([Maxout(*size, rngs) for size in sizes])
+        self.maxouts = nnx.List([Maxout(inputs, width, rngs) for inputs, width in sizes])
         self.dropout_rate = rate
 
     def __call__(self, features: Features, keys: Keys) -> jax.Array:

@@ -92,7 +92,7 @@ class Subwords(Pieces):
     def _align(self, words: list[str]) -> list[tuple[int, int, int, int]]:
         encoding = self._bpe.aligned([f" {word}" for word in words])
         pieces = zip(encoding.ids, encoding.word_ids, encoding.offsets, strict=True)
-        return [(i, word, max(start - 1, 0), stop - 1) for i, word, (start, stop) in pieces]
+        return [(i, word or 0, max(start - 1, 0), stop - 1) for i, word, (start, stop) in pieces]
 
     def to_assets(self) -> Assets:
         return {_BPE_FILE: self._bpe.to_bytes()}

@@ -89,7 +89,7 @@ def _named(name: str) -> PromptTask:
 
 
 def _counts(shots: Sequence[Any] | int) -> list[int]:
-    counts = list(shots) if isinstance(shots, list | tuple) else [shots]
+    counts: list[Any] = list(shots) if isinstance(shots, list | tuple) else [shots]
     if not counts or not all(type(count) is int and count >= 0 for count in counts):
         raise UserError(f"shots must be whole numbers from 0, such as 5 or 0,1,8, not {counts}.")
     return sorted(set(counts))

@@ -6,7 +6,7 @@ c_t = tanh(W2 [Hᵀ α_t; h_t] + b2)
 P(y_t) = softmax(W c_t + b)
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,8 +85,8 @@ class CoveNetwork(nnx.Module):
 
     def __init__(self, featurizer: CoveFeaturizer, vocab_size: int, dtype: str, rngs: nnx.Rngs):
         self.encoder = featurizer.build(rngs, dtype)
-        table = self.encoder.words.vectors
-        self.encoder.words.vectors = Frozen(table[...], axes=table.get_metadata()["axes"])
+        words: Any = self.encoder.words
+        words.vectors = Frozen(words.vectors[...], axes=words.vectors.get_metadata()["axes"])
         cells, layers, rate = featurizer.cells, featurizer.layers, featurizer.dropout
         self.decoder = Decoder(cells, layers, vocab_size, rate, rngs)
 

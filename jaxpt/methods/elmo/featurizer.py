@@ -90,7 +90,7 @@ def _read_pair(
     shift = jax.vmap(lambda row, by: jnp.roll(row, by, axis=-2))
     texts = jnp.stack([spellings, shift(spellings, -first)], 1).reshape(-1, positions, size)
     if keys is not None:
-        keys = jnp.stack([fold(keys, 0), fold(keys, 1)], 1).reshape(-1)
+        keys = jnp.stack(jax.tree.leaves([fold(keys, 0), fold(keys, 1)]), 1).reshape(-1)
     layers, _ = network(texts, jnp.stack([first, second], 1).reshape(-1), keys=keys)
     one, other = jnp.unstack(layers.reshape(len(layers), rows, 2, positions, -1), axis=2)
     moved = shift(other.swapaxes(0, 1), first).swapaxes(0, 1)

@@ -109,9 +109,9 @@ class Flair(Method):
     def loss(self, model: CarriedNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         terms, last_states = {}, []
         carried = jnp.moveaxis(model.carry[...], 0, -2)
-        if context.keys is not None:
+        if (reset_keys := fold(context.keys, len(DIRECTIONS))) is not None:
             # Encoding starts from zeros. A model that never does may come to need a warm state.
-            draws = jax.vmap(jax.random.uniform)(fold(context.keys, len(DIRECTIONS)))
+            draws = jax.vmap(jax.random.uniform)(reset_keys)
             carried = jnp.where(draws[:, None] < context.scalars["reset_share"], 0, carried)
         for index, (direction, reader) in enumerate(model.network.models().items()):
             ids, state = batch[direction], [LSTMState(*layer) for layer in carried[index]]

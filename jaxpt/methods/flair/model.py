@@ -200,7 +200,7 @@ class FlairLanguageModel(LanguageModel, FlairEncoder):
         for group in _groups([len(context) for context in contexts]):
             *_, place = self._read([contexts[index] for index in group])
             arguments = self.module.forward, self.alphabet.is_character
-            numbers = np.resize(np.int32(group), len(place.last))
+            numbers = np.resize(np.array(group, np.int32), len(place.last))
             for done in range(0, max_new_tokens, max_new_tokens + 1 if beams > 1 else _STRETCH):
                 if beams > 1:
                     ids = _search(*arguments, place, search, max_new_tokens)

@@ -58,11 +58,11 @@ def _step(
     cache: Cache,
     tokens: jax.Array,
     slot: jax.Array,
-    starts: jax.Array,
+    starts: jax.Array | np.ndarray,
 ) -> tuple[jax.Array, Cache]:
     positions = jnp.minimum(slot - starts, network.context - 1)  # a row that has ended runs on
     x = network.embed(tokens[:, None], positions[:, None])
-    top, cache = extend(blocks, x, cache, slot, starts=starts)
+    top, cache = extend(blocks, x, cache, slot, starts=jnp.asarray(starts))
     return network.logits(network.finish(top[:, 0])), cache
 
 

@@ -28,7 +28,8 @@ class PrefixTree:
     def __init__(self, sequences: Sequence[np.ndarray], tails: Sequence[int]) -> None:
         """`nodes` gives, per int32 sequence, where its last `tails` tokens are in the stream."""
         self.height = max(map(len, sequences), default=0)
-        previous = empty = np.zeros(0, np.int32)
+        empty: np.ndarray = np.zeros(0, np.int32)
+        previous = empty
         self.nodes = [empty] * len(sequences)
         tokens, depths = [empty], [empty]
         branch, size = np.zeros(self.height, np.int64), 0
@@ -100,7 +101,7 @@ def _layer(
         read = KeysAndValues.of(*(part[routes.sources] for part in pools[0]))
         tiles = query.reshape(len(routes.sources), -1, *query.shape[2:])
         visible = (routes.distances >= 0) & (routes.distances < window)
-        return read.attend(tiles, visible).reshape(query.shape)
+        return read.attend(tiles, jnp.asarray(visible)).reshape(query.shape)
 
     x = block(x, mix)
     return x, pools[0][:, routes.kept], pools[0][:, branch.shape[1] :]

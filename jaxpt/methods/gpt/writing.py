@@ -51,7 +51,9 @@ class Writer:
         context, end = self.network.context, self.tokenizer.end_of_text
         # Positions are absolute, so a window that slides past the context is read anew each time.
         while drafts := [draft for draft in drafts if not draft.is_finished]:
-            prompts = [np.append(d.context, np.int32(d.tokens))[-context:] for d in drafts]
+            prompts = [
+                np.append(d.context, np.array(d.tokens, np.int32))[-context:] for d in drafts
+            ]
             limits = [
                 min(self.max_new_tokens - len(draft.tokens), context + 1 - len(prompt))
                 for draft, prompt in zip(drafts, prompts, strict=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxpt.core.errors import UserError
 from jaxpt.data import catalogue
-from jaxpt.tasks.base import Record, TaskModel
+from jaxpt.tasks.model import Record, TaskModel
 
 
 def own_data(model: TaskModel, task: str) -> str:

@@ -1,4 +1,4 @@
-"""What every task shares: the encoder, the recipe, the held-out data and the trained model."""
+"""What every task shares in training: the encoder, the recipe and the held-out data."""
 
 import abc
 import contextlib
@@ -8,10 +8,9 @@ import io
 import json
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
 import jax
-import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
@@ -19,23 +18,21 @@ from jaxpt.core.encoder import Encoder, LinearHead
 from jaxpt.core.encoding import pack_truncated
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Featurizer, Packed, Text
-from jaxpt.core.interfaces import Predictor, require
+from jaxpt.core.interfaces import require
 from jaxpt.core.mesh import constrain
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.core.progress import notice, progress
-from jaxpt.core.weights import Blueprint, Weights, weights_of
+from jaxpt.core.progress import notice
+from jaxpt.core.weights import Blueprint, Weights
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import Source, files_of
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.stack import stacked
 from jaxpt.tasks import config as keys
-from jaxpt.tasks.batches import Example, TaskDataset, collate, inference_batches
+from jaxpt.tasks.batches import Example, TaskDataset, collate
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
-from jaxpt.tasks.network import LinearOutput, TaskNetwork
+from jaxpt.tasks.model import Metrics, Record, TaskModel
+from jaxpt.tasks.network import TaskNetwork
 from jaxpt.tasks.splits import split
-
-Record = TypeVar("Record")  # one labelled item of a data file
-Metrics = dict[str, float | None]
 
 _DESCRIPTION, _FORMAT = "task.json", 1
 _AUXILIARY_WEIGHT = "encoder.auxiliary_weight"
@@ -90,7 +87,7 @@ class Task(Method, Generic[Record]):
         """The loss of outputs of shape (examples, choices, ...), where `batch["real"]`."""
 
     @abc.abstractmethod
-    def publish(self, model: TaskNetwork) -> "TaskModel[Record]": ...
+    def publish(self, model: TaskNetwork) -> TaskModel[Record]: ...
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:
@@ -262,54 +259,3 @@ def _encoder(config: ConfigDict, pretrained: Pretrained) -> Encoder:
 
 def _is_sampled(config: ConfigDict) -> bool:
     return config.data.get("train_examples") is not None
-
-
-class TaskModel(Encoder, Predictor, Generic[Record]):
-    """A model that was trained on a task. It is an encoder again, for other tasks."""
-
-    module: TaskNetwork
-    feature_cache: FeatureCache | None = None  # for a run's validations, which repeat their inputs
-
-    def __init__(self, task: Task[Record], module: TaskNetwork) -> None:
-        super().__init__(module)
-        self.task = task
-
-    @abc.abstractmethod
-    def measure(self, records: Sequence[Record]) -> Metrics:
-        """The task's metrics. The one named `loss` picks a run's best checkpoint."""
-
-    def featurizer(self) -> Featurizer:
-        return self.task.featurizer
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return weights_of(self.module.encoder)
-
-    def layer_weights(self) -> dict[str, float]:
-        """The learned share of each of the encoder's layers, and γ, named as in the run's log."""
-        return {name: float(value) for name, value in self.module.layer_weights().items()}
-
-    def linear_head(self) -> LinearHead | None:
-        if self.task.config.head.kind != "linear":
-            return None
-        output: LinearOutput = self.module.head.output
-        labels = tuple(self.task.facts.get("labels", ()))
-        return LinearHead(
-            self.task.name, labels, np.asarray(output.kernel[...]), np.asarray(output.bias[...])
-        )
-
-    def outputs(self, examples: Sequence[Example]) -> list[Any]:
-        """The head's outputs for each example, in order, as (its choices, ...), still padded."""
-        if self.feature_cache and examples:
-            examples = self.feature_cache.with_states(self.module, examples)
-        graph, state = nnx.split(self.module)
-        results: list[Any] = [None] * len(examples)
-        with progress("Predicting", len(examples)) as bar:
-            for group, batch in inference_batches(examples, self.task.config):
-                leaves, tree = jax.tree.flatten(
-                    jax.device_get(self.task.forward(graph, state, batch))
-                )
-                for row, index in enumerate(group):
-                    choices = len(examples[index].inputs)
-                    results[index] = jax.tree.unflatten(tree, (x[row, :choices] for x in leaves))
-                bar.advance(len(group))
-        return results

@@ -11,11 +11,11 @@ from jaxpt.core.encoder import LinearHead
 from jaxpt.core.errors import UserError
 from jaxpt.data.labelled import Labelled, read_unlabelled, set_name
 from jaxpt.data.labelled_sets import LABELLED_SETS
-from jaxpt.tasks.base import Metrics, TaskModel
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.classify.config import layouts_of
 from jaxpt.tasks.classify.labels import Labels, scores_of
 from jaxpt.tasks.classify.metrics import class_metrics, score_metrics
+from jaxpt.tasks.model import Metrics, TaskModel
 
 if TYPE_CHECKING:
     from jaxpt.tasks.classify.task import Classify

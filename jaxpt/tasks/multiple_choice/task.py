@@ -21,10 +21,11 @@ from scipy.special import log_softmax
 from jaxpt.core.encoder import LinearHead
 from jaxpt.core.method import Batch, Term
 from jaxpt.data.choices import Question, choices_of, read_questions
-from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
+from jaxpt.tasks.base import Task, read_all
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import task_config
 from jaxpt.tasks.heads import TEXT_HEADS, class_terms, text_head
+from jaxpt.tasks.model import Metrics, TaskModel
 from jaxpt.tasks.network import TaskNetwork
 
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")

@@ -27,9 +27,10 @@ from jaxpt.core.progress import notice, progress
 from jaxpt.data import catalogue
 from jaxpt.data.squad import Question, read_questions
 from jaxpt.layers.basic import log_probabilities
-from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
+from jaxpt.tasks.base import Task, read_all
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import FROZEN
+from jaxpt.tasks.model import Metrics, TaskModel
 from jaxpt.tasks.network import TaskNetwork
 from jaxpt.tasks.span import heads
 from jaxpt.tasks.span.config import span_config

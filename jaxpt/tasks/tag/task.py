@@ -29,10 +29,11 @@ from jaxpt.core.progress import warn
 from jaxpt.data import catalogue
 from jaxpt.data.conll import Sentence, read_tagged, read_untagged
 from jaxpt.layers import crf
-from jaxpt.tasks.base import Metrics, Task, TaskModel, read_all
+from jaxpt.tasks.base import Task, read_all
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import FROZEN
 from jaxpt.tasks.heads import class_terms
+from jaxpt.tasks.model import Metrics, TaskModel
 from jaxpt.tasks.network import TaskNetwork
 from jaxpt.tasks.tag import scoring
 from jaxpt.tasks.tag.chain import SCHEMES, Chain

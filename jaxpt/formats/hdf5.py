@@ -1,5 +1,6 @@
 """Arrays from an HDF5 file, and from no other: the format can point into any file on the disk."""
 
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -11,13 +12,18 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.files import is_local
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# Weights hardly compress, but a few stored bytes can stand for an array of any size.
+_MOST_NUMBERS_PER_BYTE = 4
 
 
 def is_hdf5(path: epath.Path) -> bool:
     if is_local(path) and not os.path.isfile(path):  # a look into a pipe would use it up
         return False
-    with path.open("rb") as file:
-        return file.read(len(_SIGNATURE)) == _SIGNATURE
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_SIGNATURE)) == _SIGNATURE
+    except OSError:
+        return False
 
 
 def read_arrays(
@@ -30,6 +36,7 @@ def read_arrays(
     try:
         with path.open("rb") as raw, h5py.File(raw, "r") as file:
             found = _datasets(file, path)
+            room = _MOST_NUMBERS_PER_BYTE * raw.seek(0, os.SEEK_END)
             for name, shape in wanted:
                 dataset = found.pop(name, None)
                 if dataset is None or dataset.shape != shape:
@@ -38,6 +45,9 @@ def read_arrays(
                         f"{described_by} needs {name} with the shape {shape}, and {path} has "
                         f"{has}. Use the two files of one model."
                     )
+                room -= math.prod(shape)
+                if room < 0:
+                    raise UserError(f"{path}: {name} is far larger than the file. Copy it again.")
                 is_stored = dataset.dtype.kind == "f" and dataset.id.get_storage_size()
                 if is_stored:
                     arrays[name] = np.asarray(dataset, np.float32)

@@ -128,7 +128,7 @@ def lstm_from_torch(
     weights = {
         "input_kernel": tensor("weight_ih").T,
         "recurrent_kernel": tensor("weight_hh").T,
-        "bias": tensor("bias_ih") + tensor("bias_hh"),
+        "bias": np.stack([tensor("bias_ih"), tensor("bias_hh")]).sum(0),  # `+` would broadcast
     }
     if f"{prefix}weight_hr_{suffix}" in tensors:
         weights["projection"] = tensor("weight_hr").T

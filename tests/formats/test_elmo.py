@@ -85,6 +85,15 @@ def test_an_array_that_is_elsewhere_or_not_numbers_is_refused(folder, tmp_path, 
         jaxpt.load(folder)
 
 
+def test_an_array_that_is_far_larger_than_its_file_is_not_read(folder):
+    edit_options(folder, "char_cnn", embedding={"dim": 10**5})
+    with h5py.File(folder / "weights.hdf5", "r+") as file:
+        del file["char_embed"]
+        file.create_dataset("char_embed", (261, 10**5), "f4", chunks=(1, 64))[0, 0] = 1
+    with pytest.raises(jaxpt.UserError, match="char_embed is far larger than the file"):
+        jaxpt.load(folder)
+
+
 def test_a_cut_or_missing_file_is_named(folder):
     weights = folder / "weights.hdf5"
     weights.write_bytes(weights.read_bytes()[:5000])

@@ -7,6 +7,7 @@
 import argparse
 import re
 import secrets
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from jaxpt.core.errors import JaxptError, UserError
 from jaxpt.core.progress import notice, warn
 from launch import record
 from launch.follow import Follower, clean_up
-from launch.gcloud import CallFailed, Gcloud
+from launch.gcloud import CallFailed, Gcloud, default_project
 from launch.hosts import Hosts, job_script, pack
 from launch.provision import State, tpu_of
 from launch.record import Launch
@@ -36,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (run, follow):
         command.add_argument("--interval", type=float, default=30, help="seconds between looks")
     run.add_argument("--zone", required=True)
-    run.add_argument("--project", help="default: gcloud's")
+    run.add_argument("--project", help="default: gcloud's, at the launch")
     run.add_argument("--accelerator", required=True, help="such as v5e-8")
     run.add_argument("--spot", action="store_true", help="cheaper, and may be preempted")
     how = run.add_mutually_exclusive_group()
@@ -65,22 +66,27 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError(f"The launch {args.name} is open. Follow it, stop it, or use another name.")
     if any(flag.startswith("--labels") for flag in args.create_flag):
         raise UserError("--labels would replace the label by which the launch knows its TPU.")
-    if not job or job[0] not in ("train", "sweep", "table"):
-        raise UserError(
-            "After `--`, give the arguments of jaxpt: train, sweep or table, and so on."
-        )
+    if not job or job[0] not in ("train", "sweep"):
+        raise UserError("After `--`, give the arguments of jaxpt, starting with train or sweep.")
     if hosts > 1 and job[0] != "train":
         raise UserError(
             f"A {job[0]} takes one host, and {args.accelerator} has {hosts}. Launch several small "
             "TPUs on the same --workdir, and they share the work."
         )
-    workdir = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    workdir.add_argument("--workdir", default="")
-    is_in_bucket = workdir.parse_known_args(job)[0].workdir.startswith("gs://")
-    if not (is_in_bucket or args.shared_disk or (args.existing and hosts == 1)):
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--workdir", default="")
+    workdir = parser.parse_known_args(job)[0].workdir
+    if workdir.startswith("gs://"):
+        return
+    if not (args.shared_disk or (args.existing and hosts == 1)):
         raise UserError(
             "A workdir on the TPU's own disk would be lost with it. Give --workdir gs://..., "
             "or launch with --shared-disk if all hosts mount that folder."
+        )
+    if not workdir.startswith("/"):
+        raise UserError(
+            "A relative workdir would lie in this launch's own folder on the TPU, where no later "
+            "launch finds it. Give --workdir an absolute path."
         )
 
 
@@ -89,7 +95,8 @@ def _run(args: argparse.Namespace) -> int:
     launch = Launch(
         name=args.name,
         zone=args.zone,
-        project=args.project,
+        # If the default changed later, the TPU would seem to be gone while it ran on.
+        project=args.project or (None if args.dry_run else default_project()),
         accelerator=args.accelerator,
         provision="existing" if args.existing else "queued" if args.queued else "now",
         spot=args.spot,
@@ -157,4 +164,5 @@ def main(arguments: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to say what is left running
     sys.exit(main(sys.argv[1:]))

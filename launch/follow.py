@@ -117,6 +117,8 @@ class Follower:
         self._offset, self._has_failed = 0, False
         if self.launch.is_open():
             self._tpu.create()
+            if not self.launch.is_open():  # `stop` may have looked before there was a TPU
+                clean_up(self._tpu)
         return None
 
     def _tend_job(self) -> int | None:

@@ -26,22 +26,28 @@ class Gcloud:
         if self.dry_run:
             print(shlex.join(command))
             return ""
-        what = f"gcloud {' '.join(arguments[:2])}"
-        try:
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=timeout,
-            )
-        except FileNotFoundError:
-            raise UserError(
-                "There is no gcloud on the PATH. Install the Google Cloud CLI."
-            ) from None
-        except subprocess.TimeoutExpired:
-            raise CallFailed(f"{what} gave no answer in {timeout:.0f} seconds.") from None
-        if done.returncode:
-            raise CallFailed(f"{what} failed: {(done.stdout + done.stderr)[-2000:].strip()}")
-        return done.stdout
+        return _output(command, f"gcloud {' '.join(arguments[:2])}", timeout)
+
+
+def default_project() -> str | None:
+    command = ["gcloud", "config", "get-value", "project"]
+    return _output(command, "gcloud config", timeout=300).strip() or None
+
+
+def _output(command: list[str], what: str, timeout: float) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+        )
+    except FileNotFoundError:
+        raise UserError("There is no gcloud on the PATH. Install the Google Cloud CLI.") from None
+    except subprocess.TimeoutExpired:
+        raise CallFailed(f"{what} gave no answer in {timeout:.0f} seconds.") from None
+    if done.returncode:
+        raise CallFailed(f"{what} failed: {(done.stdout + done.stderr)[-2000:].strip()}")
+    return done.stdout

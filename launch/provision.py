@@ -76,6 +76,13 @@ class QueuedTpu(Tpu):
 
     group = "queued-resources"
 
+    def state(self) -> State:
+        state = super().state()
+        # Deleting a request deletes its node, so none is made for a node that is someone else's.
+        if state is State.ABSENT and Tpu(self.launch, self.gcloud).state() is State.FOREIGN:
+            return State.FOREIGN
+        return state
+
     def _state_name(self, resource: dict[str, Any]) -> str:
         return resource.get("state", {}).get("state", "")
 

@@ -35,7 +35,8 @@ class Launch:
         draft.replace(self.folder / "launch.json")
 
     def forget(self) -> None:
-        (self.folder / "launch.json").unlink(missing_ok=True)
+        if self.is_open():  # otherwise the record may be that of a later launch of this name
+            (self.folder / "launch.json").unlink(missing_ok=True)
 
     def is_open(self) -> bool:
         return self.name in names() and read(self.name) == self

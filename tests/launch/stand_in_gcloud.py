@@ -53,9 +53,11 @@ def main(compute, tpus, group, verb, *rest):
     if (CLOUD.parent / f"refuse-{verb}").exists():
         sys.exit(f"ERROR: cannot {verb}")
     if verb == "list":
-        print(json.dumps([listed(group, tpu) for tpu in CLOUD.iterdir()]))
+        found = [tpu for tpu in CLOUD.iterdir() if group == "tpu-vm" or (tpu / group).exists()]
+        print(json.dumps([listed(group, tpu) for tpu in found]))
     elif verb == "create":
         (CLOUD / names[0]).mkdir()
+        (CLOUD / names[0] / group).touch()
         for host in range(2 if flags["accelerator-type"] == "v4-16" else 1):
             (CLOUD / names[0] / f"host{host}").mkdir()
         (CLOUD / names[0] / "labels").write_text(json.dumps(dict([flags["labels"].split("=")])))
@@ -80,4 +82,7 @@ def main(compute, tpus, group, verb, *rest):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:] == ["config", "get-value", "project"]:
+        print("usual")
+    else:
+        main(*sys.argv[1:])

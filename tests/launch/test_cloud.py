@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from launch import follow, hosts, record
+from launch import follow, hosts, provision, record
 from launch.__main__ import main
 from tests import runs
 
@@ -92,7 +92,7 @@ def test_a_failed_installation_leaves_nothing(cloud, program, monkeypatch, capsy
     assert not list(cloud.iterdir())
 
 
-@pytest.mark.parametrize(("flags", "status"), [([], 2), (["--existing"], 0)])
+@pytest.mark.parametrize(("flags", "status"), [([], 2), (["--queued"], 2), (["--existing"], 0)])
 def test_a_tpu_that_was_there_is_never_deleted(cloud, program, flags, status):
     make_tpu(cloud)
     program("jaxpt", "true")
@@ -104,8 +104,26 @@ def test_a_tpu_that_cannot_be_deleted_is_reported(cloud, program, capsys):
     program("jaxpt", "true")
     (cloud.parent / "refuse-delete").touch()
     assert launch() == 1
-    assert "gcloud compute tpus tpu-vm delete t --zone=z" in capsys.readouterr().err
+    assert "tpus tpu-vm delete t --zone=z --project=usual" in capsys.readouterr().err
     assert record.names() == ["t"]
+
+
+def test_a_stop_just_before_the_creation_leaves_nothing(cloud, monkeypatch):
+    create = provision.Tpu.create
+
+    def stop_and_create(self):
+        assert main(["stop", "t"]) == 0
+        create(self)
+
+    monkeypatch.setattr(provision.Tpu, "create", stop_and_create)
+    assert launch() == 75
+    assert (calls(cloud, "create"), calls(cloud, "delete")) == (1, 1)
+
+
+@pytest.mark.parametrize("flag", ["--shared-disk", "--existing"])
+def test_a_relative_workdir_is_refused(cloud, capsys, flag):
+    assert launch(flag, job=["train", "c", "--workdir", "runs/a"]) == 2
+    assert "absolute path" in capsys.readouterr().err
 
 
 def test_after_ctrl_c_the_job_goes_on_until_it_is_stopped(cloud, program, monkeypatch, capsys):

@@ -1,7 +1,9 @@
 """Training one config in one folder, among other workers, to an outcome that is never an error."""
 
 import contextlib
+import errno
 import gc
+import os
 import traceback
 from collections.abc import Callable
 
@@ -12,6 +14,7 @@ from jaxpt.core.errors import Diverged, Interrupted, JaxptError, UserError
 from jaxpt.core.lease import InUse, TakenOver
 from jaxpt.core.progress import notice
 from jaxpt.core.run_folder import RunFolder
+from jaxpt.data.cache import withdraw
 from jaxpt.studies.outcomes import (
     Outcome,
     Scores,
@@ -68,10 +71,13 @@ def attempt(
         except (Interrupted, InUse, TakenOver, OSError):
             raise
         except Exception as error:
+            if os.strerror(errno.ENOSPC) in str(error):  # a failed save is no OSError
+                raise
             status, reason, is_mistake = "failed", _reason(error), isinstance(error, UserError)
             if not isinstance(error, JaxptError):
                 notice(traceback.format_exc())
         lease.check()
+        withdraw(RunFolder(folder).prepared_folder)  # the runner does so only for a finished run
         gc.collect()  # reference cycles would keep this run's arrays on the device
         return conclude(folder, status, reason, is_mistake=is_mistake)
     return None

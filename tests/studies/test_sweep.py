@@ -12,6 +12,7 @@ import jaxpt
 from jaxpt.cli import main
 from jaxpt.core import lease
 from jaxpt.core.config import plain
+from jaxpt.core.errors import JaxptError
 from jaxpt.core.files import as_path
 from jaxpt.data.corpus import fingerprints
 from jaxpt.studies import trial, work
@@ -146,6 +147,15 @@ def test_a_sweep_succeeds_if_any_trial_does(sweep, pretended, workdir):
         "",
         *["Out of memory: RESOURCE_EXHAUSTED: no room at all"] * 2,
     ]
+
+
+def test_a_full_disk_stops_the_sweep_and_fails_no_trial(sweep, workdir, monkeypatch):
+    def train(*_):
+        raise JaxptError("Saving failed: [OS error 28: No space left on device]")
+
+    monkeypatch.setattr(trial, "train_observed", train)
+    assert sweep("seed=0,1")[0] == 1
+    assert not list(workdir.glob("trials/*/outcome.json"))
 
 
 def test_a_claimed_trial_is_left_alone_until_its_worker_dies(

@@ -25,7 +25,7 @@ COMMANDS = {
     "attention": "draw what a model attends to",
     "export": "write a model in another tool's format",
     "sweep": "train a config at many settings, and rank them",
-    "report": "write a page about a run, a sweep or a table",
+    "report": "write a page about a run or a sweep",
     "plan": "see whether a config fits a TPU, without one",
     "tokenizer": "train a subword tokenizer, or encode and decode with one",
     "data": "look at data sets and corpora",

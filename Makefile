@@ -24,7 +24,8 @@ lint: .venv/dev/ready
 
 EXTRAS_demo = demo
 EXTRAS_dev = dev,demo
-EXTRAS_peers = dev,demo,peers
+EXTRAS_peers = dev,demo,peers$(EXTRAS_$(shell uname -s)_$(shell uname -m))
+EXTRAS_Linux_x86_64 = ,tpu
 
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv/$*

@@ -4,7 +4,9 @@ import pathlib
 import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ["NO_GCE_CHECK"] = "true"
+os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
+for name in ("DISTRIBUTED", "COORDINATOR", "PROCESSES", "PROCESS_ID"):
+    os.environ.pop(f"JAXPT_{name}", None)
 # The tests' programs are tiny, so optimising their machine code takes longer than running it.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"

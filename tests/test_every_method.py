@@ -18,7 +18,7 @@ CUBE = "mesh.data=2 mesh.fsdp=2 mesh.model=2"
 
 # config, overrides, mesh on eight devices
 METHODS = {
-    "skipgram": ("word2vec:tiny", WORDS, ALL_DATA),
+    "skipgram": ("word2vec:tiny", WORDS, "mesh.data=2 mesh.fsdp=4"),
     "cbow": ("word2vec:tiny", f"{WORDS} model.architecture=cbow optimizer.name=adagrad", ALL_DATA),
     "hierarchical": (
         "word2vec:tiny",

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from jaxpt.core import hosts
 from jaxpt.core.errors import UserError
@@ -26,7 +27,7 @@ def devices_for(args: argparse.Namespace) -> Iterator[None]:
         yield
 
 
-def _sizes(text: str) -> dict[str, int]:
+def _sizes(text: str) -> dict[str, Any]:
     sizes = {}
     for part in text.split(","):
         if not (found := re.fullmatch(r"\s*(?:mesh\.)?(data|fsdp|model)=(-1|\d+)\s*", part)):

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         from jaxpt.core.run_folder import RunFolder
         from jaxpt.training.runner import train
 
-    model = train(config, args.workdir, trust_code=args.trust_code)
+        model = train(config, args.workdir, trust_code=args.trust_code)
     results = read_json(RunFolder(args.workdir).results_file)
     print_table([("step", results["step"]), *results["metrics"].items()])
     if hosts.count() == 1:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from jaxpt.core import hosts
 from jaxpt.core.checkpoints import Checkpoints, find_damage, read_arrays
 from jaxpt.core.progress import warn
 from jaxpt.core.weights import Weights
@@ -21,7 +22,8 @@ def stored_weights(
         return {name: arrays[f"weights.{name}"] for name in wanted}
 
     means, count = read(step), 1
-    for earlier in [saved for saved in checkpoints.steps() if saved <= step][-average:-1]:
+    steps = hosts.on_leader(checkpoints.steps)
+    for earlier in [saved for saved in steps if saved <= step][-average:-1]:
         if damage := find_damage(checkpoints.path(earlier)):
             warn(f"checkpoint {checkpoints.path(earlier)} is left out of the average: {damage}.")
             continue

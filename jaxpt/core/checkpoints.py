@@ -53,13 +53,16 @@ def _seal(folder: epath.Path) -> None:
     hosts.on_leader(lambda: write_json(folder / _CHECKSUMS, checksums), _SAVING)
 
 
+def _checksums(folder: epath.Path) -> dict[str, str]:
+    try:
+        return read_json(folder / _CHECKSUMS)
+    except UserError:
+        return {}
+
+
 def find_damage(folder: epath.Path) -> str | None:
     """What is wrong with a folder of arrays, if anything."""
-    try:
-        checksums = read_json(folder / _CHECKSUMS)
-    except UserError:
-        checksums = {}
-    if not checksums:
+    if not (checksums := hosts.on_leader(lambda: _checksums(folder))):
         return "its checksums are missing or unreadable"
     if missing := checksums.keys() - _names(folder, "main"):
         return f"{min(missing)} is missing"
@@ -115,8 +118,15 @@ class Checkpoints:
         return read_json(self.path(step) / _NOTES)
 
     def amend(self, step: int, notes: dict[str, Any]) -> None:
-        hosts.on_leader(lambda: write_json(self.path(step) / _NOTES, notes), _SAVING)
-        _seal(self.path(step))
+        """Gives a complete checkpoint other notes."""
+
+        def rewrite(folder: epath.Path) -> None:
+            checksums = read_json(folder / _CHECKSUMS)
+            write_json(folder / _NOTES, notes)
+            write_json(folder / _CHECKSUMS, checksums | {_NOTES: _digest(folder / _NOTES)})
+
+        self.wait()
+        hosts.on_leader(lambda: rewrite(self.path(step)))
 
     def newest_sound(self, *, repair: bool = False) -> int | None:
         """The last step that passes its checksums. Only the run's owner may ask for repair."""
@@ -176,7 +186,8 @@ class Checkpoints:
         def finish() -> None:
             try:
                 checkpointer.wait_until_finished()
-                self.amend(step, notes)
+                hosts.on_leader(lambda: write_json(self.path(step) / _NOTES, notes), _SAVING)
+                _seal(self.path(step))
             except Exception as error:  # Orbax raises bare exceptions
                 raise JaxptError(
                     f"Saving {self.path(step)} failed: {error}\nEarlier checkpoints are intact. "

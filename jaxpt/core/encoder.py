@@ -14,6 +14,7 @@ from jaxpt.core.encoding import batches, windows, word_windows
 from jaxpt.core.errors import UserError
 from jaxpt.core.featurizer import Featurizer, Packed, Text
 from jaxpt.core.interfaces import Model
+from jaxpt.core.mesh import to_host
 from jaxpt.core.method import Batch
 from jaxpt.core.weights import Blueprint, weights_of
 
@@ -132,10 +133,10 @@ class _Forward:
     def layers(self, examples: Sequence[Packed]) -> Iterator[tuple[int, np.ndarray]]:
         """Each example's index, and its (layers, positions, dim)."""
         for group, batch in batches(examples, self.max_length, _POSITIONS_PER_CALL):
-            layers = np.asarray(self._states(self._weights, batch, "layers"))
+            layers = to_host(self._states(self._weights, batch, "layers"))
             yield from zip(group, layers.swapaxes(0, 1), strict=False)
 
     def pooled(self, examples: Sequence[Packed]) -> Iterator[tuple[int, np.ndarray]]:
         for group, batch in batches(examples, self.max_length, _POSITIONS_PER_CALL):
-            pooled = np.asarray(self._states(self._weights, batch, "pooled"))
+            pooled = to_host(self._states(self._weights, batch, "pooled"))
             yield from zip(group, pooled, strict=False)

@@ -21,6 +21,7 @@ MESH_AXES = ("data", "fsdp", "model")
 # A logical axis that is not listed here is replicated.
 LOGICAL_TO_MESH: dict[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
+    "replica": ("data",),  # the batch of all the devices that share one copy of the weights
     "embed": ("fsdp",),
     "rows": ("fsdp",),
     "heads": ("model",),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxpt.core.mesh import Axes, platform
+from jaxpt.core.mesh import Axes, constrain, platform, shard_count
 
 _ROWS_PER_SUM = 16
 _LARGE_MATRIX = 1 << 19
@@ -67,7 +67,12 @@ class TokenEmbedding(nnx.Module):
         self.vocab_size = vocab_size
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return self.embedding[...][ids]
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty or shard_count(mesh, "embed") == 1 or not ids.ndim:
+            return self.embedding[...][ids]
+        # Each device looks up its columns for its neighbours too: vectors move, and no table does.
+        columns = self.embedding[...][constrain(ids, "replica")]
+        return constrain(constrain(columns, "replica", *[None] * (ids.ndim - 1), "embed"), "batch")
 
     def logits(self, x: jax.Array) -> jax.Array:
         """One logit per row of the table. The rows past the vocabulary get no probability."""

@@ -42,8 +42,12 @@ def splash_attend(
         mask = splash.LocalMask((length, length), (window and window - 1, 0), offset=0)
     block = next(size for size in _BLOCKS if length % size == 0)
     blocks = splash.BlockSizes(
-        **dict.fromkeys(("block_q", "block_kv", "block_q_dkv", "block_kv_dkv"), block),
-        **dict.fromkeys(("block_q_dq", "block_kv_dq"), block),
+        block_q=block,
+        block_kv=block,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_q_dq=block,
+        block_kv_dq=block,
     )
 
     def on_one_device(arrays: tuple[jax.Array, ...], lengths: jax.Array | None) -> jax.Array:

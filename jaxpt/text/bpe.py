@@ -59,7 +59,7 @@ class Bpe(StoredTokenizer):
             ids = read_json(vocab)
             if END_OF_TEXT not in ids and any(piece.endswith(_WORD_END) for piece in ids):
                 return cls._around(_word_level(ids, pairs))
-            return cls._around(_byte_level(models.BPE(ids, pairs)))
+            return cls._around(byte_level_tokenizer(models.BPE(ids, pairs)))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT family."
@@ -124,7 +124,7 @@ class ByteBpe(Bpe):
                 f"A byte-level vocabulary needs at least {_SMALLEST_VOCABULARY} entries, one for "
                 f"each byte and the end of text, not {vocab_size}."
             )
-        tokenizer = _byte_level(models.BPE())
+        tokenizer = byte_level_tokenizer(models.BPE())
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size - 1,
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
@@ -132,7 +132,7 @@ class ByteBpe(Bpe):
         )
         tokenizer.train_from_iterator(_sample(texts), trainer)
         # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
-        return cls(_byte_level(models.BPE(*_learnt(tokenizer, END_OF_TEXT))))
+        return cls(byte_level_tokenizer(models.BPE(*_learnt(tokenizer, END_OF_TEXT))))
 
 
 class WordBpe(Bpe):
@@ -189,7 +189,7 @@ def _word_level(vocab: dict[str, int], merges: list[Any]) -> Tokenizer:
     return tokenizer
 
 
-def _byte_level(model: models.BPE) -> Tokenizer:
+def byte_level_tokenizer(model: models.BPE) -> Tokenizer:
     tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

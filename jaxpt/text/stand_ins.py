@@ -6,7 +6,7 @@ import string
 from tokenizers import models, pre_tokenizers
 
 from jaxpt.core.files import cache_dir, write_bytes
-from jaxpt.text.bpe import END_OF_TEXT, ByteBpe, _byte_level
+from jaxpt.text.bpe import END_OF_TEXT, ByteBpe, byte_level_tokenizer
 from jaxpt.text.wordpiece import MARKERS, WordPiece
 
 _SUBJECTS = ("The farmer", "A sailor", "Her brother", "The old judge", "Our neighbour")
@@ -33,7 +33,9 @@ def stand_in_bpe(size: int) -> ByteBpe:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merged = [word for word in stand_in_words(size) if len(word) > 1][: size - len(alphabet) - 1]
     ids = {token: index for index, token in enumerate([*alphabet, *merged, END_OF_TEXT])}
-    return ByteBpe(_byte_level(models.BPE(ids, [(word[:-1], word[-1]) for word in merged])))
+    return ByteBpe(
+        byte_level_tokenizer(models.BPE(ids, [(word[:-1], word[-1]) for word in merged]))
+    )
 
 
 def stand_in_wordpiece(size: int) -> WordPiece:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxpt.core import hosts
 from jaxpt.core.accelerators import peak_flops
-from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.errors import JaxptError, UserError, require_choice
 from jaxpt.core.mesh import (
     bytes_per_device,
     device_memory,
@@ -23,7 +23,7 @@ from jaxpt.core.mesh import (
     to_devices,
 )
 from jaxpt.core.method import Batch, Context, Measures, Method, State, Term, Update
-from jaxpt.core.progress import notice
+from jaxpt.core.progress import notice, warn
 from jaxpt.core.weights import Weights
 from jaxpt.training import micro_batches
 from jaxpt.training.flops import count_flops
@@ -133,11 +133,21 @@ class GradientUpdate(Update):
     def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
         batch, tokens = self._global_batch(step)
         if (shapes := _shapes(batch)) not in self._flops:
-            is_wanted = peak_flops(self._mesh.devices.flat[0].device_kind)
-            self._flops[shapes] = self._step.flops(state.weights, batch) if is_wanted else 0.0
+            self._flops[shapes] = self._flops_for_the_log(state.weights, batch)
         arguments = (state, batch, np.uint32(step), rates[0], self._numbers)
         state, terms = self._compile(self._step.train, arguments, donate=True)(*arguments)
         return state, Measures(terms, tokens, self._flops[shapes])
+
+    def _flops_for_the_log(self, weights: Weights, batch: Batch) -> float:
+        if not peak_flops(self._mesh.devices.flat[0].device_kind):
+            return 0.0
+        try:
+            return self._step.flops(weights, batch)
+        except JaxptError:
+            raise
+        except Exception as error:  # such as an outside loss that cannot be traced without a mesh
+            warn(f"Utilisation is not logged: counting FLOPs raised {type(error).__name__}.")
+            return 0.0
 
     def _global_batch(self, step: int) -> tuple[Batch, float]:
         """Each host reads only the rows of its own devices."""

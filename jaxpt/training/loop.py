@@ -95,7 +95,7 @@ class Loop:
             request.deferred = True
             if notes.scores_owed:
                 self._score(state, stop)
-                self.run.checkpoints.amend(notes.step, vars(notes))
+                self._amend()
             previous = None
             while notes.step < total and not stop.is_agreed():
                 rates = self._next_rates()
@@ -153,6 +153,8 @@ class Loop:
         try:
             if self._is_due(self._score_every):
                 self.notes.scores_owed = True
+                if hosts.count() > 1 and self._is_due(self._save_every):
+                    self._save(state)  # several hosts cannot break off an evaluation to save
                 self._score(state, stop)
         except Diverged:
             raise
@@ -161,8 +163,15 @@ class Loop:
                 self._save(state)  # a signal or a failing evaluator must not cost the training
             raise
         is_best = self.notes.best and self.notes.best["step"] == self.notes.step
-        if is_best or self._is_due(self._save_every):
+        if self._saved_step == self.notes.step:
+            self._amend()
+        elif is_best or self._is_due(self._save_every):
             self._save(state)
+
+    def _amend(self) -> None:
+        """Adds the scores to a checkpoint that was saved before them."""
+        self._log.flush()
+        self.run.checkpoints.amend(self.notes.step, vars(self.notes))
 
     def _score(self, state: State, stop: Stopping) -> None:
         self._require_finite(state)

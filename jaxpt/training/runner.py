@@ -58,8 +58,7 @@ def train_observed(
 
     with stop_requests() as stop, owned(run) as lease, out_of_memory_explained():
         data = {key: fingerprints(source) for key, source in kind.sources(config).items()}
-        if any(other != data for other in hosts.gathered(data)):
-            raise UserError("The hosts see different data. Give all the same files, or gs://.")
+        _require_agreement(flatten(plain(config)) | data)
         pretrained, step = None, None
         if hosts.on_leader(run.has_trained):
             config, requested = resuming.resumed_config(run, config, data, kind.newer_keys)
@@ -142,6 +141,17 @@ def check_mesh(
     heads = config.model.get("heads") if resolved or not config.init else None
     batch = config.train.batch_size if issubclass(kind, Method) else None
     return mesh_shape(config.mesh, devices, heads, batch)
+
+
+def _require_agreement(values: dict[str, Any]) -> None:
+    """Hosts that differ in a setting would wait for each other for ever."""
+    first, *others = hosts.gathered(values)
+    if keys := sorted(
+        {k for other in others for k in first | other if first.get(k) != other.get(k)}
+    ):
+        raise UserError(
+            f"The hosts differ in {', '.join(keys)}. Give all the same command and the same files."
+        )
 
 
 def _store_code(run: RunFolder, file: str, notes: Notes) -> None:

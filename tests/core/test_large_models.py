@@ -35,7 +35,7 @@ def state_bytes(preset, *settings):
 
 
 def opened_without_room(path):
-    with mock.patch.object(weights, "device_memory", lambda: 1000):
+    with mock.patch.object(weights, "device_memory", return_value=1000):
         model = jaxpt.load(path)
     arrays = model.weights().values()
     held = sum(array.addressable_shards[0].data.nbytes for array in arrays)

@@ -29,7 +29,7 @@ def two_hosts(folder, *commands, devices=2, only_second=()):
         port = probe.getsockname()[1]
     shared = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
     shared |= {"JAXPT_COORDINATOR": f"127.0.0.1:{port}", "JAXPT_PROCESSES": "2"}
-    shared |= {"JAXPT_HOST_TIMEOUT": "10", "JAX_NUM_CPU_DEVICES": str(devices)}
+    shared |= {"JAXPT_HOST_TIMEOUT": "20", "JAX_NUM_CPU_DEVICES": str(devices)}
     processes = []
     try:
         for host in range(2):
@@ -58,7 +58,9 @@ def statuses(processes):
 
 
 def await_condition(condition, processes, folder):
+    deadline = time.monotonic() + 300
     while not condition():
+        assert time.monotonic() < deadline, said(folder)
         assert all(process.poll() is None for process in processes), said(folder)
         time.sleep(0.005)
 

@@ -19,9 +19,14 @@ PLANS = {
     "gpt": f"gpt2:124m {SMALL} {CUBE} model.context=128 train.batch_size=16",
     "bert": f"bert:base {SMALL} {CUBE} model.context=128 train.batch_size=16",
     "word2vec": f"word2vec data.max_words={ROWS} model.dim={DIM} train.batch_size=256 mesh.fsdp=8",
+    "fsdp": f"gpt2:124m {SMALL} mesh.fsdp=8 model.context=64 train.batch_size=16",
     "13b": "gpt3:13b",
 }
-EACH = "import sys; from jaxpt.cli import main; sys.exit(any(main(a.split('|')) for a in sys.argv[1:]))"
+EACH = """
+import sys
+from jaxpt.cli import main
+sys.exit(any(main(command.split("|")) for command in sys.argv[1:]))
+"""
 
 pytestmark = pytest.mark.xdist_group("planning")
 
@@ -65,6 +70,15 @@ def test_no_device_gathers_a_whole_table_or_all_logits(planned, name):
     matrices = [shape for shape in shapes_in(text) if math.prod(shape) > ROWS]
     assert not any(ROWS in shape for shape in matrices)
     assert any(ROWS // (8 if name == "word2vec" else 2) in shape for shape in matrices)
+
+
+@pytest.mark.full
+def test_with_fsdp_alone_only_the_output_product_gathers_the_table(planned):
+    whole = rf"= (\w+)\[{ROWS},{DIM}\]\S* all-gather.*op_name=\"([^\"]*)"
+    gathers = re.findall(whole, planned["fsdp"][1].read_text())
+    assert {(dtype, source.rpartition("/")[2]) for dtype, source in gathers} == {
+        ("bf16", "dot_general")
+    }
 
 
 @pytest.mark.full

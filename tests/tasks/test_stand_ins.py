@@ -1,0 +1,25 @@
+"""What `jaxpt plan` asks of a task: a step that can be traced without any data."""
+
+import numpy as np
+import pytest
+
+import jaxpt
+from jaxpt.core.method import Pretrained
+from jaxpt.core.weights import Blueprint
+from jaxpt.loading import method_class
+from jaxpt.methods.static.vectors import StaticVectors
+from jaxpt.training.gradient import GradientStep
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["glue:mnli", "glue:stsb", "race", "squad", "conll2003"])
+def test_the_largest_step_needs_no_data(preset, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("jaxpt.data.catalogue.locate", None)
+    config = jaxpt.load_config(preset, ["precision=float32"])
+    kind, encoder = method_class(config.method), StaticVectors(["a", "b"], np.eye(2, 8))
+    task = kind(config, kind.stand_in_assets(config, Pretrained((encoder,))))
+    batch = task.stand_in_batch()
+    assert len(batch["real"]) == config.train.batch_size
+    assert any(config.encoder.max_length in array.shape for array in batch["inputs"].values())
+    assert GradientStep(task, task).flops(Blueprint(task.build).abstract(), batch) > 0

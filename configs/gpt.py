@@ -22,7 +22,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
     if variant == "tiny":
         config.tokenizer.vocab_size = 2048
         config.model.update(dropout=0.0, attention_dropout=0.0)
-        config.optimizer.learning_rate = 2e-3
+        config.optimizer.learning_rate = 5e-4  # at 2e-3, post-norm never gets past word counts
         config.schedule.warmup = 0.1
     else:
         config.tokenizer.vocab_size = 40478

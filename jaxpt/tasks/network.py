@@ -97,7 +97,7 @@ class TaskNetwork(nnx.Module):
 
     def layer_weights(self) -> dict[str, jax.Array]:
         """What each mix has learned. That of a stack's member is under the member's number."""
-        weights: dict[str, float] = {}
+        weights: dict[str, jax.Array] = {}
         for path, mix in nnx.iter_graph(self):
             if isinstance(mix, LayerMix) and not self.reads_pooled:
                 members = "".join(f"encoder{part}/" for part in path if isinstance(part, int))

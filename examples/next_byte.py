@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -30,7 +31,8 @@ class Network(nnx.Module):
         self.output = nnx.Linear(4 * dim, 256, rngs=rngs)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return self.output(jax.nn.tanh(self.hidden(self.embed(ids).reshape(len(ids), -1))))
+        """From (..., context) bytes, the state that predicts the next."""
+        return jax.nn.tanh(self.hidden(self.embed(ids).reshape(*ids.shape[:-1], -1)))
 
 
 class Snippets(jaxpt.Dataset):
@@ -47,7 +49,7 @@ class Snippets(jaxpt.Dataset):
         return {"bytes": self.snippets[chosen].astype(np.int32)}
 
 
-class NextByte(jaxpt.Method):
+class NextByte(jaxpt.EncoderMethod):
     def dataset(self) -> Snippets:
         return Snippets(self.config)
 
@@ -55,9 +57,19 @@ class NextByte(jaxpt.Method):
         return Network(self.config.model.dim, self.config.model.context, rngs)
 
     def loss(self, model: Network, batch: Mapping[str, Any], context: Any) -> dict[str, jaxpt.Term]:
-        logits, targets = model(batch["bytes"][:, :-1]), batch["bytes"][:, -1]
+        logits, targets = model.output(model(batch["bytes"][:, :-1])), batch["bytes"][:, -1]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return {
             "next_byte": jaxpt.Term(losses.sum(), len(targets)),
             "accuracy": jaxpt.Term((logits.argmax(-1) == targets).sum(), len(targets), weight=0),
         }
+
+    # These two make it an encoder, for the tasks and the tables.
+
+    def word_ids(self, word: str) -> bytes:
+        return f" {word}".encode(errors="replace")
+
+    def states(self, model: Network, ids: jax.Array, lengths: Any, keys: Any) -> list[jax.Array]:
+        context, positions = self.config.model.context, ids.shape[1]
+        padded = jnp.pad(ids, [(0, 0), (context - 1, 0)], constant_values=ord(" "))
+        return [model(jnp.stack([padded[:, i : i + positions] for i in range(context)], -1))]

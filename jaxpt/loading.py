@@ -14,7 +14,7 @@ from jaxpt.core.files import PathLike, as_path
 from jaxpt.core.interfaces import Model
 from jaxpt.core.method import Assets, BaseMethod
 from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.user_code import import_file, split_reference
+from jaxpt.core.user_code import ENCODER_CODE, import_file, split_reference
 from jaxpt.core.weights import Blueprint, Frozen
 from jaxpt.formats import huggingface
 from jaxpt.formats.elmo import is_elmo, read_elmo
@@ -138,11 +138,23 @@ def in_float32(method: type[BaseMethod], config: ConfigDict, assets: Assets) -> 
 def stored_method(run: RunFolder, trust_code: bool) -> type[BaseMethod]:
     name = run.config().method
     if split_reference(name) and not trust_code:
-        raise UserError(
-            f"{run.path} was trained by a method from outside jaxpt, and opening it runs "
-            f"{run.code_file}. If you trust that code, pass --trust-code (trust_code=True)."
-        )
+        raise _untrusted(run, "was trained by a method", run.code_file)
     return method_class(name, run.code_file)
+
+
+def stored_assets(run: RunFolder, trust_code: bool) -> Assets:
+    """Those of a task's run hold the code of its encoder, if that is from outside the package."""
+    assets = run.assets()
+    if not trust_code and (code := next((n for n in assets if n.endswith(ENCODER_CODE)), None)):
+        raise _untrusted(run, "has an encoder", run.assets_folder / code)
+    return assets
+
+
+def _untrusted(run: RunFolder, what: str, code: PathLike) -> UserError:
+    return UserError(
+        f"{run.path} {what} from outside jaxpt, and opening it runs {code}. "
+        "If you trust that code, pass --trust-code (trust_code=True)."
+    )
 
 
 def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
@@ -155,7 +167,7 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     elif damage := find_damage(run.checkpoints.path(step)):
         raise UserError(f"{run.checkpoints.path(step)} is damaged: {damage}. Use another step.")
 
-    method = in_float32(kind, config, run.assets())
+    method = in_float32(kind, config, stored_assets(run, trust_code))
     blueprint = Blueprint(method.build)
     wanted = blueprint.placed_for_use()
     weights = run.read_frozen({name: wanted.pop(name) for name in blueprint.names(Frozen)})

@@ -1,4 +1,4 @@
-"""Every encoder trains on every task, frozen or fine-tuned, and then reopens and predicts."""
+"""Every method trains briefly, and goes through every task and command that it should allow."""
 
 import functools
 import json
@@ -35,14 +35,15 @@ PRETRAINING = {
     "gpt2": TRANSFORMER,
     "gpt3": f"{TRANSFORMER} model.layers=2 model.window=4",
     "bert": f"{TRANSFORMER} data.length=16",
+    "outside": "model.dim=2 train.batch_size=4",
 }
 ENCODERS = {name: [name] for name in PRETRAINING} | {"stack": ["fasttext", "gpt2"]}
 # Both halves take about as long, and each reuses its own pre-training runs and programs.
 HALVES = {"word2vec": 0, "glove": 0, "bert": 0, "fasttext": 1, "gpt2": 1, "stack": 1}
-HALVES |= {"gpt": 0, "cove": 0, "elmo": 0, "gpt3": 1, "flair": 1, "transformer": 1}
+HALVES |= {"gpt": 0, "cove": 0, "elmo": 0, "gpt3": 1, "flair": 1, "transformer": 1, "outside": 0}
 # To save time, only some encoders try each task both frozen and fine-tuned.
 FROZEN = {"classify": True, "tag": True, "span": True, "multiple_choice": False}
-BOTH_WAYS = ("word2vec", "fasttext", "gpt2", "bert", "stack")
+BOTH_WAYS = ("word2vec", "fasttext", "gpt2", "bert", "stack", "outside")
 OTHER_HEADS = {
     ("cove", "multiple_choice"): "biattentive",
     ("elmo", "classify"): "biattentive",
@@ -60,6 +61,27 @@ PAIRINGS = [
     for task in FROZEN
     for frozen in ((True, False) if encoder in BOTH_WAYS else (FROZEN[task],))
 ]
+VECTORS, GPTS = ("word2vec", "glove", "fasttext"), ("gpt", "gpt2", "gpt3")
+TRANSLATORS, SCORERS = ("cove", "transformer"), (*GPTS, "elmo", "flair")
+# Who can do each command. Every other model is refused, with a message.
+COMMANDS = {
+    "embed MODEL lines.txt --out words.npz": tuple(PRETRAINING),
+    "neighbors MODEL ada": VECTORS,
+    "eval MODEL analogy --data analogies.txt": VECTORS,
+    "eval MODEL similarity --data pairs.txt": VECTORS,
+    "export MODEL --format word2vec --out vectors.txt": VECTORS,
+    "export MODEL --format word2vec-binary --out vectors.bin": VECTORS,
+    "export MODEL --format glove --out glove.txt": VECTORS,
+    "export MODEL --format fasttext --out model.bin": ("fasttext",),
+    "export MODEL --format elmo --out elmo": ("elmo",),
+    "export MODEL --format hf --out hf": ("bert", "gpt", "gpt2"),
+    "eval MODEL perplexity --data lines.txt": SCORERS,
+    "eval MODEL multiple_choice --data choices.jsonl": SCORERS,
+    "generate MODEL mr --max-new-tokens 2": (*GPTS, "flair", *TRANSLATORS),
+    "eval MODEL translate --data lines": TRANSLATORS,
+    "predict MODEL lines.txt": ("bert", *TRANSLATORS),
+    "attention MODEL mr --out attention.svg": (*GPTS, "bert", *TRANSLATORS),
+}
 BRIEFLY = "train.steps=2", "checkpoint.every_steps=2", "log.tensorboard=false"
 EXAMPLES = 4
 
@@ -86,7 +108,8 @@ def pretrained(tmp_path_factory):
     def run(name):
         own = [key.format(folder=folder) for key in PRETRAINING[name].split()]
         keys = f"data.train={folder / 'corpus.txt'}", *own, *BRIEFLY
-        return folder / name, runs.train(f"{name}:tiny", folder / name, *keys)
+        config = runs.ROOT / "examples" / "next_byte.py" if name == "outside" else f"{name}:tiny"
+        return folder / name, runs.train(config, folder / name, *keys)
 
     return run
 
@@ -116,12 +139,35 @@ def test_pairing(pretrained, tmp_path, encoder, task, frozen):
     keys += [f"encoder.frozen={frozen}", "encoder.max_length=16", "head.dim=8"]
     if head := OTHER_HEADS.get((encoder, task)):
         keys.append(f"head.kind={head}")
-    runs.train(task, tmp_path / "run", *keys, "data.valid_share=0", "train.batch_size=4")
+    config = jaxpt.load_config(task, [*keys, "data.valid_share=0", "train.batch_size=4"])
+    jaxpt.train(config, tmp_path / "run", trust_code=encoder == "outside")
     assert np.isfinite([loss for _, loss in runs.losses_of(tmp_path / "run")]).all()
 
-    model = jaxpt.load(tmp_path / "run")
+    model = jaxpt.load(tmp_path / "run", trust_code=encoder == "outside")
     before, after = stacked(members).encoder_weights(), model.encoder_weights()
     assert all(np.array_equal(before[name], after[name]) for name in before) == frozen
     if encoder == "stack":  # its mix of layers learns either way
         assert np.any(after["mix.1.logits"])
     assert ["prediction" in record for record in model.predict_file(data)] == [True] * EXAMPLES
+
+
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(m, marks=pytest.mark.xdist_group(f"pairings{HALVES[m]}")) for m in PRETRAINING],
+)
+def test_commands(pretrained, cli, tmp_path, monkeypatch, method):
+    run, _ = pretrained(method)
+    monkeypatch.chdir(tmp_path)
+    for name in ("lines.txt", "lines.en", "lines.xx"):
+        (tmp_path / name).write_text("mr ada went in [MASK]\n")
+    (tmp_path / "analogies.txt").write_text(": names\nada bo cy di\n")
+    (tmp_path / "pairs.txt").write_text("ada\tbo\t9\nada\twent\t1\ncy\tmr\t3\n")
+    write_data("multiple_choice", tmp_path / "choices.jsonl")
+
+    found = {c: cli(*c.replace("MODEL", str(run)).split(), "--trust-code") for c in COMMANDS}
+    expected = {command: 0 if method in able else 2 for command, able in COMMANDS.items()}
+    assert {c: one for c, one in found.items() if one[0] != expected[c]} == {}
+    for command, (status, output, error) in found.items():
+        out = command.partition(" --out ")[2]
+        assert "jaxpt: " in error if status else (tmp_path / out).exists() if out else output
+    assert cli("report", run)[0] == 0

@@ -7,6 +7,7 @@ jaxpt table history methods=my_method.py --trust-code
 import dataclasses
 import pathlib
 import shlex
+import typing
 from typing import Any, NamedTuple
 
 import jaxpt
@@ -15,8 +16,9 @@ from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.overrides import split_commas
 from jaxpt.loading import method_class
 from jaxpt.studies.tables.scales import Scale, on_a_tpu
+from jaxpt.tasks.splits import split
 
-_BUDGETS = {"smoke": 1e10, "small": 3e13, "paper": 1e19}  # FLOPs of one pre-training run
+_BUDGETS = {"smoke": 1e10, "small": 2e13, "paper": 1e19}  # FLOPs of one pre-training run
 COST = {
     "smoke": "five minutes on two cores",
     "small": "about 90 minutes on two cores",
@@ -58,10 +60,11 @@ class _Task(NamedTuple):
     metric: str
     settings: str = ""
     data: str | None = None
+    examples: int = 10**9  # of its training set, where the second table needs them
 
 
 _TASKS = {
-    "SST-2": _Task("classify", "glue:sst2", "glue:sst2/accuracy"),
+    "SST-2": _Task("classify", "glue:sst2", "glue:sst2/accuracy", examples=67_349),
     "NER": _Task("tag", "conll2003", "conll2003/f1"),
     "MRPC": _Task("classify", "glue:mrpc", "glue:mrpc/accuracy"),
     "chunking": _Task("tag", "conll2000", "conll2000/f1"),
@@ -80,7 +83,10 @@ def get_tables(
     tasks = dict(list(_TASKS.items())[: at.pick(2, 2, 4)])
     if task_train or task_test:
         tasks = _own_task(task_kind, task_train, task_test)
-    outside = {pathlib.Path(c).name: _Method((c,) * 3) for c in split_commas(methods.strip("[]"))}
+    outside = {
+        pathlib.Path(c).name.removesuffix(".py"): _outside(c)
+        for c in split_commas(methods.strip("[]"))
+    }
     rows = _METHODS | outside
     runs = {name: _pretrained(at, method) for name, method in rows.items()}
     encoders = {"Random vectors": (runs["Skip-gram"], "encoder.pretrained=false")}
@@ -89,6 +95,7 @@ def get_tables(
     def score(name: str, task: _Task, frozen: bool = True, labels: int | None = None) -> Cell:
         init, settings = encoders[name]
         settings += f" {task.settings} encoder.frozen={frozen} " + _HEADS[task.kind] * frozen
+        settings += at.pick("", " head.dim=128", "")
         settings += f" data.train_examples={labels}" if labels else ""
         run = at.task(task.preset, init, settings, seeds=at.pick(1, 3, 3))
         return Cell(run, task.metric, options={"data": task.data})
@@ -107,7 +114,7 @@ def get_tables(
             )
 
     column, task = next(iter(tasks.items()))
-    most = min(_examples(task_kind, task_train) if task_train else 67_349, at.pick(24, 5000, 10**9))
+    most = min(task.examples, at.pick(24, 5000, 10**9))
     counts = [count for count in at.pick([8], [100, 1000], [100, 1000]) if count < most]
     labels = {
         name: {f"{n:,}": score(name, task, labels=n) for n in counts} | {"all": score(name, task)}
@@ -151,14 +158,24 @@ def _pretrained(at: Scale, method: _Method) -> Run:
     return dataclasses.replace(at.pretrained(method.presets, settings, on=_CORPUS, **keys), note="")
 
 
-def _examples(kind: str, train: str) -> int:
-    task: Any = method_class(kind)
-    return len(task.read(jaxpt.load_config(kind), train))
+def _outside(config: str) -> _Method:
+    """What its `publish` says that it returns decides which column applies to it."""
+    publish = method_class(jaxpt.load_config(config).method).publish
+    kind = typing.get_type_hints(publish).get("return")
+    bases = getattr(kind, "__mro__", ())
+    own = _BITS if jaxpt.LanguageModel in bases else None
+    return _Method((config,) * 3, _ANALOGIES if jaxpt.WordVectors in bases else own)
 
 
 def _own_task(kind: str, train: str | None, test: str | None) -> dict[str, _Task]:
     require_choice("task.kind", kind, _HEADS)
     if not (train and test):
         raise UserError("A task of your own needs both task.train=FILE and task.test=FILE.")
-    settings = shlex.quote(f"data.train={train}")
-    return {pathlib.Path(train).name: _Task(kind, kind, f"{kind}/accuracy", settings, test)}
+    task: Any = method_class(kind)
+    config = jaxpt.load_config(kind)
+    config.data.train = train
+    records = task.read(config, train)
+    metric = task.main_metric(task.describe(config, records))
+    settings, examples = shlex.quote(f"data.train={train}"), len(split(config, records).training)
+    column = f"{pathlib.Path(train).name}: {metric}"
+    return {column: _Task(kind, kind, f"{kind}/{metric}", settings, test, examples)}

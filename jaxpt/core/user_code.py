@@ -7,21 +7,27 @@ import types
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path
 
+ENCODER_CODE = "outside-encoder.py"  # an asset of a task's run; a stack puts a number before it
+
 
 def import_file(name: PathLike) -> types.ModuleType:
     path = as_path(name)
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no Python file at {name}. Check the path.")
-    source = path.read_bytes()
-    identity = "jaxpt_file_" + hashlib.sha256(str(path).encode() + source).hexdigest()[:16]
+    return import_source(path.read_bytes(), str(path))
+
+
+def import_source(source: bytes, name: str) -> types.ModuleType:
+    """The module keeps its source, as `__source__`, since its file may change or go."""
+    identity = "jaxpt_file_" + hashlib.sha256(name.encode() + source).hexdigest()[:16]
     if identity in sys.modules:
         return sys.modules[identity]
     try:
-        code = compile(source, str(path), "exec", dont_inherit=True)
+        code = compile(source, name, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         raise UserError(f"{name} is not valid Python: {error}.") from None
     module = sys.modules[identity] = types.ModuleType(identity)
-    module.__file__ = str(path)
+    vars(module).update(__file__=name, __source__=source)
     try:
         exec(code, module.__dict__)
     except BaseException:

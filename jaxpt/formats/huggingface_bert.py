@@ -14,7 +14,15 @@ from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.mesh import to_host
 from jaxpt.core.progress import warn
 from jaxpt.core.weights import Blueprint
-from jaxpt.formats.huggingface import ACTIVATIONS, Saved, Tensors, assemble, sizes, their_activation
+from jaxpt.formats.huggingface import (
+    ACTIVATIONS,
+    Saved,
+    Tensors,
+    assemble,
+    fraction,
+    sizes,
+    their_activation,
+)
 from jaxpt.methods.bert.featurizer import BertFeaturizer
 from jaxpt.methods.bert.model import BertModel
 from jaxpt.methods.bert.network import BertNetwork, BertSpec
@@ -67,6 +75,7 @@ _MODULES = {
     "word_head.norm": ["cls.predictions.transform.LayerNorm"],
     "sentence_head": ["cls.seq_relationship"],
 }
+_PRETRAINED = ("encoder.", "word_head.", "sentence_head.")
 _BY_TOKEN = ("encoder.tokens.embedding", "word_head.bias")
 
 
@@ -98,6 +107,7 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertMo
             f"{spec.heads} heads for {spec.dim} dimensions. Download or save the model again."
         )
     tensors.rename(_modern_name)
+    _require_sizes(spec, rows, tensors)
 
     def build(rngs: nnx.Rngs) -> BertNetwork:
         return BertNetwork(
@@ -124,6 +134,16 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertMo
     return BertModel(assemble(blueprint, weights), tokenizer, head)
 
 
+def _require_sizes(spec: BertSpec, rows: int, tensors: Tensors) -> None:
+    """Finds each of config.json's sizes in the file, before anything of that size is made."""
+    tensors.view(_TABLES["encoder.tokens.embedding"], rows, spec.dim)
+    tensors.view(_TABLES["encoder.positions"], spec.context, spec.dim)
+    tensors.view(_TABLES["encoder.segments"], spec.segments, spec.dim)
+    for layer in range(spec.layers):
+        tensors.view(f"encoder.layer.{layer}.attention.output.dense.weight", spec.dim, spec.dim)
+        tensors.view(f"encoder.layer.{layer}.output.dense.weight", spec.dim, spec.mlp_dim)
+
+
 def _read_spec(folder: epath.Path, config: dict[str, Any]) -> BertSpec:
     for key, supported in _ONLY_SUPPORTED.items():
         if config.get(key, supported) != supported:
@@ -134,23 +154,23 @@ def _read_spec(folder: epath.Path, config: dict[str, Any]) -> BertSpec:
         zip(_SIZES, sizes(folder, config, *_SIZES.values()), strict=True)
     )
     for ours, theirs in _NUMBERS.items():
-        settings[ours] = config.get(theirs, getattr(BertSpec, ours))
-        if not (isinstance(settings[ours], int | float) and 0 <= settings[ours] < 1):
-            raise UserError(f"{folder / 'config.json'} needs a number from 0 to 1 for {theirs}.")
+        settings[ours] = fraction(folder, config, theirs, getattr(BertSpec, ours))
     return BertSpec(activation=ACTIVATIONS[activation], **settings)
 
 
 def _read_head(
     folder: epath.Path, config: dict[str, Any], tensors: Tensors, spec: BertSpec
 ) -> LinearHead | None:
-    classes = config.get("architectures") or ()
+    classes = config.get("architectures") or []
+    if not isinstance(classes, list | str):
+        raise UserError(f"{folder / 'config.json'} needs a list of names for architectures.")
     task = next((task for task, (kind, _) in _HEADS.items() if kind in classes), None)
     if task is None:
         return None
     if config.get("problem_type") == "multi_label_classification":
         warn(f"{folder} gives a text several labels, which jaxpt cannot. Its head is left out.")
         return None
-    labels = _read_labels(folder, config) if task in ("classify", "tag") else ()
+    labels = _read_labels(folder, config, tensors) if task in ("classify", "tag") else ()
     outputs = len(labels) or (2 if task == "span" else 1)
     layer = _HEADS[task][1]
     kernel = tensors.get(f"{layer}.weight", outputs, spec.dim).T
@@ -159,11 +179,13 @@ def _read_head(
     return LinearHead(task, () if is_regression else labels, kernel, bias, length)
 
 
-def _read_labels(folder: epath.Path, config: dict[str, Any]) -> tuple[str, ...]:
+def _read_labels(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> tuple[str, ...]:
     try:
         count = config.get("num_labels", config.get("_num_labels", 2))
-        names = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count)}
-        return tuple(str(names[str(index)]) for index in range(len(names)))
+        if names := config.get("id2label"):
+            return tuple(str(names[str(index)]) for index in range(len(names)))
+        tensors.view("classifier.bias", count)  # before that many names are made
+        return tuple(f"LABEL_{index}" for index in range(count))
     except (LookupError, TypeError):
         raise UserError(
             f"{folder / 'config.json'} needs an id2label that names each output, from 0."
@@ -182,7 +204,8 @@ def save(model: Encoder) -> Saved:
     if head is not None:
         weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}
     elif isinstance(model, BertModel):
-        weights = model.weights()
+        # A subclass's own heads have no place in transformers.
+        weights = {n: w for n, w in model.weights().items() if n.startswith(_PRETRAINED)}
     else:
         raise UserError(
             "transformers has no class for this model's head. Train it with encoder.frozen=false "

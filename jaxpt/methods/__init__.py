@@ -20,5 +20,6 @@ FEATURIZERS = {
     "transformer": "jaxpt.methods.transformer.featurizer:TransformerFeaturizer",
     "bert": "jaxpt.methods.bert.featurizer:BertFeaturizer",
     "gpt": "jaxpt.methods.gpt.featurizer:GptFeaturizer",
+    "outside": "jaxpt.methods.outside:OutsideFeaturizer",
     "stack": "jaxpt.methods.stack:StackFeaturizer",
 }

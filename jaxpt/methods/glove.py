@@ -87,7 +87,7 @@ class Glove(StaticMethod):
                 tables[name][: len(known)] = weights[name]
         return tables
 
-    def publish(self, model: Tables) -> Model:
+    def publish(self, model: Tables) -> WordVectors:
         tables, dim = model.on_host(), self.config.model.dim
         return self.published(tables["words"][:, :dim] + tables["contexts"][:, :dim], tables)
 

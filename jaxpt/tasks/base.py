@@ -67,6 +67,11 @@ class Task(Method, Generic[Record]):
         return {}
 
     @classmethod
+    def main_metric(cls, facts: Mapping[str, Any]) -> str:
+        """The one score by which a table compares models on a user's data."""
+        return "accuracy"
+
+    @classmethod
     @abc.abstractmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         """The config and the `facts` of a model that another tool has fine-tuned."""

@@ -64,7 +64,8 @@ def train_observed(
         pretrained, step = None, None
         if hosts.on_leader(run.has_trained):
             config, requested = resuming.resumed_config(run, config, data, kind.newer_keys)
-            assets, step = run.assets(), run.checkpoints.newest_sound(repair=True)
+            assets = loading.stored_assets(run, trust_code)
+            step = run.checkpoints.newest_sound(repair=True)
         else:
             pretrained = load_pretrained(config, trust_code)
             config, requested, assets = _resolve_once(kind, config, pretrained)

@@ -5,7 +5,10 @@ import pytest
 from jaxpt.data import catalogue
 from jaxpt.studies.tables.making import sources_of
 from jaxpt.studies.tables.planning import plan, table_files
+from tests import runs
 from tests.tables import cells_of
+
+OUTSIDE = f"methods=[{runs.ROOT}/examples/next_byte.py,{runs.ROOT}/examples/replaced_tokens.py]"
 
 
 @pytest.fixture(autouse=True)
@@ -34,12 +37,44 @@ def test_the_small_scale_needs_no_corpus_that_must_be_prepared(name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", table_files())
 def test_smoke_fills_every_cell_from_nothing_and_marks_it(cli, name, tmp_path):
-    record = plan(name, "smoke")
+    keys = [OUTSIDE] * (name == "history")
+    record = plan(name, "smoke", keys)
     assert {source.state for source in sources_of(record)} == {"generated"}
-    status, _, error = cli("table", name, "--scale=smoke", "--workers=0")
+    status, _, error = cli("table", name, "--scale=smoke", "--workers=0", "--trust-code", *keys)
     assert status == 0, error
     slots = [slot for sheet in record.sheets for slot in sheet.slots]
     cells = zip(slots, cells_of(tmp_path / "runs" / f"{name}-smoke"), strict=True)
     tried = [cell for slot, cell in cells if slot.scores]
     assert [c for c in tried if not (c["ours"] and c["notes"].startswith("No result"))] == []
     assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "header", "line", "metric"),
+    [
+        ("classify", "text,label\n", "text {0},{1}\n", "accuracy"),
+        ("classify", "text,label\n", "text {0},0.{0}\n", "spearman"),
+        ("tag", "", "Ada B-PER\nwent O\n\n", "f1"),
+        ("tag", "", "Ada NOUN\nwent VERB\n\n", "accuracy"),
+    ],
+)
+def test_history_scores_a_users_task_by_the_metric_that_suits_it(
+    tmp_path, kind, header, line, metric
+):
+    name = "my labels.csv" if header else "my labels.txt"
+    (tmp_path / name).write_text(header + "".join(line.format(n, "ab"[n % 2]) for n in range(200)))
+    keys = [f"task.train={name}", f"task.test={name}", f"task.kind={kind}"]
+    scores, labels = plan("history", "small", keys).sheets
+    column = f"{name}: {metric}"
+    assert [slot.metric for slot in scores.slots if slot.column == column] == [metric] * 12
+    assert labels.against == [100, 180]  # a tenth is held out
+
+
+def test_history_gives_a_further_method_the_columns_that_apply_to_it():
+    keys = [f"methods=[gpt2:tiny,glove:tiny,{runs.ROOT}/examples/next_byte.py]"]
+    columns = {}
+    for slot in plan("history", "small", keys).sheets[0].slots:
+        columns.setdefault(slot.row, []).append(slot.column)
+    assert columns["gpt2:tiny"] == columns["GPT-2"]
+    assert columns["glove:tiny"] == columns["GloVe"]
+    assert columns["next_byte"] == columns["BERT"]

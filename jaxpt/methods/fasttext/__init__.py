@@ -91,7 +91,7 @@ class FastText(Word2Vec):
     def update(self, mesh: Mesh) -> Update:
         return _UPDATES[self.config.train.ngram_updates](self.ngrams, *self.update_parts())
 
-    def publish(self, model: Tables) -> Model:
+    def publish(self, model: Tables) -> WordVectors:
         config, weights = self.config, weights_of(model)
         if self.is_deferred:
             weights = jax.jit(share_movement)(weights, self.ngrams.links(), self.ngrams.sizes)

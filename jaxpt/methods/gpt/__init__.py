@@ -19,7 +19,7 @@ from ml_collections import ConfigDict
 
 from jaxpt.core.config import require_range
 from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.interfaces import Model, require
+from jaxpt.core.interfaces import require
 from jaxpt.core.mesh import shard_count
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.data.corpus import Corpus, require_corpus
@@ -137,7 +137,7 @@ class Gpt(Method):
         states = model(batch["inputs"], context.keys)
         return {"next_token": model.loss(states, batch["targets"], batch["mask"])}
 
-    def publish(self, model: GptNetwork) -> Model:
+    def publish(self, model: GptNetwork) -> GptLanguageModel:
         return GptLanguageModel(model, self.tokenizer)
 
 

@@ -14,7 +14,7 @@ from ml_collections.config_dict import placeholder
 
 from jaxpt.core.config import base_config, require_range
 from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.interfaces import Model, require
+from jaxpt.core.interfaces import require
 from jaxpt.core.mesh import to_host
 from jaxpt.core.method import Assets, Pretrained, SparseMethod
 from jaxpt.core.progress import notice
@@ -173,7 +173,7 @@ class StaticMethod(SparseMethod):
         new = np.random.default_rng(self.config.seed).uniform(-scale, scale, shape)
         return np.concatenate([rows, new / self.config.model.dim], dtype=np.float32)
 
-    def published(self, vectors: np.ndarray, tables: Mapping[str, Any]) -> Model:
+    def published(self, vectors: np.ndarray, tables: Mapping[str, Any]) -> StaticVectors:
         return StaticVectors(
             self.vocabulary.words,
             vectors,

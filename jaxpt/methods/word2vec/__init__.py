@@ -145,7 +145,7 @@ class Word2Vec(StaticMethod):
             weights["outputs"] = self.grown(init.weights()["outputs"])
         return {name: np.array(widened(table)) for name, table in weights.items()}
 
-    def publish(self, model: Tables) -> Model:
+    def publish(self, model: Tables) -> WordVectors:
         tables = {name: self.narrowed(table) for name, table in model.on_host().items()}
         return self.published(tables["inputs"], tables)
 

@@ -151,10 +151,8 @@ def _cost(run: RunFolder, trust_code: bool) -> dict[str, Any]:
     if step is None:
         raise UserError(f"{run.path} has no sound checkpoint. Delete it to train it again.")
     kind = loading.stored_method(run, trust_code)
-    cost, notes = (
-        cost_of(loading.in_float32(kind, config, run.assets())),
-        run.checkpoints.notes(step),
-    )
+    cost = cost_of(loading.in_float32(kind, config, loading.stored_assets(run, trust_code)))
+    notes = run.checkpoints.notes(step)
     metrics = {"parameters": cost.parameters, "flops": cost.flops_per_step * step}
     return {"metrics": metrics | {name: notes[name] for name in ("tokens", "seconds")}}
 

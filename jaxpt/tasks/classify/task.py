@@ -7,7 +7,7 @@ outputs for the two orders of a pair are added, as for similarity in GPT's paper
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +63,10 @@ class Classify(Task[Labelled]):
         config = classify_config()
         config.encoder.both_orders = False
         return config, facts
+
+    @classmethod
+    def main_metric(cls, facts: Mapping[str, Any]) -> str:
+        return "accuracy" if facts["labels"] else "spearman"
 
     @classmethod
     def describe(cls, config: ConfigDict, records: Sequence[Labelled]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence La
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -85,6 +85,10 @@ class Tag(Task[Sentence]):
             )
         _require_one_kind(records, labels)
         return {"labels": labels, "scheme": scoring.scheme_of([one.tags for one in records])}
+
+    @classmethod
+    def main_metric(cls, facts: Mapping[str, Any]) -> str:
+        return "f1" if facts["scheme"] else "accuracy"
 
     def check_records(self, records: Sequence[Sentence]) -> None:
         """A few tags that the model lacks count against it; many mean that the column is wrong."""

@@ -94,7 +94,7 @@ def main() -> None:
 
     # Each runs in a process of its own, which has given the GPU back when the other starts.
     command = [sys.executable, "-m", "experiments.speed.generation", *sys.argv[1:], "--side"]
-    jobs = (measure([*command, side], env={"JAX_ENABLE_COMPILATION_CACHE": "0"}) for side in SIDES)
+    jobs = (measure([*command, side]) for side in SIDES)
     us, them = (json.loads(job.stdout.splitlines()[-1]) for job in jobs)
     print(
         f"{args.model}, {args.prompt_words} words in and {args.new_tokens} tokens out; "

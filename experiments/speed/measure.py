@@ -31,14 +31,14 @@ def cores() -> int:
 def measure(
     command: Sequence[object], *, cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> Measured:
-    """Runs a command to its end. `env` is added to this process's environment."""
+    """Runs a command to its end, with no compiled program at hand unless `env` names a folder."""
     arguments = [str(argument) for argument in command]
     with tempfile.NamedTemporaryFile("r") as report:
         # A child's peak starts at its parent's size, so a small go-between starts the command.
         done = subprocess.run(
             [sys.executable, "-I", "-S", os.path.abspath(__file__), report.name, *arguments],
             cwd=cwd,
-            env={**os.environ, **(env or {})},
+            env={**os.environ, "JAX_COMPILATION_CACHE_DIR": "", **(env or {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -86,9 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands = {"jaxpt": ours} | {
             f"harness, batch {size}": [*peer, "--batch-sizes", size] for size in args.batch_sizes
         }
-        cold = {"JAX_COMPILATION_CACHE_DIR": str(Path(folder, "compiled"))}
         runs = {
-            name: measure([sys.executable, "-m", *command], cwd=_ROOT, env=cold)
+            name: measure([sys.executable, "-m", *command], cwd=_ROOT)
             for name, command in commands.items()
         }
         count = len(data.read_text().splitlines())

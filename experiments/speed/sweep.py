@@ -42,12 +42,12 @@ def main(arguments: list[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        uncached = {"JAX_COMPILATION_CACHE_DIR": "", "JAXPT_CACHE_DIR": str(scratch / "cache")}
+        own_cache = {"JAXPT_CACHE_DIR": str(scratch / "cache")}
 
         def seconds(command: str, workdir: str, *more: str) -> float:
             settings = [f"data.train={args.corpus}", *args.set, *more]
             start = [*_JAXPT, command, args.config, "--workdir", scratch / workdir]
-            return measure([*start, *settings], env=uncached).seconds
+            return measure([*start, *settings], env=own_cache).seconds
 
         seconds("train", "tokenising", "train.steps=1")
         swept = seconds("sweep", "sweep", f"optimizer.learning_rate={','.join(rates)}")

@@ -175,7 +175,7 @@ class Benchmark:
         run, cache = folder / "run", str(folder / "cache")
         done = measure(
             [*_JAXPT, "train", preset, "--workdir", run, *keys, *self.args.set],
-            env={"JAXPT_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": cache},
+            env={"JAXPT_CACHE_DIR": cache},
         )
         return Outcome([done], training_speed(run / "metrics.jsonl"), run)
 

@@ -58,13 +58,21 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return args
 
 
+def _own_the_process() -> None:
+    """Settings that a program which calls us would not expect."""
+    from jaxpt.core.compiled import keep_compiled_programs
+
+    share_one_heap()
+    keep_compiled_programs()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not know every script
         sys.stdout.reconfigure(errors="backslashreplace")
-    if arguments is None:  # the process is the command's
-        share_one_heap()
     try:
         args = _parse(sys.argv[1:] if arguments is None else arguments)
+        if arguments is None:
+            _own_the_process()
         with devices_for(args):
             args.run(args)
         sys.stdout.flush()

@@ -60,6 +60,11 @@ def _settings() -> dict[str, Any] | None:
     }
 
 
+def are_named() -> bool:
+    """Whether the environment asks for several hosts, rightly or not."""
+    return os.environ.get("JAXPT_DISTRIBUTED") == "1" or any(map(os.environ.get, _EXPLICIT))
+
+
 def join() -> None:
     """Meets the other hosts, if the environment names any. It must precede all computation."""
     if (settings := _settings()) is None:

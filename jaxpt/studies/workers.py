@@ -22,7 +22,9 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxpt.core import hosts
 from jaxpt.core.allocator import share_one_heap
+from jaxpt.core.compiled import keep_compiled_programs
 from jaxpt.core.errors import Interrupted, JaxptError, UserError, is_storage_error
 from jaxpt.core.files import as_path
 from jaxpt.core.lease import InUse
@@ -57,7 +59,7 @@ def run_workers(job: str, argument: Any, count: int | None) -> None:
     None means one for each device, and 0 means in this process. The job announces the folder of
     each run that it starts to train, and "" when that is over.
     """
-    if os.environ.get("JAXPT_COORDINATOR") or os.environ.get("JAXPT_DISTRIBUTED") == "1":
+    if hosts.are_named():
         raise UserError(
             "Each run of a sweep or a table runs on one host. Unset JAXPT_COORDINATOR and "
             "JAXPT_DISTRIBUTED, and run the same command on each machine: they share the runs."
@@ -67,7 +69,7 @@ def run_workers(job: str, argument: Any, count: int | None) -> None:
             pkgutil.resolve_name(job)(argument, lambda folder: None)
         return
     with stop_requests() as stop, tempfile.TemporaryDirectory(prefix="jaxpt-") as scratch:
-        # JAX keys this cache by the program itself, so runs share just what they safely can.
+        # Runs share their programs even where no cache is kept.
         compiled = {
             "JAX_COMPILATION_CACHE_DIR": scratch,
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -203,6 +205,7 @@ def _serve(job: str, argument: Any, scratch: str, pipe: Any) -> None:
         os._exit(1)
 
     share_one_heap()
+    keep_compiled_programs()
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         with stop_requests():

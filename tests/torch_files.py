@@ -20,6 +20,29 @@ Dictionary = _named("flair.data", "Dictionary")
 _FloatStorage = _named("torch", "FloatStorage")
 _rebuild = _named("torch._utils", "_rebuild_tensor_v2")
 
+_DOUBLING = b"K\x01" + b"q\x00h\x00\x86" * 64  # a pair of pairs of pairs, with 2⁶⁴ leaves
+_LONG_TEXT = b"X\x00\x00\x10\x00" + b"a" * 2**20
+_PAIRS = b"](" + b"".join(b"M%bN\x86" % n.to_bytes(2, "little") for n in range(1000)) + b"e"
+# Pickles that exhaust the time, memory or stack of an unpickler or its caller, and our refusals.
+CRAFTED = {
+    "doubling value": (b"}X\x0e\0\0\0recurrent_type" + _DOUBLING + b"s.", "steps"),
+    "doubling key": (b"}" + _DOUBLING + b"Ns.", "steps"),
+    "deep value": (b"N" + b"\x85" * 200 + b".", "nested more than 100 deep"),
+    "deep key": (b"}N" + b"\x85" * 10**6 + b"Ns.", "deep|steps"),
+    "cycle": (b"]q\x00h\x00a.", "nested more than 100 deep"),
+    "many sets": (b"\x8f" * 10**7 + b".", "steps"),
+    "copied text": (
+        b"c_codecs\nencode\nq\x00" + _LONG_TEXT + b"N\x86q\x01" + b"h\x00h\x01R" * 10**4 + b".",
+        "steps",
+    ),
+    "copied pairs": (
+        b"ccollections\nOrderedDict\nq\x00" + _PAIRS + b"\x85q\x01" + b"h\x00h\x01R" * 10**5 + b".",
+        "steps",
+    ),
+    "huge length": (b"\x8e" + (2**40).to_bytes(8, "little") + b".", "damaged"),
+    "huge number": (b"\x8b\x00\x00\x10\x00" + b"\x01" * 2**20 + b".", "stray LONG4"),
+}
+
 
 @dataclasses.dataclass
 class Storage:
@@ -52,7 +75,7 @@ def write_torch_file(path, content, container="zip", protocol=2):
         def persistent_id(self, value):
             if not isinstance(value, Storage):
                 return None
-            key = str(id(value))
+            key = next((k for k, known in storages.items() if known is value), str(len(storages)))
             storages[key] = value
             identity = ("storage", _FloatStorage, key, "cpu", value.claimed or value.values.size)
             return identity if container == "zip" else (*identity, None)

@@ -9,8 +9,8 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, AnyStr
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, is_local
@@ -18,6 +18,10 @@ from jaxpt.core.files import PathLike, as_path, is_local
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 
 _BLOCK_BYTES = 1 << 20
+_LONGEST_LINE = 1 << 28  # characters; text8 is one line of 100 million
+_LARGEST_WHOLE = 1 << 31  # of a file that is held in memory
+# Text shrinks to a tenth at best, and one repeated character to a thousandth even with gzip.
+_MOST_EXPANSION, _ANY_EXPANSION_BYTES = 500, 1 << 25
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -42,6 +46,10 @@ class NotText(UserError):
     """A file that is binary, and not merely text in a wrong encoding."""
 
 
+class TooLarge(UserError):
+    """Input beyond one of the limits on size and nesting, which the message states."""
+
+
 def open_raw(path: PathLike) -> Any:
     """A file's bytes as they lie. Making an epath would cost more than reading a small file."""
     return open(os.path.expanduser(path), "rb") if is_local(path) else as_path(path).open("rb")
@@ -64,7 +72,7 @@ def open_binary(path: PathLike) -> Iterator[IO[bytes]]:
         if decompress is None:
             yield file
             return
-        with io.BufferedReader(_Decompressed(decompress(file), path)) as content:
+        with io.BufferedReader(_Decompressed(decompress(file), file, path)) as content:
             yield content
 
 
@@ -79,8 +87,9 @@ def _peek(file: Any, size: int) -> bytes:
 class _Decompressed(io.RawIOBase):
     """Reports damage where it is met, so that the caller's own errors are never taken for it."""
 
-    def __init__(self, stream: Any, path: PathLike) -> None:
+    def __init__(self, stream: Any, compressed: Any, path: PathLike) -> None:
         self._stream = stream
+        self._compressed = compressed
         self._path = path
 
     def readable(self) -> bool:
@@ -90,9 +99,19 @@ class _Decompressed(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._call(self._stream.readinto, buffer)
+        size = self._call(self._stream.readinto, buffer)
+        if self._compressed.seekable() and self._stream.tell() > max(
+            _ANY_EXPANSION_BYTES, _MOST_EXPANSION * self._compressed.tell()
+        ):
+            raise TooLarge(
+                f"{self._path} expands more than {_MOST_EXPANSION} times, which is the limit for a "
+                "compressed file. If you trust it, unpack it first."
+            )
+        return size
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        while whence == io.SEEK_END and self.read(_BLOCK_BYTES):
+            pass  # the stream would find its end with no limit on expansion
         return self._call(self._stream.seek, offset, whence)
 
     def _call(self, method: Callable[..., int], *arguments: Any) -> int:
@@ -155,16 +174,52 @@ def _require_text(path: PathLike, block: bytes) -> None:
 def read_lines(path: PathLike) -> Iterator[str]:
     """A text file's lines, without their ends."""
     unfinished: list[str] = []
+    number = 1
     for block in read_blocks(path):
         *lines, rest = block.split("\n")
+        if sum(map(len, unfinished)) + len(lines[0] if lines else rest) > _LONGEST_LINE:
+            raise TooLarge(
+                f"{path}, line {number}: the line has more than {_LONGEST_LINE:,} characters, "
+                "which is the limit. Give each sentence or record a line of its own."
+            )
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished.clear()
         yield from lines
+        number += len(lines)
         unfinished.append(rest)
     if last := "".join(unfinished):
         yield last
 
 
 def read_text(path: PathLike) -> str:
-    return "".join(read_blocks(path))
+    _require_stored_size(path)
+    return "".join(held_whole(path, read_blocks(path)))
+
+
+def read_bytes(path: PathLike) -> bytes:
+    _require_stored_size(path)
+    with open_binary(path) as file:
+        return b"".join(held_whole(path, iter(lambda: file.read(_BLOCK_BYTES), b"")))
+
+
+def held_whole(path: PathLike, blocks: Iterable[AnyStr]) -> Iterator[AnyStr]:
+    """The blocks of a file, for a caller that keeps them all."""
+    size = 0
+    for block in blocks:
+        require_room(path, size := size + len(block))
+        yield block
+
+
+def require_room(path: PathLike, size: int) -> None:
+    if size > _LARGEST_WHOLE:
+        raise TooLarge(
+            f"{path} holds more than {_LARGEST_WHOLE / 2**30:g} GiB, which is the limit for a "
+            "file that is read whole. Give a part of it."
+        )
+
+
+def _require_stored_size(path: PathLike) -> None:
+    """Saves reading up to the limit. What is wrong with a missing file is said on opening it."""
+    if os.path.isfile(name := os.path.expanduser(path)):
+        require_room(path, os.path.getsize(name))

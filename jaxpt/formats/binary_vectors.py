@@ -18,6 +18,8 @@ def read_binary_rows(
     source.take_until(b"\n")
     words, values = [], bytearray()
     wanted = min(count, max_words or count)
+    if source.left() < wanted * (1 + 4 * dim):
+        raise cut_short(source.path, f"of the {count:,} rows of {dim:,} that its header promises")
     with progress("Reading vectors", wanted) as bar:
         for row in range(1, wanted + 1):
             word = source.take_until(b" ")

@@ -9,6 +9,8 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
 from jaxpt.core.interfaces import Model
 from jaxpt.core.weights import Blueprint
+from jaxpt.formats import MOST_LAYERS
+from jaxpt.formats.torch_files import require_weights
 from jaxpt.layers.lstm import BiLSTM, bilstm_from_torch
 from jaxpt.methods.cove.featurizer import CoveFeaturizer, ImportedCove, as_static
 
@@ -21,7 +23,10 @@ def is_cove(saved: Any) -> bool:
 
 def read_cove(path: PathLike, state: Mapping[str, np.ndarray], vectors: Model | None) -> Model:
     layers = sum(f"weight_ih_l{layer}" in state for layer in range(len(state)))
+    if layers > MOST_LAYERS:
+        raise _not_cove(path, f"it has {layers:,} layers, and at most {MOST_LAYERS} are read")
     try:
+        require_weights(state)
         lstm = bilstm_from_torch(state, layers)
         needed, cells = len(lstm["forward.0.input_kernel"]), len(lstm["forward.0.recurrent_kernel"])
     except (KeyError, TypeError, ValueError) as error:

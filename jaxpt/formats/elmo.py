@@ -6,7 +6,6 @@ input, candidate, forget, output, and its readers add 1 to the forget gate.
 
 import io
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, read_json, write_folder
 from jaxpt.core.mesh import to_host
 from jaxpt.core.weights import Blueprint
+from jaxpt.formats import MOST_LAYERS
 from jaxpt.formats.hdf5 import is_hdf5, read_arrays
 from jaxpt.layers.character_cnn import ACTIVATIONS
 from jaxpt.methods.elmo import are_filters
@@ -31,27 +31,31 @@ from jaxpt.text.words import WordSplitter
 _OPTIONS, _WEIGHTS = "options.json", "weights.hdf5"
 
 
-def _at_least(least: int) -> Callable[[Any], bool]:
-    return lambda value: type(value) is int and value >= least
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+def _layers_from(least: int) -> Callable[[Any], bool]:
+    return lambda value: type(value) is int and least <= value <= MOST_LAYERS
 
 
 def _is_clip(value: Any) -> bool:
-    return value is None or (type(value) in (int, float) and 0 < value < math.inf)
+    return value is None or (type(value) in (int, float) and 0 < value < 1e38)
 
 
 # The spec's field, its option, the value of an option that is absent, and the test of a value.
 _FIELDS: list[tuple[str, str, Any, Callable[[Any], bool]]] = [
-    ("layers", "lstm.n_layers", 1, _at_least(1)),
-    ("dim", "lstm.projection_dim", None, _at_least(1)),
-    ("cells", "lstm.dim", None, _at_least(1)),
+    ("layers", "lstm.n_layers", 1, _layers_from(1)),
+    ("dim", "lstm.projection_dim", None, _is_size),
+    ("cells", "lstm.dim", None, _is_size),
     ("cell_clip", "lstm.cell_clip", None, _is_clip),
     ("projection_clip", "lstm.proj_clip", None, _is_clip),
     ("skip_connections", "lstm.use_skip_connections", False, lambda value: value in (True, False)),
-    ("character_dim", "char_cnn.embedding.dim", None, _at_least(1)),
+    ("character_dim", "char_cnn.embedding.dim", None, _is_size),
     ("max_characters", "char_cnn.max_characters_per_token", None, lambda n: n in range(3, 1000)),
-    ("highways", "char_cnn.n_highway", 0, _at_least(0)),
+    ("highways", "char_cnn.n_highway", 0, _layers_from(0)),
     ("activation", "char_cnn.activation", None, lambda value: value in list(ACTIVATIONS)),
-    ("filters", "char_cnn.filters", None, lambda value: isinstance(value, list)),
+    ("filters", "char_cnn.filters", None, lambda v: isinstance(v, list) and len(v) <= MOST_LAYERS),
 ]
 
 
@@ -64,7 +68,7 @@ def _read_spec(path: epath.Path) -> ElmoSpec:
             value = value.get(part) if isinstance(value, dict) else None
         value = default if value is None else value
         if not is_valid(value):
-            fault = "is missing" if value is None else f"cannot be {value!r}"
+            fault = "is missing" if value is None else f"cannot be {value!r:.100}"
             raise UserError(f"{path}: {key} {fault}. Use the options that came with the weights.")
         return value
 

@@ -37,6 +37,8 @@ _DEFAULTS: dict[str, Any] = {
 }
 _CODES = {"loss": ("hs", "ns", "softmax", "ova"), "model": ("cbow", "skipgram", "supervised")}
 _LONGEST_NGRAM = 100  # far beyond any real model; hashing costs memory in proportion
+_MOST_NGRAMS_PER_BYTE = 10  # of words and vectors
+_LONGEST_RESPELT = 4096  # bytes; stray ones are hashed one at a time
 
 
 def _arguments(packed: bytes) -> dict[str, Any] | None:
@@ -82,6 +84,8 @@ def _read_dictionary(source: Source, version: int) -> tuple[list[bytes], list[in
         raise _quantised(source)
     if words < 1 or labels < 0 or words + labels != entries:
         raise _damaged(source, f"{words:,} words and {labels:,} labels in {entries:,} entries")
+    if source.left() < 10 * entries:
+        raise cut_short(source.path, f"of the {entries:,} dictionary entries that it promises")
     names, counts = [], []
     for row in range(1, entries + 1):
         name, fields = source.take_until(b"\0"), source.take(9)
@@ -102,11 +106,14 @@ def _read_shape(source: Source, version: int, name: str) -> tuple[int, int]:
 
 def _read_matrix(source: Source, shape: tuple[int, int], name: str, keep: bool) -> np.ndarray:
     values, found, size = bytearray(), 0, 4 * shape[0] * shape[1]
-    with progress("Reading vectors", size) as bar:
-        for piece in source.pieces(size):
-            found += len(piece)
-            values += piece if keep else b""
-            bar.advance(len(piece))
+    if (left := source.left()) < size:
+        found = int(left)
+    else:
+        with progress("Reading vectors", size) as bar:
+            for piece in source.pieces(size):
+                found += len(piece)
+                values += piece if keep else b""
+                bar.advance(len(piece))
     if found < size:
         row = found // (4 * shape[1]) + 1
         raise cut_short(source.path, f"at row {row} of the {shape[0]:,} in its {name} matrix")
@@ -143,18 +150,48 @@ def read_fasttext(source: Source, max_words: int | None, lenient: bool) -> Subwo
     _read_matrix(source, shape, "output", keep=False)
     rows.require_finite(path, raw_words, inputs)
 
+    if ngrams.buckets:
+        _require_hashable(path, raw_words, words, ngrams, inputs)
     word_rows, ngram_rows = inputs[: len(words)], inputs[len(raw_words) :]
-    if lenient:
-        _keep_vectors_of_respelt(raw_words, words, word_rows, ngram_rows, ngrams)
     kept = rows.first_occurrences(path, words)
-    return SubwordVectors(
-        np.array(words, object)[kept].tolist(),
-        word_rows[kept],
-        ngram_rows,
-        ngrams,
-        counts=np.array(counts[:max_words])[kept],
-        settings=settings,
-    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        if lenient:
+            _keep_vectors_of_respelt(raw_words, words, word_rows, ngram_rows, ngrams)
+        model = SubwordVectors(
+            np.array(words, object)[kept].tolist(),
+            word_rows[kept],
+            ngram_rows,
+            ngrams,
+            counts=np.array(counts[:max_words])[kept],
+            settings=settings,
+        )
+    if (row := rows.first_non_finite(model.vectors)) is not None:
+        raise _damaged(source, f"the n-grams of {model.words[row][:60]!r} add up to infinity")
+    return model
+
+
+def _require_hashable(
+    path: PathLike,
+    raw_words: list[bytes],
+    words: list[str],
+    ngrams: NgramHasher,
+    inputs: np.ndarray,
+) -> None:
+    """Keeps the work of composing the words' vectors in proportion to the file."""
+    characters, longest = sum(map(len, words)), max(map(len, words))
+    count = (characters + 2 * len(words)) * min(ngrams.max_length, longest + 2)
+    most = _MOST_NGRAMS_PER_BYTE * (characters + inputs.nbytes) + (1 << 20)
+    if count * max(1, inputs.shape[1] / 100) > most:
+        raise UserError(
+            f"{path} has up to {count:,} n-grams in its words, far too many for a model of its "
+            "size. Copy it again, or use the model's .vec file."
+        )
+    for row, (raw, word) in enumerate(zip(raw_words, words, strict=False), 1):
+        if len(raw) > _LONGEST_RESPELT and word.encode() != raw:
+            raise UserError(
+                f"{path}, row {row}: a word of more than {_LONGEST_RESPELT:,} bytes is not UTF-8. "
+                "Copy the file again, or stop before that row with --max-words."
+            )
 
 
 def _keep_vectors_of_respelt(

@@ -9,6 +9,8 @@ import numpy as np
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
 from jaxpt.core.weights import Blueprint
+from jaxpt.formats import MOST_LAYERS
+from jaxpt.formats.torch_files import require_weights
 from jaxpt.layers.lstm import lstm_from_torch
 from jaxpt.methods.flair.featurizer import FlairFeaturizer
 from jaxpt.methods.flair.model import FlairEncoder, flair_model
@@ -23,16 +25,18 @@ def is_flair(content: Any) -> bool:
 def read_flair(path: PathLike, content: Mapping[str, Any]) -> FlairEncoder:
     """The model in what `read_torch_file` found at the path."""
     if (kind := str(content.get("recurrent_type", "lstm")).upper()) != "LSTM":
-        raise UserError(f"{path} is a {kind}. Only Flair's LSTM models can be opened.")
+        raise UserError(f"{path} is a {kind:.20}. Only Flair's LSTM models can be opened.")
     try:
         featurizer, tensors = _described(content), content["state_dict"]
         spec, characters = featurizer.spec, len(featurizer.alphabet)
+        require_weights(tensors)
         decoder = "decoder.weight" in tensors
         _check_shapes(spec, characters, decoder, tensors)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(
-            f"{path} is not a sound Flair model: {cause}. Save it again with LanguageModel.save."
+            f"{path} is not a sound Flair model: {cause!s:.200}. Save it again with "
+            "LanguageModel.save."
         ) from None
 
     weights = {"embedding": tensors["encoder.weight"]}
@@ -57,15 +61,17 @@ def _described(content: Mapping[str, Any]) -> FlairFeaturizer:
         dropout=float(content.get("dropout", 0)),
         directions=["forward" if content["is_forward_lm"] else "backward"],
     )
-    alphabet = Alphabet([item.decode() for item in content["dictionary"].idx2item])
+    if not 0 <= spec.dropout <= 1:
+        raise ValueError(f"its dropout is {spec.dropout}")
+    alphabet = Alphabet([bytes.decode(item) for item in content["dictionary"].idx2item])
     return FlairFeaturizer(spec, alphabet, str(content.get("document_delimiter", "\n")))
 
 
 def _check_shapes(
     spec: FlairSpec, characters: int, decoder: bool, tensors: Mapping[str, np.ndarray]
 ) -> None:
-    if not 1 <= spec.layers <= len(tensors):
-        raise ValueError(f"it claims {spec.layers:,} layers")
+    if not 1 <= spec.layers <= MOST_LAYERS:
+        raise ValueError(f"it claims {spec.layers:,} layers, and 1 to {MOST_LAYERS} are read")
     gates = 4 * spec.dim
     shapes: dict[str, tuple[int, ...]] = {"encoder.weight": (characters, spec.embedding_dim)}
     for layer in range(spec.layers):

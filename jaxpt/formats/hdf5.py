@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,8 @@ from jaxpt.core.files import is_local
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Weights hardly compress, but a few stored bytes can stand for an array of any size.
 _MOST_NUMBERS_PER_BYTE = 4
+_MOST_ENTRIES, _MOST_DEPTH = 10_000, 32
+_SHUFFLE, _GZIP, _CHECKSUM = 2, 1, 3  # HDF5's numbers for its filters
 
 
 def is_hdf5(path: epath.Path) -> bool:
@@ -36,7 +39,8 @@ def read_arrays(
     try:
         with path.open("rb") as raw, h5py.File(raw, "r") as file:
             found = _datasets(file, path)
-            room = _MOST_NUMBERS_PER_BYTE * raw.seek(0, os.SEEK_END)
+            size = raw.seek(0, os.SEEK_END)
+            room = _MOST_NUMBERS_PER_BYTE * size
             for name, shape in wanted:
                 dataset = found.pop(name, None)
                 if dataset is None or dataset.shape != shape:
@@ -45,21 +49,51 @@ def read_arrays(
                         f"{described_by} needs {name} with the shape {shape}, and {path} has "
                         f"{has}. Use the two files of one model."
                     )
-                room -= math.prod(shape)
-                if room < 0:
+                # A chunk is unpacked whole, however little of it lies within the array.
+                chunk = dataset.chunks or shape
+                room -= math.prod(n + -n % step for n, step in zip(shape, chunk, strict=True))
+                stored = dataset.id.get_storage_size() if dataset.dtype.kind == "f" else 0
+                if room < 0 or stored > size or (stored and _overflows_a_chunk(dataset, path)):
                     raise UserError(f"{path}: {name} is far larger than the file. Copy it again.")
-                is_stored = dataset.dtype.kind == "f" and dataset.id.get_storage_size()
-                if is_stored:
+                if stored:
                     arrays[name] = np.asarray(dataset, np.float32)
-                if not (is_stored and np.isfinite(arrays[name]).all()):
+                if not (stored and np.isfinite(arrays[name]).all()):
                     raise UserError(f"{path}: {name} does not hold finite numbers. Copy it again.")
             return arrays, sorted(found)
     except (UserError, PermissionError):
         raise
-    except (OSError, KeyError, ValueError, RuntimeError, OverflowError) as error:
+    except (
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        ArithmeticError,
+        zlib.error,
+    ) as error:
         raise UserError(
             f"{path} is not HDF5, or is damaged or cut short ({error}). Download or copy it again."
         ) from None
+
+
+def _overflows_a_chunk(dataset: Any, path: epath.Path) -> bool:
+    """The library would unpack a chunk to its end, whatever size it is meant to have."""
+    settings = dataset.id.get_create_plist()
+    filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
+    if filters != [known for known in (_SHUFFLE, _GZIP, _CHECKSUM) if known in filters]:
+        raise UserError(
+            f"{path}: {dataset.name} is packed with something other than gzip. Unpack it with "
+            "`h5repack -f NONE`."
+        )
+    if _GZIP not in filters:
+        return False
+    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
+    for slices in dataset.iter_chunks():
+        skipped, packed = dataset.id.read_direct_chunk([part.start for part in slices])
+        is_packed = not skipped >> filters.index(_GZIP) & 1
+        if is_packed and len(zlib.decompressobj().decompress(packed, size + 1)) > size:
+            return True
+    return False
 
 
 def _datasets(file: Any, path: epath.Path) -> dict[str, Any]:
@@ -72,7 +106,16 @@ def _datasets(file: Any, path: epath.Path) -> dict[str, Any]:
         )
 
     names: list[str] = []
-    file.visit_links(names.append)  # which follows none but hard links
+
+    def is_too_much(name: str) -> bool | None:
+        names.append(name)
+        return len(names) > _MOST_ENTRIES or name.count("/") >= _MOST_DEPTH or None
+
+    if file.visit_links(is_too_much):  # which follows none but hard links, and goes on at None
+        raise UserError(
+            f"{path} has more than {_MOST_ENTRIES:,} entries, or groups more than {_MOST_DEPTH} "
+            "deep. Give a file that holds only a model's weights."
+        )
     found = {}
     for name in names:
         if not isinstance(file.get(name, getlink=True), h5py.HardLink):

@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ ACTIVATIONS = {
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_FILE_NAME = re.compile(r"[^/\0\ud800-\udfff]{1,255}")
 
 
 class Saved(NamedTuple):
@@ -96,11 +98,9 @@ class Tensors:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
-        index = folder / "model.safetensors.index.json"
-        names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
         self._arrays: dict[str, np.ndarray] = {}
-        for name in sorted(names) or ["model.safetensors"]:
-            self._arrays |= _read_safetensors(folder / epath.Path(name).name)
+        for name in _shards(folder / "model.safetensors.index.json") or ["model.safetensors"]:
+            self._arrays |= _read_safetensors(folder / name)
 
     def rename(self, rule: Callable[[str], str]) -> None:
         self._arrays = {rule(name): array for name, array in self._arrays.items()}
@@ -122,8 +122,20 @@ class Tensors:
         return self._arrays[name]
 
 
+def _shards(index: epath.Path) -> list[str]:
+    files = read_json(index).get("weight_map", {}) if index.exists() else {}
+    if not isinstance(files, dict) or not all(
+        isinstance(name, str) and _FILE_NAME.fullmatch(name) for name in files.values()
+    ):
+        raise UserError(
+            f"{index} needs a weight_map that names only files in its own folder. "
+            "Download or save the model again."
+        )
+    return sorted(set(files.values()))
+
+
 def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
-    if not path.exists():
+    if not path.exists() or path.is_dir():
         raise UserError(
             f"{path} is missing. jaxpt does not open pickled weights, which can run code; "
             "save the model as safetensors."
@@ -134,9 +146,16 @@ def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
 def sizes(folder: epath.Path, config: Mapping[str, Any], *keys: str) -> list[int]:
     """Values of config.json that must be positive whole numbers."""
     for key in keys:
-        if type(config.get(key)) is not int or config[key] < 1:
+        if type(config.get(key)) is not int or not 0 < config[key] < 2**63:
             raise UserError(f"{folder / 'config.json'} needs a positive whole number for {key}.")
     return [config[key] for key in keys]
+
+
+def fraction(folder: epath.Path, config: Mapping[str, Any], key: str, default: float) -> float:
+    value = config.get(key, default)
+    if not (isinstance(value, int | float) and 0 <= value < 1):
+        raise UserError(f"{folder / 'config.json'} needs a number from 0 to 1 for {key}.")
+    return value
 
 
 def assemble(blueprint: Blueprint[Module], weights: dict[str, Any]) -> Module:

@@ -10,7 +10,15 @@ from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.mesh import to_host
 from jaxpt.core.weights import Blueprint
-from jaxpt.formats.huggingface import ACTIVATIONS, Saved, Tensors, assemble, sizes, their_activation
+from jaxpt.formats.huggingface import (
+    ACTIVATIONS,
+    Saved,
+    Tensors,
+    assemble,
+    fraction,
+    sizes,
+    their_activation,
+)
 from jaxpt.formats.safetensors_files import Layer
 from jaxpt.layers.transformer import TransformerSpec
 from jaxpt.methods.gpt.language_model import GptLanguageModel
@@ -63,7 +71,7 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
     layers, dim, heads, context, rows = sizes(
         folder, config, "n_layer", "n_embd", "n_head", "n_positions", "vocab_size"
     )
-    wide = config.get("n_inner") or 4 * dim
+    (wide,) = sizes(folder, config, "n_inner") if config.get("n_inner") else (4 * dim,)
     tokenizer = Bpe.from_folder(folder)
     if tokenizer.vocab_size > rows or dim % heads:
         raise UserError(
@@ -79,9 +87,11 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
         mlp_dim=wide,
         pre_norm=is_gpt2,
         activation=known[activation],
-        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        norm_eps=fraction(folder, config, "layer_norm_epsilon", 1e-5),
     )
     table = tensors.get(_token_table(spec), rows, dim)
+    for layer in range(layers):  # before a name is listed for each that config.json claims
+        tensors.view(f"h.{layer}.ln_1.weight", dim)
     weights: dict[str, Any] = {"tokens.embedding": table[: tokenizer.vocab_size]}
     for ours, theirs, shape in _names(spec, context):
         if ours.startswith("transformer."):

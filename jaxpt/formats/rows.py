@@ -1,7 +1,10 @@
 """What all vector files share: the rules for their words and values, going in and coming out."""
 
 import contextlib
+import math
+import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from typing import IO
 
@@ -27,12 +30,22 @@ class Source:
         self._buffer = b""
         self._position = 0
 
+    def left(self) -> float:
+        """The bytes still to come: infinity for a pipe, a bucket or compressed content."""
+        try:
+            status = os.fstat(self._file.fileno())
+        except OSError:
+            return math.inf
+        if not stat.S_ISREG(status.st_mode):
+            return math.inf
+        return status.st_size - self._file.tell() + len(self._buffer) - self._position
+
     def peek(self, size: int) -> bytes:
         while len(self._buffer) - self._position < size and self._refill():
             pass
         return self._buffer[self._position : self._position + size]
 
-    def pieces(self, size: float = float("inf")) -> Iterator[bytes]:
+    def pieces(self, size: float = math.inf) -> Iterator[bytes]:
         """The next `size` bytes in bounded pieces, or as many as are left."""
         while size and (self._position < len(self._buffer) or self._refill()):
             piece = self._buffer[self._position : self._position + int(min(size, BLOCK_BYTES))]

@@ -47,16 +47,17 @@ def _mapped(file: str, origin: epath.Path) -> dict[str, np.ndarray]:
     try:
         with safetensors.safe_open(file, "numpy") as opened:  # it checks every size and offset
             names = set(opened.keys())
-    except safetensors.SafetensorError as error:
+        content = np.asarray(np.memmap(file, np.uint8, "r"))
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        header, data = json.loads(content[8:start].tobytes()), content[start:]
+        return {
+            name: data[slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
+            for name, entry in header.items()
+            if name in names and (dtype := _TYPES.get(entry["dtype"]))
+        }
+    # The library accepts some headers that are not the format's, and shapes that NumPy does not.
+    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{origin} is damaged ({error}). Download or save it again.") from None
-    content = np.asarray(np.memmap(file, np.uint8, "r"))
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    header, data = json.loads(content[8:start].tobytes()), content[start:]
-    return {
-        name: data[slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
-        for name, entry in header.items()
-        if name in names and (dtype := _TYPES.get(entry["dtype"]))
-    }
 
 
 def serialised(tensors: Mapping[str, np.ndarray | Layer]) -> Iterator[bytes]:

@@ -19,6 +19,7 @@ from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
 from jaxpt.core.progress import progress, warn
 from jaxpt.core.word_vectors import WordVectors
+from jaxpt.data.readers import TooLarge
 from jaxpt.formats.rows import BLOCK_BYTES, Source, cut_short, quote, slices_with_progress, writing
 
 Rows = tuple[list[bytes], np.ndarray]
@@ -26,7 +27,8 @@ Rows = tuple[list[bytes], np.ndarray]
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 _HEADER = re.compile(rb"[ \t]*([0-9]{1,30})[ \t]+([0-9]{1,30})\s*")
-_LONGEST_LINE = 8 * BLOCK_BYTES
+_LONGEST_LINE = BLOCK_BYTES
+_MOST_DIMENSIONS = 1 << 16
 
 
 def parse_header(line: bytes) -> tuple[int, int] | None:
@@ -66,7 +68,10 @@ def _blocks(source: Source) -> Iterator[bytes]:
         line_end = line_end or (b"\r" if b"\r" in piece and b"\n" not in piece else b"\n")
         block, newline, rest = (rest + piece.replace(line_end, b"\n")).rpartition(b"\n")
         if len(rest) > _LONGEST_LINE:
-            raise not_vectors(source.path)
+            raise TooLarge(
+                f"{not_vectors(source.path)} It has a line of more than {_LONGEST_LINE >> 20} MiB, "
+                "which is the limit."
+            )
         if newline:
             yield block + newline
     if rest:
@@ -142,6 +147,11 @@ def read_text_rows(source: Source, max_words: int | None) -> Rows:
     count, dim = header or (None, len(fields) - 1)
     if (not header and 2 * sum(map(is_number, fields[1:])) <= dim) or dim == 0:
         raise not_vectors(path)
+    if len(fields) - 1 > _MOST_DIMENSIONS:
+        raise TooLarge(
+            f"{path}: the first vector has more than {_MOST_DIMENSIONS:,} numbers, which is the "
+            "limit. Give each word a line of its own."
+        )
 
     words: list[bytes] = []
     values = bytearray()  # grows in place, so the header's count is never allocated

@@ -1,25 +1,26 @@
 """What `torch.save` wrote, read without PyTorch and without running the file's code.
 
 Both of its containers hold a pickle, in which tensors are views of storages that lie beside it.
-The pickle may name only what `_allowed` lists, and each name resolves to a stand-in from here.
+Beyond plain containers, the pickle may name only what `_STAND_INS` lists.
 """
 
-import collections
+import dataclasses
 import io
 import math
 import os
-import pickle
-import pickletools
 import types
 import zipfile
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, is_local
+from jaxpt.formats.pickles import Forbidden, Pickles, TooLarge, parts
 
+_MOST_AXES = 32
+_MOST_SHARING = 8  # tied weights are views of one storage, and each is copied when it is used
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGE_TYPES = {
     "Double": np.float64,
@@ -58,8 +59,19 @@ def read_torch_file(path: PathLike) -> Any:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
         try:
-            return _read_zip(file, size) if is_zip else _read_old(file, size)
-        except _Forbidden as name:
+            content = _read_zip(file, size) if is_zip else _read_old(file, size)
+            tensors = (part for part in parts(content) if isinstance(part, np.ndarray))
+            if sum(tensor.nbytes for tensor in tensors) > _MOST_SHARING * size:
+                raise TooLarge(f"its tensors come to more than {_MOST_SHARING} times its size")
+            return content
+        except MemoryError:
+            raise  # the file is as large as it says, and may be sound
+        except TooLarge as limit:
+            raise UserError(
+                f"{path} was not opened: {limit}. It is damaged, or holds more than a model. "
+                "Download it again, or save the model alone."
+            ) from None
+        except Forbidden as name:
             raise UserError(
                 f"{path} was not opened: it names {name}, and unpickling that could run any code. "
                 "Only tensors and plain containers are read. Save the model's state_dict() "
@@ -67,16 +79,23 @@ def read_torch_file(path: PathLike) -> Any:
             ) from None
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise UserError(
-                f"{path} is a damaged PyTorch file ({error}). Copy or download it again."
+                f"{path} is a damaged PyTorch file ({error!s:.200}). Copy or download it again."
             ) from None
 
 
-class _Forbidden(Exception):
-    """A name outside the allow-list."""
+def require_weights(state: Any) -> None:
+    """Raises ValueError unless a `state_dict` holds only tensors of finite numbers."""
+    for name, tensor in dict.items(state):
+        if not (isinstance(tensor, np.ndarray) and tensor.size):
+            raise ValueError(f"{name!s:.100} is not a tensor of weights")
+        with np.errstate(all="ignore"):
+            if not np.isfinite(np.asarray(tensor, np.float32)).all():
+                raise ValueError(f"{name!s:.100} holds a value that is not a finite float32")
 
 
-class _StorageType(NamedTuple):
-    name: str
+@dataclasses.dataclass
+class _Storage:
+    values: np.ndarray
 
 
 class _Storages:
@@ -86,22 +105,25 @@ class _Storages:
         self.arrays: dict[str, np.ndarray] = {}
         self._room = file_size
 
-    def declare(self, identity: tuple[Any, ...]) -> np.ndarray:
+    def declare(self, identity: Any) -> _Storage:
         """The storage that a persistent id names. Its bytes are read once the pickle has been."""
-        _, kind, key, _device, count, *view = identity
-        if key not in self.arrays:
-            dtype = np.dtype(_STORAGE_TYPES[kind.name])
-            self._room -= _count(count) * dtype.itemsize
-            if self._room < 0:
-                raise ValueError("its tensors are larger than the file")
-            self.arrays[key] = np.zeros(count, dtype)
-        if view and view[0] is not None:  # before PyTorch 0.4, a storage could be part of another
-            _, offset, count = view[0]
-            return self.arrays[key][_count(offset) : offset + _count(count)]
-        return self.arrays[key]
+        match identity:
+            case ("storage", np.dtype() as dtype, str(key), _device, count, *view):
+                if key not in self.arrays:
+                    self._room -= _count(count) * dtype.itemsize
+                    if self._room < 0:
+                        raise ValueError("its tensors are larger than the file")
+                    self.arrays[key] = np.zeros(count, dtype)
+                if view and view[0] is not None:  # before PyTorch 0.4, one could be part of another
+                    _, offset, count = view[0]
+                    return _Storage(self.arrays[key][_count(offset) : offset + _count(count)])
+                return _Storage(self.arrays[key])
+        raise ValueError("it refers to something other than a storage")
 
-    def fill(self, key: str, file: Any) -> None:
+    def fill(self, key: str, file: IO[bytes], stored_bytes: int) -> None:
         target = self.arrays[key].view(np.uint8)
+        if stored_bytes != len(target):
+            raise ValueError("a storage has another size than declared")
         content = file.read(len(target))
         if len(content) != len(target):
             raise ValueError("it ends within a tensor")
@@ -114,8 +136,10 @@ def _count(value: Any) -> int:
     return value
 
 
-def _tensor(storage: np.ndarray, offset: int, shape: Any, strides: Any) -> np.ndarray:
-    elements = math.prod(map(_count, shape))
+def _tensor(stored: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> np.ndarray:
+    if not isinstance(stored, _Storage) or len(shape) > _MOST_AXES:
+        raise ValueError(f"a tensor has no storage, or more than {_MOST_AXES} axes")
+    storage, elements = stored.values, math.prod(map(_count, shape))
     if elements == 0:
         return np.empty(shape, storage.dtype)
     reach = sum((size - 1) * _count(stride) for size, stride in zip(shape, strides, strict=True))
@@ -127,80 +151,54 @@ def _tensor(storage: np.ndarray, offset: int, shape: Any, strides: Any) -> np.nd
     return np.ndarray(shape, storage.dtype, memory, offset * step, [s * step for s in strides])
 
 
-def _allowed() -> dict[str, Any]:
-    """Stand-ins by name. They are made anew for each file, since a pickle can set attributes."""
-    return {
-        "collections.OrderedDict": collections.OrderedDict,
-        "collections.defaultdict": lambda *_: {},
-        "builtins.int": None,  # only ever a defaultdict's factory
-        "__builtin__.long": None,
-        "__builtin__.bytes": lambda: b"",
-        "_codecs.encode": lambda text, _: text.encode("latin-1"),  # bytes, in protocol 2
-        "torch._utils._rebuild_tensor": lambda *view: _tensor(*view),
-        "torch._utils._rebuild_tensor_v2": lambda *view: _tensor(*view[:4]),
-        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-        "flair.data.Dictionary": type("Dictionary", (types.SimpleNamespace,), {}),
-        **{
-            f"{module}.{name}Storage": _StorageType(name)
-            for module in ("torch", "torch.cuda")
-            for name in _STORAGE_TYPES
-        },
-    }
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], storages: _Storages) -> None:
-        super().__init__(file, encoding="utf-8")
-        self._allowed, self._storages = _allowed(), storages
-
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" not in self._allowed:
-            raise _Forbidden(repr(f"{module}.{name}"[:100]))
-        return self._allowed[f"{module}.{name}"]
-
-    def persistent_load(self, identity: Any) -> np.ndarray:
-        if identity[0] != "storage":  # the old container keeps a whole module's source this way
-            raise _Forbidden("a module's source")
-        return self._storages.declare(identity)
-
-
-def _unpickle(file: IO[bytes], storages: _Storages) -> Any:
-    """The next pickle. It is checked first, as the unpickler allocates whatever a pickle claims."""
-    start = file.tell()
-    for index, (opcode, argument, _) in enumerate(pickletools.genops(file)):
-        if opcode.name.startswith("EXT"):
-            raise _Forbidden("an extension code")
-        if opcode.name.endswith("PUT") and _count(argument) > index + 1:
-            raise ValueError("its pickle is not well formed")
-    length = file.tell() - start
-    file.seek(start)
-    return _Unpickler(io.BytesIO(file.read(length)), storages).load()
+_STAND_INS = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "flair.data.Dictionary": lambda: types.SimpleNamespace(),
+    **{
+        f"{module}.{name}Storage": np.dtype(dtype)
+        for module in ("torch", "torch.cuda")
+        for name, dtype in _STORAGE_TYPES.items()
+    },
+}
 
 
 def _read_old(file: IO[bytes], size: int) -> Any:
     storages = _Storages(size)
-    _magic, _version, system, content, keys = (_unpickle(file, storages) for _ in range(5))
+    pickles = Pickles(file, _STAND_INS, storages.declare)
+    _magic, _version, system, content, keys = (pickles.load() for _ in range(5))
     if not system["little_endian"]:
         raise ValueError("it is big-endian")
-    if sorted(keys) != sorted(storages.arrays):
+    if not isinstance(keys, list) or sorted(keys) != sorted(storages.arrays):
         raise ValueError("it lists other storages than it uses")
+    file.seek(pickles.tell())
     for key in keys:
-        if int.from_bytes(file.read(8), "little") != len(storages.arrays[key]):
-            raise ValueError("a storage has another size than declared")
-        storages.fill(key, file)
+        count = int.from_bytes(file.read(8), "little")
+        storages.fill(key, file, count * storages.arrays[key].itemsize)
     return content
 
 
 def _read_zip(file: IO[bytes], size: int) -> Any:
     storages, archive = _Storages(size), zipfile.ZipFile(file)
     folder = archive.namelist()[0].partition("/")[0]
-    if any(entry.file_size > size for entry in archive.infolist()):
-        raise ValueError("an entry is larger than the file")
-    order = f"{folder}/byteorder"
-    if order in archive.namelist() and archive.read(order) != b"little":
+
+    def entry(name: str) -> zipfile.ZipInfo:
+        found = archive.getinfo(f"{folder}/{name}")
+        if found.compress_type != zipfile.ZIP_STORED:  # it could inflate to any size
+            raise ValueError(f"{name} is compressed, which torch.save never does")
+        if found.compress_size > size:
+            raise ValueError(f"{name} is larger than the file")
+        return found
+
+    if (
+        f"{folder}/byteorder" in archive.namelist()
+        and archive.read(entry("byteorder")) != b"little"
+    ):
         raise ValueError("it is big-endian")
-    content = _unpickle(io.BytesIO(archive.read(f"{folder}/data.pkl")), storages)
+    with archive.open(entry("data.pkl")) as pickled:
+        content = Pickles(pickled, _STAND_INS, storages.declare).load()
     for key in storages.arrays:
-        with archive.open(f"{folder}/data/{key}") as entry:
-            storages.fill(key, entry)
+        with archive.open(stored := entry(f"data/{key}")) as values:
+            storages.fill(key, values, stored.file_size)
     return content

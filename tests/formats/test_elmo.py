@@ -1,5 +1,6 @@
 import json
 import shutil
+import zlib
 
 import h5py
 import numpy as np
@@ -48,7 +49,11 @@ def test_models_that_share_a_folder_are_told_apart_by_name(folder):
     ("section", "values", "message"),
     [
         ("lstm", {"dim": 7}, r"Cell0/LSTMCell/W_0 with the shape \(8, 28\).*\(8, 24\)"),
-        ("lstm", {"n_layers": 10**12}, "Cell2/LSTMCell/W_0 .*no such array"),
+        ("lstm", {"n_layers": 3}, "Cell2/LSTMCell/W_0 .*no such array"),
+        ("lstm", {"n_layers": 65}, "n_layers cannot be 65"),
+        ("lstm", {"cell_clip": 10**400}, "cell_clip cannot be"),
+        ("char_cnn", {"n_highway": 65}, "n_highway cannot be 65"),
+        ("char_cnn", {"filters": [[1, 1]] * 65}, "filters cannot be"),
         ("lstm", {"n_layers": 1}, "has an array RNN_0/RNN/MultiRNNCell/Cell1"),
         ("lstm", {"projection_dim": None}, "lstm.projection_dim is missing"),
         ("lstm", {"cell_clip": "3"}, "lstm.cell_clip cannot be '3'"),
@@ -91,6 +96,43 @@ def test_an_array_that_is_far_larger_than_its_file_is_not_read(folder):
         del file["char_embed"]
         file.create_dataset("char_embed", (261, 10**5), "f4", chunks=(1, 64))[0, 0] = 1
     with pytest.raises(jaxpt.UserError, match="char_embed is far larger than the file"):
+        jaxpt.load(folder)
+
+
+def repack(file, name, **options):
+    values = file.pop(name)[...]
+    return file.create_dataset(name, data=values, **options)
+
+
+def test_gzip_is_read_and_other_packing_is_not(folder):
+    expected = jaxpt.load(folder).weights()["words.characters"]
+    with h5py.File(folder / "weights.hdf5", "r+") as file:
+        repack(
+            file, "char_embed", compression="gzip", shuffle=True, fletcher32=True, chunks=(50, 2)
+        )
+    np.testing.assert_array_equal(jaxpt.load(folder).weights()["words.characters"], expected)
+    with h5py.File(folder / "weights.hdf5", "r+") as file:
+        repack(file, "char_embed", compression="lzf")
+    with pytest.raises(jaxpt.UserError, match="char_embed is packed with something other"):
+        jaxpt.load(folder)
+
+
+@pytest.mark.parametrize("chunk", [24, 10**6])
+def test_a_chunk_that_unpacks_to_far_more_than_its_array_is_refused(folder, chunk):
+    with h5py.File(folder / "weights.hdf5", "r+") as file:
+        dataset = repack(file, f"{CELL}/B", compression="gzip", chunks=(chunk,), maxshape=(None,))
+        dataset.id.write_direct_chunk((0,), zlib.compress(bytes(4 * 10**6)))
+    with pytest.raises(jaxpt.UserError, match="B is far larger than the file"):
+        jaxpt.load(folder)
+
+
+@pytest.mark.parametrize("names", [["/".join("a" * 33)], range(10_000)], ids=["deep", "many"])
+def test_entries_are_limited(folder, names):
+    with h5py.File(folder / "weights.hdf5", "r+") as file:
+        target = file["char_embed"]
+        for name in names:
+            file[str(name)] = target
+    with pytest.raises(jaxpt.UserError, match="more than 10,000 entries, or groups more than 32"):
         jaxpt.load(folder)
 
 

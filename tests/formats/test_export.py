@@ -52,6 +52,30 @@ def test_files_have_the_originals_layout(tmp_path, format, expected):
     assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == expected
 
 
+@pytest.mark.parametrize("format", ["word2vec-binary", "fasttext"])
+def test_random_models_come_back_from_the_binary_formats(tmp_path, format, monkeypatch):
+    draw, letters = np.random.default_rng(0), list("ab1.-<>/é\x01\x0b\x85\xa0\ufeff語😀")
+    for case in range(150):
+        monkeypatch.setattr(rows, "BLOCK_BYTES", int(draw.choice([64, 101, 1 << 16])))
+        spelt = ("".join(draw.choice(letters, draw.integers(1, 9))) for _ in range(case % 20 + 1))
+        words, dim = list(dict.fromkeys(spelt)), draw.choice([1, 2, 3, 50])
+        shortest, buckets = draw.integers(1, 4), draw.choice([0, 1, 37])
+        model = SubwordVectors(
+            words,
+            draw.normal(size=(len(words), dim)) * 10.0 ** draw.integers(-40, 30),
+            draw.normal(size=(buckets, dim)),
+            NgramHasher(shortest, shortest + draw.integers(4), buckets),
+            counts=draw.integers(1, 2**40, len(words)),
+        )
+        export(model, format, path := tmp_path / draw.choice(["out", "out.gz"]))
+        back = read_vectors(path)
+        assert back.words == words
+        np.testing.assert_array_equal(back.vectors, model.vectors)
+        if format == "fasttext":
+            np.testing.assert_array_equal(back.get("unseen"), model.get("unseen"))
+            np.testing.assert_array_equal(back.counts, model.counts)
+
+
 def test_a_bin_keeps_ngrams_counts_and_settings(tmp_path):
     export(SUBWORD, "fasttext", tmp_path / "out")
     model = read_vectors(tmp_path / "out")

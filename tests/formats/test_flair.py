@@ -15,6 +15,11 @@ from tests.torch_files import write_torch_file
     [
         (lambda saved: saved.update(hidden_size=10**9), r"rnn\.weight_ih_l0 has shape \(24, 3\)"),
         (lambda saved: saved.update(nlayers=10**9), "claims 1,000,000,000 layers"),
+        (lambda saved: saved.update(nlayers=65), "claims 65 layers, and 1 to 64"),
+        (lambda saved: saved.update(hidden_size=math.inf), "not a sound Flair model"),
+        (lambda saved: saved.update(dropout=math.nan), "its dropout is nan"),
+        (lambda saved: saved["state_dict"]["proj.bias"].fill(np.inf), r"proj\.bias holds a value"),
+        (lambda saved: saved["state_dict"].update({"proj.bias": [1]}), "not a tensor"),
         (lambda saved: saved.update(nout=None), r"decoder\.weight has shape"),
         (lambda saved: saved.update(recurrent_type="GRU"), "is a GRU"),
         (lambda saved: saved["state_dict"].pop("proj.bias"), r"lacks 'proj\.bias'"),
@@ -27,6 +32,12 @@ def test_a_file_that_disagrees_with_itself_is_refused(tmp_path, change, message)
     change(saved := flairs.saved_model(nout=4))
     with pytest.raises(UserError, match=message):
         jaxpt.load(write_torch_file(tmp_path / "lm.pt", saved))
+
+
+def test_coves_layers_are_limited(tmp_path):
+    state = {f"weight_ih_l{layer}": np.ones(1) for layer in [*range(65), "0_reverse"]}
+    with pytest.raises(UserError, match="65 layers, and at most 64"):
+        jaxpt.load(write_torch_file(tmp_path / "cove.pth", state))
 
 
 def test_only_a_forward_model_with_its_decoder_scores_text(tmp_path, cli):

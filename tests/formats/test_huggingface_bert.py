@@ -84,6 +84,13 @@ def test_a_task_head_comes_back(head, tmp_path):
     [
         ({"intermediate_size": 25}, r"has shape \(16, 24\), but .* \(16, 25\)"),
         ({"num_hidden_layers": 3}, "encoder.layer.2.* is missing"),
+        ({"num_hidden_layers": 10**12}, "encoder.layer.2.* is missing"),
+        ({"hidden_size": 2**40}, "word_embeddings.weight has shape"),
+        ({"intermediate_size": 2**40}, "output.dense.weight has shape"),
+        ({"max_position_embeddings": 2**40}, "position_embeddings.weight has shape"),
+        ({"type_vocab_size": 2**40}, "token_type_embeddings.weight has shape"),
+        ({"architectures": 1}, "list of names for architectures"),
+        ({"architectures": ["BertForTokenClassification"], "num_labels": 10**12}, "classifier"),
         ({"vocab_size": 9}, "does not add up"),
         ({"hidden_size": "16"}, "positive whole number for hidden_size"),
         ({"layer_norm_eps": None}, "layer_norm_eps"),

@@ -7,8 +7,10 @@ import safetensors.numpy
 
 import jaxpt
 from jaxpt.core.method import Context
+from jaxpt.formats.export import export
 from jaxpt.methods.gpt import Gpt
 from jaxpt.text.bpe import ByteBpe
+from tests.gpts import random_gpt
 
 TOKENIZER = ByteBpe.train(["so what ? so what now ? " * 9], 262)
 
@@ -36,6 +38,54 @@ def folder(tmp_path):
 def test_a_bad_folder_is_named(folder, damage, message):
     damage(folder)
     with pytest.raises(jaxpt.UserError, match=message):
+        jaxpt.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"n_layer": 10**12}, r"h\.2\.ln_1\.weight is missing"),
+        ({"n_inner": 32.0}, "whole number for n_inner"),
+        ({"layer_norm_epsilon": "1e-5"}, "from 0 to 1 for layer_norm_epsilon"),
+    ],
+)
+def test_a_bad_config_is_named(tmp_path, values, message):
+    export(random_gpt(), "hf", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | values))
+    with pytest.raises(jaxpt.UserError, match=message):
+        jaxpt.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "files", [["a"], None, *({"a": name} for name in (1, [], "", "../b", "/b", "a\0", "\ud800"))]
+)
+def test_an_index_names_only_files_beside_it(folder, files):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    with pytest.raises(jaxpt.UserError, match="names only files in its own folder"):
+        jaxpt.load(folder)
+
+
+@pytest.mark.parametrize("name", ["..", "é" * 255], ids=["folder", "too long"])
+def test_a_shard_that_is_no_file_is_missing(folder, name):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(jaxpt.UserError, match="is missing"):
+        jaxpt.load(folder)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        b'{"dtype":"F32","data_offsets":[0,0],"shape":[0,9223372036854775807]}',
+        b'{"dtype":"F32","data_offsets":[0,0],"shape":[0],"x":%b}' % (b"[" * 10**5 + b"]" * 10**5),
+        b'["F32",[0],[0,0]]',
+    ],
+    ids=["shape", "nesting", "list"],
+)
+def test_an_odd_safetensors_header_is_called_damaged(folder, entry):
+    header = b'{"a":%b}' % entry
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(jaxpt.UserError, match="is damaged"):
         jaxpt.load(folder)
 
 

@@ -147,7 +147,13 @@ def test_a_value_that_is_not_finite_is_refused(read, write, value):
         (b"Some ordinary prose, from 1851.\nMore of it.\n", "not a file of word vectors"),
         (binary_file()[:-6], "cut short at row 9"),
         (binary_file().replace(b"9 4", b"8 4", 1), "goes on after row 8"),
-        (bin_file()[:100], "cut short at row 1 of its 9 dictionary entries"),
+        (bin_file()[:100], "cut short of the 9 dictionary entries"),
+        (gzip.compress(bin_file()[:100]), "cut short at row 1 of its 9 dictionary entries"),
+        (gzip.compress(bin_file()[:-170]), "cut short at row 9 of the 9 in its input matrix"),
+        (fasttext_file(["a" * 10**5], VECTORS, lengths=(1, 100)), "n-grams .* far too many"),
+        (fasttext_file(["a" * 10**4], np.ones((2, 10**4))), "n-grams .* far too many"),
+        (fasttext_file([b"\x80" * 5000], VECTORS, labels=["a"]), "row 1: .* more than 4,096"),
+        (fasttext_file(["fox"], np.full((2, 4), 3e38)), "'fox' add up to infinity"),
         (bin_file()[:-170], "cut short at row 9 of the 9 in its input matrix"),
         (bin_file()[:-1], "cut short at row 9 of the 9 in its output matrix"),
         (bin_file(quantised=True), r"quantised fastText model \(\.ftz\)"),
@@ -194,6 +200,18 @@ def test_what_a_header_promises_is_never_allocated(read, content, compress):
     finally:
         tracemalloc.stop()
     assert peak < 100e6
+
+
+@pytest.mark.parametrize("write", [binary_file, bin_file])
+def test_a_file_that_is_shorter_than_it_promises_is_not_read_through(read, write, monkeypatch):
+    content, reads = write(WORDS[:4], np.ones((4, 10**5))), []
+    refill = rows.Source._refill
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr(rows.Source, "_refill", lambda self: reads.append(1) or refill(self))
+    with pytest.raises(UserError, match="cut short"):
+        read(content[:1_500_000])
+    assert len(reads) == 1
+    assert read(gzip.compress(content)).dim == 10**5  # whose size on disk says nothing
 
 
 @pytest.mark.parametrize("version", [0, 11, 12])

@@ -1,11 +1,13 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxpt.core.display import aligned
 from jaxpt.core.display import printable as printable
+from jaxpt.core.errors import UserError
 
 if TYPE_CHECKING:
     from jaxpt.core.interfaces import Model
@@ -38,6 +40,23 @@ def load_model(args: argparse.Namespace) -> "Model":
     return load(
         args.model, trust_code=args.trust_code, max_words=args.max_words, lenient=args.lenient
     )
+
+
+def check_output(flag: str, name: str, model: str, inputs: Iterable[str] = ()) -> None:
+    """Refuses, before any work, a name that cannot be written or that would cost an input."""
+    from jaxpt.core.files import as_path, require_writable
+    from jaxpt.core.run_folder import RunFolder
+
+    path, source = as_path(name), as_path(model)
+    target = os.path.realpath(path)
+    if target == os.path.realpath(source):
+        raise UserError(f"{flag} {name} would replace the model itself. Give another name.")
+    kept = [as_path(one) for one in inputs]
+    for run in map(RunFolder, (source, source.parent.parent)):  # a MODEL may be a checkpoint
+        kept += [run.info_file, *run.contents()] if run.is_run() else []
+    if path.exists() and any(f"{target}/".startswith(f"{os.path.realpath(k)}/") for k in kept):
+        raise UserError(f"{flag} {name} is already read as an input. Give another name.")
+    require_writable(name)
 
 
 def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:

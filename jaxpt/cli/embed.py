@@ -9,10 +9,9 @@ ends in .jsonl gives JSON Lines.
 """
 
 import argparse
-import os
 
-from jaxpt.cli.common import add_model_arguments, load_model
-from jaxpt.core.errors import UserError
+from jaxpt.cli.common import add_model_arguments, check_output, load_model
+from jaxpt.core.signals import stop_requests
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,17 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from jaxpt.core.encoder import Encoder
-    from jaxpt.core.files import as_path, replacing
+    from jaxpt.core.files import filling_temporary_folder, replacing
     from jaxpt.core.interfaces import require
     from jaxpt.core.progress import notice
     from jaxpt.formats.features import features_of, spooled_lines, writer_for
 
     write = writer_for(args.out, args.pooled)
-    if os.path.realpath(as_path(args.out)) in {
-        os.path.realpath(as_path(path)) for path in (args.file, args.model)
-    }:
-        raise UserError(f"--out {args.out} would replace an input. Give another name.")
-    with spooled_lines(args.file) as (lines, count), replacing(args.out) as file:
+    check_output("--out", args.out, args.model, [args.file])
+    with filling_temporary_folder(), spooled_lines(args.file) as (lines, count):
         model = require(load_model(args), Encoder, "embed")  # type: ignore[type-abstract]
-        write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
+        with stop_requests(), replacing(args.out) as file:  # SIGTERM too removes the draft
+            write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
     notice(f"Wrote the features of {count:,} lines to {args.out}")

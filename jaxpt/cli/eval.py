@@ -13,7 +13,7 @@ import json
 import typing
 from typing import Any
 
-from jaxpt.cli.common import add_model_arguments, load_model, print_table
+from jaxpt.cli.common import add_model_arguments, check_output, load_model, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +37,9 @@ def run(args: argparse.Namespace) -> None:
     common = {"data": args.data, "limit": args.limit, "seed": args.seed}
     if args.shots is not None:
         options["shots"] = parse_value("--shots", args.shots, tuple)
+    for name in filter(options.get, ("records", "plot")):
+        data = _files(args.data, options.get("demonstrations"))
+        check_output(f"--{name}", options[name], args.model, data)
     result = evaluate(load_model(args), args.task, **common, **options)
     if args.json:
         print(json.dumps(result))
@@ -51,6 +54,17 @@ def run(args: argparse.Namespace) -> None:
     print_table([(name, value, errors.get(name, "")) for name, value in rows])
     print(f"\nProtocol of {result['task']}:")
     print_table([(f"  {key}", _shown(v)) for key, v in result["protocol"].items() if v is not None])
+
+
+def _files(*sources: str | None) -> list[str]:
+    """What lies behind folders, globs and the names of data sets."""
+    from jaxpt.data import catalogue
+    from jaxpt.data.corpus import files_of
+
+    names = [file for source in sources if source for file in files_of(source)]
+    sets = [catalogue.CATALOGUE[n.partition(":")[0]] for n in names if catalogue.is_named(n)]
+    found = (catalogue.find(one, file) for one in sets for file in one.splits.values())
+    return [*names, *(str(path) for path in found if path)]
 
 
 def _shown(value: Any) -> Any:

@@ -7,11 +7,10 @@ A file of vectors whose name ends in .gz, .bz2 or .xz is compressed.
 """
 
 import argparse
-import os
 
-from jaxpt.cli.common import add_model_arguments, load_model
-from jaxpt.core.errors import UserError
+from jaxpt.cli.common import add_model_arguments, check_output, load_model
 from jaxpt.core.progress import notice
+from jaxpt.core.signals import stop_requests
 from jaxpt.formats.export import FORMATS, export
 
 
@@ -22,9 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.files import as_path
-
-    if os.path.realpath(as_path(args.out)) == os.path.realpath(as_path(args.model)):
-        raise UserError(f"--out {args.out} would replace the model itself. Give another name.")
-    export(load_model(args), args.format, args.out)
+    check_output("--out", args.out, args.model)
+    model = load_model(args)
+    with stop_requests():  # so that SIGTERM too removes the draft
+        export(model, args.format, args.out)
     notice(f"Wrote {args.out}")

@@ -5,10 +5,13 @@ a checkpoint as complete. All hosts call everything here, and share the reading 
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,18 +19,51 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxpt.core import hosts
-from jaxpt.core.errors import JaxptError, UserError
+from jaxpt.core.errors import Interrupted, StorageError, UserError
 from jaxpt.core.files import copy_file, files_under, is_local, read_json, write_json
-from jaxpt.core.progress import warn
+from jaxpt.core.progress import progress, warn
 
 _CHECKSUMS = "checksums.json"
 _NOTES = "notes.json"
 _SAVING = "saving"  # what hosts say on this topic, they may say in the background
+_LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax's own 20 minutes are too few for a slow bucket
+_UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 def _handler() -> ocp.PyTreeCheckpointHandler:
     # Weights barely compress, and the attempt takes the CPU from training.
     return ocp.PyTreeCheckpointHandler(use_compression=False)
+
+
+def _checkpointer() -> ocp.AsyncCheckpointer:
+    # If making a folder failed in the background, other threads would wait minutes for it.
+    options = ocp.AsyncOptions(
+        timeout_secs=_LONGEST_SAVE_SECONDS, create_directories_asynchronously=False
+    )
+    return ocp.AsyncCheckpointer(_handler(), async_options=options)
+
+
+@contextlib.contextmanager
+def _saving(folder: epath.Path) -> Iterator[None]:
+    """One message for a failure, in place of a traceback from each of Orbax's threads."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logging.getLogger("absl").addFilter(is_news)
+    try:
+        yield
+    except Interrupted:
+        raise
+    except Exception as error:  # Orbax raises bare exceptions
+        if is_local(folder):  # it may be what fills the disk
+            shutil.rmtree(f"{folder}{_UNFINISHED}", ignore_errors=True)
+        raise StorageError(
+            f"Saving {folder} failed: {error}\nEarlier checkpoints are intact. "
+            "Mend the cause, and run the same command to resume."
+        ) from error
+    finally:
+        logging.getLogger("absl").removeFilter(is_news)
 
 
 def _digest(path: epath.Path) -> str:
@@ -66,7 +102,8 @@ def find_damage(folder: epath.Path) -> str | None:
         return "its checksums are missing or unreadable"
     if missing := checksums.keys() - _names(folder, "main"):
         return f"{min(missing)} is missing"
-    found = _digests(folder, checksums, "main")
+    with progress("Checking the weights"):
+        found = _digests(folder, checksums, "main")
     if changed := [name for name in checksums if found[name] != checksums[name]]:
         return f"{changed[0]} does not match its checksum"
     return None
@@ -74,9 +111,10 @@ def find_damage(folder: epath.Path) -> str | None:
 
 def write_arrays(folder: epath.Path, arrays: Mapping[str, jax.Array]) -> None:
     hosts.on_leader(lambda: folder.rmtree() if folder.exists() else None)
-    with ocp.Checkpointer(_handler()) as checkpointer:
+    with progress("Saving"), _saving(folder), _checkpointer() as checkpointer:
         checkpointer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
-    _seal(folder)
+        checkpointer.wait_until_finished()
+        _seal(folder)
 
 
 def read_arrays(
@@ -89,7 +127,7 @@ def read_arrays(
         restore_args=ocp.checkpoint_utils.construct_restore_args(target),
         partial_restore=True,
     )
-    with ocp.Checkpointer(_handler()) as checkpointer:
+    with progress("Reading the weights"), ocp.Checkpointer(_handler()) as checkpointer:
         stored = checkpointer.metadata(folder).item_metadata
         for name, value in target.items():
             if name not in stored or stored[name].shape[: value.ndim] != value.shape:
@@ -122,6 +160,8 @@ class Checkpoints:
 
         def rewrite(folder: epath.Path) -> None:
             checksums = read_json(folder / _CHECKSUMS)
+            checksums.pop(_NOTES, None)  # so that it is sound wherever this is cut short
+            write_json(folder / _CHECKSUMS, checksums)
             write_json(folder / _NOTES, notes)
             write_json(folder / _CHECKSUMS, checksums | {_NOTES: _digest(folder / _NOTES)})
 
@@ -146,7 +186,7 @@ class Checkpoints:
             # In a bucket, Orbax writes under the final name, and ends with a mark.
             marks = (path / "commit_success.txt", path / _CHECKSUMS)
             may_be_cut_short = not is_local(path) and path.name.isdecimal()
-            if ".orbax-checkpoint-tmp" in path.name or (
+            if _UNFINISHED in path.name or (
                 may_be_cut_short and not any(mark.exists() for mark in marks)
             ):
                 path.rmtree()
@@ -175,8 +215,11 @@ class Checkpoints:
     ) -> None:
         """Returns once the arrays are off the devices. Older steps go when this one is complete."""
         self.wait()
-        checkpointer = ocp.AsyncCheckpointer(_handler())
-        checkpointer.save(self.path(step), args=ocp.args.PyTreeSave(dict(arrays)))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_saving(self.path(step)))
+            checkpointer = stack.enter_context(_checkpointer())
+            checkpointer.save(self.path(step), args=ocp.args.PyTreeSave(dict(arrays)))
+            begun = stack.pop_all()
 
         def remove_old() -> None:
             for old in self.steps()[:-keep_last]:
@@ -184,17 +227,10 @@ class Checkpoints:
                     self.path(old).rmtree()
 
         def finish() -> None:
-            try:
+            with begun:
                 checkpointer.wait_until_finished()
                 hosts.on_leader(lambda: write_json(self.path(step) / _NOTES, notes), _SAVING)
                 _seal(self.path(step))
-            except Exception as error:  # Orbax raises bare exceptions
-                raise JaxptError(
-                    f"Saving {self.path(step)} failed: {error}\nEarlier checkpoints are intact. "
-                    "Mend the cause, and run the same command to resume."
-                ) from error
-            finally:
-                checkpointer.close()
             hosts.on_leader(remove_old, _SAVING)
 
         background = concurrent.futures.ThreadPoolExecutor(1)
@@ -208,4 +244,5 @@ class Checkpoints:
     def wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving:
-            saving.result()
+            with progress("Saving"):
+                saving.result()

@@ -1,6 +1,8 @@
 """Errors that end a command with one message and an exit status, and no traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 
@@ -26,6 +28,20 @@ class Interrupted(JaxptError):
     def __init__(self, message: str, exit_status: int = 75) -> None:
         super().__init__(message)
         self.exit_status = exit_status
+
+
+class StorageError(JaxptError, OSError):
+    """A write that failed, on a full disk say. The same command carries on once that is mended."""
+
+
+class Unwritable(UserError, StorageError):
+    """A place that takes no files, such as a read-only folder."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By the message, because libraries wrap the system's error in their own."""
+    numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(os.strerror(number) in str(error) for number in numbers)
 
 
 def is_storage_error(error: BaseException) -> bool:

@@ -14,9 +14,12 @@ from typing import IO, Any
 
 from etils import epath
 
-from jaxpt.core.errors import UserError
+from jaxpt.core.errors import StorageError, Unwritable, UserError, is_disk_full
+from jaxpt.core.progress import progress
 
 PathLike = str | os.PathLike[str]
+
+_ELSEWHERE = "choose another place"
 
 
 def is_local(path: PathLike) -> bool:
@@ -89,22 +92,64 @@ def cache_dir() -> pathlib.Path:
     return pathlib.Path(os.environ.get("JAXPT_CACHE_DIR") or default).expanduser().absolute()
 
 
+def cannot_write(place: PathLike, error: OSError, remedy: str = _ELSEWHERE) -> StorageError:
+    cause = f"Cannot write {place}: {error.strerror or error}."
+    if is_disk_full(error):
+        return StorageError(f"{cause} Make room and run the same command again, or {remedy}.")
+    return Unwritable(f"{cause} Make it writable, or {remedy}.")
+
+
+@contextlib.contextmanager
+def filling(place: PathLike, remedy: str = _ELSEWHERE) -> Iterator[None]:
+    """Says which disk is full. The system's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, StorageError) or not is_disk_full(error):
+            raise
+        raise cannot_write(place, error, remedy) from error
+
+
+def filling_temporary_folder() -> contextlib.AbstractContextManager[None]:
+    return filling(f"in {tempfile.gettempdir()}", "set TMPDIR to another folder")
+
+
+def make_folder(folder: epath.Path | pathlib.Path, remedy: str = _ELSEWHERE) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cannot_write(folder, error, remedy) from error
+
+
+def require_writable(path: PathLike) -> None:
+    """Finds a read-only folder before the work whose result goes there. It leaves nothing."""
+    if is_local(path):
+        folder = next(filter(os.path.isdir, (as_path(path), *as_path(path).parents)))
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise cannot_write(path, error) from error
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` only if the block ends without an error."""
     target = as_path(path)
     if target.is_dir():
         raise UserError(f"{path} is a folder. Give the name of a file.")
+    if str(target.parent) == "/dev" or (os.path.exists(target) and not os.path.isfile(target)):
+        raise UserError(f"{path} is a device or a pipe. Give the name of a file.")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         file: Any = draft.open("wb")
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise cannot_write(path, error) from error
     try:
-        with file:
-            yield file
-        draft.replace(target)
+        with filling(path):
+            with file:
+                yield file
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -132,11 +177,12 @@ def write_folder(path: PathLike, files: Mapping[str, bytes | Iterable[bytes]]) -
     folder = as_path(path)
     is_new = not folder.exists()
     try:
-        with contextlib.ExitStack() as drafts:
+        with progress("Writing") as bar, contextlib.ExitStack() as drafts:
             for name, content in files.items():
                 file = drafts.enter_context(replacing(folder / name))
                 for piece in [content] if isinstance(content, bytes) else content:
                     file.write(piece)
+                    bar.advance(len(piece) / 1e6, "MB")
                 file.flush()
     except BaseException:
         if is_new:

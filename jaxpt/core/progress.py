@@ -2,19 +2,23 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_TICKS = 1
 
 
 def notice(message: str) -> None:
-    # The signal that stops a run may also end the `tee` that reads this, and the run must save.
+    # A run must save even if its signal has ended the `tee` that reads this, or that disk is full.
     try:
         print(message, file=sys.stderr, flush=True)
-    except BrokenPipeError:
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
@@ -32,31 +36,53 @@ class Progress:
         self._done_at_start = done
         self._started = time.monotonic()
         self._show = show
+        self._has_advanced = False
 
     def advance(self, amount: float = 1, detail: str | None = None) -> None:
         self.done += amount
+        self._has_advanced = True
         if detail is not None:
             self.detail = detail
         self._show(self)
 
+    def tick(self, over: threading.Event) -> None:
+        """Shows the time passing, for as long as there is nothing to count."""
+        while not over.wait(_SECONDS_BETWEEN_TICKS) and not self._has_advanced:
+            self._show(self)
+
     def status(self) -> str:
+        elapsed = time.monotonic() - self._started
+        if not self._has_advanced:
+            return f"{_clock(elapsed)} so far"
         parts = [f"{self.done / self.total:.0%}" if self.total else f"{self.done:,.0f}"]
         if self.detail:
             parts.append(self.detail)
         if self.total and self._done_at_start < self.done < self.total:
-            pace = (time.monotonic() - self._started) / (self.done - self._done_at_start)
-            parts.append(
-                f"{datetime.timedelta(seconds=round(pace * (self.total - self.done)))} left"
-            )
+            pace = elapsed / (self.done - self._done_at_start)
+            parts.append(f"{_clock(pace * (self.total - self.done))} left")
         return "  ".join(parts)
+
+
+def _clock(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=round(seconds))
 
 
 @contextlib.contextmanager
 def progress(description: str, total: float | None = None, done: float = 0) -> Iterator[Progress]:
-    """Shows the progress of a step. A step that is over quickly leaves no trace."""
-    display = _bar if sys.stderr.isatty() else _lines
-    with display(description) as show:
-        yield Progress(total, done, show)
+    """Shows the progress of a step. A step that is over quickly leaves no trace.
+
+    Until it first advances, as while it compiles, or if it cannot count its work, it shows a clock.
+    """
+    can_draw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    with (_bar if can_draw else _lines)(description) as show:
+        state, over = Progress(total, done, show), threading.Event()
+        ticking = threading.Thread(target=state.tick, args=(over,), daemon=True)
+        ticking.start()
+        try:
+            yield state
+        finally:
+            over.set()
+            ticking.join()
 
 
 @contextlib.contextmanager
@@ -72,11 +98,12 @@ def _lines(description: str) -> Iterator[Callable[[Progress], None]]:
     yield show
 
 
-@contextlib.contextmanager
-def _bar(description: str) -> Iterator[Callable[[Progress], None]]:
+@functools.cache
+def _bars() -> Any:
+    """One display for all steps, so that a step within another gets a row of its own."""
     import rich.progress
 
-    with rich.progress.Progress(
+    return rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(),
         rich.progress.TextColumn("{task.fields[status]}", markup=False),
@@ -84,8 +111,19 @@ def _bar(description: str) -> Iterator[Callable[[Progress], None]]:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task(description, total=None, status="")
-        yield lambda state: bar.update(
+    )
+
+
+@contextlib.contextmanager
+def _bar(description: str) -> Iterator[Callable[[Progress], None]]:
+    bars = _bars()
+    task = bars.add_task(description, total=None, status="")
+    try:
+        bars.start()
+        yield lambda state: bars.update(
             task, total=state.total, completed=state.done, status=state.status()
         )
+    finally:
+        bars.remove_task(task)
+        if not bars.tasks:
+            bars.stop()

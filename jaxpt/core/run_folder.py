@@ -11,12 +11,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from etils import epath
 from ml_collections import ConfigDict
 
 from jaxpt.core.checkpoints import Checkpoints, find_damage, read_arrays
 from jaxpt.core.config import base_config, plain
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, read_json, write_bytes, write_json
+from jaxpt.core.files import PathLike, as_path, make_folder, read_json, write_bytes, write_json
 from jaxpt.core.method import Assets
 from jaxpt.core.weights import Weights
 
@@ -47,13 +48,17 @@ class RunFolder:
         logged = self.metrics_file.exists() and self.metrics_file.stat().length > 0
         return logged or bool(self.checkpoints.steps())
 
+    def contents(self) -> list[epath.Path]:
+        """What training writes beside run.json, and the run cannot do without."""
+        files = [self.config_file, self.metrics_file, self.results_file, self.code_file]
+        return [*files, self.assets_folder, self.frozen_folder, self.path / "checkpoints"]
+
     def require_usable(self) -> None:
         """Refuses a folder in which a run would overwrite somebody else's files."""
         if self.is_run():
             self.info()
             return
-        ours = (self.config_file, self.metrics_file, self.results_file, self.assets_folder)
-        for path in (*ours, self.code_file, self.frozen_folder, self.path / "checkpoints"):
+        for path in self.contents():
             if path.exists():
                 raise UserError(
                     f"{self.path} is not a jaxpt run (it has no run.json), and training would "
@@ -107,7 +112,7 @@ class RunFolder:
             "assets": {name: _digest(content) for name, content in assets.items()},
         }
         write_json(self.info_file, info)
-        self.assets_folder.mkdir(exist_ok=True)
+        make_folder(self.assets_folder)
         for name, content in assets.items():
             write_bytes(self.assets_folder / name, content)
         write_json(self.config_file, plain(config))

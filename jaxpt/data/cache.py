@@ -21,18 +21,23 @@ from jaxpt.core.files import (
     PathLike,
     as_path,
     cache_dir,
+    cannot_write,
     copy_file,
+    filling,
     is_local,
+    make_folder,
     read_json,
     remove_if_empty,
     write_json,
 )
-from jaxpt.core.progress import notice, progress, warn
+from jaxpt.core.progress import Progress, notice, progress, warn
 from jaxpt.data.readers import open_raw
 
 _MANIFEST = "manifest.json"
 # Within this time of a change, a second one may leave the file's clock as it is.
 _SETTLING_SECONDS = 2
+_QUIET_SECONDS = 2  # of waiting for another process
+_ELSEWHERE = "set JAXPT_CACHE_DIR to another folder on a local disk"
 
 _exchange = contextvars.ContextVar[epath.Path | None]("exchange", default=None)
 
@@ -42,23 +47,34 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def write_note(path: PathLike, note: dict[str, Any]) -> None:
+    """For what spares work, and would mislead if it were garbled."""
+    write_json(path, {"note": note, "sha256": digest_of(note)})
+
+
+def read_note(path: PathLike) -> dict[str, Any]:
+    """Empty, if it is missing or damaged."""
+    stored = _read_or_empty(path)
+    return stored["note"] if stored.get("sha256") == digest_of(stored.get("note")) else {}
+
+
 def file_digests(paths: Sequence[PathLike]) -> list[str]:
     """The SHA-256 of each file, remembered for as long as its size and times stay the same."""
     names = [os.fspath(path) for path in paths]
-    memo = cache_dir() / "digests-v1" / f"{digest_of(names)[:32]}.json"
-    known = _read_or_empty(memo)
+    memo = cache_dir() / "digests-v2" / f"{digest_of(names)[:32]}.json"
+    known = read_note(memo)
     digests, settled = [], {}
     with progress("Fingerprinting", len(names)) as bar:
         for name in names:
             stamp, changed = _stamp(name)
             is_settled = time.time() - changed > _SETTLING_SECONDS
-            digests.append(known.get(stamp) or _sha256(name))
+            digests.append(known.get(stamp) or _sha256(name, bar))
             if is_settled:
                 settled[stamp] = digests[-1]
             bar.advance()
     if settled != known:
         with contextlib.suppress(UserError, OSError):  # a read-only cache is only slower
-            write_json(memo, settled)
+            write_note(memo, settled)
     return digests
 
 
@@ -70,11 +86,13 @@ def _stamp(name: str) -> tuple[str, float]:
     return f"{name} {remote.length} {remote.mtime}", remote.mtime
 
 
-def _sha256(name: str) -> str:
-    digest = hashlib.sha256()
+def _sha256(name: str, bar: Progress) -> str:
+    digest, size = hashlib.sha256(), 0
     with open_raw(name) as file:
         while block := file.read(1 << 18):
             digest.update(block)
+            size += len(block)
+            bar.advance(0, f"{size / 1e6:,.0f} MB into a file")
     return digest.hexdigest()
 
 
@@ -168,14 +186,14 @@ def _make(
 ) -> None:
     if _is_sound(folder):
         return
-    with _locked(folder):
+    with _locked(folder), filling(folder, _ELSEWHERE):
         if _is_sound(folder):
             return
+        draft = folder.with_suffix(".partial")
+        make_folder(draft, _ELSEWHERE)
         if folder.exists():
             warn(f"{folder} is damaged, and is being made again.")
             shutil.rmtree(folder)
-        draft = folder.with_suffix(".partial")
-        draft.mkdir(exist_ok=True)
         build(draft)
         write_json(draft / _MANIFEST, {"recipe": recipe, "sha256": _contents(draft)})
         draft.rename(folder)
@@ -200,15 +218,13 @@ def _locked(folder: pathlib.Path) -> Iterator[None]:
     lock = filelock.FileLock(folder.parent / "locks" / folder.name)
     try:
         (folder.parent / "locks").mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=2)
+        lock.acquire(timeout=_QUIET_SECONDS)
     except filelock.Timeout:
         notice(f"Waiting for another process, which is making {folder}.")
-        lock.acquire()
+        with progress("Waiting"):
+            lock.acquire()
     except OSError as error:
-        raise UserError(
-            f"Cannot write to the cache {folder.parent}: {error.strerror or error}. "
-            "Set JAXPT_CACHE_DIR to a folder on a local disk with room."
-        ) from None
+        raise cannot_write(folder.parent, error, _ELSEWHERE) from error
     try:
         yield
     finally:

@@ -14,7 +14,8 @@ from typing import IO
 
 from etils import epath
 
-from jaxpt.core.files import replacing
+from jaxpt.core.errors import Unwritable, is_disk_full
+from jaxpt.core.files import filling_temporary_folder, replacing, require_writable
 from jaxpt.core.progress import notice, progress
 
 _TIMEOUT_SECONDS = 30
@@ -32,6 +33,11 @@ def download(url: str, sha256: str, targets: Mapping[Member, epath.Path]) -> Non
 
     The member "" is the file itself, and a function makes its content from the file.
     """
+    for target in targets.values():
+        try:
+            require_writable(target)
+        except Unwritable as error:
+            raise DownloadError(f"{target.parent} cannot be written") from error
     with fetched(url, sha256) as file:
         for member, target in targets.items():
             with _open_member(file, member) as content, replacing(target) as saved:
@@ -41,7 +47,7 @@ def download(url: str, sha256: str, targets: Mapping[Member, epath.Path]) -> Non
 @contextlib.contextmanager
 def fetched(url: str, sha256: str) -> Iterator[IO[bytes]]:
     notice(f"Downloading {url}")
-    with tempfile.TemporaryFile() as file:
+    with filling_temporary_folder(), tempfile.TemporaryFile() as file:
         if _receive(url, file) != sha256:
             raise DownloadError("what arrived does not have the published checksum")
         file.seek(0)
@@ -63,6 +69,8 @@ def _receive(url: str, file: IO[bytes]) -> str:
             if response.length:
                 raise DownloadError("the connection closed early")
     except (OSError, http.client.HTTPException) as error:
+        if is_disk_full(error):
+            raise
         raise DownloadError(str(error)) from None
     return digest.hexdigest()
 

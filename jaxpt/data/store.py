@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import read_json, write_json
 from jaxpt.core.progress import notice, progress
-from jaxpt.data.cache import cached_folder
+from jaxpt.data.cache import cached_folder, read_note, write_note
 from jaxpt.data.corpus import Chunk, Corpus
 from jaxpt.data.threads import map_in_threads
 
@@ -81,8 +80,8 @@ class StoreWriter:
         self._names = [f"tokens.{dtype}", *_ENDS, *extra_files]
         self._journal = folder / _JOURNAL
         try:
-            self._restore(read_json(self._journal))
-        except (ValueError, KeyError, TypeError):
+            self._restore(read_note(self._journal))
+        except (ValueError, KeyError):
             nothing = [0, hashlib.sha256().hexdigest()]
             self._restore({"place": [0, 0], "files": dict.fromkeys(self._names, nothing)})
 
@@ -123,7 +122,7 @@ class StoreWriter:
             name: [(self.folder / name).stat().st_size, digest.hexdigest()]
             for name, digest in self._digests.items()
         }
-        write_json(self._journal, {"place": place, "files": files})
+        write_note(self._journal, {"place": place, "files": files})
 
 
 def cached_store(

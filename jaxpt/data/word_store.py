@@ -91,7 +91,7 @@ class WordWriter(StoreWriter):
         counts = np.zeros(len(self._ids), np.int64)
         for block in TokenStore(self.folder).blocks():
             counts += np.bincount(block, minlength=len(counts))
-        counts.tofile(self.folder / _COUNTS)
+        (self.folder / _COUNTS).write_bytes(counts.data)  # `tofile` may overlook a full disk
 
 
 def _read_words(folder: pathlib.Path) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from etils import epath
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import read_json, write_json
+from jaxpt.core.files import make_folder, read_json, write_json
 from jaxpt.core.lease import InUse, Lease
 
 FORMAT_VERSION = 1  # of outcome.json, sweep.json, table.json and result.json
@@ -97,7 +97,7 @@ def claim(folder: epath.Path) -> contextlib.AbstractContextManager[Lease]:
     The run's own lease would not do, as it ends before the outcome is known.
     """
     place = folder / ".claim"
-    place.mkdir(parents=True, exist_ok=True)
+    make_folder(place)
     return Lease(place).held()
 
 

@@ -1,16 +1,21 @@
 """Training one config in one folder, among other workers, to an outcome that is never an error."""
 
 import contextlib
-import errno
 import gc
-import os
 import traceback
 from collections.abc import Callable
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.core.errors import Diverged, Interrupted, JaxptError, UserError, is_storage_error
+from jaxpt.core.errors import (
+    Diverged,
+    Interrupted,
+    JaxptError,
+    UserError,
+    is_disk_full,
+    is_storage_error,
+)
 from jaxpt.core.lease import InUse, TakenOver
 from jaxpt.core.progress import notice
 from jaxpt.core.run_folder import RunFolder
@@ -84,8 +89,7 @@ def settle(
         except (Interrupted, InUse, TakenOver):
             raise
         except Exception as error:
-            is_full = os.strerror(errno.ENOSPC) in str(error)  # a failed save is no OSError
-            if is_full or is_storage_error(error):
+            if is_storage_error(error) or is_disk_full(error):
                 raise
             status, reason, is_mistake = "failed", _reason(error), isinstance(error, UserError)
             if not isinstance(error, JaxptError):

@@ -1,64 +1,101 @@
 """metrics.jsonl and TensorBoard."""
 
 import json
+import socket
+import struct
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpt.core.files import LocalCopy, is_local, write_bytes
+from etils import epath
+
+from jaxpt.core.errors import Interrupted
+from jaxpt.core.files import filling, is_local, write_bytes
 from jaxpt.core.progress import warn
 from jaxpt.core.run_folder import RunFolder
 
-_SECONDS_BETWEEN_UPLOADS = 60
+_SECONDS_BETWEEN_UPLOADS = 60  # and between attempts at a disk that is full
 
 
 class Log:
     """The log of a run that stands at `step`. Lines after that step are cut, to be made again."""
 
     def __init__(self, run: RunFolder, step: int, tensorboard: bool) -> None:
-        self._file = run.metrics_file
-        stored = self._file.read_bytes().splitlines() if self._file.exists() else []
-        self._lines = [line + b"\n" for line in stored if 0 < _step_of(line) <= step]
-        self._replaced = 0.0
-        self._replace_file()
-        self._board: Any = None
-        if tensorboard:
-            self._events = LocalCopy(run.tensorboard_folder)
-            self._board = _summary_writer()(self._events.path, purge_step=step + 1, flush_secs=30)
+        stored = run.metrics_file.read_bytes().splitlines() if run.metrics_file.exists() else []
+        kept = b"".join(line + b"\n" for line in stored if 0 < _step_of(line) <= step)
+        self._lines = _GrowingFile(run.metrics_file, kept)
+        self._board = _Board(run.tensorboard_folder, step + 1) if tensorboard else None
+        self._is_local = is_local(run.path)
+        self._attempted, self._has_failed = time.monotonic(), False
 
     def write(self, step: int, values: Mapping[str, float | None]) -> None:
-        line = json.dumps({"step": step, **values}).encode() + b"\n"
-        self._lines.append(line)
-        if is_local(self._file):
-            with open(self._file, "ab") as file:
-                file.write(line)
-        elif time.monotonic() - self._replaced > _SECONDS_BETWEEN_UPLOADS:
-            try:
-                self.flush()
-            except Exception as error:  # the next upload, or the next checkpoint's, makes up for it
-                self._replaced = time.monotonic()
-                warn(f"The log could not be uploaded ({error}). Training goes on.")
-        for name, value in values.items():
-            if self._board and value is not None:
-                self._board.add_scalar(name, value, step)
+        self._lines.content += json.dumps({"step": step, **values}).encode() + b"\n"
+        if self._board:
+            self._board.add(step, values)
+        is_recent = time.monotonic() - self._attempted < _SECONDS_BETWEEN_UPLOADS
+        if is_recent and (self._has_failed or not self._is_local):
+            return
+        try:
+            self.flush()
+        except Interrupted:
+            raise
+        except Exception as error:  # the next attempt, or the next checkpoint's, makes up for it
+            self._has_failed = True
+            verb = "written" if self._is_local else "uploaded"
+            warn(
+                f"The log could not be {verb} ({error.__cause__ or error}). Training goes on, and "
+                "stops at the next checkpoint unless this is mended."
+            )
 
     def flush(self) -> None:
-        if not is_local(self._file):  # a bucket has no append
-            self._replace_file()
+        self._attempted = time.monotonic()
+        self._lines.flush()
         if self._board:
-            self._board.flush()
-            self._events.upload()
+            self._board.file.flush()
+        self._has_failed = False
 
     def close(self) -> None:
         self.flush()
-        if self._board:
-            self._board.close()
-            self._events.close()
 
-    def _replace_file(self) -> None:
-        write_bytes(self._file, b"".join(self._lines))
-        self._replaced = time.monotonic()
+
+class _GrowingFile:
+    """What one flush could not write, the next one does."""
+
+    def __init__(self, path: epath.Path, content: bytes) -> None:
+        write_bytes(path, content)
+        self._path, self.content, self._written = path, bytearray(content), len(content)
+
+    def flush(self) -> None:
+        if not is_local(self._path):  # a bucket has no append
+            write_bytes(self._path, bytes(self.content))
+            return
+        with filling(self._path), open(self._path, "ab", buffering=0) as file:
+            while self._written < len(self.content):
+                self._written += file.write(self.content[self._written :])
+
+
+class _Board:
+    """A file of events. tensorboardX's own writer blocks for ever after a write that fails."""
+
+    def __init__(self, folder: epath.Path, first_step: int) -> None:
+        self._library = _tensorboardx()
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self.file = _GrowingFile(folder / name, b"")
+        self._add(file_version="brain.Event:2")
+        # TensorBoard then forgets what earlier files say of this step and later ones.
+        self._add(step=first_step, session_log={"status": "START"})
+
+    def add(self, step: int, values: Mapping[str, float | None]) -> None:
+        scalar = self._library.summary.scalar
+        scalars = [scalar(name, v).value[0] for name, v in values.items() if v is not None]
+        self._add(step=step, summary={"value": scalars})
+
+    def _add(self, **fields: Any) -> None:
+        event = self._library.proto.event_pb2.Event(wall_time=time.time(), **fields)
+        for part in (struct.pack("<Q", event.ByteSize()), event.SerializeToString()):
+            checksum = self._library.record_writer.masked_crc32c(part)
+            self.file.content += part + struct.pack("<I", checksum)
 
 
 class NoLog:
@@ -71,16 +108,16 @@ class NoLog:
     def close(self) -> None: ...
 
 
-def _summary_writer() -> Any:
+def _tensorboardx() -> Any:
     # tensorboardX imports PyTorch if it can, for a type hint: two seconds and 200 MB.
     modules: dict[str, Any] = sys.modules
     hidden = modules.setdefault("torch", None) is None
     try:
-        from tensorboardX import SummaryWriter
+        import tensorboardX
     finally:
         if hidden:
             del modules["torch"]
-    return SummaryWriter
+    return tensorboardX
 
 
 def _step_of(line: bytes) -> int:

@@ -9,10 +9,11 @@ import zipfile
 
 import pytest
 
-from jaxpt.core.errors import UserError
+from jaxpt.core.errors import StorageError, UserError
 from jaxpt.data.catalogue import CATALOGUE, DataSet, Download, File, check_size, find, locate
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.readers import open_binary
+from tests.disks import read_only, room_for
 
 MEMBERS = {"toy-v1/train.txt": b"to learn\n", "toy-v1/test.txt": b"to score\n"}
 
@@ -102,6 +103,25 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(publish, tmp_path,
     with pytest.raises(UserError, match=rf"{cause}.*Get http://.* at {tmp_path}/toy/train\.txt"):
         locate("toy")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_read_only_data_folder_is_read_and_costs_no_download(publish, tmp_path):
+    server = publish(zipped(), "toy-v1")
+    (tmp_path / "toy").mkdir()
+    (tmp_path / "toy/train.txt").write_text("here")
+    with read_only(tmp_path):
+        assert locate("toy:train").read_text() == "here"
+        with pytest.raises(UserError, match=r"toy cannot be written.*JAXPT_DATA_DIR"):
+            locate("toy:test")
+    assert server.requests == 0
+
+
+def test_a_download_that_fills_the_disk_does_not_blame_the_source(publish, tmp_path, capsys):
+    publish(bytes(100_000))
+    with pytest.raises(StorageError, match=r"Make room.*TMPDIR"), room_for(1000):
+        locate("toy")
+    assert not list(tmp_path.iterdir())
+    assert locate("toy").read_bytes() == bytes(100_000)
 
 
 def test_a_users_path_comes_before_a_name(publish, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import concurrent.futures
 import pathlib
+import re
 import shutil
 import tracemalloc
 
@@ -69,6 +70,13 @@ def test_a_damaged_draft_starts_again(corpus_of, shards, name):
     corpus = corpus_of(*TEXTS)
     with open(interrupt(corpus, shards) / name, "r+b") as file:
         file.write(b"?")
+    assert words_of(corpus) == WORDS
+
+
+def test_a_garbled_place_in_the_journal_skips_no_text(corpus_of, shards):
+    corpus = corpus_of(*TEXTS)
+    journal = interrupt(corpus, shards) / ".journal.json"
+    journal.write_text(re.sub(r'("place": \[\s*)\d', r"\g<1>9", journal.read_text()))
     assert words_of(corpus) == WORDS
 
 

@@ -1,6 +1,8 @@
 import base64
+import errno
 import html.parser
 import json
+import os
 import shlex
 import shutil
 import statistics
@@ -12,7 +14,7 @@ import jaxpt
 from jaxpt.cli import main
 from jaxpt.core import lease
 from jaxpt.core.config import plain
-from jaxpt.core.errors import JaxptError
+from jaxpt.core.errors import JaxptError, StorageError
 from jaxpt.core.files import as_path
 from jaxpt.data.corpus import fingerprints
 from jaxpt.studies import trial, work
@@ -149,9 +151,17 @@ def test_a_sweep_succeeds_if_any_trial_does(sweep, pretended, workdir):
     ]
 
 
-def test_a_full_disk_stops_the_sweep_and_fails_no_trial(sweep, workdir, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        JaxptError("Saving failed: [OS error 28: No space left on device]"),
+        JaxptError(f"The leader failed: {os.strerror(errno.EDQUOT)}"),
+        StorageError("Saving failed: Read-only file system"),
+    ],
+)
+def test_a_failing_disk_stops_the_sweep_and_fails_no_trial(sweep, workdir, monkeypatch, error):
     def train(*_):
-        raise JaxptError("Saving failed: [OS error 28: No space left on device]")
+        raise error
 
     monkeypatch.setattr(trial, "train_observed", train)
     assert sweep("seed=0,1")[0] == 1

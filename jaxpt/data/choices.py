@@ -79,6 +79,8 @@ def _is_list(value: Any) -> bool:
 def choices_of(place: str, choices: Any) -> tuple[str, ...]:
     if not _is_list(choices) or len(choices) < 2:
         raise UserError(f'{place}: the choices must be a list of two or more, like ["a", "b"].')
+    if any(choice is None for choice in choices):
+        raise UserError(f"{place}: one of the choices is null. Fill it in, or take it out.")
     return tuple(as_text(place, "choice", choice) for choice in choices)
 
 

@@ -8,14 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
-from jaxpt.data.tables import table_text
+from jaxpt.data.tables import is_quoted, table_text, unquoted
 
 Column = int | str | None  # a number from 1, or from -1 for the last; a name; or the default
 Line = tuple[int, str]
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
-_HEADER = re.compile(r"(word|token|form|text)s?\s(.*\s)?(tag|label|ner|u?pos|chunk)s?", re.I)
+_WORD_NAME = re.compile(r"(word|token|form|text)s?")
+_TAG_NAME = re.compile(r"(tag|label|ner|u?pos|chunk)s?")
 _SPAN_TAG = re.compile(r"O|[BIESLU]-.+")
 # Punctuation leaves the edges of a word. Only a line's last full stop does: others may abbreviate.
 _PLAIN_WORD = re.compile(r"""[("“\[](?=\S*\w)|\S+?(?=[)"”\],;:!?]*(?:\s|\.?[)"”\]]*$))""")
@@ -53,11 +54,11 @@ class _Table:
 def read_tagged(
     path: PathLike, word_column: Column = None, tag_column: Column = None
 ) -> list[Sentence]:
-    """By default the first column and the last, or CoNLL-U's FORM and UPOS."""
+    """By default the first column and the last, those that a header names, or FORM and UPOS."""
     table = _table(path, _blocks(path))
     is_conllu = table.names is _CONLLU
     word = _word_index(path, table, word_column)
-    default = "upos" if is_conllu else -1
+    default = "upos" if is_conllu else max(_numbers(table.names, _TAG_NAME), default=-1)
     tag = table.index(path, "data.tag_column", default if tag_column is None else tag_column)
     if tag == word:
         raise UserError(
@@ -87,8 +88,12 @@ def read_untagged(path: PathLike, word_column: Column, tags: Collection[str]) ->
 
 
 def _word_index(path: PathLike, table: _Table, column: Column) -> int:
-    default = "form" if table.names is _CONLLU else 1
+    default = min(_numbers(table.names, _WORD_NAME), default=1)
     return table.index(path, "data.word_column", default if column is None else column)
+
+
+def _numbers(names: Sequence[str], kind: re.Pattern[str]) -> list[int]:
+    return [number for number, name in enumerate(names, 1) if kind.fullmatch(name)]
 
 
 def _sentence(
@@ -147,8 +152,9 @@ def _table(path: PathLike, blocks: list[list[Line]]) -> _Table:
     else:
         width, names = _usual_width(blocks), ()
         sentences = [list(_column_rows(path, block, width)) for block in blocks]
-        if sentences[0] and _HEADER.fullmatch(" ".join(sentences[0][0][1])):
-            names = [name.lower() for name in sentences[0].pop(0)[1]]
+        first = [cell.lower() for _, cells in sentences[0][:1] for cell in cells]
+        if _numbers(first, _WORD_NAME) and _numbers(first, _TAG_NAME):
+            names, sentences[0] = first, sentences[0][1:]
     if not any(sentences):
         raise UserError(f"{path} holds no words. Give a file with a word a line.")
     return _Table([rows for rows in sentences if rows], width, names)
@@ -173,7 +179,8 @@ def _column_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     def is_comment(numbered: Line) -> bool:  # and not the word #
         line = numbered[1]
-        return line.startswith("# ") and (" = " in line or len(_cells(line)) != width)
+        is_setting = re.search(r" = |^# \w+: ", line)
+        return line.startswith("# ") and bool(is_setting or len(_cells(line)) != width)
 
     for number, line in itertools.dropwhile(is_comment, block):
         cells = _cells(line)
@@ -183,4 +190,7 @@ def _column_rows(
                 f"have {width}. Give each word the same columns; if a word holds a space, "
                 "separate them by tabs."
             )
+        if '"' in line:
+            all_are_quoted = width > 1 and all(map(is_quoted, cells))
+            cells = [unquoted(cell, all_are_quoted=all_are_quoted) for cell in cells]
         yield number, cells

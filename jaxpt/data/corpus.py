@@ -15,7 +15,7 @@ from jaxpt.core.progress import warn
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of
 from jaxpt.data.parts import Empty, Part, TextFile, file_part, part_digests
-from jaxpt.data.readers import NotText
+from jaxpt.data.readers import NotText, held_whole
 from jaxpt.text.chunks import chunks
 
 Source = PathLike | Sequence[PathLike]
@@ -62,8 +62,10 @@ class Corpus:
 
     def documents(self) -> Iterator[str]:
         """Whole files and records, except empty ones."""
-        found = (blocks for part in self.parts for blocks in part.documents(self.text_field))
-        return filter(None, map("".join, found))
+        for part in self.parts:
+            for blocks in part.documents(self.text_field):
+                if document := "".join(held_whole(part.path, blocks)):
+                    yield document
 
 
 def _cut(document: Iterable[str]) -> Iterator[tuple[str, bool]]:

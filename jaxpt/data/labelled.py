@@ -1,19 +1,18 @@
 """Texts and pairs of texts with a label or a score each."""
 
 import math
-import os
 import re
 import unicodedata
 from collections.abc import Collection, Sequence, Sized
 from typing import Any, NamedTuple
 
 from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.files import PathLike, as_path, is_local
+from jaxpt.core.files import PathLike, as_path
 from jaxpt.core.progress import notice
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.labelled_sets import LABELLED_SETS
 from jaxpt.data.readers import open_binary
-from jaxpt.data.tables import Layout, MissingColumn, Row, read_table, table_text
+from jaxpt.data.tables import Layout, MissingColumn, Row, read_table, require_file, table_text
 
 DEFAULT_LAYOUT = {"text": "text", "pair": "text_pair", "label": "label"}
 
@@ -83,8 +82,7 @@ def _rows(
         require_choice("A classification set", name, LABELLED_SETS)
         layouts = LABELLED_SETS[name].layouts
     path = catalogue.locate(source)
-    if is_local(path) and not os.path.isfile(path):
-        raise UserError(f"{source} is a folder, a pipe or a device. Give a file.")
+    require_file(path)
     with open_binary(path) as file:
         start = file.read(64)
     if re.match(rb"\(\d \(\d ", start):
@@ -151,7 +149,7 @@ def as_number(text: str) -> float | None:
     text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         return None
-    if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text):
+    if not re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", text):
         return None
     number = float(text.replace(",", "."))
     return number if math.isfinite(number) else None

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,13 +12,12 @@ from jaxpt.data.cache import digest_of
 from jaxpt.data.corpus import Source, fingerprints
 from jaxpt.data.parts import record_text
 from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines
+from jaxpt.data.tables import is_quoted, unquoted
 
 Pair = tuple[str, str]
 
 _FORMS = "the PREFIX of PREFIX.en and PREFIX.de, a two-column TSV, tfds:NAME or multi30k"
-# A spreadsheet wraps a cell that has quotes in it, and doubles them. Other quotes are text.
-_WRAPPED = re.compile(r'"([^"]*(?:""[^"]*)+)"')
-_ALWAYS_WRAPPED = re.compile(r'"([^"]*(?:""[^"]*)*)"')  # in a file whose header is wrapped too
+_HEAD_LINES = 30
 
 
 class Languages(NamedTuple):
@@ -99,13 +97,14 @@ def _file_of(prefix: str, language: str | None) -> str:
 def _aligned(*files: str) -> Iterator[Pair]:
     paths = [catalogue.locate(file) for file in files]
     for source, target in itertools.zip_longest(*map(read_lines, paths)):
-        if source is None or target is None:
+        if source is not None and target is not None:
+            yield source, target
+        elif (source or target or "").strip():  # blank lines at one file's end shift nothing
             counts = [sum(1 for _ in read_lines(path)) for path in paths]
             raise UserError(
                 f"{paths[0]} has {counts[0]:,} lines and {paths[1]} has {counts[1]:,}. Each line "
                 "must translate the same line of the other file: find where they drift apart."
             )
-        yield source, target
 
 
 def _records(data: str, languages: list[str]) -> Iterator[Pair]:
@@ -121,37 +120,39 @@ def _records(data: str, languages: list[str]) -> Iterator[Pair]:
 
 
 def _columns(path: str, languages: Languages) -> Iterator[Pair]:
-    """The two columns of a TSV, or those that its first line names."""
-    columns, width, may_be_header, wrapped = (0, 1), 2, True, _WRAPPED
-    for number, line in enumerate(read_lines(path), 1):
-        cells = line.split("\t")
-        if not line.strip():
+    """The two columns of a TSV, or those that its header names."""
+    lines = enumerate(read_lines(path), 1)
+    head = list(itertools.islice(lines, _HEAD_LINES))
+    header, columns, width = _header(head, languages)
+    # A sentence and its translation may both be speech, but not all of them, and no header is.
+    shown = [head[header - 1]] if header else head
+    cells = [cell for _, line in shown for cell in line.split("\t") if cell.strip()]
+    all_are_quoted = all(map(is_quoted, cells))
+    for number, line in itertools.chain(head, lines):
+        if number == header:
+            continue
+        if number < header or not line.strip():
             yield "", ""
             continue
-        if may_be_header:
-            may_be_header = not "".join(cells[1:]).strip()  # a title may come above it
-            if named := _named_columns(cells, languages):
-                columns, width = named, len(cells)
-                wrapped = _ALWAYS_WRAPPED if line.startswith('"') else _WRAPPED
-                continue
+        cells = line.split("\t")
         if len(cells) <= max(columns) or "".join(cells[width:]).strip():
             raise UserError(
                 f"{path}, line {number}: {len(cells)} column(s), not {width}. Give a sentence, a "
                 "tab and its translation on each line, or two files by their PREFIX: train for "
                 "train.en and train.de."
             )
-        yield _unwrapped(cells[columns[0]], wrapped), _unwrapped(cells[columns[1]], wrapped)
+        source, target = (unquoted(cells[at], all_are_quoted=all_are_quoted) for at in columns)
+        yield source, target
 
 
-def _named_columns(cells: list[str], languages: Languages) -> tuple[int, int] | None:
-    names = [cell.strip(' "').casefold() for cell in cells]
-    for header in (languages, ("source", "target")):
-        source, target = (str(name).casefold() for name in header)
-        if all(header) and source in names and target in names:
-            return names.index(source), names.index(target)
-    return None
-
-
-def _unwrapped(cell: str, wrapped: re.Pattern[str]) -> str:
-    match = wrapped.fullmatch(cell)
-    return match[1].replace('""', '"') if match else cell
+def _header(head: list[tuple[int, str]], languages: Languages) -> tuple[int, tuple[int, int], int]:
+    """Its line (0 for none), the two columns, and the width. A title may come above it."""
+    for number, line in head:
+        names = [cell.strip(' "').casefold() for cell in line.split("\t")]
+        for wanted in (languages, ("source", "target")):
+            source, target = (str(name).casefold() for name in wanted)
+            if all(wanted) and source in names and target in names:
+                return number, (names.index(source), names.index(target)), len(names)
+        if any(names[1:]):
+            break
+    return 0, (0, 1), 2

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import is_local
+from jaxpt.data import json_values
 from jaxpt.data.cache import file_digests
-from jaxpt.data.readers import NotText, open_binary, read_blocks, read_lines
+from jaxpt.data.readers import NotText, open_binary, read_blocks, read_lines, read_text
 
 _HEAD_BYTES = 1 << 14
 
@@ -56,7 +57,7 @@ class TextFile(Part):
         yield read_blocks(self.path)
 
     def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        yield self.path, {"file": self.name, text_field: "".join(read_blocks(self.path))}
+        yield self.path, {"file": self.name, text_field: read_text(self.path)}
 
 
 class JsonLines(Part):
@@ -68,10 +69,10 @@ class JsonLines(Part):
                 continue
             place = f"{self.path}, line {number}"
             try:
-                record = json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
+                record = json_values.decode(place, line)
+            except json.JSONDecodeError as error:
                 raise UserError(
-                    f"{place} is not JSON ({getattr(error, 'msg', error)}). JSON Lines has one "
+                    f"{place} is not JSON ({error.msg}). JSON Lines has one "
                     "whole object on each line; `jq -c '.[]'` makes that of a JSON list."
                 ) from None
             if not isinstance(record, dict):

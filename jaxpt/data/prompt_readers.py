@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxpt.core.errors import UserError
+from jaxpt.data import json_values
 from jaxpt.data.choices import choices_of, read_questions
 from jaxpt.data.labelled import as_text, read_labelled
 from jaxpt.data.labelled_sets import LABELLED_SETS
@@ -67,6 +68,7 @@ def read_science_questions(path: str) -> Iterator[Row]:
             raise UserError(
                 f"{place}: the question needs a stem, and choices with a text and a label each."
             ) from None
+        choices_of(place, texts)
         if (key := as_text(place, "answerKey", values["answerKey"])) not in keys:
             raise UserError(f"{place}: the answerKey {key!r} is none of {keys}. Mend it.")
         yield Row(place, {"question": stem, "choices": texts, "label": keys.index(key)})
@@ -83,7 +85,7 @@ def read_translations(source: str, target: str, path: str) -> Iterator[Row]:
 def read_coqa(path: str) -> list[Row]:
     """One row for each turn, with the true answers to the earlier turns as its history."""
     try:
-        stories = list(json.loads(table_text(path))["data"])
+        stories = list(json_values.decode(path, table_text(path))["data"])
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except (KeyError, TypeError):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from jaxpt.core.errors import UserError
-from jaxpt.data.readers import open_binary
+from jaxpt.data.readers import read_bytes
 from jaxpt.data.tables import Row, table_text
 
 _POSSESSIVES = {"my", "his", "its", "our", "their"}
@@ -19,11 +19,11 @@ _AFTER_AN_OBJECT = re.compile(r"\W*$|[.,;!?]| (a|an|and|at|for|in|on|the|to|up|w
 
 
 def read_winograd(path: str) -> Iterator[Row]:
-    with open_binary(path) as file:
-        try:
-            collection = ElementTree.parse(file).getroot()
-        except ElementTree.ParseError as error:
-            raise UserError(f"{path} is not XML ({error}). Give WSCollection.xml.") from None
+    content = read_bytes(path)
+    try:
+        collection = ElementTree.fromstring(content)
+    except (ElementTree.ParseError, LookupError, ValueError) as error:  # the last two: an encoding
+        raise UserError(f"{path} is not XML ({error}). Give WSCollection.xml.") from None
     for number, schema in enumerate(collection.iter("schema"), 1):
         place = f"{path}, schema {number}"
         before, pronoun, after, letter = (

@@ -8,6 +8,8 @@ from typing import Any
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
+from jaxpt.data import json_values
+from jaxpt.data.labelled import as_number
 from jaxpt.data.tables import table_text
 
 
@@ -44,20 +46,19 @@ def read_questions(path: PathLike, *, answered: bool = True) -> list[Question]:
 
 def _values(path: PathLike) -> Iterator[tuple[str, Any]]:
     """Each JSON value in the file, and its place."""
-    text, decoder = table_text(path), json.JSONDecoder(strict=False)
+    text = table_text(path)
     line, counted, end = 1, 0, 0
     while found := re.compile(r"\S").search(text, end):
         line, counted = line + text.count("\n", counted, found.start()), found.start()
+        place = f"{path}, line {line}"
         try:
-            value, end = decoder.raw_decode(text, found.start())
+            value, end = json_values.decode_from(place, text, found.start())
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON "
                 f"({error.msg}). Give SQuAD's JSON, or JSON Lines."
             ) from None
-        except RecursionError:
-            raise UserError(f"{path}, line {line}: the JSON is nested too deeply.") from None
-        yield f"{path}, line {line}", value
+        yield place, value
 
 
 def _records(place: str, value: Any, passage: Any = None) -> Iterator[tuple[str, Any, Any]]:
@@ -109,6 +110,6 @@ def _answers(place: str, answers: Any) -> tuple[tuple[str, ...], int]:
             f"{place}: the question has no answers. Give each an answer from its context, as in "
             "SQuAD 1.1, or leave it out. `jaxpt predict` needs no answers."
         )
-    start = str(next(iter(listed(entries[0].get("answer_start"))), 0))
+    start = as_number(str(next(iter(listed(entries[0].get("answer_start"))), 0)))
     stripped = tuple(_text(place, "an answer's text", text).strip() for text in texts)
-    return stripped, int(start) if start.isdecimal() else 0
+    return stripped, int(start or 0)

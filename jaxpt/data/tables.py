@@ -9,21 +9,24 @@ import contextlib
 import csv
 import itertools
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.files import PathLike, as_path, is_local
 from jaxpt.core.progress import notice
-from jaxpt.data import tfds
-from jaxpt.data.readers import NotText, open_binary, read_text
+from jaxpt.data import json_values, tfds
+from jaxpt.data.readers import NotText, TooLarge, open_binary, read_bytes, read_text, require_room
 
 Layout = Mapping[str, str]
 
 _DELIMITERS = "\t,;|"
 _LINES_ABOVE_HEADER = 30
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_MOST_COLUMNS = 100_000
+_MOST_PARQUET_ROWS = 50_000_000  # a few bytes can stand for any number of equal rows
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
 class Row(NamedTuple):
@@ -53,6 +56,7 @@ def read_table(
     wanted = _Wanted(layouts, optional)
     if str(source).startswith(tfds.PREFIX):
         return wanted.pick(tfds.labelled_records(str(source)))
+    require_file(source)
     with open_binary(source) as file:
         if file.read(5) == b"PAR1\x15":
             return wanted.pick(_parquet_records(source))
@@ -63,15 +67,32 @@ def read_table(
     return _delimited(source, text.split("\n"), wanted, _LINES_ABOVE_HEADER if titled else 0)
 
 
+def require_file(path: PathLike) -> None:
+    """A table's start is read first, to find its format, and a pipe would lose that."""
+    if is_local(path) and as_path(path).exists() and not os.path.isfile(as_path(path)):
+        raise UserError(f"{path} is a folder, a pipe or a device. Give a file.")
+
+
+def is_quoted(cell: str) -> bool:
+    """Whether a cell could have been put in quotation marks by a spreadsheet."""
+    return bool(_QUOTED.fullmatch(cell))
+
+
+def unquoted(cell: str, *, all_are_quoted: bool) -> str:
+    """A cell between tabs. Unless all are quoted, only those with a quotation mark inside are."""
+    inside = cell[1:-1]
+    is_wrapped = is_quoted(cell) and (all_are_quoted or '"' in inside)
+    return inside.replace('""', '"') if is_wrapped else cell
+
+
 def table_text(path: PathLike) -> str:
     """A file's text. Spreadsheets save Windows-1252, so that is accepted beside Unicode."""
     try:
         text = read_text(path)
-    except NotText:
+    except (NotText, TooLarge):
         raise
     except UserError:
-        with open_binary(path) as file:
-            content = file.read()
+        content = read_bytes(path)
         has_unicode = not content.decode(errors="ignore").isascii()
         if has_unicode or b"\0" in content or content.startswith(codecs.BOM_UTF16):
             raise
@@ -135,17 +156,16 @@ class _Wanted(NamedTuple):
 
 def json_records(path: PathLike, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of JSON Lines, or of one JSON list, each with its place."""
-    decoder = json.JSONDecoder(strict=False)
     between = re.compile(r"[\s,\[\]]*" if re.match(r"\s*\[\s*\{", text) else r"[\s,]*")
     line, start, end = 1, 0, 0
     while (gap := between.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start, place = gap.end(), f"{path}, line {line}"
         try:
-            record, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+            record, end = json_values.decode_from(place, text, start)
+        except json.JSONDecodeError as error:
             raise UserError(
-                f"{place} is not JSON ({getattr(error, 'msg', error)}). Mend or remove the record."
+                f"{place} is not JSON ({error.msg}). Mend or remove the record."
             ) from None
         if not isinstance(record, dict):
             raise UserError(f"{place} is not a JSON object. Give one {{...}} on each line.")
@@ -158,7 +178,16 @@ def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
 
     with open_binary(path) as file:
         try:
-            records = pq.ParquetFile(file).read(use_threads=False).to_pylist()
+            table, batches, size = pq.ParquetFile(file), [], 0
+            if table.metadata.num_rows > _MOST_PARQUET_ROWS:
+                raise TooLarge(
+                    f"{path} has more than {_MOST_PARQUET_ROWS:,} rows, which is the limit for a "
+                    "table. Give a part of it."
+                )
+            for batch in table.iter_batches(256, use_threads=False):
+                require_room(path, size := size + batch.nbytes)
+                batches.append(batch)
+            records = [record for batch in batches for record in batch.to_pylist()]
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise UserError(
                 f"{path} is damaged or cut short ({error}). Download or copy it again."
@@ -167,9 +196,15 @@ def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _delimited(path: PathLike, lines: list[str], wanted: _Wanted, most_above: int) -> list[Row]:
+    csv.field_size_limit(2**31 - 1)
     delimiter, header_line, columns, width = _find_header(path, lines, wanted, most_above)
+    if width > _MOST_COLUMNS:
+        raise TooLarge(
+            f"{path} has more than {_MOST_COLUMNS:,} columns, which is the limit. Give each "
+            "example a line of its own."
+        )
     found = _cells(path, lines, header_line, delimiter, width)
-    header = _split_line(lines[header_line - 1], delimiter) if header_line else None
+    header = _first_row([lines[header_line - 1]], delimiter) if header_line else None
     if repeats := [line for line, cells in found if cells == header]:
         notice(f"{path}: skipped {len(repeats)} repeat(s) of the header, from line {repeats[0]}.")
     found = [(line, cells) for line, cells in found if cells != header]
@@ -188,8 +223,9 @@ def _delimited(path: PathLike, lines: list[str], wanted: _Wanted, most_above: in
     return rows
 
 
-def _split_line(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+def _first_row(lines: Iterable[str], delimiter: str) -> list[str]:
+    cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+    return cells[: _MOST_COLUMNS + 1]
 
 
 def _find_header(
@@ -198,7 +234,7 @@ def _find_header(
     """The delimiter, the header's line number (0 for none), each role's column, and the width."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     candidates = [
-        (number, delimiter, _split_line(line, delimiter))
+        (number, delimiter, _first_row([line], delimiter))
         for number, line in itertools.islice(filled, most_above + 1)
         for delimiter in _DELIMITERS
     ]
@@ -216,7 +252,9 @@ def _find_header(
 
     for layout in (one for one in wanted.layouts if one not in named):
         columns = {role: int(name) - 1 for role, name in layout.items()}
-        for _, delimiter, cells in candidates[: len(_DELIMITERS)]:
+        for number, delimiter, cells in candidates[: len(_DELIMITERS)]:
+            if delimiter != "\t":  # a quoted cell may go on in the next line
+                cells = _first_row(lines[number - 1 :], delimiter)
             if 0 <= min(columns.values()) <= max(columns.values()) < len(cells):
                 return delimiter, 0, columns, len(cells)
 
@@ -240,10 +278,9 @@ def _cells(
     # In many tab-separated files, GLUE's among them, a quotation mark is ordinary text.
     if delimiter == "\t" and width > 1 and is_even:
         opened = (cell for _, cells in bare for cell in cells if cell.startswith('"'))
-        if not all(map(_QUOTED.fullmatch, opened)):
+        if not all(map(is_quoted, opened)):
             return bare
 
-    csv.field_size_limit(2**31 - 1)
     reader = csv.reader(
         (f"{line}\n" for line in lines[after:]),
         delimiter=delimiter,

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import statistics
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ import numpy as np
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
 from jaxpt.core.progress import warn
-from jaxpt.data.readers import read_lines
+from jaxpt.data.readers import read_text
+from jaxpt.data.tables import unquoted
 
 CASE_RULE = "ignored; the commonest variant gives the vector"
 
 _EXAMPLE = "Write each line as two words and a number, such as 'tiger,cat,7.35'."
 _SEPARATORS = "\t;, "
-_RATING = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+_RATING = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _RATING_HEADING = re.compile("sim|score|rating|mean|human|gold|average", re.IGNORECASE)
 
 
@@ -27,12 +29,16 @@ class CaselessIndex:
     """Finds the row of a word's commonest case variant."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        # Upper case, because that is how word2vec's and gensim's evaluators compare.
-        self._rows = {words[row].upper(): row for row in reversed(range(len(words)))}
+        self._rows = {_caseless(words[row]): row for row in reversed(range(len(words)))}
 
     def rows(self, words: Iterable[str]) -> np.ndarray:
         """The row of each word, or -1."""
-        return np.array([self._rows.get(word.upper(), -1) for word in words], np.int32)
+        return np.array([self._rows.get(_caseless(word), -1) for word in words], np.int32)
+
+
+def _caseless(word: str) -> str:
+    """Upper case, as word2vec's and gensim's evaluators compare, with its accents attached."""
+    return unicodedata.normalize("NFC", word.upper())
 
 
 class Question(NamedTuple):
@@ -48,7 +54,7 @@ class RatedPair(NamedTuple):
 
 def _content(path: PathLike) -> Iterator[tuple[int, str]]:
     """The numbered lines that are neither empty nor comments."""
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip().strip(_SEPARATORS) and not line.startswith("#"):
             yield number, line
 
@@ -57,24 +63,32 @@ def read_analogies(path: PathLike) -> list[Question]:
     """Lines of four words. A line `: NAME` opens a section."""
     questions, section = [], "questions"
     for number, line in _content(path):
-        words = line.split()
-        if words[0].startswith(":"):
-            section = line.strip()[1:].strip()
-        elif len(words) == 4:
+        if (bare := line.strip().strip(f'{_SEPARATORS}"')).startswith(":"):
+            section = bare[1:].strip()
+        elif words := _four_words(line):
             questions.append(Question(section, words))
         else:
             raise UserError(
                 f"{path}, line {number}: an analogy has four words, but {line[:80]!r} has "
-                f"{len(words)}. Write it as 'man king woman queen', and a section as ': NAME'."
+                f"{len(line.split())}. Write it as 'man king woman queen', and a section as "
+                "': NAME'."
             )
     if not questions:
         raise UserError(f"{path} has no questions. Write one a line, as 'man king woman queen'.")
     return questions
 
 
+def _four_words(line: str) -> list[str] | None:
+    for separator in _SEPARATORS:
+        words = [field for field in _fields(line, separator) if field]
+        if len(words) == 4 and all(len(word.split()) == 1 for word in words):
+            return words
+    return None
+
+
 def _fields(line: str, separator: str) -> list[str]:
     if separator == " ":
-        return line.split()
+        return [unquoted(field, all_are_quoted=True) for field in line.split()]
     if separator == "\t":  # SCWS's contexts hold stray quotes, so only whole fields lose theirs
         return [field.strip().strip('"') for field in line.split("\t")]
     try:
@@ -85,6 +99,7 @@ def _fields(line: str, separator: str) -> list[str]:
 
 
 def _rating(field: str) -> float | None:
+    field = unicodedata.normalize("NFKC", field).replace("\N{MINUS SIGN}", "-")
     value = float(field.replace(",", ".")) if _RATING.fullmatch(field) else math.nan
     return value if math.isfinite(value) else None
 

@@ -64,3 +64,10 @@ def test_winograd_schemas_have_stray_spaces_and_stops(tmp_path):
     )
     [(_, values)] = read_winograd(path)
     assert list(values.values()) == ["Al hid the cup as", ["Al", "the cup"], " broke.", 1]
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "unheard-of"])
+def test_xml_in_an_unusable_encoding_is_refused(tmp_path, encoding):
+    (path := tmp_path / "a.xml").write_text(f'<?xml version="1.0" encoding="{encoding}"?><a/>')
+    with pytest.raises(UserError, match=r"a\.xml is not XML.*encoding"):
+        list(read_winograd(path))

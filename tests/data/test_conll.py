@@ -43,10 +43,19 @@ def content(sentences):
         ("-DOCSTART- -X- O\n\n" + CLEAN, "utf-8"),
         ("# id = 1\n# a remark of some words\n" + CLEAN, "utf-8"),
         ("Word POS Tag\n" + CLEAN, "utf-8"),
+        ("# Exported: today\nWord POS Tag\n" + CLEAN, "utf-8"),
+        ("tag word\nO #\nB-PER Zoë\n\nO 10\u00a0000\n", "utf-8"),
+        ("id token label note\n1 # O x\n2 Zoë B-PER x\n\n1 10\u00a0000 O x\n", "utf-8"),
+        ('"word"\t"tag"\n"#"\t"O"\n"Zoë"\t"B-PER"\n\n"10\u00a0000"\t"O"\n', "utf-8"),
     ],
 )
 def test_columns_as_people_save_them(file, text, encoding):
     assert content(read_tagged(file(text, encoding))) == EXPECTED
+
+
+def test_quotation_marks_are_words_unless_a_spreadsheet_added_them(file):
+    [sentence] = read_tagged(file('"\tO\n""""\tO\n"a"\tO\n""\tO\n'))
+    assert sentence.words == ('"', '"', '"a"', '""')
 
 
 @pytest.mark.parametrize("column", [2, "2", -2])

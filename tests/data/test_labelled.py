@@ -132,6 +132,7 @@ def test_story_cloze_counts_its_endings_from_one(file):
     [
         ({"choices": ["a", "b"], "label": 2}, "the label 2 is none of the 2 choices"),
         ({"choices": ["a", "b"], "label": -1}, "the label -1 is none.*jaxpt predict"),
+        ({"choices": ["a", "b", None], "label": 0}, "one of the choices is null"),
         ({"choices": "a, b", "label": 0}, "the choices must be a list"),
         ({"choices": ["a", "b"]}, "there is no column 'label'"),
     ],

@@ -33,6 +33,12 @@ def test_a_users_files_come_before_a_set_that_tfds_holds(prefix, monkeypatch):
     assert read("wmt14-de-en") == PAIRS
 
 
+def test_blank_lines_may_end_one_file(prefix):
+    with prefix.with_name("v1.0.en").open("a") as file:
+        file.write("\n\n \n")
+    assert read(prefix) == PAIRS
+
+
 def test_files_of_different_lengths_are_refused_with_both_counts(prefix):
     prefix.with_name("v1.0.en").write_text("a\n" * 1200)
     with pytest.raises(UserError, match=r"v1.0.en has 1,200 lines and .*v1.0.de.gz has 3\."):
@@ -66,9 +72,22 @@ def test_a_tsv_may_name_its_columns(tmp_path, table):
     assert read(tmp_path / "pairs.tsv") == [('Say "a"', '"b"'), ("", ""), ("c", "")]
 
 
-def test_a_spreadsheets_title_and_quotes_are_not_pairs(tmp_path):
-    (tmp_path / "pairs.tsv").write_text('Title\t\n"de"\t"en"\n"Hund"\t"dog"\n')
-    assert read(tmp_path / "pairs.tsv") == [("Title", ""), ("dog", "Hund")]
+@pytest.mark.parametrize(
+    "table",
+    [
+        'Title\t\n"de"\t"en"\n"Hund"\t"dog"\n',
+        "# Exported today\nde\ten\nHund\tdog\n",
+        '\n"dog"\t"Hund"\n',
+    ],
+)
+def test_a_spreadsheets_title_and_quotes_are_not_pairs(tmp_path, table):
+    (tmp_path / "pairs.tsv").write_text(table)
+    assert read(tmp_path / "pairs.tsv") == [("", ""), ("dog", "Hund")]
+
+
+def test_speech_keeps_its_quotation_marks(tmp_path):
+    (tmp_path / "pairs.tsv").write_text('"Yes."\t"Ja."\ndog\tHund\n')
+    assert read(tmp_path / "pairs.tsv") == [('"Yes."', '"Ja."'), ("dog", "Hund")]
 
 
 def test_a_third_column_is_refused(tmp_path):

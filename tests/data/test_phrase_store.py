@@ -24,6 +24,8 @@ def test_a_rare_pair_stays_split_whatever_the_threshold(corpus_of):
     splitter = learn_phrases(corpus, WordSplitter(), [0], min_count=5)
     words = word_store(corpus, splitter).vocabulary(1).words
     assert words == ["new_york", "five", "times", "hapax", "legomenon"]
+    listed = find_phrases(word_store(corpus, WordSplitter()), 0, min_count=5)
+    assert [phrase[:2] for phrase in listed] == [("new", "york")]
     assert splitter.split("hapax legomenon") == ["hapax", "legomenon"]
 
 

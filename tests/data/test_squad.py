@@ -31,7 +31,9 @@ def test_layouts_agree(read, text):
     assert found == [("q", "Whose?", CONTEXT, ("Bo",), (7, 9))] * 2
 
 
-@pytest.mark.parametrize(("start", "span"), [(8, (7, 9)), ("6", (7, 9)), (None, (0, 2))])
+@pytest.mark.parametrize(
+    ("start", "span"), [(8, (7, 9)), (7.0, (7, 9)), ("6", (7, 9)), (None, (0, 2))]
+)
 def test_an_offset_that_drifted_finds_the_nearest_occurrence(read, start, span):
     [question] = read(nested({**QA, "answers": [{"text": "Bo", "answer_start": start}]}))
     assert question.answer_span() == span

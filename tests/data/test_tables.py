@@ -1,7 +1,12 @@
+import csv
 import gzip
+import io
 import json
+import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxpt.core.errors import UserError
 from jaxpt.data.tables import read_table
@@ -46,6 +51,33 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, form):
     assert cells(read(tmp_path, SAVED[form])) == ROWS
 
 
+# A row of nothing but blanks is skipped, so each cell has a letter.
+CELL = st.text(st.sampled_from([*",;|\t\n\"' {[#é東\u2028\x85a1"]), max_size=6)
+TABLES = st.lists(st.tuples(*[st.tuples(CELL, CELL).map("x".join)] * 2), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@given(rows=TABLES, quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_what_the_csv_module_writes_comes_back(tmp_path_factory, delimiter, rows, quoting):
+    rows = [(text.lstrip(" "), label.lstrip(" ")) for text, label in rows]
+    writer = csv.writer(saved := io.StringIO(), delimiter=delimiter, quoting=quoting)
+    writer.writerows([("text", "label"), *rows])
+    assert cells(read(tmp_path_factory.getbasetemp(), saved.getvalue())) == rows
+
+
+@given(rows=st.lists(st.tuples(st.text(), st.integers()), min_size=1), as_list=st.booleans())
+def test_what_the_json_module_writes_comes_back(tmp_path_factory, rows, as_list):
+    records = [{"text": text, "label": label} for text, label in rows]
+    saved = json.dumps(records, indent=1) if as_list else "\n".join(map(json.dumps, records))
+    assert cells(read(tmp_path_factory.getbasetemp(), saved)) == rows
+
+
+def test_a_pipe_is_refused_because_its_first_rows_would_be_lost(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="a pipe"):
+        read_table(tmp_path / "pipe", LAYOUTS)
+
+
 def test_parquet(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -75,6 +107,11 @@ def test_one_column_is_not_split_at_commas(tmp_path):
 def test_columns_by_number_have_no_header(tmp_path):
     rows = read(tmp_path, '3,Title,"One, two"\n1,Other,three\n', [{"text": "3", "label": "1"}])
     assert cells(rows) == [("One, two", "3"), ("three", "1")]
+
+
+def test_a_first_row_without_a_header_may_span_lines(tmp_path):
+    rows = read(tmp_path, '"one\ntwo";1\nthree;0\n', [{"text": "1", "label": "2"}])
+    assert cells(rows) == [("one\ntwo", "1"), ("three", "0")]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from jaxpt import UserError
-from jaxpt.evaluation.word_sets import read_analogies, read_rated_pairs
+from jaxpt.evaluation.word_sets import CaselessIndex, read_analogies, read_rated_pairs
 
 PAIRS = [("tiger", "cat", 7.35), ("book", "paper", 7.0), ("King", "1984", 0.5)]
 
@@ -17,6 +17,8 @@ LAYOUTS = {
     "commas": laid_out("{}, {}, {}", end="\r\n"),
     "spaces": laid_out(" {}  {} {} ", "Word 1 Word 2 Human (mean)\r", end="\r"),
     "quotes": laid_out('"{}","{}","{}"', '\ufeff"a","b","c"\n'),
+    "spaces and quotes": laid_out('"{}" "{}" {}'),
+    "wide digits": laid_out("{}\t{}\t{}").replace("7", "\N{FULLWIDTH DIGIT SEVEN}"),
     "decimal commas": laid_out("{};{};{}", "Wort 1;Wort 2;Wert\n").replace(".", ","),
     "comments and gaps": laid_out("{},{},{}", "# from 2002, with 13, 16\n", end="\n,,\n\n"),
     "title": laid_out("{},{},{}", "Our ratings,,\nfirst,second,score\n"),
@@ -43,6 +45,10 @@ def test_rated_pairs_are_read_in_any_layout(file, layout):
     assert read_rated_pairs(file(LAYOUTS[layout])) == PAIRS
 
 
+def test_a_typeset_minus_sign(file):
+    assert read_rated_pairs(file("hot,cold,\N{MINUS SIGN}1.5\n")) == [("hot", "cold", -1.5)]
+
+
 def test_a_guess_between_columns_is_announced(file, capsys):
     assert read_rated_pairs(file(laid_out("{}\t{}\t{}\t9"))) == PAIRS
     assert "column 3 is taken" in capsys.readouterr().err
@@ -64,6 +70,29 @@ def test_a_bad_first_pair_is_never_dropped_in_silence(file, capsys):
 def test_analogies_belong_to_the_last_section_opened(file):
     questions = read_analogies(file("a b c d\r\n\r\n: gram one\r\ne\tf  g h \r\n"))
     assert questions == [("questions", list("abcd")), ("gram one", list("efgh"))]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ": one,,,\na,b,c,d\n",
+        ": one\na, b, c, d\n",
+        ": one;;;;\na;b;c;d;\n",
+        '": one"\t""\n"a"\t"b"\t"c"\t"d"\n',
+    ],
+)
+def test_analogies_from_a_spreadsheet(file, text):
+    assert read_analogies(file(text)) == [("one", list("abcd"))]
+
+
+def test_commas_may_be_part_of_an_analogys_words(file):
+    line = "1,000 2,000 3,000 four"
+    assert read_analogies(file(line)) == [("questions", line.split())]
+
+
+def test_an_accent_matches_whether_it_is_attached_or_apart():
+    index = CaselessIndex(["cafe", "café", "Zoe\u0308"])
+    assert index.rows(["Cafe\u0301", "zoë", "zoe"]).tolist() == [1, 2, -1]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 from jaxpt.core.errors import UserError
 from jaxpt.text import bpe
-from jaxpt.text.bpe import END_OF_TEXT, ByteBpe
+from jaxpt.text.bpe import END_OF_TEXT, ByteBpe, WordBpe
 
 TEXT = "the cat sat on the mat, so what ?\n\nthe other cat's hat\n" * 20
 
@@ -23,9 +23,21 @@ def test_merges_follow_frequency():
     assert (tokenizer.vocab_size, tokenizer.end_of_text) == (258, 257)
 
 
-@given(text=st.text() | st.just("so what ?"))
+@given(text=st.text())
+@example(text="so what ?")
 def test_any_text_returns_exactly(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.fixture(scope="module")
+def word_tokenizer():
+    return WordBpe.train([TEXT], 100)
+
+
+@given(words=st.lists(st.text("thecasom", min_size=1) | st.sampled_from(",?'")))
+def test_words_of_known_characters_return_in_lower_case(word_tokenizer, words):
+    ids = word_tokenizer.encode("\n ".join(words).upper())
+    assert word_tokenizer.decode(ids) == " ".join(words)
 
 
 def test_a_long_text_encodes_as_the_library_does_in_one_piece(tokenizer):

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxpt.text import chunks as module
 from jaxpt.text.chunks import chunks
@@ -16,3 +18,10 @@ def test_text_without_spaces_is_bounded_too(text, monkeypatch):
     assert "".join(found) == text
     assert max(map(len, found)) <= 50
     assert all(chunk[0] == text[-1] for chunk in found[1:])
+
+
+@given(texts=st.lists(st.text("ab \n\t\u00a0")), size=st.integers(1, 9))
+def test_chunks_add_up_to_the_text_and_cut_no_word(texts, size):
+    found, whole = list(chunks(texts, size)), "".join(texts)
+    assert "".join(found) == whole
+    assert [word for chunk in found for word in chunk.split()] == whole.split()

@@ -1,7 +1,10 @@
 import itertools
 import json
+import string
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxpt
 from jaxpt.data.readers import read_lines
@@ -41,6 +44,24 @@ def test_only_uncased_strips_accents_and_offsets_point_into_the_original():
     (rows,) = UNCASED.align([text])
     assert [text[start:end] for start, end in rows[:, 2:]] == ["Café", "UN", "ÁFF", "ABLE", "."]
     assert rows[:, 1].tolist() == [0, 1, 1, 1, 2]
+
+
+WORD = st.lists(
+    st.sampled_from([*string.ascii_letters, "un", "aff", "able"]), min_size=1, max_size=9
+)
+
+
+@given(words=st.lists(WORD.map("".join)), space=st.sampled_from([" ", "\t\n", "\u00a0"]))
+def test_words_of_known_characters_return_in_lower_case(words, space):
+    assert UNCASED.decode(UNCASED.encode(space.join(words))) == " ".join(words).lower()
+
+
+@given(text=st.text())
+def test_each_piece_of_any_text_is_found_at_its_offsets(text):
+    (rows,) = CASED.align([text])
+    assert rows[:, 0].tolist() == CASED.encode(text)
+    for piece, _, start, end in rows[rows[:, 0] != CASED.unknown]:
+        assert "".join(filter(str.isprintable, text[start:end])) == PIECES[piece].lstrip("#")
 
 
 def test_every_given_word_has_a_piece():

@@ -2,14 +2,42 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxpt.core.buckets import by_length
 from jaxpt.core.errors import UserError
 from jaxpt.core.featurizer import Featurizer, Packed, Text, Units
+from jaxpt.core.progress import progress
+
+Item = TypeVar("Item")
+
+_TEXTS_AT_ONCE = 4096
+_INPUTS_PER_ADVANCE = 256
+
+
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while group := list(itertools.islice(rest, size)):
+        yield group
+
+
+def tokenised(featurizer: Featurizer, texts: Iterable[Text]) -> Iterator[Units]:
+    """A group at a time, as they are asked for: a tokenizer takes far more room than its result."""
+    for group in in_groups(texts, _TEXTS_AT_ONCE):
+        yield from featurizer.tokenize(group)
+
+
+def gathered(inputs: Iterable[Item], count: int) -> list[Item]:
+    """All of `count` inputs that are tokenised as they are asked for. It shows the progress."""
+    found: list[Item] = []
+    with progress("Tokenising", count) as bar:
+        for group in in_groups(inputs, _INPUTS_PER_ADVANCE):
+            found += group
+            bar.advance(len(group))
+    return found
 
 
 def room(featurizer: Featurizer, texts: Sequence[Units], max_length: int) -> int:
@@ -25,22 +53,19 @@ def room(featurizer: Featurizer, texts: Sequence[Units], max_length: int) -> int
 
 def pack_truncated(
     featurizer: Featurizer, examples: Sequence[Sequence[Text]], max_length: int
-) -> tuple[list[Packed], list[int]]:
-    """Packs examples of one text or two, and gives the indices of those that were cut.
+) -> Iterator[tuple[Packed, bool]]:
+    """Packs examples of one text or two, and tells of each whether it was cut.
 
     A pair loses units from the end of whichever text is longer, and of the second on a tie.
     """
-    tokenised = iter(featurizer.tokenize([text for example in examples for text in example]))
-    packed, cut = [], []
-    for index, example in enumerate(examples):
-        texts = [next(tokenised) for _ in example]
-        whole = featurizer.pack(*texts)
-        if whole.length > max_length:
+    every = tokenised(featurizer, itertools.chain.from_iterable(examples))
+    for example in examples:
+        texts = [next(every) for _ in example]
+        packed = featurizer.pack(*texts)
+        if is_cut := packed.length > max_length:
             sizes = _shares([len(units) for units in texts], room(featurizer, texts, max_length))
-            whole = featurizer.pack(*(u[:size] for u, size in zip(texts, sizes, strict=True)))
-            cut.append(index)
-        packed.append(whole)
-    return packed, cut
+            packed = featurizer.pack(*(u[:size] for u, size in zip(texts, sizes, strict=True)))
+        yield packed, is_cut
 
 
 def _shares(sizes: Sequence[int], total: int) -> tuple[int, ...]:

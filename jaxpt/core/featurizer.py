@@ -71,9 +71,9 @@ class Featurizer(abc.ABC):
     layer_count: int  # of `States.layers`
     max_positions: int | None
 
-    @abc.abstractmethod
     def recipe(self, task: str) -> Mapping[str, Any]:
         """Values for the config keys that a task's user left unset, such as `encoder.frozen`."""
+        return {"encoder.frozen": True}
 
     @abc.abstractmethod
     def tokenize(self, texts: Sequence[Text]) -> list[Units]: ...

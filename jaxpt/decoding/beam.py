@@ -51,9 +51,9 @@ class BeamSearch:
         if not 0 <= self.length_penalty < math.inf:
             raise UserError(f"length_penalty must be 0 or more, not {self.length_penalty}.")
 
-    def spread(self, tree: Any, axis: int = 0) -> Any:
+    def spread(self, tree: Any) -> Any:
         """Arrays with one entry per example, as the rows that a step sees: one per beam."""
-        return jax.tree.map(lambda array: jnp.repeat(array, self.beams, axis), tree)
+        return jax.tree.map(lambda array: jnp.repeat(array, self.beams, 0), tree)
 
     def __call__(
         self,
@@ -64,13 +64,12 @@ class BeamSearch:
         end: ArrayLike,
         steps: int,
         limits: ArrayLike | None = None,
-        cache_axis: int = 0,
     ) -> Best:
         """Continues each of the (batch,) tokens `first`, until a token in `end` or its limit.
 
-        Every array of `cache` has one entry per example on `cache_axis`; the search spreads and
-        reorders it. What never changes, such as an encoder's states, belongs in the closure of
-        `step`, through `spread`. `limits` gives each example's most tokens, `steps` at most.
+        Every array of `cache` has one row per example; the search spreads and reorders them. What
+        never changes, such as an encoder's states, belongs in the closure of `step`, through
+        `spread`. `limits` gives each example's most tokens, `steps` at most.
         """
         batch, beams = len(first), self.beams
         limit = jnp.broadcast_to(jnp.minimum(steps, steps if limits is None else limits), batch)
@@ -86,7 +85,7 @@ class BeamSearch:
             tokens = search.tokens[examples[:, None], parents].at[:, :, position].set(last)
             if beams > 1:
                 rows = (examples[:, None] * beams + parents).reshape(-1)
-                cache = jax.tree.map(lambda x: jnp.take(x, rows, cache_axis, mode="clip"), cache)
+                cache = jax.tree.map(lambda x: jnp.take(x, rows, 0, mode="clip"), cache)
 
             ended = (last[..., None] == jnp.ravel(jnp.asarray(end))).any(-1)
             closed = ended | (position + 1 >= limit[:, None])
@@ -105,7 +104,7 @@ class BeamSearch:
 
         start = _Search(
             position=jnp.int32(0),
-            cache=self.spread(cache, cache_axis),
+            cache=self.spread(cache),
             last=jnp.repeat(jnp.asarray(first, jnp.int32)[:, None], beams, 1),
             tokens=jnp.zeros((batch, beams, max(steps, 1)), jnp.int32),
             totals=jnp.where((jnp.arange(beams) == 0) & (limit[:, None] > 0), 0.0, -jnp.inf),

@@ -1,6 +1,7 @@
 """Perplexity: exp of the total loss over the total count, per token, per word and per byte."""
 
 import io
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -9,13 +10,15 @@ import numpy as np
 
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import LanguageModel
+from jaxpt.core.progress import progress
 from jaxpt.data import catalogue
-from jaxpt.data.corpus import Corpus
+from jaxpt.data.corpus import Corpus, warn_of_training_split
 from jaxpt.evaluation.result import Result
 from jaxpt.evaluation.standard_errors import bootstrap_error
 from jaxpt.text.detokenizers import DETOKENIZERS
 
 _WIKITEXT = "wikitext-2-raw"
+_CHARACTERS_AT_ONCE = 1 << 22
 _WINDOW_RULE = "no start token; a window scores the tokens after its first that are new"
 _BEFORE_AN_ARTICLE = re.compile(r"^(?= ?\n ?= [^=].* = ?\n ?\n)", re.MULTILINE)
 
@@ -34,33 +37,24 @@ def perplexity(
 
     Words and bytes are counted before the text is de-tokenised.
     """
-    data = f"{data}:test" if data in (_WIKITEXT, "ptb") and catalogue.is_named(data) else str(data)
-    documents, is_partial = _documents(Corpus(data, text_field), limit)
-    originals, form = ["".join(lines) for lines in documents], "as it stands"
-    if detokenize:
-        require_choice("detokenize", detokenize, DETOKENIZERS)
-        form = f"de-tokenised as {detokenize}"
-    if detokenize == "wikitext":
-        originals = [part for text in originals for part in _BEFORE_AN_ARTICLE.split(text) if part]
-        form += ", article by article"
-    elif not detokenize and data.startswith(f"{_WIKITEXT}:"):
-        originals, form = (
-            list(map(_as_transformers_joins, documents)),
-            "lines joined by two newlines",
-        )
-    texts = list(map(DETOKENIZERS[detokenize], originals)) if detokenize else originals
-
-    scores = model.rolling_loglikelihood(texts, window=window, stride=stride)
-    if not any(count for _, count in scores):
+    data = _held_out(data)
+    documents = _FirstLines(Corpus(data, text_field), limit)
+    originals, form = _originals(documents, data, detokenize)
+    rows = []
+    with progress("Documents scored") as bar:
+        for group in _groups(originals):
+            texts = list(map(DETOKENIZERS[detokenize], group)) if detokenize else group
+            scores = model.rolling_loglikelihood(texts, window=window, stride=stride)
+            rows += [
+                (-score, count, len(text.split()), len(text.encode()))
+                for (score, count), text in zip(scores, group, strict=True)
+            ]
+            bar.advance(len(group))
+    if not any(count for _, count, *_ in rows):
         raise UserError(f"{data} has no token to score after its first. Give a longer text.")
     window = None if model.rolling_rule else window or model.context_length
-    totals = np.array(
-        [
-            (-score, count, _unscored(count, window, stride), len(text.split()), len(text.encode()))
-            for (score, count), text in zip(scores, originals, strict=True)
-        ]
-    )
-    losses, lines = _losses(totals), sum(map(len, documents))
+    totals = np.array([(loss, n, _unscored(n, window, stride), *sizes) for loss, n, *sizes in rows])
+    losses, lines = _losses(totals), documents.lines
     errors = [_error(totals, unit) for unit in range(len(losses))]
     names = ("perplexity", "word_perplexity", "byte_perplexity")
     # Text without spaces has so few words that the result may not fit in a float.
@@ -70,7 +64,7 @@ def perplexity(
         "task": "perplexity",
         "protocol": {
             "data": data,
-            "partial": f"the first {lines:,} lines" if is_partial else None,
+            "partial": f"the first {lines:,} lines" if documents.is_partial else None,
             "text": form,
             "limit": limit,
             "window": window,
@@ -139,23 +133,64 @@ def _product(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None or not math.isfinite(a * b) else a * b
 
 
-def _documents(corpus: Corpus, limit: int | None) -> tuple[list[list[str]], bool]:
-    """The lines of each document, and whether the limit left any out."""
-    documents = list(_first_lines(corpus.documents(), limit and limit + 1))
-    is_partial = limit is not None and sum(map(len, documents)) > limit
-    if is_partial:
-        documents[-1].pop()
-    return [lines for lines in documents if lines], is_partial
+def _held_out(data: str) -> str:
+    """A set's name alone stands for its test split, if it has one."""
+    data_set = catalogue.CATALOGUE.get(data) if catalogue.is_named(data) else None
+    if data_set and "test" in data_set.splits:
+        return f"{data}:test"
+    warn_of_training_split(data)
+    return str(data)
 
 
-def _first_lines(documents: Iterable[str], limit: int | None) -> Iterator[list[str]]:
-    for document in documents:
-        lines = io.StringIO(document, newline="\n").readlines()[:limit]
-        yield lines
-        if limit is not None and not (limit := limit - len(lines)):
-            return
+class _FirstLines:
+    """A corpus's documents, up to a limit on their lines. It counts these as it is read."""
+
+    def __init__(self, corpus: Corpus, limit: int | None) -> None:
+        self._corpus, self._limit = corpus, limit
+        self.lines, self.is_partial = 0, False
+
+    def __iter__(self) -> Iterator[str]:
+        for document in self._corpus.documents():
+            lines = document.count("\n") + (not document.endswith("\n"))
+            if self._limit is not None and lines > (wanted := self._limit - self.lines):
+                self.lines, self.is_partial = self._limit, True
+                if wanted:
+                    yield "".join(itertools.islice(_lines(document), wanted))
+                return
+            self.lines += lines
+            yield document
 
 
-def _as_transformers_joins(lines: list[str]) -> str:
+def _lines(text: str) -> Iterator[str]:
+    return io.StringIO(text, newline="\n")
+
+
+def _originals(
+    documents: Iterable[str], data: str, detokenize: str | None
+) -> tuple[Iterable[str], str]:
+    """The texts that are scored apart, not yet de-tokenised, and the protocol's words for them."""
+    if not detokenize:
+        if data.startswith(f"{_WIKITEXT}:"):
+            return map(_as_transformers_joins, documents), "lines joined by two newlines"
+        return documents, "as it stands"
+    require_choice("detokenize", detokenize, DETOKENIZERS)
+    if detokenize == "wikitext":
+        articles = (part for text in documents for part in _BEFORE_AN_ARTICLE.split(text) if part)
+        return articles, "de-tokenised as wikitext, article by article"
+    return documents, f"de-tokenised as {detokenize}"
+
+
+def _as_transformers_joins(text: str) -> str:
     """The text behind the WikiText figures that are usually quoted for the released GPT-2."""
-    return "\n\n".join(line if line.strip() else "" for line in lines)
+    return "\n\n".join(line if line.strip() else "" for line in _lines(text))
+
+
+def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
+    group, size = [], 0
+    for text in texts:
+        group.append(text)
+        if (size := size + len(text)) >= _CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -20,15 +20,15 @@ from ml_collections import ConfigDict
 from jaxpt.core.config import changed, plain
 from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
+from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
 from jaxpt.core.method import Assets, Batch, Method
 from jaxpt.core.user_code import ENCODER_CODE, import_source
+from jaxpt.layers.pooling import mean_pooled
+from jaxpt.methods.words import words_and_spans
 from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.words import WordSplitter
 
 _DESCRIPTION, _FORMAT = "outside.json", 1
 _OWN = "own."  # before the names of the method's assets
-_SPLITTER = WordSplitter("split", lowercase=False)
 
 
 class EncoderMethod(Method):
@@ -87,22 +87,15 @@ class OutsideFeaturizer(Featurizer):
             )
         self.dim, self.layer_count = shapes[0][-1], len(shapes)
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
-
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
-        return [
-            self._units(_SPLITTER.split(text), _SPLITTER.spans(text))
-            if isinstance(text, str)
-            else self._units(text, joined_spans(text))
-            for text in texts
-        ]
+        return [self._units(text) for text in texts]
 
-    def _units(self, words: Sequence[str], spans: Sequence[tuple[int, int]]) -> Units:
+    def _units(self, text: Text) -> Units:
+        words, spans = words_and_spans(text)
         ids = [self._word_ids(word) for word in words]
         owners = np.repeat(np.arange(len(words), dtype=np.int32), [len(own) for own in ids])
         values = np.fromiter(itertools.chain.from_iterable(ids), np.int32)
-        return Units(values, np.array(spans, np.int32).reshape(-1, 2)[owners], owners)
+        return Units(values, spans[owners], owners)
 
     def _checked_ids(self, word: str) -> Sequence[int]:
         ids = self._method.word_ids(word)
@@ -130,9 +123,7 @@ class OutsideFeaturizer(Featurizer):
     def apply(self, network: nnx.Module, batch: Batch, keys: jax.Array | None) -> States:
         lengths = jnp.maximum(batch["length"], 1)  # a row that only fills a batch has none
         layers = jnp.stack(self._method.states(network, batch["ids"], lengths, keys))
-        is_real = jnp.arange(layers.shape[2]) < batch["length"][:, None]
-        total = layers[-1].sum(1, where=is_real[..., None])
-        return States(layers[-1], layers, total / lengths[:, None].astype(total.dtype))
+        return States(layers[-1], layers, mean_pooled(layers[-1], batch["length"], None))
 
     def to_assets(self) -> Assets:
         kind = type(self._method)

@@ -19,17 +19,16 @@ import numpy as np
 from flax import nnx
 
 from jaxpt.core.encoder import Encoder
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
+from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
 from jaxpt.core.method import Assets, Batch, Term
 from jaxpt.layers.dropout import fold
 from jaxpt.layers.mix import LayerMix, MixSpec
 from jaxpt.methods import FEATURIZERS
+from jaxpt.methods.words import words_and_spans
 from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.words import WordSplitter
 
 _FORMAT = 2  # 1 has no `mix`
 _PLAIN_MIX = MixSpec()
-_SPLITTER = WordSplitter("split", lowercase=False)
 
 
 def _prefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,16 +69,10 @@ class StackFeaturizer(Featurizer):
         limits = [member.max_positions for member in members if member.max_positions]
         self.max_positions = min(limits, default=None)
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
-
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
-        split, spans = [], []
-        for text in texts:
-            split.append(_SPLITTER.split(text) if isinstance(text, str) else text)
-            spans.append(_SPLITTER.spans(text) if isinstance(text, str) else joined_spans(text))
-        spellings = zip(*(member.tokenize(split) for member in self.members), strict=True)
-        return [_aligned(*pair) for pair in zip(spellings, spans, strict=True)]
+        split = [words_and_spans(text) for text in texts]
+        spellings = [member.tokenize([words for words, _ in split]) for member in self.members]
+        return [_aligned(own, spans) for (_, spans), *own in zip(split, *spellings, strict=True)]
 
     def pack(self, first: Units, second: Units | None = None) -> Packed:
         texts = [first] if second is None else [first, second]
@@ -147,9 +140,8 @@ class StackFeaturizer(Featurizer):
         return cls([kind.from_assets(_unprefixed(i, assets)) for i, kind in enumerate(kinds)], mix)
 
 
-def _aligned(spellings: Sequence[Units], word_spans: Any) -> Units:
+def _aligned(spellings: Sequence[Units], spans: np.ndarray) -> Units:
     """One text's units. Each has a field per member for a unit of that member, or a gap."""
-    spans = np.array(word_spans, np.int32).reshape(-1, 2)
     counts = np.stack([np.bincount(units.words, minlength=len(spans)) for units in spellings])
     words = np.repeat(np.arange(len(spans)), counts.max(0))
     place_in_word = np.arange(len(words)) - np.searchsorted(words, words)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxpt import loading
 from jaxpt.core.errors import UserError
 from jaxpt.data import catalogue, tfds
 from jaxpt.studies.outcomes import Goal
@@ -33,7 +34,8 @@ def require_validation_data(config: ConfigDict, goal: Goal) -> None:
     _require_prefix(config, goal.metric)
     name = goal.metric.rpartition("/")[0]
     if goal.metric.startswith("valid/"):
-        source, remedy = config.data.valid, "data.valid"
+        read = loading.method_class(config.method).sources(config)  # a method may choose the split
+        source, remedy = read.get("data.valid", config.data.valid), "data.valid"
     else:
         source, remedy = (
             _evaluators(config)[name].get("data"),
@@ -45,9 +47,9 @@ def require_validation_data(config: ConfigDict, goal: Goal) -> None:
                 f"sweep selects on validation data only. Set {remedy} to a file of your own or to "
                 "NAME:valid, or rank by --metric valid/loss."
             )
-    if _may_be_test(source):
+    if tests := [one for one in _listed(source) if _may_be_test(one)]:
         raise UserError(
-            f"{goal.metric} would be scored on {source}, which is or has a test set, and a sweep "
+            f"{goal.metric} would be scored on {tests[0]}, which is or has a test set, and a sweep "
             f"selects on validation data only. Set {remedy} to a file of your own or to NAME:valid."
         )
 
@@ -65,9 +67,11 @@ def _require_prefix(config: ConfigDict, metric: str) -> None:
         )
 
 
+def _listed(source: Any) -> list[Any]:
+    return list(source) if isinstance(source, list | tuple) else [source]
+
+
 def _may_be_test(source: Any) -> bool:
-    if isinstance(source, list | tuple):
-        return any(map(_may_be_test, source))
     if isinstance(source, str) and source.startswith(tfds.PREFIX):
         return "test" in source.removeprefix(tfds.PREFIX).partition(":")[2]
     if not catalogue.is_named(source):

@@ -7,26 +7,29 @@ import functools
 import io
 import json
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic
 
 import jax
 from flax import nnx
 from ml_collections import ConfigDict
 
+from jaxpt.core.config import flatten
 from jaxpt.core.encoder import Encoder, LinearHead
 from jaxpt.core.encoding import pack_truncated
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Featurizer, Packed, Text
-from jaxpt.core.interfaces import require
+from jaxpt.core.interfaces import Model, require
 from jaxpt.core.mesh import constrain
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.core.progress import notice
+from jaxpt.core.progress import notice, progress
 from jaxpt.core.weights import Blueprint, Weights
+from jaxpt.core.word_vectors import WordVectors
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import Source, files_of
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.stack import stacked
+from jaxpt.methods.static.vectors import StaticVectors
 from jaxpt.tasks import config as keys
 from jaxpt.tasks.batches import Example, TaskDataset, collate
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
@@ -45,6 +48,8 @@ class Task(Method, Generic[Record]):
     name: ClassVar[str]  # as `Featurizer.recipe` and `LinearHead.task` call it
     head_kinds: ClassVar[Sequence[str]] = ("linear", "deep")
     frozen_defaults: ClassVar[Mapping[str, Any]] = keys.FROZEN
+    linear_reads_pooled: ClassVar[bool] = False  # and not the states, where a stack has its mixes
+    unread_keys: ClassVar[Sequence[str]] = ("data.text_field",)
 
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
         super().__init__(config, assets)
@@ -55,6 +60,10 @@ class Task(Method, Generic[Record]):
         kind = pkgutil.resolve_name(FEATURIZERS[description["featurizer"]])
         self.featurizer: Featurizer = kind.from_assets(assets)
         self.facts: dict[str, Any] = description["facts"]
+
+    @classmethod
+    def default_config(cls) -> ConfigDict:
+        return keys.task_config(cls.name)
 
     @classmethod
     @abc.abstractmethod
@@ -100,12 +109,14 @@ class Task(Method, Generic[Record]):
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+        asked = flatten(config)
         length_is_open = config.train.steps is None and config.train.epochs is None
         with _quietly():
             records = cls.read(config, config.data.train)
         facts = cls.describe(config, records)
         featurizer = _encoder(config, pretrained).featurizer()
         keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
+        cls._notice_keys_set_in_vain(asked, config.head.kind, len(pretrained.inits) > 1)
         examples = len(split(config, records).training)
         is_published_set = catalogue.is_named(config.data.train) and not _is_sampled(config)
         if length_is_open and not is_published_set:
@@ -115,9 +126,21 @@ class Task(Method, Generic[Record]):
         return cls.assets_of(_encoder(config, pretrained).featurizer(), facts)
 
     @classmethod
+    def _notice_keys_set_in_vain(cls, asked: Mapping[str, Any], head: str, is_stack: bool) -> None:
+        unread = dict.fromkeys(cls.unread_keys, f"in the task {cls.name}")
+        if head == "linear":
+            mix_is_read = is_stack and not cls.linear_reads_pooled
+            names = ["head.dim", *(() if mix_is_read else ("encoder.mix", "encoder.layer_norm"))]
+            unread |= dict.fromkeys(names, "under head.kind=linear")
+        defaults = flatten(cls.default_config())
+        for key, where in unread.items():
+            if asked.get(key, defaults[key]) != defaults[key]:
+                notice(f"{key} has no effect {where}.")
+
+    @classmethod
+    @abc.abstractmethod
     def stand_in_records(cls, config: ConfigDict) -> list[Record]:
         """For `jaxpt plan`: a few records. They may be short, since batches are padded."""
-        return cls.read(config, config.data.train)
 
     @classmethod
     def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
@@ -143,16 +166,20 @@ class Task(Method, Generic[Record]):
         weights = _encoder(self.config, pretrained).encoder_weights()
         return {f"encoder.{name}": value for name, value in weights.items()}
 
-    def truncated(self, examples: Sequence[Sequence[Text]], places: Sequence[str]) -> list[Packed]:
-        """Packs texts or pairs, and says how many were too long."""
-        limit = self.config.encoder.max_length
-        packed, cut = pack_truncated(self.featurizer, examples, limit)
+    def truncated(
+        self, examples: Sequence[Sequence[Text]], places: Sequence[str]
+    ) -> Iterator[Packed]:
+        """Packs texts or pairs, and at the end says how many were too long."""
+        limit, cut = self.config.encoder.max_length, []
+        for index, (packed, is_cut) in enumerate(pack_truncated(self.featurizer, examples, limit)):
+            if is_cut:
+                cut.append(places[index])
+            yield packed
         if cut:
             notice(
                 f"Truncated {len(cut):,} of {len(examples):,} inputs to {limit} positions "
-                f"(encoder.max_length). The first is at {places[cut[0]]}."
+                f"(encoder.max_length). The first is at {cut[0]}."
             )
-        return packed
 
     def build(self, rngs: nnx.Rngs) -> TaskNetwork:
         return TaskNetwork(self.featurizer, self.build_head(rngs), self.config, rngs)
@@ -184,9 +211,11 @@ class Task(Method, Generic[Record]):
         data = self.config.data
         records = self.read(self.config, data.train)
         self.check_records(records)
-        if data.valid:  # a fault in it shows now, and not after training
-            self.check_records(self.read(self.config, data.valid))
         training, held_out = split(self.config, records)
+        self.validation_records = held_out  # which spares `precompute` a reading
+        if data.valid:  # a fault in it shows now, and not after training
+            self.validation_records = self.read(self.config, data.valid)
+            self.check_records(self.validation_records)
         if held_out:
             notice(
                 f"{len(held_out):,} of {len(records):,} examples are held out for validation. "
@@ -255,9 +284,10 @@ class Task(Method, Generic[Record]):
 def read_all(source: Source, read: Callable[[str], list[Record]]) -> list[Record]:
     """The records of a file, a folder, a glob or a named set, or of a list of these."""
     records = []
-    for file in files_of(source):
-        records += (own := read(file))
-        catalogue.check_size(file, len(own))
+    with progress("Reading"):
+        for file in files_of(source):
+            records += (own := read(file))
+            catalogue.check_size(file, len(own))
     return records
 
 
@@ -267,8 +297,13 @@ def _quietly() -> contextlib.AbstractContextManager[Any]:
 
 
 def _encoder(config: ConfigDict, pretrained: Pretrained) -> Encoder:
-    inits = [require(m, Encoder, "init") for m in pretrained.inits]  # type: ignore[type-abstract]
-    return stacked(inits, keys.mix_spec(config))
+    return stacked([_as_encoder(init) for init in pretrained.inits], keys.mix_spec(config))
+
+
+def _as_encoder(init: Model) -> Encoder:
+    if isinstance(init, WordVectors) and not isinstance(init, Encoder):
+        return StaticVectors.of(init)
+    return require(init, Encoder, "init")  # type: ignore[type-abstract]
 
 
 def _is_sampled(config: ConfigDict) -> bool:

@@ -63,15 +63,16 @@ def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -
 class _Grouper:
     """Cuts examples into batches, longest first, so that only the last one has spare rows."""
 
-    def __init__(self, examples: Sequence[Example], rows: int, config: ConfigDict) -> None:
+    def __init__(
+        self, examples: Sequence[Example], rows: int, config: ConfigDict, fitted: bool = True
+    ) -> None:
         self._examples, self._rows = examples, rows
         self._choices = max(len(example.inputs) for example in examples)
-        self._lengths = padded_lengths(
-            [example.length for example in examples],
-            rows,
-            config.data.buckets,
-            config.encoder.max_length,
-        )
+        lengths, longest = [example.length for example in examples], config.encoder.max_length
+        if fitted:
+            self._lengths = padded_lengths(lengths, rows, config.data.buckets, longest)
+        else:
+            self._lengths = np.minimum([bucket(length) for length in lengths], longest)
 
     def groups(self, order: np.ndarray) -> list[np.ndarray]:
         order = order[np.argsort(-self._lengths[order], kind="stable")]
@@ -114,12 +115,15 @@ class TaskDataset(Dataset):
 
 
 def inference_batches(
-    examples: Sequence[Example], config: ConfigDict
+    examples: Sequence[Example], config: ConfigDict, fitted: bool = True
 ) -> Iterator[tuple[np.ndarray, Batch]]:
-    """Batches without targets, each with the indices of its examples."""
+    """Batches without targets, each with the indices of its examples.
+
+    Lengths that are not `fitted` to the examples are the same few for any, so calls share programs.
+    """
     if examples:
         choices = max(len(example.inputs) for example in examples)
         rows = min(bucket(len(examples), smallest=1), max(_INFERENCE_ROWS // choices, 1))
-        grouper = _Grouper([Example(example.inputs) for example in examples], rows, config)
+        grouper = _Grouper([Example(example.inputs) for example in examples], rows, config, fitted)
         for group in grouper.groups(np.arange(len(examples))):
             yield group, grouper.batch(group)

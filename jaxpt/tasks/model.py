@@ -1,7 +1,9 @@
 """A trained task: its encoder for other tasks, and its outputs for scores and predictions."""
 
 import abc
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpt.core.encoder import Encoder, LinearHead
+from jaxpt.core.encoding import gathered
 from jaxpt.core.featurizer import Featurizer
 from jaxpt.core.interfaces import Predictor
 from jaxpt.core.progress import progress
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 
 Record = TypeVar("Record")  # one labelled item of a data file
 Metrics = dict[str, float | None]
+
+_RECORDS_AT_ONCE = 8192
 
 
 class TaskModel(Encoder, Predictor, Generic[Record]):
@@ -56,19 +61,37 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
         kernel, bias = np.asarray(output.kernel[...]), np.asarray(output.bias[...])
         return LinearHead(self.task.name, labels, kernel, bias, self.task.config.encoder.max_length)
 
-    def outputs(self, examples: Sequence[Example]) -> list[Any]:
-        """The head's outputs for each example, in order, as (its choices, ...), still padded."""
-        if self.feature_cache and examples:
-            examples = self.feature_cache.with_states(self.module, examples)
+    def outputs(
+        self, records: Iterable[Sequence[Example]], count: int, streamed: bool = False
+    ) -> Iterator[list[Any]]:
+        """For each of `count` records, its examples' outputs as (choices, ...), still padded.
+
+        If `streamed`, only a group of records is held at a time.
+        """
+        groups = math.ceil(count / _RECORDS_AT_ONCE) if streamed and count else 1
+        # Groups are equal, because a short last one would be compiled with fewer rows.
+        bounds, rest = [count * n // groups for n in range(groups + 1)], iter(records)
+        for start, stop in itertools.pairwise(bounds):
+            size = stop - start
+            group = gathered(rest if stop == count else itertools.islice(rest, size), size)
+            examples = [example for record in group for example in record]
+            if self.feature_cache and examples:
+                examples = list(self.feature_cache.with_states(self.module, examples))
+            found = {}
+            # The bar is gone before the caller prints, perhaps to the same terminal.
+            with progress("Predicting", count, start) as bar:
+                for batch in self._batches(examples, fitted=groups == 1):
+                    found.update(batch)
+                    bar.advance(size * len(batch) / len(examples))
+            in_order = map(found.pop, range(len(examples)))
+            yield from ([next(in_order) for _ in record] for record in group)
+
+    def _batches(self, examples: Sequence[Example], fitted: bool) -> Iterator[dict[int, Any]]:
+        """Per batch, the outputs by the example's index."""
         graph, state = nnx.split(self.module)
-        results: list[Any] = [None] * len(examples)
-        with progress("Predicting", len(examples)) as bar:
-            for group, batch in inference_batches(examples, self.task.config):
-                leaves, tree = jax.tree.flatten(
-                    jax.device_get(self.task.forward(graph, state, batch))
-                )
-                for row, index in enumerate(group):
-                    choices = len(examples[index].inputs)
-                    results[index] = jax.tree.unflatten(tree, (x[row, :choices] for x in leaves))
-                bar.advance(len(group))
-        return results
+        for group, batch in inference_batches(examples, self.task.config, fitted):
+            leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(graph, state, batch)))
+            yield {
+                index: tree.unflatten(x[row, : len(examples[index].inputs)] for x in leaves)
+                for row, index in enumerate(group.tolist())
+            }

@@ -22,10 +22,10 @@ def run(search, limits):
 
     def step(cache, tokens, position):
         history = cache["history"] * VOCAB + tokens
-        return jnp.asarray(LOGITS)[examples, history[0]], {"history": history}
+        return jnp.asarray(LOGITS)[examples, history], {"history": history}
 
-    cache, first = {"history": jnp.zeros((1, EXAMPLES), int)}, jnp.ones(EXAMPLES, int)
-    return search(step, cache, first, end=END, steps=STEPS, limits=limits, cache_axis=1)
+    cache, first = {"history": jnp.zeros(EXAMPLES, int)}, jnp.ones(EXAMPLES, int)
+    return search(step, cache, first, end=END, steps=STEPS, limits=limits)
 
 
 def found(search, limits=LIMITS):

@@ -101,10 +101,10 @@ class Threshold(Rule):
     def fit(self, queries: Sequence[Query]) -> None:
         """Takes the threshold with the best Matthews correlation."""
         means, labels = self._means(queries), np.array([query.example.label for query in queries])
-        values = np.unique(means)
-        between = (values[1:] + values[:-1]) / 2 if len(values) > 1 else values
-        best = max(between, key=lambda at: _matthews(np.column_stack([labels, means > at])))
-        self.protocol = {"threshold": float(best), "threshold_examples": len(queries)}
+        self.protocol = {
+            "threshold": best_threshold(means, labels),
+            "threshold_examples": len(queries),
+        }
 
     def score(self, queries: Sequence[Query]) -> list[Record]:
         records = []
@@ -126,6 +126,18 @@ class Threshold(Rule):
         pairs = [(query.prompt, query.example.joiner + query.example.ending) for query in queries]
         scored = self.model.token_loglikelihoods(pairs)
         return np.array([np.mean([score for score, _ in tokens]) for tokens in scored])
+
+
+def best_threshold(values: np.ndarray, labels: np.ndarray) -> float:
+    """The lowest of the midpoints between values that predict labels 0 and 1 best, by Matthews."""
+    distinct, order = np.unique(values), np.argsort(values)
+    between = (distinct[1:] + distinct[:-1]) / 2 if len(distinct) > 1 else distinct
+    below = np.searchsorted(values[order], between, side="right")
+    ones_among_lowest = np.cumsum([0, *labels[order]], dtype=float)
+    total, ones = len(values), ones_among_lowest[-1]
+    covariance = ones * below - total * ones_among_lowest[below]
+    spread = np.sqrt(ones * (total - ones) * (below * (total - below)))
+    return float(between[np.argmax(covariance / np.maximum(spread, 1))])
 
 
 def _matthews(outcomes: np.ndarray) -> float:

@@ -3,17 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import as_path
-
-_FORMATS = ("png", "svg", "pdf")
-
-
-def plot_format(path: str) -> str:
-    if (suffix := as_path(path).suffix[1:].lower()) not in _FORMATS:
-        raise UserError(f"A plot's name must end in .png, .svg or .pdf, and {path} does not.")
-    return suffix
-
 
 def plot_against_shots(
     file: IO[bytes], kind: str, title: str, metric: str, rows: Sequence[Mapping[str, Any]]

@@ -14,11 +14,12 @@ from jaxpt.core.user_code import split_reference
 from jaxpt.data import catalogue
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
 from jaxpt.evaluation.prompted.examples import Reader
-from jaxpt.evaluation.prompted.plot import plot_against_shots, plot_format
+from jaxpt.evaluation.prompted.plot import plot_against_shots
 from jaxpt.evaluation.prompted.rules import Generated
 from jaxpt.evaluation.prompted.task import PromptTask, task_in_file
 from jaxpt.evaluation.prompted.trial import RULES, Trial
 from jaxpt.evaluation.result import Result
+from jaxpt.formats.word_map import picture_format
 
 _BY_SHOTS = ("shots", "mean_shots", "dropped_demonstrations", "truncated_prompts")
 
@@ -55,7 +56,7 @@ def run_task(
     task = dataclasses.replace(task, **{k: v for k, v in given.items() if v is not None})
     code, _ = split_reference(name) or (None, None)
     _keep_inputs([*task.sources(), task.demonstrations, code], records, plot)
-    kind = plot and plot_format(plot)
+    kind = plot and picture_format(plot)
     reader = Reader(task)
     trials = [Trial(model, dataclasses.replace(task, shots=k), reader, limit, seed) for k in counts]
 

@@ -47,9 +47,6 @@ class CoveFeaturizer(Featurizer):
     def __post_init__(self) -> None:
         self.dim = self.words.dim + 2 * self.cells
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
-
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
         return self.words.tokenize(texts)
 
@@ -95,9 +92,7 @@ def as_static(vectors: Model) -> StaticVectors:
     """Any word vectors, as the encoder that CoVe's is built on."""
     if not isinstance(vectors, WordVectors):
         raise UserError(f"CoVe reads word vectors, not {vectors.description}.")
-    if isinstance(vectors, StaticVectors):
-        return vectors
-    return StaticVectors(vectors.words, vectors.vectors)
+    return StaticVectors.of(vectors)
 
 
 class ImportedCove(Encoder):

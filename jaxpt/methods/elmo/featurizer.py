@@ -5,20 +5,21 @@ states, and that of a pair is [u; v; |u - v|; u ⊙ v].
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
+from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
 from jaxpt.core.method import Assets, Batch
 from jaxpt.layers.dropout import Keys, fold
 from jaxpt.layers.pooling import mean_pooled
 from jaxpt.methods.elmo.network import ElmoEncoder, ElmoSpec
 from jaxpt.methods.elmo.words import boundaries, spell
+from jaxpt.methods.words import words_and_spans
 from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.text.words import WordSplitter
 
@@ -35,19 +36,12 @@ class ElmoFeaturizer(Featurizer):
         self.spec, self.splitter = spec, splitter
         self.dim, self.layer_count = 2 * spec.dim, spec.layers + 1
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
-
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
         return [self._units(text) for text in texts]
 
     def _units(self, text: Text) -> Units:
-        if isinstance(text, str):
-            words, spans = self.splitter.split(text), self.splitter.spans(text)
-        else:
-            words, spans = list(text), joined_spans(text)
-        spellings = spell(words, self.spec.max_characters)
-        return Units(spellings, np.array(spans, np.int32).reshape(-1, 2), np.arange(len(words)))
+        words, spans = words_and_spans(text, self.splitter)
+        return Units(spell(words, self.spec.max_characters), spans, np.arange(len(words)))
 
     def pack(self, first: Units, second: Units | None = None) -> Packed:
         start, end = boundaries(self.spec.max_characters)[:, None]

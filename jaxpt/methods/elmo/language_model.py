@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxpt.core.buckets import bucket
 from jaxpt.core.errors import UserError
-from jaxpt.core.interfaces import LanguageModel
+from jaxpt.core.interfaces import LanguageModel, as_list
 from jaxpt.core.mesh import constrain
 from jaxpt.core.progress import progress
 from jaxpt.layers.basic import log_probabilities
@@ -94,7 +94,7 @@ class ElmoLanguageModel(ElmoModel, LanguageModel):
         """The mean of the two directions' log-probabilities, as in the training loss."""
         if window is not None or stride is not None:
             raise UserError("ELMo reads each line whole. Leave out the window and the stride.")
-        texts = [texts] if isinstance(texts, str) else texts
+        texts = as_list(texts)
         owners, sentences = [], []
         for owner, text in enumerate(texts):
             for words in filter(None, map(self.splitter.split, text.split("\n"))):

@@ -6,7 +6,7 @@ the spaces that follow it. So `Stop!`, as two words, is read as `Stop ! `. A pai
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -14,17 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
+from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
 from jaxpt.core.method import Assets, Batch
 from jaxpt.layers.dropout import Keys, fold
 from jaxpt.layers.pooling import mean_pooled
 from jaxpt.methods.flair.network import CharacterModel, FlairNetwork, FlairSpec
+from jaxpt.methods.words import words_and_spans
 from jaxpt.text.characters import Alphabet
 from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.words import WordSplitter
 
 _FORMAT = 1
-_SPLITTER = WordSplitter("split", lowercase=False)
 _LONGEST_WORD = 256  # a longer one loses its middle, or its whole batch would be padded to it
 _ROW = 8  # characters; most texts then have fewer rows than words, and need no shape of their own
 _STRETCH = 32  # characters that are read at a time
@@ -43,17 +42,11 @@ class FlairFeaturizer(Featurizer):
     def __post_init__(self) -> None:
         self.dim = self.spec.state_dim * len(self.spec.directions)
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
-
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
         tokenised = []
-        for text in texts:
-            words = _SPLITTER.split(text) if isinstance(text, str) else text
-            spans = _SPLITTER.spans(text) if isinstance(text, str) else joined_spans(words)
+        for words, spans in map(words_and_spans, texts):
             values = np.array([_shortened(word) for word in words], object)
-            offsets = np.array(spans, np.int32).reshape(-1, 2)
-            tokenised.append(Units(values, offsets, np.arange(len(words))))
+            tokenised.append(Units(values, spans, np.arange(len(words))))
         return tokenised
 
     def pack(self, first: Units, second: Units | None = None) -> Packed:

@@ -13,12 +13,12 @@ import numpy as np
 
 from jaxpt.core.buckets import padded
 from jaxpt.core.encoder import Encoder
-from jaxpt.core.errors import UserError
 from jaxpt.core.interfaces import LanguageModel, as_list, before_stop, stop_strings
 from jaxpt.core.mesh import constrain
 from jaxpt.core.progress import progress
 from jaxpt.core.rolling import rolling_windows, window_and_stride
 from jaxpt.decoding.beam import BeamSearch
+from jaxpt.decoding.options import check_generation
 from jaxpt.decoding.sampling import Sampler, make_sampler
 from jaxpt.layers.basic import log_probabilities
 from jaxpt.layers.lstm import LSTMState
@@ -190,11 +190,8 @@ class FlairLanguageModel(LanguageModel, FlairEncoder):
     ) -> list[str]:
         """There is no end of text, so only `stop` ends a continuation early."""
         sampler, search = make_sampler(temperature, top_k, top_p), BeamSearch(beams, length_penalty)
+        check_generation(max_new_tokens, sampler, search)
         stop = stop_strings(stop)
-        if max_new_tokens < 0:
-            raise UserError(f"max_new_tokens cannot be negative, as {max_new_tokens} is.")
-        if beams > 1 and sampler.temperature:
-            raise UserError("Beam search does not sample. Use one beam, or no sampling option.")
         contexts = [self.alphabet.encode(self._opened(prompt)) for prompt in as_list(prompts)]
         texts = [""] * len(contexts)
         for group in _groups([len(context) for context in contexts]):

@@ -14,6 +14,7 @@ from jaxpt.core.mesh import constrain
 from jaxpt.core.progress import progress
 from jaxpt.core.rolling import rolling_windows, window_and_stride
 from jaxpt.decoding.beam import BeamSearch
+from jaxpt.decoding.options import check_generation
 from jaxpt.decoding.sampling import make_sampler
 from jaxpt.layers.cache import separate_blocks
 from jaxpt.layers.transformer import Block
@@ -126,8 +127,7 @@ class GptLanguageModel(LanguageModel, Encoder, Attending):
     ) -> list[str]:
         """A continuation ends at end-of-text. Past the context length, the window slides."""
         sampler, search = make_sampler(temperature, top_k, top_p), BeamSearch(beams, length_penalty)
-        if beams > 1 and sampler.temperature:
-            raise UserError("Beam search does not sample. Leave out temperature, top_k and top_p.")
+        check_generation(max_new_tokens, sampler, search)
         writer, drafts = self._writer(max_new_tokens, stop), self._drafts(as_list(prompts), seed)
         ends = writer.ending_tokens() if beams > 1 else None
         with progress("Generating", len(drafts)) as bar:
@@ -145,7 +145,7 @@ class GptLanguageModel(LanguageModel, Encoder, Attending):
         """Token by token, except that beam search knows its text only at the end."""
         sampling = ("temperature", "top_k", "top_p")
         others = options.keys() - {*sampling, "seed", "stop", "beams", "length_penalty"}
-        if others or options.get("beams", 1) != 1 or not max_new_tokens:
+        if others or options.get("beams", 1) != 1 or max_new_tokens < 1:
             yield from super().stream(prompt, max_new_tokens, **options)
             return
         writer = self._writer(max_new_tokens, options.get("stop", ()))
@@ -156,8 +156,6 @@ class GptLanguageModel(LanguageModel, Encoder, Attending):
                 yield piece
 
     def _writer(self, max_new_tokens: int, stop: Sequence[str]) -> Writer:
-        if max_new_tokens < 0:
-            raise UserError(f"max_new_tokens cannot be negative, as {max_new_tokens} is.")
         return Writer(self.module, self._blocks, self.tokenizer, max_new_tokens, stop_strings(stop))
 
     def _drafts(self, prompts: Sequence[str], seed: int) -> list[Draft]:

@@ -7,18 +7,20 @@ vector of a text is the mean u of its words, and that of a pair is [u; v; |u - v
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units, joined_spans
+from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
 from jaxpt.core.method import Assets, Batch
 from jaxpt.core.weights import Frozen
 from jaxpt.layers.basic import look_up, normal_param
+from jaxpt.layers.pooling import mean_pooled
+from jaxpt.methods.words import words_and_spans
 from jaxpt.text.ngrams import NgramHasher
 from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.text.words import WordSplitter
@@ -48,21 +50,14 @@ class VectorFeaturizer(Featurizer):
     splitter: WordSplitter
     ngrams: NgramHasher | None = None
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
-
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
-        split = [self.splitter.split(text) if isinstance(text, str) else text for text in texts]
-        distinct = list({word for words in split for word in words})
+        split = [words_and_spans(text, self.splitter) for text in texts]
+        distinct = list({word for words, _ in split for word in words})
         table, places = self._look_up(distinct), {word: i for i, word in enumerate(distinct)}
-        tokenised = []
-        for text, words in zip(texts, split, strict=True):
-            spans = self.splitter.spans(text) if isinstance(text, str) else joined_spans(words)
-            values = table[[places[word] for word in words]]
-            tokenised.append(
-                Units(values, np.array(spans, np.int32).reshape(-1, 2), np.arange(len(words)))
-            )
-        return tokenised
+        return [
+            Units(table[[places[word] for word in words]], spans, np.arange(len(words)))
+            for words, spans in split
+        ]
 
     def _look_up(self, words: Sequence[str]) -> np.ndarray:
         table = np.empty(len(words), _WORD)
@@ -119,13 +114,7 @@ class VectorFeaturizer(Featurizer):
         counts = by_word(jnp.ones_like(batch["owners"]), batch["owners"] - 1)
         composed = totals / jnp.maximum(counts, 1)[..., None]
         states = jnp.where(rows[..., None] > 0, look_up(network.vectors[...], rows - 1), composed)
-
-        real = jnp.arange(positions) < batch["length"][:, None]
-        if "in_second" in batch:
-            u, v = _mean(states, real & ~batch["in_second"]), _mean(states, batch["in_second"])
-            pooled = jnp.concatenate([u, v, jnp.abs(u - v), u * v], -1)
-        else:
-            pooled = _mean(states, real)
+        pooled = mean_pooled(states, batch["length"], batch.get("in_second"))
         states = states.astype(network.dtype)
         return States(states, states[None], pooled.astype(network.dtype))
 
@@ -140,7 +129,3 @@ class VectorFeaturizer(Featurizer):
             splitter = WordSplitter.from_bytes(assets["splitter.json"])
             ngrams = fields["ngrams"] and NgramHasher(**fields["ngrams"])
             return cls(fields["words"], fields["dim"], splitter, ngrams)
-
-
-def _mean(states: jax.Array, chosen: jax.Array) -> jax.Array:
-    return states.sum(1, where=chosen[..., None]) / jnp.maximum(chosen.sum(1, keepdims=True), 1)

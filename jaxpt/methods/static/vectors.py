@@ -33,6 +33,13 @@ class StaticVectors(WordVectors, Encoder):
         self.counts = None if counts is None else np.asarray(counts, np.int64)
         self._tables = dict(tables or {})
 
+    @staticmethod
+    def of(vectors: WordVectors) -> "StaticVectors":
+        """Any word vectors, such as an outside method's, as an encoder."""
+        if isinstance(vectors, StaticVectors):
+            return vectors
+        return StaticVectors(vectors.words, vectors.vectors)
+
     def weights(self) -> dict[str, Any]:
         """The training tables, from which `init=` goes on."""
         return dict(self._tables)

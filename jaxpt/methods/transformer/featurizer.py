@@ -4,8 +4,8 @@ The pooled vector is the mean of the top states.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,6 @@ class TransformerFeaturizer(Featurizer):
     def __init__(self, spec: TranslatorSpec, pieces: Pieces) -> None:
         self.spec, self.pieces = spec, pieces
         self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, spec.max_length
-
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        return {"encoder.frozen": True}
 
     def tokenize(self, texts: Sequence[Text]) -> list[Units]:
         return [self.pieces.units(text) for text in texts]

@@ -13,7 +13,7 @@ from jaxpt.core.encoder import Encoder
 from jaxpt.core.encoding import batches, pad, windows
 from jaxpt.core.errors import UserError
 from jaxpt.core.featurizer import Featurizer, Packed
-from jaxpt.core.interfaces import Attending, AttentionMap, Predictor, Translator
+from jaxpt.core.interfaces import Attending, AttentionMap, Predictor, Translator, as_list
 from jaxpt.core.mesh import constrain
 from jaxpt.core.method import Batch
 from jaxpt.core.progress import progress, warn
@@ -96,11 +96,8 @@ class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
         self, texts: Sequence[str], *, beams: int = 4, length_penalty: float = 0.6
     ) -> list[str]:
         """A blank text stays blank. One that is too long for the model is translated in parts."""
-        search, texts = (
-            BeamSearch(beams, length_penalty),
-            [texts] if isinstance(texts, str) else texts,
-        )
-        parts = [self._parts(units) for units in self._featurizer.tokenize(texts)]
+        search = BeamSearch(beams, length_penalty)
+        parts = [self._parts(units) for units in self._featurizer.tokenize(as_list(texts))]
         if cut := sum(len(each) > 1 for each in parts):
             warn(
                 f"{cut:,} text(s) longer than the model's {self._max_length} tokens are translated "

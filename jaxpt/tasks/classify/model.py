@@ -41,7 +41,7 @@ class Classifier(TaskModel[Labelled]):
             Labelled(f"text {number}", (text,) if isinstance(text, str) else tuple(text), "")
             for number, text in enumerate(texts)
         ]
-        return self._predictions(records, self.labels)
+        return list(self._predictions(records, self.labels))
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """Labels are spelt as a named set spells them, so that they can be submitted."""
@@ -59,28 +59,26 @@ class Classifier(TaskModel[Labelled]):
                 )
             names = [spelling.get(output, label) for output, label in enumerate(names)]
             warn_of_training_split(path)
-        return iter(self._predictions(records, names))
+        return self._predictions(records, names)
 
-    def _predictions(self, records: Sequence[Labelled], names: list[str]) -> list[dict[str, Any]]:
-        if not records:
-            return []
-        outputs = self._outputs(records)
-        if not names:
-            return [{"prediction": float(score)} for score in outputs[:, 0]]
-        return [
-            {
-                "prediction": names[shares.argmax()],
-                "probabilities": dict(zip(names, shares.tolist(), strict=True)),
-            }
-            for shares in softmax(outputs, axis=-1)
-        ]
+    def _predictions(
+        self, records: Sequence[Labelled], names: list[str]
+    ) -> Iterator[dict[str, Any]]:
+        for output in self._outputs(records, streamed=True):
+            if not names:
+                yield {"prediction": output.item()}
+            else:
+                shares = softmax(output)
+                probabilities = dict(zip(names, shares.tolist(), strict=True))
+                yield {"prediction": names[shares.argmax()], "probabilities": probabilities}
 
-    def _outputs(self, records: Sequence[Labelled]) -> np.ndarray:
-        """Logits as (records, classes), or scores as (records, 1)."""
-        examples = [Example(orders) for orders in self.task.pack(records)]
-        outputs = np.stack(self.outputs(examples)).sum(1, dtype=np.float64)
+    def _outputs(self, records: Sequence[Labelled], streamed: bool = False) -> Iterator[np.ndarray]:
+        """Per record, a logit for each class, or one score."""
         facts = self.task.facts
-        return outputs if self.labels else outputs * facts["deviation"] + facts["mean"]
+        examples = ([Example(orders)] for orders in self.task.pack(records))
+        for (by_order,) in self.outputs(examples, len(records), streamed):
+            output = by_order.sum(0, dtype=np.float64)
+            yield output if facts["labels"] else output * facts["deviation"] + facts["mean"]
 
     def measure(
         self,
@@ -95,12 +93,12 @@ class Classifier(TaskModel[Labelled]):
         known = LABELLED_SETS.get(named_set or self.task.config.data.set)
         if self.labels:
             truth = self._spelt(named_set, spellings).outputs(records)
-            logits = self._outputs(records)
+            logits = np.array([*self._outputs(records)])
             loss = -log_softmax(logits, axis=-1)[np.arange(len(truth)), truth].mean()
             positive = self.positive(named_set, spellings)
             metrics = class_metrics(truth, logits.argmax(-1), len(self.labels), positive)
         else:
-            truth, predicted = scores_of(records), self._outputs(records)[:, 0]
+            truth, predicted = scores_of(records), np.concatenate([*self._outputs(records)])
             loss = np.square((truth - predicted) / self.task.facts["deviation"]).mean()
             metrics = score_metrics(truth, predicted)
         shown = [name for name in known.metrics if name in metrics] if known else []

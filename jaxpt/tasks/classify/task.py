@@ -7,7 +7,7 @@ outputs for the two orders of a pair are added, as for similarity in GPT's paper
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from jaxpt.core.encoder import LinearHead
-from jaxpt.core.encoding import pack_truncated
+from jaxpt.core.encoding import gathered, pack_truncated
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.featurizer import Packed
 from jaxpt.core.method import Batch, Term
@@ -40,6 +40,8 @@ class Classify(Task[Labelled]):
 
     name = "classify"
     head_kinds = TEXT_HEADS
+    linear_reads_pooled = True
+    unread_keys = ()
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:
@@ -119,18 +121,18 @@ class Classify(Task[Labelled]):
             return self.labels.outputs(records)
         return (scores_of(records) - self.facts["mean"]) / self.facts["deviation"]
 
-    def pack(self, records: Sequence[Labelled]) -> list[tuple[Packed, ...]]:
+    def pack(self, records: Sequence[Labelled]) -> Iterator[tuple[Packed, ...]]:
         """Each record, in each order that is read."""
         self._check_texts(records)
         texts, encoder = [one.texts for one in records], self.config.encoder
         orders = [self.truncated(texts, [one.place for one in records])]
         if encoder.get("both_orders"):
-            swapped = [pair[::-1] for pair in texts]
-            orders.append(pack_truncated(self.featurizer, swapped, encoder.max_length)[0])
-        return list(zip(*orders, strict=True))
+            swapped = pack_truncated(self.featurizer, [t[::-1] for t in texts], encoder.max_length)
+            orders.append(packed for packed, _ in swapped)
+        return zip(*orders, strict=True)
 
     def encode(self, records: Sequence[Labelled]) -> list[Example]:
-        pairs = zip(self.pack(records), self._targets(records), strict=True)
+        pairs = zip(gathered(self.pack(records), len(records)), self._targets(records), strict=True)
         return [Example(orders, {"label": target}) for orders, target in pairs]
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:

@@ -19,6 +19,7 @@ from ml_collections import ConfigDict
 from scipy.special import log_softmax
 
 from jaxpt.core.encoder import LinearHead
+from jaxpt.core.encoding import gathered
 from jaxpt.core.method import Batch, Term
 from jaxpt.data.choices import Question, choices_of, read_questions
 from jaxpt.tasks.base import Task, read_all
@@ -40,6 +41,7 @@ def _statement(question: str, choice: str) -> str:
 class MultipleChoice(Task[Question]):
     name = "multiple_choice"
     head_kinds = TEXT_HEADS
+    linear_reads_pooled = True
 
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[Question]:
@@ -53,13 +55,15 @@ class MultipleChoice(Task[Question]):
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         return task_config(cls.name), {}
 
-    def encode(self, records: Sequence[Question]) -> list[Example]:
+    def examples(self, records: Sequence[Question]) -> Iterator[Example]:
         pairs = [(one.context, _statement(one.question, c)) for one in records for c in one.choices]
-        packed = iter(self.truncated(pairs, [one.place for one in records for _ in one.choices]))
-        return [
-            Example(tuple(itertools.islice(packed, len(one.choices))), {"answer": one.answer})
-            for one in records
-        ]
+        packed = self.truncated(pairs, [one.place for one in records for _ in one.choices])
+        owners = (index for index, one in enumerate(records) for _ in one.choices)
+        for index, own in itertools.groupby(zip(owners, packed, strict=True), lambda pair: pair[0]):
+            yield Example(tuple(choice for _, choice in own), {"answer": records[index].answer})
+
+    def encode(self, records: Sequence[Question]) -> list[Example]:
+        return gathered(self.examples(records), len(records))
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         return text_head(self.featurizer, 2, 1, self.config, rngs)
@@ -74,6 +78,7 @@ class MultipleChoice(Task[Question]):
 
 class Chooser(TaskModel[Question]):
     description = "a multiple-choice model"
+    task: MultipleChoice
 
     def predict(self, questions: Sequence[tuple[str, Sequence[str]]]) -> list[dict[str, Any]]:
         """Per (context, choices): the index as `prediction`, the `choice`, and `probabilities`."""
@@ -87,14 +92,18 @@ class Chooser(TaskModel[Question]):
         return self._predictions(read_questions(path, answered=False))
 
     def _predictions(self, records: Sequence[Question]) -> Iterator[dict[str, Any]]:
-        for record, scores in zip(records, self._log_probabilities(records), strict=True):
+        every = self._log_probabilities(records, streamed=True)
+        for record, scores in zip(records, every, strict=True):
             best = int(scores.argmax())
             shares = np.exp(scores).tolist()
             yield {"prediction": best, "choice": record.choices[best], "probabilities": shares}
 
-    def _log_probabilities(self, records: Sequence[Question]) -> list[np.ndarray]:
-        outputs = self.outputs(self.task.encode(records))
-        return [log_softmax(logits[:, 0].astype(np.float64)) for logits in outputs]
+    def _log_probabilities(
+        self, records: Sequence[Question], streamed: bool = False
+    ) -> Iterator[np.ndarray]:
+        examples = ([example] for example in self.task.examples(records))
+        for (logits,) in self.outputs(examples, len(records), streamed):
+            yield log_softmax(logits[:, 0].astype(np.float64))
 
     def measure(self, records: Sequence[Question]) -> Metrics:
         scored = list(zip(self._log_probabilities(records), records, strict=True))

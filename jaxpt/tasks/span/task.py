@@ -20,10 +20,10 @@ from scipy.special import log_softmax
 
 from jaxpt.core.config import require_range
 from jaxpt.core.encoder import LinearHead
-from jaxpt.core.encoding import Window, windows
+from jaxpt.core.encoding import Window, gathered, windows
 from jaxpt.core.featurizer import Units
 from jaxpt.core.method import Batch, Term
-from jaxpt.core.progress import notice, progress
+from jaxpt.core.progress import notice
 from jaxpt.data import catalogue
 from jaxpt.data.squad import Question, read_questions
 from jaxpt.layers.basic import log_probabilities
@@ -70,6 +70,10 @@ class Span(Task[Question]):
         require_range(config, *lengths, at_least=1)
 
     @classmethod
+    def default_config(cls) -> ConfigDict:
+        return span_config()
+
+    @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         return span_config(), {}
 
@@ -89,33 +93,30 @@ class Span(Task[Question]):
     def stride(self) -> int:
         return self.config.data.stride or self.config.encoder.max_length // 3
 
-    def readings(self, records: Sequence[Question]) -> list[Reading]:
+    def readings(self, records: Sequence[Question]) -> Iterator[Reading]:
         data, max_length = self.config.data, self.config.encoder.max_length
-        stride, readings, cut = self.stride, [], []
-        with progress("Tokenising", len(records)) as bar:
-            for text, group in itertools.groupby(records, lambda question: question.passage):
-                questions = list(group)
-                passage, *asked = self.featurizer.tokenize([text, *(q.text for q in questions)])
-                spelt = _spelt(text, passage)
-                for question, units in zip(questions, asked, strict=True):
-                    kept = units[: data.max_question_length]
-                    parts = windows(self.featurizer, passage, max_length, stride=stride, after=kept)
-                    if parts[0].before < len(units):
-                        cut.append(question.place)
-                    words = set(_spelt(question.text, units))
-                    roles = [heads.ECHO if unit in words else heads.PASSAGE for unit in spelt]
-                    readings.append(Reading(question, passage, [_cast(w, roles) for w in parts]))
-                bar.advance(len(questions))
+        stride, cut = self.stride, []
+        for text, group in itertools.groupby(records, lambda question: question.passage):
+            questions = list(group)
+            passage, *asked = self.featurizer.tokenize([text, *(q.text for q in questions)])
+            spelt = _spelt(text, passage)
+            for question, units in zip(questions, asked, strict=True):
+                kept = units[: data.max_question_length]
+                parts = windows(self.featurizer, passage, max_length, stride=stride, after=kept)
+                if parts[0].before < len(units):
+                    cut.append(question.place)
+                words = set(_spelt(question.text, units))
+                roles = [heads.ECHO if unit in words else heads.PASSAGE for unit in spelt]
+                yield Reading(question, passage, [_cast(window, roles) for window in parts])
         if cut:
             notice(
                 f"Truncated {len(cut):,} of {len(records):,} questions (data.max_question_length, "
                 f"encoder.max_length). The first is at {cut[0]}."
             )
-        return readings
 
     def encode(self, records: Sequence[Question]) -> list[Example]:
         examples, lost = [], []
-        for reading in self.readings(records):
+        for reading in gathered(self.readings(records), len(records)):
             targets = reading.targets()
             if set(targets) == {(0, 0)}:
                 lost.append(reading.question.place)
@@ -184,12 +185,17 @@ class Answerer(TaskModel[Question]):
     description = "a model that answers questions"
     task: Span
 
-    def _read(self, records: Sequence[Question]) -> Iterator[tuple[Reading, list[np.ndarray]]]:
+    def _read(
+        self, records: Sequence[Question], streamed: bool = False
+    ) -> Iterator[tuple[Reading, list[np.ndarray]]]:
         """Per question, the logits (positions, 2) of each window."""
-        readings = self.task.readings(records)
-        outputs = iter(self.outputs([Example((w.packed,)) for r in readings for w in r.windows]))
-        for reading in readings:
-            yield reading, [next(outputs)[0, : w.packed.length] for w in reading.windows]
+        read, kept = itertools.tee(self.task.readings(records))
+        examples = ([Example((w.packed,)) for w in reading.windows] for reading in read)
+        for parts, reading in zip(
+            self.outputs(examples, len(records), streamed), kept, strict=True
+        ):
+            pairs = zip(parts, reading.windows, strict=True)
+            yield reading, [logits[0, : window.packed.length] for logits, window in pairs]
 
     def _answer(self, reading: Reading, logits: Sequence[np.ndarray]) -> dict[str, Any]:
         units = best_span(reading.windows, logits, self.task.config.data.max_answer_length)
@@ -212,6 +218,7 @@ class Answerer(TaskModel[Question]):
         return {**answer_scores(truth, predicted), "loss": float(np.mean(losses))}
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
-        for reading, logits in self._read(read_questions(catalogue.locate(path), answered=False)):
+        questions = read_questions(catalogue.locate(path), answered=False)
+        for reading, logits in self._read(questions, streamed=True):
             question = reading.question
             yield {"id": question.id, "question": question.text, **self._answer(reading, logits)}

@@ -11,6 +11,7 @@ Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence La
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from scipy.special import log_softmax
 
 from jaxpt.core.config import require_range
 from jaxpt.core.encoder import LinearHead, split_words
-from jaxpt.core.encoding import WordWindow, word_windows
+from jaxpt.core.encoding import WordWindow, gathered, in_groups, tokenised, word_windows
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.method import Batch, Term
 from jaxpt.core.progress import warn
@@ -39,6 +40,8 @@ from jaxpt.tasks.tag import scoring
 from jaxpt.tasks.tag.chain import SCHEMES, Chain
 from jaxpt.tasks.tag.config import tag_config
 from jaxpt.tasks.tag.heads import HEADS, head_inputs, word_counts
+
+_SENTENCES_PER_DECODING = 1024
 
 
 class Tag(Task[Sentence]):
@@ -111,28 +114,27 @@ class Tag(Task[Sentence]):
             )
         warn(f"{problem} Words with it, or {len(unknown) - 1} other such tag(s), count as errors.")
 
-    def windows(self, records: Sequence[Sentence]) -> list[tuple[int, WordWindow]]:
-        """Every window of every sentence, with the sentence's index."""
-        found = []
-        for index, units in enumerate(self.featurizer.tokenize([one.words for one in records])):
-            for window in word_windows(self.featurizer, units, self.config.encoder.max_length):
-                words = records[index].words[window.seen]
-                arrays = {**window.packed.arrays, **head_inputs(words, window.positions)}
-                packed = dataclasses.replace(window.packed, arrays=arrays)
-                found.append((index, window._replace(packed=packed)))
-        return found
+    def windows(self, records: Sequence[Sentence]) -> Iterator[list[WordWindow]]:
+        """The windows of each sentence."""
+        texts, max_length = [one.words for one in records], self.config.encoder.max_length
+        for words, units in zip(texts, tokenised(self.featurizer, texts), strict=True):
+            found = word_windows(self.featurizer, units, max_length)
+            yield [_with_head_inputs(window, words) for window in found]
 
     def encode(self, records: Sequence[Sentence]) -> list[Example]:
         outputs = {label: index for index, label in enumerate(self.facts["labels"])}
-        examples = []
-        for index, window in self.windows(records):
-            seen = records[index].tags[window.seen]
+
+        def example(sentence: Sentence, window: WordWindow) -> Example:
+            seen = sentence.tags[window.seen]
             path = self.chain.path(seen) if self.chain else [outputs[tag] for tag in seen]
             tags = np.array(path, np.int32)
             owned = np.zeros(len(tags), bool)
             owned[window.owned] = True
-            examples.append(Example((window.packed,), {"tags": tags, "owned": owned}))
-        return examples
+            return Example((window.packed,), {"tags": tags, "owned": owned})
+
+        pairs = zip(records, self.windows(records), strict=True)
+        examples = ([example(one, window) for window in windows] for one, windows in pairs)
+        return list(itertools.chain.from_iterable(gathered(examples, len(records))))
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         outputs = len(self.chain.states if self.chain else self.facts["labels"])
@@ -148,6 +150,11 @@ class Tag(Task[Sentence]):
 
     def publish(self, model: TaskNetwork) -> "Tagger":
         return Tagger(self, model)
+
+
+def _with_head_inputs(window: WordWindow, words: Sequence[str]) -> WordWindow:
+    arrays = {**window.packed.arrays, **head_inputs(words[window.seen], window.positions)}
+    return window._replace(packed=dataclasses.replace(window.packed, arrays=arrays))
 
 
 def _first(records: Sequence[Sentence], tags: set[str]) -> tuple[Sentence, int]:
@@ -172,22 +179,26 @@ class Tagger(TaskModel[Sentence]):
     def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
         """The tag of each word of each sentence."""
         records = [Sentence(tuple(words), (), "", ()) for words in split_words(sentences)]
-        return self._decode(records, [()] * len(records))[0]
+        return list(self._tags(records))
 
-    def _logits(self, records: Sequence[Sentence]) -> list[np.ndarray]:
+    def _tags(self, records: Sequence[Sentence]) -> Iterator[list[str]]:
+        for logits in in_groups(self._logits(records, streamed=True), _SENTENCES_PER_DECODING):
+            yield from self._decode(logits, [()] * len(logits))[0]
+
+    def _logits(self, records: Sequence[Sentence], streamed: bool = False) -> Iterator[np.ndarray]:
         """Per sentence, (words, outputs)."""
-        windows = self.task.windows(records)
-        outputs = self.outputs([Example((window.packed,)) for _, window in windows])
-        parts: list[list[np.ndarray]] = [[] for _ in records]
-        for (index, window), logits in zip(windows, outputs, strict=True):
-            parts[index].append(logits[0, window.owned])
-        return [np.concatenate(logits) for logits in parts]
+        read, kept = itertools.tee(self.task.windows(records))
+        examples = ([Example((window.packed,)) for window in windows] for windows in read)
+        for parts, windows in zip(
+            self.outputs(examples, len(records), streamed), kept, strict=True
+        ):
+            yield np.concatenate([x[0, w.owned] for x, w in zip(parts, windows, strict=True)])
 
     def _decode(
-        self, records: Sequence[Sentence], truth: Sequence[scoring.Tags]
+        self, logits: Sequence[np.ndarray], truth: Sequence[scoring.Tags]
     ) -> tuple[list[list[str]], list[float]]:
         """The best tags, and the losses of as much of the truth as the model has tags for."""
-        labels, logits = self.task.facts["labels"], self._logits(records)
+        labels = self.task.facts["labels"]
         if chain := self.task.chain:
             return chain.decode(logits, self.module.head.transitions[...], truth)
         outputs = {label: index for index, label in enumerate(labels)}
@@ -208,7 +219,7 @@ class Tagger(TaskModel[Sentence]):
         scheme = self.task.facts["scheme"]
         if scheme and scoring.scheme_of(truth) != scheme:  # as the model writes them
             truth = [scoring.in_scheme(tags, scheme) for tags in truth]
-        predicted, losses = self._decode(records, truth)
+        predicted, losses = self._decode(list(self._logits(records)), truth)
         metrics, rows = scoring.span_scores(truth, predicted) if scheme else ({}, [])
         loss = float(np.mean(losses)) if losses else None
         return {**metrics, "accuracy": scoring.accuracy(truth, predicted), "loss": loss}, rows
@@ -216,7 +227,7 @@ class Tagger(TaskModel[Sentence]):
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         labels = self.task.facts["labels"]
         records = read_untagged(catalogue.locate(path), self.task.config.data.word_column, labels)
-        for sentence, tags in zip(records, self.tag([one.words for one in records]), strict=True):
+        for sentence, tags in zip(records, self._tags(records), strict=True):
             record: dict[str, Any] = {"words": list(sentence.words), "prediction": tags}
             if self.task.facts["scheme"]:
                 record["spans"] = [

@@ -245,7 +245,7 @@ def test_the_example_task(run_eval, tmp_path):
         ("multiple_choice --data a.jsonl --prompt {", "not a template"),
         ("multiple_choice --data a.jsonl --records a.jsonl", "already read"),
         ("multiple_choice --data . --records a.jsonl", "already read"),
-        ("multiple_choice --data a.jsonl --plot k.txt", "must end in .png"),
+        ("multiple_choice --data a.jsonl --plot k.txt", "ends in .png"),
         ("sst2 --data a.jsonl", "the label '7' is none of negative, positive"),
         ("sst2 --labels a,b", "With a language model, sst2 has no option 'labels'"),
         ("lambada --data a.jsonl --rule sum", "this task has none"),

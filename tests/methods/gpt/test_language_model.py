@@ -64,6 +64,7 @@ def plain_log_probabilities(model, ids):
 
 def test_loglikelihood(model):
     encode, start = model.tokenizer.encode, [model.tokenizer.end_of_text]
+    assert len(encode("the nab will")) <= len(encode("the nab wi"))  # joined, the two parts merge
     cases = {
         ("the nab", " will"): (encode("the nab"), encode(" will")),
         ("the nab ", "today a"): (encode("the nab"), encode(" today a")),

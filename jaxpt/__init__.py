@@ -4,7 +4,35 @@ The names in `__all__` are the public API. Submodules are internal and may chang
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # for editors and type checkers
+    from jaxpt.core.config import base_config as base_config
+    from jaxpt.core.encoder import Encoder as Encoder
+    from jaxpt.core.errors import Diverged as Diverged
+    from jaxpt.core.errors import Interrupted as Interrupted
+    from jaxpt.core.errors import UserError as UserError
+    from jaxpt.core.interfaces import LanguageModel as LanguageModel
+    from jaxpt.core.interfaces import Model as Model
+    from jaxpt.core.interfaces import Translator as Translator
+    from jaxpt.core.method import Dataset as Dataset
+    from jaxpt.core.method import Method as Method
+    from jaxpt.core.method import Term as Term
+    from jaxpt.core.presets import load_config as load_config
+    from jaxpt.core.weights import Carry as Carry
+    from jaxpt.core.word_vectors import WordVectors as WordVectors
+    from jaxpt.data.corpus import Corpus as Corpus
+    from jaxpt.evaluation import evaluate as evaluate
+    from jaxpt.evaluation.harness import harness_model as harness_model
+    from jaxpt.evaluation.prompted.task import PromptTask as PromptTask
+    from jaxpt.loading import load as load
+    from jaxpt.methods.bert import Bert as Bert
+    from jaxpt.methods.gpt import Gpt as Gpt
+    from jaxpt.methods.outside import EncoderMethod as EncoderMethod
+    from jaxpt.studies.tables.declared import Cell as Cell
+    from jaxpt.studies.tables.declared import Run as Run
+    from jaxpt.studies.tables.declared import Table as Table
+    from jaxpt.training.runner import train as train
 
 # Imported on first use, so that `jaxpt --help` does not wait for JAX.
 _HOMES = {

@@ -66,6 +66,8 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError(f"The launch {args.name} is open. Follow it, stop it, or use another name.")
     if any(flag.startswith("--labels") for flag in args.create_flag):
         raise UserError("--labels would replace the label by which the launch knows its TPU.")
+    if args.existing and (args.spot or args.create_flag):
+        warn("--spot and --create-flag have no effect with --existing, which creates no TPU.")
     if not job or job[0] not in ("train", "sweep", "table"):
         raise UserError(
             "After `--`, give the arguments of jaxpt, starting with train, sweep or table."

@@ -36,7 +36,8 @@ class Launch:
 
     def forget(self) -> None:
         if self.is_open():  # otherwise the record may be that of a later launch of this name
-            (self.folder / "launch.json").unlink(missing_ok=True)
+            for name in ("launch.json", "code.tar.gz"):
+                (self.folder / name).unlink(missing_ok=True)
 
     def is_open(self) -> bool:
         return self.name in names() and read(self.name) == self

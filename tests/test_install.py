@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-import jaxpt
 from tests import runs
 
 
@@ -20,10 +19,6 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=runs.ROOT)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(b"usage: jaxpt") > 5
-
-
-def test_every_public_name_resolves():
-    assert [getattr(jaxpt, name).__name__ for name in jaxpt.__all__] == jaxpt.__all__
 
 
 def test_list_shows_presets_tasks_and_keys(cli):

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxpt.core.display import aligned
-from jaxpt.core.display import printable as printable
 from jaxpt.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -57,6 +56,17 @@ def check_output(flag: str, name: str, model: str, inputs: Iterable[str] = ()) -
     if path.exists() and any(f"{target}/".startswith(f"{os.path.realpath(k)}/") for k in kept):
         raise UserError(f"{flag} {name} is already read as an input. Give another name.")
     require_writable(name)
+
+
+def join_flag_values(arguments: Sequence[str]) -> list[str]:
+    """`--config.key value` as `--config.key=value`."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined and joined[-1].startswith("--config.") and "=" not in joined[-1]:
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
 
 
 def print_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:

@@ -33,14 +33,14 @@ def run(args: argparse.Namespace) -> None:
     from jaxpt.core.overrides import parse_value
     from jaxpt.evaluation import evaluate
 
-    options = _task_options(args.task, args.extra)
-    common = {"data": args.data, "limit": args.limit, "seed": args.seed}
+    options = {"data": args.data, "limit": args.limit, "seed": args.seed}
+    options |= _task_options(args.task, args.extra)
     if args.shots is not None:
         options["shots"] = parse_value("--shots", args.shots, tuple)
     for name in filter(options.get, ("records", "plot")):
-        data = _files(args.data, options.get("demonstrations"))
+        data = _files(options["data"], options.get("demonstrations"))
         check_output(f"--{name}", options[name], args.model, data)
-    result = evaluate(load_model(args), args.task, **common, **options)
+    result = evaluate(load_model(args), args.task, **options)
     if args.json:
         print(json.dumps(result))
         return

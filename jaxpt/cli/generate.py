@@ -7,7 +7,8 @@ The choice of tokens is greedy unless --temperature, --top-k, --top-p or --beams
 
 import argparse
 
-from jaxpt.cli.common import add_model_arguments, load_model, printable
+from jaxpt.cli.common import add_model_arguments, load_model
+from jaxpt.core.display import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

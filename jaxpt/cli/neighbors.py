@@ -12,7 +12,8 @@ jaxpt neighbors MODEL play --context "She wrote a play." --corpus sentences.txt
 
 import argparse
 
-from jaxpt.cli.common import add_model_arguments, load_model, print_table, printable
+from jaxpt.cli.common import add_model_arguments, load_model, print_table
+from jaxpt.core.display import printable
 from jaxpt.core.errors import UserError
 from jaxpt.core.interfaces import require
 from jaxpt.core.progress import notice

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     if not 0 < args.utilisation <= 1:
         raise UserError(f"--utilisation is a share above 0 and up to 1, not {args.utilisation}.")
 
-    from jaxpt.cli.train import join_flag_values
+    from jaxpt.cli.common import join_flag_values
     from jaxpt.core.files import write_bytes
     from jaxpt.core.presets import load_config
     from jaxpt.training.planning import plan

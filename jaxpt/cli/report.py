@@ -7,7 +7,7 @@ It has the curves, the scores, the settings that differ, and the commands that r
 
 import argparse
 
-from jaxpt.cli.common import printable
+from jaxpt.core.display import printable
 from jaxpt.core.errors import UserError
 
 

@@ -12,8 +12,8 @@ import argparse
 import time
 from typing import TYPE_CHECKING
 
-from jaxpt.cli.common import print_table, printable
-from jaxpt.cli.train import join_flag_values
+from jaxpt.cli.common import join_flag_values, print_table
+from jaxpt.core.display import printable
 from jaxpt.core.errors import JaxptError, UserError
 from jaxpt.core.progress import warn
 

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jaxpt.cli.common import printable
+from jaxpt.core.display import printable
 from jaxpt.core.errors import UserError
 from jaxpt.core.progress import notice
 

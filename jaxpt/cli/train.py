@@ -10,8 +10,9 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from jaxpt.cli.common import print_table, printable
+from jaxpt.cli.common import join_flag_values, print_table
 from jaxpt.core import hosts
+from jaxpt.core.display import printable
 from jaxpt.core.signals import stop_requests
 
 if TYPE_CHECKING:
@@ -43,17 +44,6 @@ def run(args: argparse.Namespace) -> None:
     print_table([("step", results["step"]), *results["metrics"].items()])
     if hosts.count() == 1:
         _preview(model, [str(item) for item in config.log.preview], args.workdir)
-
-
-def join_flag_values(arguments: Sequence[str]) -> list[str]:
-    """`--config.key value` as `--config.key=value`."""
-    joined: list[str] = []
-    for argument in arguments:
-        if joined and joined[-1].startswith("--config.") and "=" not in joined[-1]:
-            joined[-1] += f"={argument}"
-        else:
-            joined.append(argument)
-    return joined
 
 
 def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:

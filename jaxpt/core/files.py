@@ -205,3 +205,17 @@ def read_json(path: PathLike) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
     return value
+
+
+def read_versioned(path: PathLike, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, whose `format_version` is at most `newest`."""
+    fields = read_json(path)
+    version = fields.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by jaxpt: it has no format_version.")
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this jaxpt reads up to {newest}. "
+            "Upgrade jaxpt."
+        )
+    return fields

@@ -17,7 +17,15 @@ from ml_collections import ConfigDict
 from jaxpt.core.checkpoints import Checkpoints, find_damage, read_arrays
 from jaxpt.core.config import base_config, plain
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, make_folder, read_json, write_bytes, write_json
+from jaxpt.core.files import (
+    PathLike,
+    as_path,
+    make_folder,
+    read_json,
+    read_versioned,
+    write_bytes,
+    write_json,
+)
 from jaxpt.core.method import Assets
 from jaxpt.core.weights import Weights
 
@@ -66,16 +74,7 @@ class RunFolder:
                 )
 
     def info(self) -> dict[str, Any]:
-        info = read_json(self.info_file)
-        version = info.get("format_version")
-        if not isinstance(version, int):
-            raise UserError(f"{self.info_file} was not written by jaxpt: it has no format_version.")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {version}, and this jaxpt reads up to "
-                f"{FORMAT_VERSION}. Upgrade jaxpt."
-            )
-        return info
+        return read_versioned(self.info_file, FORMAT_VERSION)
 
     def config(self) -> ConfigDict:
         """The stored config. A common key that is newer than the run takes its default."""

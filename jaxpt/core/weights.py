@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxpt.core.errors import UserError
 from jaxpt.core.mesh import (
     bytes_per_device,
     device_memory,
@@ -89,9 +90,13 @@ class Blueprint(Generic[Module]):
 
         weights = jax.jit(draw, out_shardings=missing)(key)
         for name, value in given.items():
-            wanted = abstract[name]
-            if value.shape != wanted.shape:
-                raise ValueError(f"{name} is given with shape {value.shape}, not {wanted.shape}")
+            wanted = abstract.get(name)
+            if wanted is None or value.shape != wanted.shape:
+                here = "no such weight" if wanted is None else f"the shape {wanted.shape}"
+                raise UserError(
+                    f"init has {name} of shape {value.shape}, and this model has {here}. "
+                    "Start from a run of the same method and sizes."
+                )
             # A copy, because training gives its arrays up to the next step.
             weights[name] = to_devices(value, wanted.sharding).astype(wanted.dtype).copy()
         return weights

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxpt.core.compression import compressing
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, cache_dir
+from jaxpt.core.files import PathLike, as_path, cache_dir, make_folder
 from jaxpt.core.progress import progress
 from jaxpt.data import near_duplicates
 from jaxpt.data.corpus import Corpus
@@ -114,7 +114,7 @@ def clean(
         if target.resolve() in taken:
             raise UserError(f"{target} is in the corpus, or named twice. Write to another file.")
         taken.add(target.resolve())
-    cache_dir().mkdir(parents=True, exist_ok=True)
+    make_folder(cache_dir(), "set JAXPT_CACHE_DIR to another folder")
     with contextlib.ExitStack() as stack:
         kept, *others = (stack.enter_context(compressing(target)) for target in targets)
         scratch = stack.enter_context(tempfile.TemporaryFile(dir=cache_dir()))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
+from ml_collections import ConfigDict
 
 from jaxpt.core.errors import UserError, did_you_mean
 from jaxpt.core.files import PathLike, as_path, is_local
@@ -76,6 +77,14 @@ def _cut(document: Iterable[str]) -> Iterator[tuple[str, bool]]:
 def require_corpus(source: Source | None) -> None:
     if not source:
         raise UserError("Say what to train on: data.train=FILE (or a folder, glob or tfds:NAME).")
+
+
+def training_corpus(data: ConfigDict) -> Corpus:
+    """It opens `data.valid` too, so that a fault there shows before the long work."""
+    corpus = Corpus(data.train, data.text_field)
+    if data.valid:
+        Corpus(data.valid, data.text_field)
+    return corpus
 
 
 def warn_of_training_split(source: Source) -> None:

@@ -11,7 +11,8 @@ from jaxpt.core.interfaces import Model
 from jaxpt.core.weights import Blueprint
 from jaxpt.formats import MOST_LAYERS
 from jaxpt.formats.torch_files import require_weights
-from jaxpt.layers.lstm import BiLSTM, bilstm_from_torch
+from jaxpt.formats.torch_lstms import bilstm_from_torch
+from jaxpt.layers.lstm import BiLSTM
 from jaxpt.methods.cove.featurizer import CoveFeaturizer, ImportedCove, as_static
 
 _PUBLISHED = "The published weights were trained on GloVe 840B, of 300."

@@ -11,7 +11,7 @@ from jaxpt.core.files import PathLike
 from jaxpt.core.weights import Blueprint
 from jaxpt.formats import MOST_LAYERS
 from jaxpt.formats.torch_files import require_weights
-from jaxpt.layers.lstm import lstm_from_torch
+from jaxpt.formats.torch_lstms import lstm_from_torch
 from jaxpt.methods.flair.featurizer import FlairFeaturizer
 from jaxpt.methods.flair.model import FlairEncoder, flair_model
 from jaxpt.methods.flair.network import FlairNetwork, FlairSpec

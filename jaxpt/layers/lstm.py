@@ -7,18 +7,15 @@
 Products are in the type of the input, and the state is float32.
 """
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxpt.core.mesh import Axes, constrain
 from jaxpt.layers.dropout import Keys, dropout, fold
 from jaxpt.layers.recurrence import Clips, Kernels, LSTMState, advance, as_rows, recur
 
-__all__ = ["LSTM", "BiLSTM", "LSTMState", "bilstm_from_torch", "lstm_from_torch"]
+__all__ = ["LSTM", "BiLSTM", "LSTMState"]
 
 
 class LSTM(nnx.Module):
@@ -115,33 +112,3 @@ class BiLSTM(nnx.Module):
             outputs.append(x)
             states.append(state)
         return outputs, states
-
-
-def lstm_from_torch(
-    tensors: Mapping[str, np.ndarray], prefix: str = "", suffix: str = "l0"
-) -> dict[str, np.ndarray]:
-    """An `LSTM`'s weights, from the `{prefix}weight_ih_{suffix}` and so on of a `torch.nn.LSTM`."""
-
-    def tensor(name: str) -> np.ndarray:
-        return np.asarray(tensors[f"{prefix}{name}_{suffix}"], np.float32)
-
-    weights = {
-        "input_kernel": tensor("weight_ih").T,
-        "recurrent_kernel": tensor("weight_hh").T,
-        "bias": np.stack([tensor("bias_ih"), tensor("bias_hh")]).sum(0),  # `+` would broadcast
-    }
-    if f"{prefix}weight_hr_{suffix}" in tensors:
-        weights["projection"] = tensor("weight_hr").T
-    return weights
-
-
-def bilstm_from_torch(
-    tensors: Mapping[str, np.ndarray], layers: int, prefix: str = ""
-) -> dict[str, np.ndarray]:
-    """A `BiLSTM`'s weights, by name, from those of a bidirectional `torch.nn.LSTM`."""
-    return {
-        f"{direction}.{layer}.{name}": value
-        for layer in range(layers)
-        for direction, ending in (("forward", ""), ("backward", "_reverse"))
-        for name, value in lstm_from_torch(tensors, prefix, f"l{layer}{ending}").items()
-    }

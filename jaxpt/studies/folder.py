@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path
+from jaxpt.core.files import PathLike, as_path, make_folder
 from jaxpt.core.lease import InUse, Lease
 from jaxpt.studies.outcomes import Goal, Outcome, read_outcome, store, stored
 from jaxpt.studies.space import Point
@@ -87,10 +87,4 @@ class SweepFolder:
                 f"{self.path} holds {found[0]}, and is not a sweep (it has no sweep.json). "
                 "Choose another --workdir."
             )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(
-                f"Cannot make the folder {self.path}: {error.strerror or error}. "
-                "Choose another --workdir."
-            ) from None
+        make_folder(self.path, "choose another --workdir")

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from etils import epath
 
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import make_folder, read_json, write_json
+from jaxpt.core.files import make_folder, read_versioned, write_json
 from jaxpt.core.lease import InUse, Lease
 
 FORMAT_VERSION = 1  # of outcome.json, sweep.json, table.json and result.json
@@ -48,15 +48,8 @@ class Goal(NamedTuple):
 @contextlib.contextmanager
 def stored(path: epath.Path) -> Iterator[dict[str, Any]]:
     """The fields of one of a study's files. Whatever fails in using them is reported as damage."""
-    fields = read_json(path)
-    version = fields.pop("format_version", None)
-    if not isinstance(version, int):
-        raise UserError(f"{path} was not written by jaxpt: it has no format_version.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this jaxpt reads up to {FORMAT_VERSION}. "
-            "Upgrade jaxpt."
-        )
+    fields = read_versioned(path, FORMAT_VERSION)
+    del fields["format_version"]
     try:
         yield fields
     except (LookupError, TypeError) as error:

@@ -19,8 +19,8 @@ from jaxpt.studies.selection import choose_goal, require_validation_data
 from jaxpt.studies.space import Point, Range
 from jaxpt.studies.sweep import Request
 from jaxpt.training.evaluators import Evaluators
+from jaxpt.training.resolving import check
 from jaxpt.training.resuming import FREE_TO_CHANGE
-from jaxpt.training.runner import check
 
 MOST_TRIALS = 10_000
 

@@ -89,7 +89,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._log = Log(self.run, notes.step, self.config.log.tensorboard) if leads else NoLog()
             stack.callback(self._log.close)
-            traced = self.config.get("profile", {}).get("steps") if leads else None
+            traced = self.config.profile.steps if leads else None
             profiler = Profiler(self.run.tensorboard_folder, traced)
             stack.callback(profiler.close)
             stack.callback(self.run.checkpoints.wait)

@@ -34,7 +34,7 @@ from jaxpt.training.cost import parameter_count
 from jaxpt.training.flops import count_flops
 from jaxpt.training.gradient import GradientStep, examples_in, lowering
 from jaxpt.training.micro_batches import OutOfMemory
-from jaxpt.training.runner import check_keys, check_mesh, load_pretrained
+from jaxpt.training.resolving import check_keys, check_mesh, load_pretrained
 from jaxpt.training.state import abstract_state
 from jaxpt.training.tpu_compiler import described_devices
 

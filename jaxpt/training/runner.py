@@ -1,6 +1,5 @@
 """`train`: from a config and a workdir to a trained model, starting or resuming as needed."""
 
-import base64
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -13,16 +12,14 @@ from jaxpt import loading
 from jaxpt.core import hosts
 from jaxpt.core.averaging import stored_weights
 from jaxpt.core.checkpoints import write_arrays
-from jaxpt.core.config import changed, check_common_keys, flatten, plain
-from jaxpt.core.errors import UserError, require_choice
+from jaxpt.core.config import flatten, plain
+from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, write_bytes
 from jaxpt.core.interfaces import Model
-from jaxpt.core.mesh import Shape, make_mesh, mesh_shape
-from jaxpt.core.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
+from jaxpt.core.method import BaseMethod, Method, SparseMethod, Update
 from jaxpt.core.presets import load_config
 from jaxpt.core.progress import notice, warn
 from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.schedules import SCHEDULES
 from jaxpt.core.signals import stop_requests
 from jaxpt.core.user_code import split_reference
 from jaxpt.core.weights import Blueprint, Weights
@@ -30,9 +27,10 @@ from jaxpt.data.corpus import fingerprints, warn_of_training_split
 from jaxpt.evaluation.result import Result
 from jaxpt.training import resuming
 from jaxpt.training.evaluators import Evaluators
-from jaxpt.training.gradient import GradientUpdate, check_settings
+from jaxpt.training.gradient import GradientUpdate
 from jaxpt.training.loop import Loop, Notes, Observer
 from jaxpt.training.micro_batches import out_of_memory_explained
+from jaxpt.training.resolving import check, check_mesh, load_pretrained, resolve_once
 from jaxpt.training.state import StateLayout
 from jaxpt.training.workdir import owned
 
@@ -68,7 +66,7 @@ def train_observed(
             step = run.checkpoints.newest_sound(repair=True)
         else:
             pretrained = load_pretrained(config, trust_code)
-            config, requested, assets = _resolve_once(kind, config, pretrained)
+            config, requested, assets = resolve_once(kind, config, pretrained)
         check_mesh(kind, config, mesh.size)
 
         method, scoring_method = kind(config, assets), loading.in_float32(kind, config, assets)
@@ -119,33 +117,6 @@ def train_observed(
     return publish(weights)
 
 
-def check(config: ConfigDict) -> tuple[type[BaseMethod], Mesh]:
-    """Finds mistakes before any data is read. A key that is unset is for `prepare` to fill in."""
-    kind = check_keys(config)
-    return kind, make_mesh(*check_mesh(kind, config, jax.device_count(), resolved=False))
-
-
-def check_keys(config: ConfigDict) -> type[BaseMethod]:
-    """The part of `check` that does not depend on the devices."""
-    check_common_keys(config)
-    kind = loading.method_class(config.method)
-    if config.schedule.name is not None:
-        require_choice("schedule.name", config.schedule.name, SCHEDULES)
-    if issubclass(kind, Method):
-        check_settings(config)
-    kind.check(config)
-    return kind
-
-
-def check_mesh(
-    kind: type[BaseMethod], config: ConfigDict, devices: int, resolved: bool = True
-) -> Shape:
-    """The mesh's sizes. Until a config is resolved, `init` may yet change its heads."""
-    heads = config.model.get("heads") if resolved or not config.init else None
-    batch = config.train.batch_size if issubclass(kind, Method) else None
-    return mesh_shape(config.mesh, devices, heads, batch)
-
-
 def _require_agreement(values: dict[str, Any]) -> None:
     """Hosts that differ in a setting would wait for each other for ever."""
     first, *others = hosts.gathered(values)
@@ -169,51 +140,6 @@ def _store_code(run: RunFolder, file: str, notes: Notes) -> None:
             write_bytes(earlier, before)
         warn(f"{file} has changed. Training goes on with it; the earlier code is in {earlier}.")
     write_bytes(run.code_file, code)
-
-
-def load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
-    tokenizer = flatten(config).get("tokenizer.source")
-    names = config.init if isinstance(config.init, list | tuple) else [config.init]
-    return Pretrained(
-        inits=tuple(
-            loading.load(str(name), trust_code=trust_code, lenient=True) for name in names if name
-        ),
-        tokenizer=loading.tokenizer_folder(tokenizer) if tokenizer else None,
-    )
-
-
-def resolve(
-    kind: type[BaseMethod], config: ConfigDict, pretrained: Pretrained
-) -> tuple[ConfigDict, dict[str, object], Assets]:
-    """A new run's full config, the requested values of the keys that changed, and its assets."""
-    resolved = copy.deepcopy(config)
-    if resolved.precision == "auto":
-        resolved.precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    assets = kind.prepare(resolved, pretrained)
-    if resolved.train.steps is None and resolved.train.epochs is None:
-        raise UserError("Say how long to train: set train.steps or train.epochs.")
-    requested = resuming.filled_in(config, resolved)
-    replaced = [key for key, value in requested.items() if value not in (None, "auto")]
-    if replaced:
-        values = " ".join(f"{key}={resolved[key]}" for key in replaced)
-        notice(f"To match the data or the starting model, this run uses {values}")
-    return resolved, requested, assets
-
-
-def _resolve_once(
-    kind: type[BaseMethod], config: ConfigDict, pretrained: Pretrained
-) -> tuple[ConfigDict, dict[str, object], Assets]:
-    """The leader alone reads the data, and tells the others what it made of it."""
-    if hosts.count() == 1:
-        return resolve(kind, config, pretrained)
-
-    def on_leader() -> Any:
-        resolved, requested, assets = resolve(kind, config, pretrained)
-        values = {key: value for key, value in flatten(plain(resolved)).items() if key in requested}
-        return values, requested, {n: base64.b64encode(a).decode() for n, a in assets.items()}
-
-    values, requested, assets = hosts.on_leader(on_leader)
-    return changed(config, values), requested, {n: base64.b64decode(a) for n, a in assets.items()}
 
 
 def _update(method: BaseMethod, scoring_method: BaseMethod, mesh: Mesh) -> Update:

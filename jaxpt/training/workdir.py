@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxpt.core import hosts
 from jaxpt.core.errors import UserError
-from jaxpt.core.files import is_local, remove_if_empty
+from jaxpt.core.files import is_local, make_folder, remove_if_empty
 from jaxpt.core.lease import Lease
 from jaxpt.core.run_folder import RunFolder
 from jaxpt.data.cache import shared_through, withdraw
@@ -38,13 +38,7 @@ def owned(run: RunFolder) -> Iterator[Lease]:
 @contextlib.contextmanager
 def _made(run: RunFolder) -> Iterator[None]:
     existed = run.path.exists()
-    try:
-        run.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot make the folder {run.path}: {error.strerror or error}. "
-            "Choose another --workdir."
-        ) from None
+    make_folder(run.path, "choose another --workdir")
     try:
         yield
     except UserError:

@@ -5,7 +5,8 @@ import pytest
 from flax import nnx
 
 from jaxpt.core.weights import Blueprint
-from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState, bilstm_from_torch, lstm_from_torch
+from jaxpt.formats.torch_lstms import bilstm_from_torch, lstm_from_torch
+from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState
 
 LENGTHS = np.array([5, 2, 0])
 CLIPPED = {"projection": 3, "cell_clip": 0.5, "projection_clip": 0.3}

@@ -257,7 +257,7 @@ def test_other_peoples_files_are_not_overwritten(tmp_path):
     (tmp_path / "config.json").write_text("mine")
     with pytest.raises(jaxpt.UserError, match="would overwrite its config"):
         train(TOY, tmp_path)
-    with pytest.raises(jaxpt.UserError, match="Cannot make the folder"):
+    with pytest.raises(jaxpt.UserError, match=r"Cannot write .* another --workdir"):
         train(TOY, tmp_path / "config.json")
     assert contents(tmp_path) == {tmp_path / "config.json": b"mine"}
 
@@ -307,3 +307,12 @@ def test_a_changed_run_folder_is_named(copied, file, change, message):
     (copied / file).write_text(json.dumps(json.loads((copied / file).read_text()) | change))
     with pytest.raises(jaxpt.UserError, match=message):
         jaxpt.load(copied, trust_code=True)
+
+
+def test_an_init_of_other_sizes_is_refused(tmp_path):
+    method, data = runs.ROOT / "examples" / "next_byte.py", runs.write_corpus(tmp_path / "text")
+    keys = f"data.train={data}", "train.steps=1", "train.batch_size=2"
+    runs.train(method, tmp_path / "narrow", *keys, "model.dim=2")
+    config = jaxpt.load_config(method, [*keys, "model.dim=4", f"init={tmp_path / 'narrow'}"])
+    with pytest.raises(jaxpt.UserError, match="same method and sizes"):
+        jaxpt.train(config, tmp_path / "wide", trust_code=True)

@@ -21,7 +21,7 @@ from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import Model
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.core.weights import Blueprint
-from jaxpt.data.corpus import Corpus, require_corpus
+from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
 from jaxpt.data.learnt import learnt_wordpiece
 from jaxpt.data.store import TokenStore
 from jaxpt.layers.basic import likeliest, log_probabilities
@@ -75,11 +75,8 @@ class Bert(Method):
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        data, lowercase = config.data, config.tokenizer.lowercase
-        corpus = Corpus(data.train, data.text_field)
-        if data.valid:
-            Corpus(data.valid, data.text_field)  # a wrong name is found before the long work
-        learn = functools.partial(learnt_wordpiece, corpus, lowercase=lowercase)
+        corpus = training_corpus(config.data)
+        learn = functools.partial(learnt_wordpiece, corpus, lowercase=config.tokenizer.lowercase)
         return _settle(config, pretrained, learn)
 
     @classmethod
@@ -88,7 +85,7 @@ class Bert(Method):
 
     def stand_in_batch(self) -> Batch:
         config = changed(self.config, {"data.train": stand_in_text(), "data.valid": None})
-        return Method.stand_in_batch(Bert(config, self.assets))
+        return Method.stand_in_batch(type(self)(config, self.assets))
 
     def dataset(self) -> Dataset:
         data = self.config.data

@@ -20,7 +20,7 @@ from jaxpt.core.encoder import Encoder
 from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import Model
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.data.corpus import Corpus, require_corpus
+from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
 from jaxpt.data.word_store import WordStore, word_store
 from jaxpt.layers.character_cnn import ACTIVATIONS
 from jaxpt.methods.elmo.batches import SentenceStreams
@@ -70,9 +70,7 @@ class Elmo(Method):
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         data = config.data
-        corpus = Corpus(data.train, data.text_field)
-        if data.valid:
-            Corpus(data.valid, data.text_field)  # a fault shows before the long work
+        corpus = training_corpus(config.data)
         splitter, vocabulary = _adopt(config, pretrained.init)
         if vocabulary is None:
             vocabulary = word_store(corpus, splitter).vocabulary(data.min_count, data.max_words)

@@ -21,7 +21,7 @@ from jaxpt.core.interfaces import Model
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.core.weights import Carry
 from jaxpt.data.character_store import character_store
-from jaxpt.data.corpus import Corpus, require_corpus
+from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
 from jaxpt.data.streams import Streams
 from jaxpt.layers.basic import log_probabilities
 from jaxpt.layers.dropout import fold
@@ -65,9 +65,7 @@ class Flair(Method):
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        corpus = Corpus(config.data.train, config.data.text_field)
-        if config.data.valid:
-            Corpus(config.data.valid, config.data.text_field)  # a fault shows before the long work
+        corpus = training_corpus(config.data)
         if pretrained.inits:
             alphabet = _adopt(config, pretrained)
         else:

@@ -22,7 +22,7 @@ from jaxpt.core.errors import UserError, require_choice
 from jaxpt.core.interfaces import require
 from jaxpt.core.mesh import shard_count
 from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.data.corpus import Corpus, require_corpus
+from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
 from jaxpt.data.learnt import learnt_bpe
 from jaxpt.data.mixture import Mixture
 from jaxpt.data.ramp import BatchRamp
@@ -84,9 +84,7 @@ class Gpt(Method):
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        corpus = Corpus(config.data.train, config.data.text_field)
-        if config.data.valid:
-            Corpus(config.data.valid, config.data.text_field)  # a fault shows before the long work
+        corpus = training_corpus(config.data)
         kind = _TOKENIZER_KINDS[config.tokenizer.get("kind", "bytes")]
         return _settle(config, pretrained, lambda size: learnt_bpe(corpus, size, kind))
 

@@ -12,7 +12,7 @@ from jaxpt.core.presets import load_config
 from jaxpt.data import catalogue, tfds
 from jaxpt.studies.tables.inputs import files_with_prefix
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
-from jaxpt.training.runner import check_keys
+from jaxpt.training.resolving import check_keys
 
 
 class Source(NamedTuple):

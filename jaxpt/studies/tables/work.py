@@ -22,7 +22,7 @@ from jaxpt.studies.tables.folder import TableFolder
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
 from jaxpt.studies.trial import settle
 from jaxpt.tasks.model import TaskModel
-from jaxpt.training import runner
+from jaxpt.training import resolving, runner
 from jaxpt.training.cost import cost_of, steps_within
 
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -111,9 +111,9 @@ class _Worker:
         runner.train(config, run.path, trust_code=self._order.trust_code)
 
     def _steps_within(self, flops: float, config: ConfigDict) -> int:
-        kind = runner.check_keys(config)
-        pretrained = runner.load_pretrained(config, self._order.trust_code)
-        resolved, _, assets = runner.resolve(kind, config, pretrained)
+        kind = resolving.check_keys(config)
+        pretrained = resolving.load_pretrained(config, self._order.trust_code)
+        resolved, _, assets = resolving.resolve(kind, config, pretrained)
         return steps_within(flops, loading.in_float32(kind, resolved, assets))
 
     def _choose(self, name: str, job: Job) -> None:

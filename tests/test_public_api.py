@@ -1,0 +1,65 @@
+"""What users' programs rely on. Names may be added here, and none may be taken out or moved."""
+
+import inspect
+import re
+
+import pytest
+
+import jaxpt
+from tests import runs
+
+# The first parameters of each, in order.
+CALLS = {
+    "load": "model trust_code max_words lenient",
+    "train": "config workdir trust_code",
+    "evaluate": "model task",
+    "harness_model": "model seed",
+    "load_config": "name overrides",
+    "base_config": "method",
+    "PromptTask": "data prompt answer rule choices ending description demonstrations read shots "
+    "describe few_shot_prompt joiner separator related_by section sample caveat max_new_tokens "
+    "stop top_k keep_start",
+    "WordVectors": "words vectors",
+    "Corpus": "source text_field",
+    "Term": "total count weight",
+    "Table": "title rows source note against axis",
+    "Cell": "model metric paper options step note",
+    "Run": "config settings init seeds search flops note",
+}
+MEMBERS = {
+    "Model": "weights",
+    "LanguageModel": "loglikelihood token_loglikelihoods count_tokens rolling_loglikelihood "
+    "generate stream",
+    "WordVectors": "dim get similarity most_similar sentence_vector",
+    "Encoder": "embed pool",
+    "Translator": "translate",
+    "Corpus": "texts documents",
+    "Method": "check prepare build dataset loss scalars warm_start publish stand_in_assets "
+    "stand_in_batch",
+    "EncoderMethod": "word_ids states max_positions",
+    "Bert": "build loss",
+    "Gpt": "build loss",
+    "Dataset": "batch batch_size steps_for tokens validation",
+}
+OTHERS = {"Carry", "UserError", "Diverged", "Interrupted"}
+
+
+def test_the_public_names_are_these():
+    assert set(jaxpt.__all__) == CALLS.keys() | MEMBERS.keys() | OTHERS
+    assert [getattr(jaxpt, name).__name__ for name in jaxpt.__all__] == jaxpt.__all__
+
+
+def test_a_type_checker_sees_the_same_names():
+    source = (runs.ROOT / "jaxpt" / "__init__.py").read_text()
+    assert sorted(re.findall(r" as (\w+)$", source, re.MULTILINE)) == sorted(jaxpt.__all__)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_parameters_stay_in_their_places(name):
+    promised = CALLS[name].split()
+    assert list(inspect.signature(getattr(jaxpt, name)).parameters)[: len(promised)] == promised
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members_stay(name):
+    assert set(MEMBERS[name].split()) <= set(dir(getattr(jaxpt, name)))

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from jaxpt.core import hosts
 from jaxpt.core.accelerators import peak_flops
 from jaxpt.core.allocator import keep_freed_blocks
-from jaxpt.core.errors import JaxptError, UserError, require_choice
+from jaxpt.core.errors import JaxptError, require_choice
 from jaxpt.core.mesh import (
     bytes_per_device,
     device_memory,
@@ -46,8 +46,6 @@ class GradientStep:
 
     def __init__(self, method: Method, scoring_method: Method) -> None:
         self._config = config = method.config
-        if config.train.batch_size is None:
-            raise UserError("Set train.batch_size.")
         check_settings(config)
         self.loss, self.scoring_loss = Loss(method), Loss(scoring_method)
         # Everything that a sweep may vary reaches the compiled step as an argument.

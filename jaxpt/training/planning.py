@@ -34,7 +34,7 @@ from jaxpt.training.cost import parameter_count
 from jaxpt.training.flops import count_flops
 from jaxpt.training.gradient import GradientStep, examples_in, lowering
 from jaxpt.training.micro_batches import OutOfMemory
-from jaxpt.training.resolving import check_keys, check_mesh, load_pretrained
+from jaxpt.training.resolving import batch_size, check_keys, check_mesh, load_pretrained
 from jaxpt.training.state import abstract_state
 from jaxpt.training.tpu_compiler import described_devices
 
@@ -120,13 +120,15 @@ def _stand_in(config: ConfigDict, trust_code: bool) -> BaseMethod:
     if config.precision == "auto":
         config.precision = "bfloat16"
     kind = check_keys(config)
-    return kind(config, kind.stand_in_assets(config, load_pretrained(config, trust_code)))
+    assets = kind.stand_in_assets(config, load_pretrained(config, trust_code))
+    batch_size(kind, config)
+    return kind(config, assets)
 
 
 def _allowed(method: BaseMethod, devices: int) -> Sequence[Shape]:
     config, shapes = method.config, []
     if config.mesh.to_dict() == base_config(config.method).mesh.to_dict():
-        batch = config.train.batch_size if isinstance(method, Method) else None
+        batch = batch_size(type(method), config)
         shapes = mesh_shapes(devices, config.model.get("heads") or 1, batch)
     return shapes or [check_mesh(type(method), config, devices)]
 

@@ -43,8 +43,16 @@ def check_mesh(
 ) -> Shape:
     """The mesh's sizes. Until a config is resolved, `init` may yet change its heads."""
     heads = config.model.get("heads") if resolved or not config.init else None
-    batch = config.train.batch_size if issubclass(kind, Method) else None
-    return mesh_shape(config.mesh, devices, heads, batch)
+    return mesh_shape(config.mesh, devices, heads, batch_size(kind, config, resolved))
+
+
+def batch_size(kind: type[BaseMethod], config: ConfigDict, resolved: bool = True) -> int | None:
+    """What the mesh must divide. A method with an update of its own pads its batches."""
+    if not issubclass(kind, Method):
+        return None
+    if resolved and config.train.batch_size is None:
+        raise UserError("Set train.batch_size.")
+    return config.train.batch_size
 
 
 def load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:

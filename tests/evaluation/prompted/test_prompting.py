@@ -34,6 +34,12 @@ def run_eval(cli, monkeypatch):
     return lambda *arguments: cli("eval", "echo", *arguments)
 
 
+def test_an_option_may_be_written_as_a_config_key_is(run_eval):
+    as_flags = run_eval("arithmetic", "--limit", "3", "--seed", "1", "--json")
+    assert as_flags[0] == 0
+    assert run_eval("arithmetic", "limit=3", "seed=1", "--json")[:2] == as_flags[:2]
+
+
 def test_a_query_is_never_its_own_demonstration_even_if_it_is_repeated(task, tmp_path):
     result, records = records_of(Echo(), task, tmp_path, shots=9)
     for record in records:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxpt.core.errors import UserError, did_you_mean
-from jaxpt.core.files import is_local
+from jaxpt.core.files import as_path, is_local
 from jaxpt.data.cache import digest_of
 from jaxpt.data.parts import Part, require_field
 
@@ -21,10 +22,28 @@ _SOURCE = re.compile(r"tfds:(?P<name>[^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(?P<s
 
 @dataclasses.dataclass(frozen=True)
 class TfdsSplit(Part):
-    records: Any  # a random-access data source
+    features: Any
+    supervised_keys: Any
+    file_format: str
     shards: Any  # which records of which files make the split
 
     kind = "tfds"
+
+    @property
+    def records(self) -> Iterator[dict[str, Any]]:
+        """By shard. TFDS's data source keeps every file open, and ignores slices of Parquet."""
+        import pyarrow
+
+        for shard in self.shards:
+            try:
+                yield from map(
+                    self.features.deserialize_example_np, _READERS[self.file_format](shard)
+                )
+            except (RuntimeError, FileNotFoundError, pyarrow.ArrowInvalid) as error:
+                raise UserError(
+                    f"{shard.filename} is missing, damaged or cut short ({error}). "
+                    f"Copy it again, or delete {self.path} and prepare the data set again."
+                ) from None
 
     def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, record in enumerate(self.records, 1):
@@ -37,6 +56,25 @@ class TfdsSplit(Part):
 
     def digest(self, of_files: list[str]) -> str:
         return digest_of([of_files, [(int(s.skip), int(s.take)) for s in self.shards]])
+
+
+def _array_records(shard: Any) -> Iterator[bytes]:
+    from array_record.python.array_record_data_source import ArrayRecordDataSource
+
+    with ArrayRecordDataSource([shard]) as records:
+        yield from map(records.__getitem__, range(len(records)))
+
+
+def _parquet_records(shard: Any) -> Iterator[bytes]:
+    import pyarrow.parquet as pq
+
+    with as_path(shard.filename).open("rb") as file:
+        batches = pq.ParquetFile(file, pre_buffer=False).iter_batches(256, use_threads=False)
+        records = (record for batch in batches for record in batch.column(0).to_pylist())
+        yield from itertools.islice(records, shard.skip, shard.skip + shard.take)
+
+
+_READERS = {"array_record": _array_records, "parquet": _parquet_records}
 
 
 def lacks_split(source: str) -> bool:
@@ -65,19 +103,24 @@ def tfds_part(source: str) -> TfdsSplit:
     tfds = _import_offline()
     with contextlib.redirect_stdout(sys.stderr):  # TFDS reports its progress on standard output
         builder = _prepared(tfds, name)
-    try:
-        shards = builder.info.splits[split].file_instructions
-        records = tfds.data_source(name, split=split, data_dir=_data_dir(), download=False)
-    except (KeyError, ValueError, AssertionError) as error:
+    info = builder.info
+    shards: list[Any] = []
+    with contextlib.suppress(KeyError, ValueError, AssertionError):
+        shards = info.splits[split].file_instructions
+    if not shards:
         raise UserError(
             f"{source} has no records in the split {split!r}. "
-            f"Its splits are: {', '.join(map(str, builder.info.splits))}."
-        ) from error
-    return TfdsSplit(source, os.fspath(builder.data_dir), records, shards)
+            f"Its splits are: {', '.join(map(str, info.splits))}."
+        )
+    folder = os.fspath(builder.data_dir)
+    return TfdsSplit(
+        source, folder, info.features, info.supervised_keys, info.file_format.value, shards
+    )
 
 
 def _data_dir() -> str | None:
-    return os.environ.get("TFDS_DATA_DIR") or None  # TFDS itself looks only when it is imported
+    folder = os.environ.get("TFDS_DATA_DIR")  # TFDS itself looks only when it is imported
+    return os.fspath(as_path(folder)) if folder else None
 
 
 def _import_offline() -> Any:
@@ -91,19 +134,57 @@ def _import_offline() -> Any:
     return tfds
 
 
+def _builder(tfds: Any, name: str) -> Any:
+    from tensorflow_datasets.core.read_only_builder import builder_from_files
+
+    try:
+        return tfds.builder(name, data_dir=_data_dir())
+    except ImportError:  # some, such as super_glue's, need TensorFlow, and their files do not
+        with contextlib.suppress(tfds.core.DatasetNotFoundError):
+            return builder_from_files(name, data_dir=_data_dir())
+        raise
+
+
+def _choose_format(info: Any) -> bool:
+    """Whether there is one that we read. `tfds convert_format` adds formats beside the first."""
+    stored = info.as_proto
+    readable = sorted(_READERS.keys() & {stored.file_format, *stored.alternative_file_formats})
+    if readable and stored.file_format not in readable:
+        info.set_file_format(readable[0], override=True, override_if_initialized=True)
+    return bool(readable)
+
+
+def _has_downloads(builder: Any) -> bool:
+    """Some of TFDS's own builders list none, and fetch files all the same."""
+    is_their_own = type(builder).__module__.startswith("tensorflow_datasets.")
+    return bool(builder.url_infos) or (is_their_own and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS)
+
+
+def _prepare(tfds: Any, builder: Any) -> None:
+    if not sys.stderr.isatty():
+        tfds.disable_progress_bar()
+    offline = tfds.download.DownloadConfig(try_download_gcs=False)
+    try:
+        builder.download_and_prepare(download_config=offline, file_format="array_record")
+    except OSError:
+        if not builder.is_prepared():  # otherwise another process was first
+            raise
+
+
 def _prepared(tfds: Any, name: str) -> Any:
     """The builder of a data set. One that needs no download is prepared here."""
     reason = "it has files to download"
     try:
-        builder = tfds.builder(name, data_dir=_data_dir())
+        builder = _builder(tfds, name)
         if builder.is_prepared():
-            if builder.info.file_format in tfds.core.FileFormat.with_random_access():
+            if _choose_format(builder.info):
                 return builder
             reason = f"{builder.data_dir} is in a format for TensorFlow alone; move it away"
-        elif not builder.url_infos:
-            offline = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=offline, file_format="array_record")
-            return builder
+        elif builder.data_path.exists():  # TFDS would take it for finished
+            reason = f"{builder.data_dir} is incomplete, without dataset_info.json; move it away"
+        elif not _has_downloads(builder):
+            _prepare(tfds, builder)
+            return _builder(tfds, name)
     except tfds.core.DatasetNotFoundError:
         known = tfds.list_builders(with_community_datasets=False)
         raise UserError(
@@ -122,10 +203,9 @@ def _prepared(tfds: Any, name: str) -> Any:
 
 def labelled_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record with its place. A class is given by name, or as None if it is hidden."""
-    records = tfds_part(source).records
-    features = records.dataset_info.features
-    classes = {name: feature for name, feature in features.items() if hasattr(feature, "int2str")}
-    for number, record in enumerate(records, 1):
+    part = tfds_part(source)
+    classes = {name: one for name, one in part.features.items() if hasattr(one, "int2str")}
+    for number, record in enumerate(part.records, 1):
         for name, feature in classes.items():
             record[name] = None if record[name] < 0 else feature.int2str(record[name])
         yield f"{source}, record {number}", record
@@ -133,12 +213,12 @@ def labelled_records(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def own_layouts(source: str) -> list[dict[str, str]]:
     """Which fields hold the text and the label, if the data set leaves no doubt."""
-    info, tfds = tfds_part(source).records.dataset_info, _import_offline()
-    keys = info.supervised_keys
+    part, tfds = tfds_part(source), _import_offline()
+    keys = part.supervised_keys
     if keys and all(isinstance(key, str) for key in keys):
         return [{"text": keys[0], "label": keys[1]}]
     texts, labels = (
-        [name for name, feature in info.features.items() if isinstance(feature, kind)]
+        [name for name, feature in part.features.items() if isinstance(feature, kind)]
         for kind in (tfds.features.Text, tfds.features.ClassLabel)
     )
     if len(labels) == 1 and len(texts) in (1, 2):

@@ -1,9 +1,7 @@
 """Hugging Face models, from the hub or a folder. Only safetensors are read, so no code runs."""
 
-import contextlib
 import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +9,9 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxpt.core.errors import Interrupted, UserError
+from jaxpt.core.errors import UserError
 from jaxpt.core.files import read_json
 from jaxpt.core.interfaces import Model
-from jaxpt.core.progress import notice
 from jaxpt.core.weights import Blueprint, Module
 from jaxpt.formats.safetensors_files import Layer, map_tensors
 
@@ -34,7 +31,7 @@ ACTIVATIONS = {
 }
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"]
-_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_INDEX = "model.safetensors.index.json"
 _FILE_NAME = re.compile(r"[^/\0\ud800-\udfff]{1,255}")
 
 
@@ -52,31 +49,13 @@ def their_activation(ours: str) -> str:
 
 def download(name: str, *, weights: bool) -> epath.Path:
     """The folder, in Hugging Face's own cache, with the files of a hub model that we read."""
-    import huggingface_hub.utils
+    from jaxpt.formats.hub import Snapshot
 
-    def fetch(patterns: list[str]) -> epath.Path:
-        try:
-            return epath.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-        except Interrupted:
-            raise
-        except Exception as error:  # the hub raises its own errors, and its HTTP client's
-            raise UserError(
-                f"{name!r} is not a file or folder here, and the Hugging Face hub did not supply "
-                f"it ({type(error).__name__}). Check the name and the connection, or give a path."
-            ) from error
-
-    with huggingface_hub.utils.disable_progress_bars():
-        folder = fetch(["config.json", *_TOKENIZER_FILES])
+    snapshot = Snapshot(name, ["config.json", *_TOKENIZER_FILES, *[_INDEX] * weights])
     if weights:
-        _layout(folder)  # refuse an unknown kind of model before its gigabytes arrive
-        cached = any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
-        if not cached:
-            notice(f"Downloading the weights of {name}.")
-        with contextlib.ExitStack() as stack:
-            if cached or not sys.stderr.isatty():
-                stack.enter_context(huggingface_hub.utils.disable_progress_bars())
-            fetch(_WEIGHT_FILES)
-    return folder
+        _layout(snapshot.folder)  # refuse an unknown kind of model before its gigabytes arrive
+        snapshot.fetch_weights(_weight_files(snapshot.folder))
+    return snapshot.folder
 
 
 def _layout(folder: epath.Path) -> str:
@@ -99,7 +78,7 @@ class Tensors:
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
         self._arrays: dict[str, np.ndarray] = {}
-        for name in _shards(folder / "model.safetensors.index.json") or ["model.safetensors"]:
+        for name in _weight_files(folder):
             self._arrays |= _read_safetensors(folder / name)
 
     def rename(self, rule: Callable[[str], str]) -> None:
@@ -122,7 +101,8 @@ class Tensors:
         return self._arrays[name]
 
 
-def _shards(index: epath.Path) -> list[str]:
+def _weight_files(folder: epath.Path) -> list[str]:
+    index = folder / _INDEX
     files = read_json(index).get("weight_map", {}) if index.exists() else {}
     if not isinstance(files, dict) or not all(
         isinstance(name, str) and _FILE_NAME.fullmatch(name) for name in files.values()
@@ -131,7 +111,7 @@ def _shards(index: epath.Path) -> list[str]:
             f"{index} needs a weight_map that names only files in its own folder. "
             "Download or save the model again."
         )
-    return sorted(set(files.values()))
+    return sorted(set(files.values())) or ["model.safetensors"]
 
 
 def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:

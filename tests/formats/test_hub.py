@@ -1,0 +1,171 @@
+"""The hub's real client, against a stand-in for its server on the loopback interface."""
+
+import hashlib
+import http.server
+import json
+import os
+import shutil
+import threading
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from jaxpt.core.errors import StorageError, UserError
+from jaxpt.formats.huggingface import download
+from tests.disks import read_only, room_for
+
+COMMIT = "c" * 40
+SHARDS = {"first.safetensors": b"1" * 50_000, "second.safetensors": b"2" * 50_000}
+FILES = {
+    "config.json": b'{"model_type": "gpt2"}',
+    "tokenizer.json": b"{}",
+    "model.safetensors.index.json": json.dumps({"weight_map": {n: n for n in SHARDS}}).encode(),
+    "pytorch_model.bin": b"pickled",
+    **SHARDS,
+}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        fault = next((fault for part, fault in hub.faults.items() if part in path), None)
+        if fault == "silence":
+            hub.closing.wait(20)
+            hub.has_outwaited = True
+            return
+        status, headers, body = (*fault, b"") if fault else self.answer(path)
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def answer(self, path):
+        files = self.server.files
+        if path == "/api/models/a/b/revision/main":
+            return 200, {}, json.dumps({"id": "a/b", "sha": COMMIT}).encode()
+        if path == f"/api/models/a/b/tree/{COMMIT}":
+            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
+            return 200, {}, json.dumps(tree).encode()
+        if body := files.get(path.removeprefix(f"/a/b/resolve/{COMMIT}/")):
+            return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
+        return 404, {"X-Error-Code": "RepoNotFound"}, b""
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves the model a/b. `faults` has what to answer instead, by a part of the address."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.faults = dict(FILES), {}
+        server.closing, server.has_outwaited = threading.Event(), False
+        address = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        huggingface_hub.close_session()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+        huggingface_hub.close_session()
+
+
+def fetched(weights=True):
+    return {path.name: path.read_bytes() for path in download("a/b", weights=weights).iterdir()}
+
+
+def is_complete(files):
+    return files | {"pytorch_model.bin": b"pickled"} == FILES and "pytorch_model.bin" not in files
+
+
+def test_only_what_is_read_is_fetched_and_only_once(hub, capsys):
+    assert set(fetched(weights=False)) == {"config.json", "tokenizer.json"}
+    assert is_complete(fetched())
+    hub.faults = {"resolve": (404, {})}
+    assert is_complete(fetched())
+    assert capsys.readouterr().err == "Downloading the weights of a/b.\n"
+
+
+@pytest.mark.parametrize(
+    ("part", "fault", "message"),
+    [
+        ("api", (401, {"X-Error-Code": "RepoNotFound"}), "no such model.*private"),
+        ("api", (401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "token"),
+        ("api", (403, {"X-Error-Message": "Access to this resource is disabled."}), "is disabled"),
+        ("api", (429, {}), "limiting your requests"),
+        ("api", (503, {}), "status 503.*later"),
+        ("tree", (503, {}), "status 503.*later"),
+        ("resolve", (403, {"X-Error-Code": "GatedRepo"}), "Accept its terms.*HF_TOKEN"),
+        ("second", (429, {}), "limiting your requests"),
+    ],
+)
+def test_a_refusal_is_named(hub, part, fault, message):
+    hub.faults = {part: fault}
+    with pytest.raises(UserError, match=message):
+        fetched()
+
+
+def test_a_silent_or_failing_hub_is_not_waited_for(hub, monkeypatch):
+    fetched()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    for fault in ((500, {}), (429, {}), "silence"):
+        hub.faults = {"": fault}
+        assert is_complete(fetched())
+    with pytest.raises(UserError, match=r"Timeout.*connection"):
+        download("not/cached", weights=True)
+    assert not hub.has_outwaited
+
+
+@pytest.mark.parametrize("damage", ["missing", "missing, unlisted", "cut short"])
+def test_half_a_download_is_named_offline_and_finished_online(hub, monkeypatch, damage):
+    folder = download("a/b", weights=True)
+    shard = folder / "second.safetensors"
+    if damage == "cut short":
+        os.truncate(shard, 10)
+    else:
+        os.unlink(os.path.realpath(shard))
+        shard.unlink()
+    if "unlisted" in damage:
+        shutil.rmtree(folder.parents[1] / "trees")
+        monkeypatch.setattr("huggingface_hub._tree_cache._IN_MEMORY_TREE_CACHE", {})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"partly downloaded.*Unset HF_HUB_OFFLINE"):
+        fetched()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert is_complete(fetched())
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [(["config.json"], "has no model.safetensors.*pickled"), ([], "has no config.json")],
+)
+def test_a_repository_of_another_kind_is_named(hub, files, message):
+    hub.files = {name: FILES[name] for name in ("pytorch_model.bin", *files)}
+    with pytest.raises(UserError, match=message):
+        fetched()
+
+
+def test_a_full_or_read_only_cache_is_not_blamed_on_the_hub(hub, tmp_path, capsys):
+    with pytest.raises(StorageError, match=r"Make it writable.*HF_HUB_CACHE"), read_only(tmp_path):
+        fetched()
+    with pytest.raises(StorageError, match=r"Make room.*HF_HUB_CACHE"), room_for(10_000):
+        fetched()
+    assert is_complete(fetched())
+    with read_only(tmp_path):
+        assert is_complete(fetched())

@@ -125,6 +125,8 @@ class Follower:
             )
         if isinstance(self._tpu, ExistingTpu):
             raise UserError(f"The TPU {name} is {state.value}. Create it, and launch again.")
+        if state is State.LOST and (failure := self._tpu.failure()):
+            notice(f"{name}: {failure}")  # it goes with the request, which is deleted next
         if state is State.LOST and not self._has_been_ready:
             raise JaxptError(f"The request for {name} failed. Check the zone and your quota.")
         if was_started or state is State.LOST:

@@ -56,8 +56,8 @@ class Hosts:
         flags = (f"--worker={worker}", f"--command={command}")
         return self._gcloud("tpu-vm", "ssh", self._launch.name, *flags, timeout=timeout)
 
-    def _script(self, verb: str, worker: str = "all", timeout: float = 600) -> str:
-        return self._ssh(f"bash {self._folder}/host.sh {verb}", worker, timeout)
+    def _script(self, verb: str, timeout: float = 600) -> str:
+        return self._ssh(f"bash {self._folder}/host.sh {verb}", timeout=timeout)
 
     def install(self) -> None:
         self._ssh(f"mkdir -p {self._folder}")
@@ -87,8 +87,10 @@ class Hosts:
 
     def log(self, offset: int) -> bytes:
         """The first host's output from a byte on. Base64 keeps it apart from that of ssh."""
-        found = re.search(r"^log=(\S*)", self._script(f"log {offset}", worker="0"), re.MULTILINE)
-        return base64.b64decode(found[1]) if found else b""
+        # When a connection breaks, gcloud runs the command again, so only the last answer is whole.
+        answers = self._ssh(f"echo; bash {self._folder}/host.sh log {offset}", worker="0")
+        found = re.findall(r"^log=(\S*)", answers, re.MULTILINE)
+        return base64.b64decode(found[-1]) if found else b""
 
     def last_words(self) -> str:
         """The end of the output of each host that failed."""

@@ -11,7 +11,7 @@ from launch.record import Launch
 
 class State(enum.Enum):
     ABSENT = "absent"
-    COMING = "being created or repaired"
+    COMING = "being created, repaired or taken away"
     READY = "ready"
     LOST = "preempted or failed"
     FOREIGN = "not created by this launch"
@@ -20,6 +20,7 @@ class State(enum.Enum):
 _STATES = {
     **dict.fromkeys(("READY", "ACTIVE"), State.READY),
     **dict.fromkeys(("PREEMPTED", "TERMINATED", "STOPPED", "FAILED", "SUSPENDED"), State.LOST),
+    "UNKNOWN": State.LOST,  # after a repair that failed
 }
 
 
@@ -49,6 +50,10 @@ class Tpu:
             return State.FOREIGN
         return _STATES.get(self._state_name(resource), State.COMING)
 
+    def failure(self) -> str:
+        """Why it is lost, if Google says so."""
+        return ""
+
     def _image_flags(self, runtime: str) -> list[str]:
         return [f"--version={runtime}"]
 
@@ -77,11 +82,18 @@ class QueuedTpu(Tpu):
     group = "queued-resources"
 
     def state(self) -> State:
-        state = super().state()
+        state, node = super().state(), Tpu(self.launch, self.gcloud)
         # Deleting a request deletes its node, so none is made for a node that is someone else's.
-        if state is State.ABSENT and Tpu(self.launch, self.gcloud).state() is State.FOREIGN:
+        if state is State.ABSENT and node.state() is State.FOREIGN:
             return State.FOREIGN
+        # A request has no state for a node that is stopped or under repair.
+        if state is State.READY and (own := node.state()) in (State.COMING, State.LOST):
+            return own
         return state
+
+    def failure(self) -> str:
+        failed = (self._listed() or {}).get("state", {}).get("failedData", {})
+        return failed.get("error", {}).get("message", "")
 
     def _state_name(self, resource: dict[str, Any]) -> str:
         return resource.get("state", {}).get("state", "")

@@ -38,8 +38,10 @@ def listed(group, tpu):
     state = (tpu / "state").read_text()
     if group == "tpu-vm":
         return node | {"state": state}
-    state = {"READY": "ACTIVE", "PREEMPTED": "SUSPENDED"}[state]
-    return {"name": node["name"], "state": {"state": state}, "tpu": {"nodeSpec": [{"node": node}]}}
+    request = {"state": {"PREEMPTED": "SUSPENDED", "FAILED": "FAILED"}.get(state, "ACTIVE")}
+    if state == "FAILED":
+        request["failedData"] = {"error": {"code": 8, "message": "There is no more capacity"}}
+    return {"name": node["name"], "state": request, "tpu": {"nodeSpec": [{"node": node}]}}
 
 
 def main(compute, tpus, group, verb, *rest):
@@ -61,7 +63,7 @@ def main(compute, tpus, group, verb, *rest):
         for host in range(2 if flags["accelerator-type"] == "v4-16" else 1):
             (CLOUD / names[0] / f"host{host}").mkdir()
         (CLOUD / names[0] / "labels").write_text(json.dumps(dict([flags["labels"].split("=")])))
-        (CLOUD / names[0] / "state").write_text("READY")
+        (CLOUD / names[0] / "state").write_text(os.environ.get("STAND_IN_STATE", "READY"))
     elif verb == "delete":
         assert group == "tpu-vm" or "force" in flags
         for pid in (CLOUD / names[0]).glob("host*/*/pid"):
@@ -77,8 +79,10 @@ def main(compute, tpus, group, verb, *rest):
     else:
         print("SSH: Attempting to connect")
         for host in hosts(names[0], flags):
-            environment = os.environ | {"HOME": str(host)}
-            subprocess.run(["bash", "-c", flags["command"]], cwd=host, env=environment, check=True)
+            environment, command = os.environ | {"HOME": str(host)}, flags["command"]
+            if (CLOUD.parent / "break-log").exists() and " log " in command:
+                command = f"({command}) | head -c 7; {command}"  # gcloud tries again by itself
+            subprocess.run(["bash", "-c", command], cwd=host, env=environment, check=True)
 
 
 if __name__ == "__main__":

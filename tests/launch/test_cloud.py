@@ -70,12 +70,29 @@ def test_a_table_is_launched_like_a_run(cloud, program, capsys):
     assert capsys.readouterr().out.split() == job
 
 
-@pytest.mark.parametrize("flags", [["--spot"], ["--spot", "--queued"]])
-def test_a_preempted_tpu_is_created_again(cloud, program, flags):
-    preempt = f"printf PREEMPTED >{cloud}/t/new; mv {cloud}/t/new {cloud}/t/state; sleep 60"
+@pytest.mark.parametrize(
+    ("flags", "state"),
+    [(["--spot"], "PREEMPTED"), (["--spot", "--queued"], "PREEMPTED"), (["--queued"], "UNKNOWN")],
+)
+def test_a_lost_tpu_is_created_again(cloud, program, flags, state):
+    preempt = f"printf {state} >{cloud}/t/new; mv {cloud}/t/new {cloud}/t/state; sleep 60"
     program("jaxpt", f"if mkdir $BUCKET/once; then {preempt}; fi")
     assert launch(*flags) == 0
     assert (calls(cloud, "create"), calls(cloud, "delete")) == (2, 2)
+
+
+def test_a_failed_request_gives_googles_reason(cloud, monkeypatch, capsys):
+    monkeypatch.setenv("STAND_IN_STATE", "FAILED")
+    assert launch("--queued") == 1
+    assert "There is no more capacity" in capsys.readouterr().err
+    assert not list(cloud.iterdir())
+
+
+def test_the_output_survives_a_connection_that_breaks(cloud, program, capsys):
+    (cloud.parent / "break-log").touch()
+    program("jaxpt", "echo trained")
+    assert launch() == 0
+    assert capsys.readouterr().out == "trained\n"
 
 
 def test_a_job_that_saved_and_stopped_is_started_again_up_to_a_limit(cloud, program, capsys):

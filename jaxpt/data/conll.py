@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike
-from jaxpt.data.tables import is_quoted, table_text, unquoted
+from jaxpt.data.tables import csv_rows, header_names, is_quoted, table_text, unquoted
 
 Column = int | str | None  # a number from 1, or from -1 for the last; a name; or the default
 Line = tuple[int, str]
@@ -16,7 +16,9 @@ Line = tuple[int, str]
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _WORD_NAME = re.compile(r"(word|token|form|text)s?")
-_TAG_NAME = re.compile(r"(tag|label|ner|u?pos|chunk)s?")
+_MAIN_TAG_NAME = re.compile(r"(tag|label|ner([ _]tag)?)s?")
+_TAG_NAME = re.compile(rf"{_MAIN_TAG_NAME.pattern}|(u?pos|chunk)([ _]tag)?s?")
+_SENTENCE_NAME = re.compile(r"sent(ence)?[ _]?(id|#)?")
 _SPAN_TAG = re.compile(r"O|[BIESLU]-.+")
 # Punctuation leaves the edges of a word. Only a line's last full stop does: others may abbreviate.
 _PLAIN_WORD = re.compile(r"""[("“\[](?=\S*\w)|\S+?(?=[)"”\],;:!?]*(?:\s|\.?[)"”\]]*$))""")
@@ -58,12 +60,14 @@ def read_tagged(
     table = _table(path, _blocks(path))
     is_conllu = table.names is _CONLLU
     word = _word_index(path, table, word_column)
-    default = "upos" if is_conllu else max(_numbers(table.names, _TAG_NAME), default=-1)
+    named = _numbers(table.names, _MAIN_TAG_NAME) or _numbers(table.names, _TAG_NAME)
+    default = "upos" if is_conllu else max(named, default=-1)
     tag = table.index(path, "data.tag_column", default if tag_column is None else tag_column)
     if tag == word:
         raise UserError(
             f"{path}, line {table.sentences[0][0][0]}: there is a word and no tag. Give a word a "
-            "line, with its tag after a space or a tab, and a blank line after each sentence."
+            "line, with its tag after a space or a tab, and a blank line after each sentence. A "
+            "CSV needs a header on its first line, such as word,tag."
         )
     if is_conllu and _CONLLU[tag] in ("upos", "xpos", "deprel"):  # elsewhere _ is a value
         for number, cells in itertools.chain.from_iterable(table.sentences):
@@ -96,6 +100,10 @@ def _numbers(names: Sequence[str], kind: re.Pattern[str]) -> list[int]:
     return [number for number, name in enumerate(names, 1) if kind.fullmatch(name)]
 
 
+def _is_header(names: Sequence[str]) -> bool:
+    return bool(_numbers(names, _WORD_NAME) and _numbers(names, _TAG_NAME))
+
+
 def _sentence(
     path: PathLike, rows: Sequence[tuple[int, list[str]]], word: int, tag: int | None
 ) -> Sentence:
@@ -104,9 +112,19 @@ def _sentence(
     return Sentence(tuple(row[word] for row in cells), tags, str(path), lines)
 
 
+def _lines(path: PathLike) -> Iterable[Line]:
+    """A CSV's rows come with tabs. Only a header shows it to be one, since a comma is a word."""
+    lines = table_text(path).split("\n")
+    first = next(filter(str.strip, lines))
+    for delimiter in ",;":
+        if _is_header(header_names(first, delimiter)):
+            return ((n, "\t".join(cells)) for n, cells in csv_rows(path, lines, delimiter))
+    return enumerate(lines, 1)
+
+
 def _blocks(path: PathLike) -> list[list[Line]]:
     """The runs of lines between blank lines and CoNLL-2003's marks of a new document."""
-    lines = enumerate((line.strip(" \t") for line in table_text(path).split("\n")), 1)
+    lines = ((number, line.strip(" \t")) for number, line in _lines(path))
     runs = itertools.groupby(lines, lambda x: not x[1].strip() or x[1].startswith("-DOCSTART-"))
     blocks = [list(run) for is_gap, run in runs if not is_gap]
     if not blocks:
@@ -153,8 +171,11 @@ def _table(path: PathLike, blocks: list[list[Line]]) -> _Table:
         width, names = _usual_width(blocks), ()
         sentences = [list(_column_rows(path, block, width)) for block in blocks]
         first = [cell.lower() for _, cells in sentences[0][:1] for cell in cells]
-        if _numbers(first, _WORD_NAME) and _numbers(first, _TAG_NAME):
+        if _is_header(first):
             names, sentences[0] = first, sentences[0][1:]
+        if ids := _numbers(names, _SENTENCE_NAME):  # they may stand in for blank lines
+            runs = (itertools.groupby(rows, lambda row: row[1][ids[0] - 1]) for rows in sentences)
+            sentences = [list(rows) for run in runs for _, rows in run]
     if not any(sentences):
         raise UserError(f"{path} holds no words. Give a file with a word a line.")
     return _Table([rows for rows in sentences if rows], width, names)

@@ -1,8 +1,8 @@
-"""Sentences and their translations: two aligned files, a two-column TSV, or a TFDS data set."""
+"""Sentences and their translations: two aligned files, a TSV or CSV, or a TFDS data set."""
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxpt.core.errors import UserError
@@ -12,7 +12,7 @@ from jaxpt.data.cache import digest_of
 from jaxpt.data.corpus import Source, fingerprints
 from jaxpt.data.parts import record_text
 from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines
-from jaxpt.data.tables import is_quoted, unquoted
+from jaxpt.data.tables import csv_rows, header_names, is_quoted, unquoted
 
 Pair = tuple[str, str]
 
@@ -25,6 +25,13 @@ class Languages(NamedTuple):
 
     source: str | None = None
     target: str | None = None
+
+
+class _Header(NamedTuple):
+    line: int = 0  # 0 for none
+    delimiter: str = "\t"
+    columns: tuple[int, int] = (0, 1)
+    width: int = 2
 
 
 class ParallelText:
@@ -120,39 +127,53 @@ def _records(data: str, languages: list[str]) -> Iterator[Pair]:
 
 
 def _columns(path: str, languages: Languages) -> Iterator[Pair]:
-    """The two columns of a TSV, or those that its header names."""
-    lines = enumerate(read_lines(path), 1)
+    """The two columns of a TSV, or those that the header of a TSV or CSV names."""
+    lines = read_lines(path)
     head = list(itertools.islice(lines, _HEAD_LINES))
-    header, columns, width = _header(head, languages)
-    # A sentence and its translation may both be speech, but not all of them, and no header is.
-    shown = [head[header - 1]] if header else head
-    cells = [cell for _, line in shown for cell in line.split("\t") if cell.strip()]
-    all_are_quoted = all(map(is_quoted, cells))
-    for number, line in itertools.chain(head, lines):
-        if number == header:
-            continue
-        if number < header or not line.strip():
+    header = _header(head, languages)
+    yield from (("", "") for _ in range(1, header.line))
+    below = itertools.chain(head[header.line :], lines)
+    rows: Iterable[tuple[int, list[str]]]
+    if header.delimiter == "\t":
+        # A sentence and its translation may both be speech, but not all of them, and no header is.
+        shown = [head[header.line - 1]] if header.line else head
+        rows = enumerate(_between_tabs(below, shown), header.line + 1)
+    else:
+        rows = csv_rows(path, below, header.delimiter, header.line)
+    for number, cells in rows:
+        if not "".join(cells).strip():
             yield "", ""
-            continue
-        cells = line.split("\t")
-        if len(cells) <= max(columns) or "".join(cells[width:]).strip():
+        elif len(cells) <= max(header.columns) or "".join(cells[header.width :]).strip():
             raise UserError(
-                f"{path}, line {number}: {len(cells)} column(s), not {width}. Give a sentence, a "
-                "tab and its translation on each line, or two files by their PREFIX: train for "
-                "train.en and train.de."
+                f"{path}, line {number}: {len(cells)} column(s), not {header.width}. Give a "
+                "sentence, a tab and its translation on each line; a CSV under the header "
+                "source,target, with double quotes around a cell that holds a comma; or two files "
+                "by their PREFIX: train for train.en and train.de."
             )
-        source, target = (unquoted(cells[at], all_are_quoted=all_are_quoted) for at in columns)
-        yield source, target
+        else:
+            source, target = (cells[at].replace("\n", " ") for at in header.columns)
+            yield source, target
 
 
-def _header(head: list[tuple[int, str]], languages: Languages) -> tuple[int, tuple[int, int], int]:
-    """Its line (0 for none), the two columns, and the width. A title may come above it."""
-    for number, line in head:
-        names = [cell.strip(' "').casefold() for cell in line.split("\t")]
-        for wanted in (languages, ("source", "target")):
-            source, target = (str(name).casefold() for name in wanted)
-            if all(wanted) and source in names and target in names:
-                return number, (names.index(source), names.index(target)), len(names)
-        if any(names[1:]):
+def _between_tabs(lines: Iterable[str], shown: list[str]) -> Iterator[list[str]]:
+    """Each line's cells. The lines that are `shown` tell whether every cell is quoted."""
+    cells = (cell for line in shown for cell in line.split("\t") if cell.strip())
+    all_are_quoted = all(map(is_quoted, cells))
+    for line in lines:
+        yield [unquoted(cell, all_are_quoted=all_are_quoted) for cell in line.split("\t")]
+
+
+def _header(head: list[str], languages: Languages) -> _Header:
+    """A title may come above it."""
+    for number, line in enumerate(head, 1):
+        is_tabbed = any(header_names(line, "\t")[1:])
+        for delimiter in "\t" if is_tabbed else ",;":
+            names = header_names(line, delimiter)
+            for wanted in (languages, ("source", "target")):
+                source, target = (str(name).casefold() for name in wanted)
+                if all(wanted) and source in names and target in names:
+                    columns = names.index(source), names.index(target)
+                    return _Header(number, delimiter, columns, len(names))
+        if is_tabbed:
             break
-    return 0, (0, 1), 2
+    return _Header()

@@ -281,23 +281,33 @@ def _cells(
         if not all(map(is_quoted, opened)):
             return bare
 
-    reader = csv.reader(
-        (f"{line}\n" for line in lines[after:]),
-        delimiter=delimiter,
-        skipinitialspace=True,
-        strict=True,
-    )
-    rows, start = [], after + 1
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append((start, cells))
-            start = after + reader.line_num + 1
-    except csv.Error:
+        rows = csv_rows(path, lines[after:], delimiter, after)
+        return [(number, cells) for number, cells in rows if "".join(cells).strip()]
+    except UserError:
         if delimiter == "\t":
             return bare
+        raise
+
+
+def csv_rows(
+    path: PathLike, lines: Iterable[str], delimiter: str, after: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row of the lines that come `after` so many others, with the line where it starts."""
+    reader = csv.reader(
+        (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    start = after + 1
+    try:
+        for cells in reader:
+            yield start, cells
+            start = after + reader.line_num + 1
+    except csv.Error:
         raise UserError(
             f"{path}, line {start}: a quotation mark opens a cell and does not close it. Close "
             'it, and write a mark inside a quoted cell twice: "she said ""no""".'
         ) from None
-    return rows
+
+
+def header_names(line: str, delimiter: str) -> list[str]:
+    return [cell.strip(' "').casefold() for cell in line.split(delimiter)]

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxpt.core.errors import UserError
 from jaxpt.data.conll import read_tagged, read_untagged
@@ -45,6 +47,11 @@ def content(sentences):
         ("Word POS Tag\n" + CLEAN, "utf-8"),
         ("# Exported: today\nWord POS Tag\n" + CLEAN, "utf-8"),
         ("tag word\nO #\nB-PER Zoë\n\nO 10\u00a0000\n", "utf-8"),
+        ("tag pos word\nO SYM #\nB-PER NNP Zoë\n\nO CD 10\u00a0000\n", "utf-8"),
+        ("tokens pos_tags ner_tags\n" + CLEAN, "utf-8"),
+        ("Word,POS,Tag\n" + CLEAN.replace(" ", ",").replace("\n\n", "\n,,\n"), "utf-8-sig"),
+        ("word;pos;tag\n" + CLEAN.replace(" ", ";"), "cp1252"),
+        ("sentence_id,words,labels\n1,#,O\n1,Zoë,B-PER\n2,10\u00a0000,O\n", "utf-8"),
         ("id token label note\n1 # O x\n2 Zoë B-PER x\n\n1 10\u00a0000 O x\n", "utf-8"),
         ('"word"\t"tag"\n"#"\t"O"\n"Zoë"\t"B-PER"\n\n"10\u00a0000"\t"O"\n', "utf-8"),
     ],
@@ -56,6 +63,24 @@ def test_columns_as_people_save_them(file, text, encoding):
 def test_quotation_marks_are_words_unless_a_spreadsheet_added_them(file):
     [sentence] = read_tagged(file('"\tO\n""""\tO\n"a"\tO\n""\tO\n'))
     assert sentence.words == ('"', '"', '"a"', '""')
+
+
+WORD = st.text(st.sampled_from([*"#,;='-1é東\u00a0\u2028"]), min_size=1, max_size=3)
+SENTENCE = st.lists(st.tuples(WORD, st.sampled_from(["O", "B-PER", ",", "#"])), min_size=1)
+
+
+@given(sentences=st.lists(SENTENCE, min_size=1, max_size=3), gap=st.sampled_from(" \t"))
+def test_any_words_and_tags_come_back(tmp_path_factory, sentences, gap):
+    path = tmp_path_factory.getbasetemp() / "tagged.txt"
+    blocks = ("".join(f"{word}{gap}{tag}\n" for word, tag in rows) for rows in sentences)
+    path.write_text("\n".join(blocks))
+    assert content(read_tagged(path)) == [tuple(zip(*rows, strict=True)) for rows in sentences]
+
+
+def test_a_csv_may_hold_its_own_punctuation(file):
+    path = file('word,tag\n",",O\n"""",O\nNew York,B-LOC\n')
+    assert read_tagged(path)[0].words == read_untagged(path, None, [])[0].words
+    assert content(read_tagged(path)) == [((",", '"', "New York"), ("O", "O", "B-LOC"))]
 
 
 @pytest.mark.parametrize("column", [2, "2", -2])
@@ -78,6 +103,8 @@ def test_conllu_skips_ranges_and_empty_nodes(file):
         ("a\tO\nb\t\n", "line 2"),
         ("a O\n\nNew York B-LOC\nc O\n", "line 3.*tabs"),
         ("a\nb\n", "line 1.*no tag"),
+        ("a,O\nb,O\n", "CSV needs a header"),
+        ("word,tag\na,O\n,,O\nb,O\n", "line 3"),
         ("-DOCSTART- O\n\n", "no words"),
         (CONLLU.replace("\tobj", ""), "line 5.*has 9"),
         (CONLLU.replace("PRON", "_"), "line 5.*no UPOS"),

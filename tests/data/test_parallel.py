@@ -1,6 +1,9 @@
+import csv
 import gzip
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxpt.core.errors import UserError
 from jaxpt.data.parallel import Languages, ParallelText
@@ -83,6 +86,32 @@ def test_a_tsv_may_name_its_columns(tmp_path, table):
 def test_a_spreadsheets_title_and_quotes_are_not_pairs(tmp_path, table):
     (tmp_path / "pairs.tsv").write_text(table)
     assert read(tmp_path / "pairs.tsv") == [("", ""), ("dog", "Hund")]
+
+
+SIDE = st.text(st.sampled_from([*',;\t\n" é\u2028']), max_size=4).map("x{}".format)
+
+
+@given(pairs=st.lists(st.tuples(SIDE, SIDE), max_size=3), delimiter=st.sampled_from(",;"))
+def test_a_csv_with_a_header_comes_back_on_single_lines(tmp_path_factory, pairs, delimiter):
+    path = tmp_path_factory.getbasetemp() / "pairs.csv"
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        rows = [("DE", "id", "EN"), *((german, 1, english) for english, german in pairs)]
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    assert read(path) == [tuple(side.replace("\n", " ") for side in pair) for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("dog,Hund\n", "line 1: .* under the header source,target"),
+        ('en,de\n"a\nb",c\nYes, please,Ja\n', r"line 4: 3 column\(s\), not 2"),
+        ('en,de\na,b\n"c,d\ne,f\n', "line 3: a quotation mark opens"),
+    ],
+)
+def test_a_doubtful_csv_is_refused(tmp_path, table, message):
+    (tmp_path / "pairs.csv").write_text(table)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "pairs.csv")
 
 
 def test_speech_keeps_its_quotation_marks(tmp_path):

@@ -68,10 +68,10 @@ def read_analogies(path: PathLike) -> list[Question]:
         elif words := _four_words(line):
             questions.append(Question(section, words))
         else:
+            count = len(re.findall(r"[^\s,;]+", line))
             raise UserError(
-                f"{path}, line {number}: an analogy has four words, but {line[:80]!r} has "
-                f"{len(line.split())}. Write it as 'man king woman queen', and a section as "
-                "': NAME'."
+                f"{path}, line {number}: an analogy has four words, but {line[:80]!r} has {count}. "
+                "Write it as 'man king woman queen', and a section as ': NAME'."
             )
     if not questions:
         raise UserError(f"{path} has no questions. Write one a line, as 'man king woman queen'.")

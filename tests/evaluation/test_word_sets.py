@@ -99,6 +99,7 @@ def test_an_accent_matches_whether_it_is_attached_or_apart():
     ("read", "text", "message"),
     [
         (read_analogies, ": one\na b c\n", "line 2: an analogy has four words"),
+        (read_analogies, "a,b,c,d,remark\n", "'a,b,c,d,remark' has 5"),
         (read_analogies, ": one\n", "no questions"),
         (read_rated_pairs, "", "no rated word pairs"),
         (read_rated_pairs, "a b c d\n", "no rated word pairs"),

@@ -23,6 +23,23 @@ def test_words_and_bytes_are_counted_before_detokenising(tmp_path):
     assert result["standard_errors"]["perplexity"] > 0
 
 
+def test_a_sets_name_alone_means_its_test_split(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (tmp_path / "ptb").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"ptb/ptb.{split}.txt").write_text(f"the {split} split\n")
+    result = evaluate(model := Echo(), "perplexity", data="ptb")
+    assert (result["protocol"]["data"], model.texts) == ("ptb:test", ["the test split\n"])
+
+
+def test_documents_score_the_same_in_groups(tmp_path, monkeypatch):
+    for number in range(5):
+        (tmp_path / f"{number}.txt").write_text("a bb ccc " * number + "the end\n")
+    whole = evaluate(Echo(), "perplexity", data=tmp_path)
+    monkeypatch.setattr("jaxpt.evaluation.perplexity._CHARACTERS_AT_ONCE", 20)
+    assert evaluate(Echo(), "perplexity", data=tmp_path) == whole
+
+
 @pytest.mark.parametrize(("limit", "partial"), [(1, "the first 1 lines"), (2, None)])
 def test_a_limit_that_leaves_lines_out_is_reported(tmp_path, limit, partial):
     (path := tmp_path / "ptb.txt").write_text(" it was n't $ N N \n the dow 's fall \n")

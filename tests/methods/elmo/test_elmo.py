@@ -30,6 +30,14 @@ def test_a_sentence_has_the_same_states_again_and_in_any_batch():
     np.testing.assert_array_equal(first[0, :, : SPEC.dim], first[0, :, SPEC.dim :])
 
 
+def test_state_is_carried_only_on_request_and_within_one_call():
+    model = random_elmo()
+    first, second = model.embed([SENTENCE, SENTENCE], carry_state=True)
+    assert np.abs(first - second).max() > 1e-3
+    np.testing.assert_allclose(first, model.embed([SENTENCE])[0], atol=1e-5)
+    np.testing.assert_array_equal(first, model.embed([SENTENCE], carry_state=True)[0])
+
+
 def test_scores_are_the_softmax_of_the_states():
     model = random_elmo()
     [states] = model.embed([SENTENCE])

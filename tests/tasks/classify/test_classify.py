@@ -55,9 +55,11 @@ def test_frozen_vectors_learn_from_a_small_table_with_no_other_key(folder, model
     assert not [name for name in runs.last_checkpoint(folder / "run") if "encoder" in name]
 
 
-def test_resuming_changes_nothing(folder, model):
-    with runs.signal_after(41), pytest.raises(jaxpt.Interrupted):
+def test_resuming_within_the_second_epoch_changes_nothing(folder, model):
+    with runs.signal_after(2), pytest.raises(jaxpt.Interrupted):
         train_on_vectors(folder, "resumed")
+    assert runs.saved_steps(folder / "resumed") == [3]  # 54 examples make an epoch of two steps
+    assert (model.task.config.train.batch_size, model.task.config.head.dropout) == (32, 0.2)
     train_on_vectors(folder, "resumed")
     runs.assert_same_run(folder / "run", folder / "resumed")
 

@@ -1,0 +1,45 @@
+"""A grid, a search and a table that commit e4e7f75 finished."""
+
+import pytest
+
+from tests import tables
+
+SWEEP = (
+    "sweep word2vec:tiny data.train=corpus.txt data.valid=corpus.txt model.dim=2 train.steps=4 "
+    "checkpoint.every_steps=4 log.tensorboard=false --workers 0"
+)
+GRID = f"{SWEEP} --workdir grid optimizer.learning_rate=0.01,0.1"
+SEARCH = f"{SWEEP} --workdir search optimizer.learning_rate=log:0.01:0.1 --trials"
+
+
+@pytest.fixture
+def folder(unpack):
+    return unpack("e4e7f75")
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "score"),
+    [
+        ("grid", GRID, "3.8052"),
+        ("search", f"{SEARCH} 2", "3.8489"),
+        ("table", "table mine.py --workdir table --workers 0", "-80.0"),
+    ],
+    ids=["grid", "search", "table"],
+)
+def test_its_command_shows_its_results_and_repeats_nothing(cli, folder, name, command, score):
+    endings = tables.endings_of(folder / name)
+    status, output, _ = cli(*command.split())
+    assert (status, len(endings), tables.endings_of(folder / name)) == (0, 2, endings)
+    assert score in output
+    assert cli("report", name)[0] == 0
+    assert score[:4] in (folder / name / "report.html").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "command"), [("grid", f"{GRID},0.2"), ("search", f"{SEARCH} 3")])
+def test_a_sweep_takes_another_trial(cli, folder, name, command):
+    before = tables.endings_of(folder / name)
+    assert cli(*command.split())[0] == 0
+    after = tables.endings_of(folder / name)
+    assert len(after) == 3
+    assert before.items() < after.items()

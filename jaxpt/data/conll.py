@@ -60,8 +60,7 @@ def read_tagged(
     table = _table(path, _blocks(path))
     is_conllu = table.names is _CONLLU
     word = _word_index(path, table, word_column)
-    named = _numbers(table.names, _MAIN_TAG_NAME) or _numbers(table.names, _TAG_NAME)
-    default = "upos" if is_conllu else max(named, default=-1)
+    default = "upos" if is_conllu else _default_tag_column(table.names)
     tag = table.index(path, "data.tag_column", default if tag_column is None else tag_column)
     if tag == word:
         raise UserError(
@@ -94,6 +93,13 @@ def read_untagged(path: PathLike, word_column: Column, tags: Collection[str]) ->
 def _word_index(path: PathLike, table: _Table, column: Column) -> int:
     default = min(_numbers(table.names, _WORD_NAME), default=1)
     return table.index(path, "data.word_column", default if column is None else column)
+
+
+def _default_tag_column(names: Sequence[str]) -> int:
+    tags = _numbers(names, _TAG_NAME)
+    return (
+        -1 if not tags or tags[-1] == len(names) else max(_numbers(names, _MAIN_TAG_NAME) or tags)
+    )
 
 
 def _numbers(names: Sequence[str], kind: re.Pattern[str]) -> list[int]:

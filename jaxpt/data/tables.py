@@ -276,18 +276,22 @@ def _cells(
     ]
     is_even = all(len(cells) >= width and not "".join(cells[width:]).strip() for _, cells in bare)
     # In many tab-separated files, GLUE's among them, a quotation mark is ordinary text.
-    if delimiter == "\t" and width > 1 and is_even:
-        opened = (cell for _, cells in bare for cell in cells if cell.startswith('"'))
-        if not all(map(is_quoted, opened)):
-            return bare
-
+    opened = ((n, cell) for n, cells in bare for cell in cells if cell.startswith('"'))
+    may_be_bare = delimiter == "\t" and width > 1 and is_even
+    stray = next((n for n, cell in opened if not is_quoted(cell)), None) if may_be_bare else None
     try:
         rows = csv_rows(path, lines[after:], delimiter, after)
-        return [(number, cells) for number, cells in rows if "".join(cells).strip()]
+        quoted = [(number, cells) for number, cells in rows if "".join(cells).strip()]
     except UserError:
         if delimiter == "\t":
             return bare
         raise
+    if stray and all(len(cells) == width for _, cells in quoted):
+        notice(
+            f"{path}, line {stray}: a quotation mark is read as text. If it opens a cell that "
+            "holds tabs and line breaks, save the file as CSV."
+        )
+    return bare if stray else quoted
 
 
 def csv_rows(

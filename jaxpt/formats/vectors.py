@@ -16,6 +16,7 @@ from jaxpt.formats.text_vectors import is_number, parse_header, read_text_rows
 from jaxpt.methods.static.vectors import StaticVectors
 
 _HEAD_BYTES = 1 << 18
+_ROWS_AS_EVIDENCE = 8
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _NOT_SUPPORTED = {
     b"PK\x03\x04": "a zip archive. Unpack it, and give the file of vectors inside",
@@ -29,10 +30,18 @@ _NOT_SUPPORTED = {
 }
 
 
+def _is_text_row(line: bytes, dim: int) -> bool:
+    fields = re.findall(rb"[^ \t\r]+", line)
+    return len(fields) == dim + 1 and all(map(is_number, fields[1:]))
+
+
 def _is_binary(body: bytes, dim: int) -> bool:
     """Whether the rows after a header hold raw floats. Damaged text should still count as text."""
-    fields = body.lstrip().partition(b"\n")[0].split()
-    if len(fields) == dim + 1 > 3 and all(map(is_number, fields[1:])):
+    # A float's bytes can pass for one short row of numbers, and hardly for several.
+    lines = body.strip(b"\r\n").split(b"\n", _ROWS_AS_EVIDENCE)[
+        : 1 if dim > 2 else _ROWS_AS_EVIDENCE
+    ]
+    if all(_is_text_row(line, dim) for line in lines):
         return False
     vector = body.partition(b" ")[2][: 4 * dim]
     if re.fullmatch(rb"[-+.0-9eE \t]*[0-9] ?(\r?\n.*)?", vector, re.DOTALL):

@@ -16,9 +16,9 @@ def featurizer():
 
 def test_pairs_are_cut_as_by_dropping_one_unit_at_a_time_from_the_longer(featurizer):
     sizes = list(itertools.product(range(12), repeat=2))
-    packed, cut = pack_truncated(featurizer, [("ada " * a, "bo " * b) for a, b in sizes], 12)
-    assert cut == [index for index, size in enumerate(sizes) if sum(size) > 9]
-    for (first, second), example in zip(sizes, packed, strict=True):
+    packed = pack_truncated(featurizer, [("ada " * a, "bo " * b) for a, b in sizes], 12)
+    for (first, second), (example, is_cut) in zip(sizes, packed, strict=True):
+        assert is_cut == (first + second > 9)
         while first + second > 9:
             first, second = (first - 1, second) if first > second else (first, second - 1)
         assert (example.starts, example.length) == ((1, first + 2), first + second + 3)
@@ -26,7 +26,7 @@ def test_pairs_are_cut_as_by_dropping_one_unit_at_a_time_from_the_longer(featuri
 
 def test_a_length_without_room_is_refused(featurizer):
     with pytest.raises(UserError, match="at least 5"):
-        pack_truncated(featurizer, [("ada", "bo")], 4)
+        list(pack_truncated(featurizer, [("ada", "bo")], 4))
 
 
 @pytest.mark.parametrize("stride", [None, 1, 3, 8, 100])

@@ -49,6 +49,7 @@ def content(sentences):
         ("tag word\nO #\nB-PER Zoë\n\nO 10\u00a0000\n", "utf-8"),
         ("tag pos word\nO SYM #\nB-PER NNP Zoë\n\nO CD 10\u00a0000\n", "utf-8"),
         ("tokens pos_tags ner_tags\n" + CLEAN, "utf-8"),
+        ("word label chunk\n" + CLEAN, "utf-8"),
         ("Word,POS,Tag\n" + CLEAN.replace(" ", ",").replace("\n\n", "\n,,\n"), "utf-8-sig"),
         ("word;pos;tag\n" + CLEAN.replace(" ", ";"), "cp1252"),
         ("sentence_id,words,labels\n1,#,O\n1,Zoë,B-PER\n2,10\u00a0000,O\n", "utf-8"),

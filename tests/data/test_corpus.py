@@ -136,5 +136,5 @@ def test_unchanged_files_are_hashed_once(folder, monkeypatch):
     monkeypatch.setattr(cache, "_SETTLING_SECONDS", -1)
     before = fingerprints(folder)
     (folder / "b.txt").write_text("longer")
-    monkeypatch.setattr(cache, "_sha256", lambda name: "hashed again")
+    monkeypatch.setattr(cache, "_sha256", lambda name, bar: "hashed again")
     assert fingerprints(folder) == before | {"b.txt": "hashed again"}

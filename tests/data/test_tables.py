@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import gzip
 import io
@@ -62,7 +63,11 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, delimiter, rows
     rows = [(text.lstrip(" "), label.lstrip(" ")) for text, label in rows]
     writer = csv.writer(saved := io.StringIO(), delimiter=delimiter, quoting=quoting)
     writer.writerows([("text", "label"), *rows])
-    assert cells(read(tmp_path_factory.getbasetemp(), saved.getvalue())) == rows
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        found = cells(read(tmp_path_factory.getbasetemp(), saved.getvalue()))
+    # Between tabs, such a cell can look just like two rows with stray marks.
+    is_ambiguous = delimiter == "\t" and any({"\t", "\n"} <= set("".join(row)) for row in rows)
+    assert found == rows or (is_ambiguous and "save the file as CSV" in said.getvalue())
 
 
 @given(rows=st.lists(st.tuples(st.text(), st.integers()), min_size=1), as_list=st.booleans())

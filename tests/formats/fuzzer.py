@@ -65,8 +65,9 @@ def with_other_opcodes(content, start, draw):
     codes = [content[a:b] for a, b in zip(starts, [*starts[1:], stream.tell()], strict=True)]
     for _ in range(draw.choice([1, 1, 2])):
         at, number = draw.randrange(len(codes)), struct.pack("<I", draw.choice(EXTREMES) % 2**32)
-        if draw.random() < 0.3:
-            at = draw.choice([n for n, code in enumerate(codes) if code[:1] in b"KMJ"])
+        numbers = [n for n, code in enumerate(codes) if code[:1] in b"KMJ"]
+        if numbers and draw.random() < 0.3:
+            at = draw.choice(numbers)
         new = [
             draw.choice(codes),
             draw.choice(pickletools.opcodes).code.encode("latin-1"),

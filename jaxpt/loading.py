@@ -66,6 +66,11 @@ def load(
         return with_its_head(huggingface.read_model(path))
     if is_elmo(path):
         return read_elmo(path)
+    if (path / "sweep.json").exists():
+        raise UserError(
+            f"{model} is a sweep, and a model is one of its runs, such as {path / 'trials/0001'}. "
+            "Its summary.csv has the best one first."
+        )
     raise UserError(
         f"{model} is not a model: it has neither a run's run.json, nor Hugging Face's config.json, "
         "nor ELMo's options.json."

@@ -18,6 +18,7 @@ from launch import record
 from launch.follow import Follower, clean_up
 from launch.gcloud import CallFailed, Gcloud, default_project, require_key_in_agent
 from launch.hosts import Hosts, job_script, pack
+from launch.job import doubts
 from launch.provision import State, tpu_of
 from launch.record import Launch
 
@@ -96,6 +97,8 @@ def _check(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     _check(args)
+    for doubt in doubts(args.job):
+        warn(doubt)
     launch = Launch(
         name=args.name,
         zone=args.zone,

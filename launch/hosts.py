@@ -28,8 +28,8 @@ def job_script(launch: Launch) -> str:
     return f"{exports}exec jaxpt {shlex.join(launch.arguments)}\n"
 
 
-def pack(launch: Launch) -> None:
-    """Freezes the checkout, so that a preempted job goes on with the code it began with."""
+def travelling() -> list[str]:
+    """The names, within the checkout, of the files that the hosts get."""
     listing = subprocess.run(
         ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"],
         cwd=CHECKOUT,
@@ -38,11 +38,16 @@ def pack(launch: Launch) -> None:
     )
     if listing.returncode:
         raise UserError(f"{CHECKOUT} is not a git checkout. Launch from a clone of jaxpt.")
+    return [name for name in listing.stdout.split("\0") if (CHECKOUT / name).is_file()]
+
+
+def pack(launch: Launch) -> None:
+    """Freezes the checkout, so that a preempted job goes on with the code it began with."""
+    names = travelling()
     launch.folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(launch.folder / "code.tar.gz", "w:gz", compresslevel=1) as archive:
-        for name in listing.stdout.split("\0"):
-            if (CHECKOUT / name).is_file():
-                archive.add(CHECKOUT / name, name)
+        for name in names:
+            archive.add(CHECKOUT / name, name)
     (launch.folder / "job.sh").write_text(job_script(launch))
     shutil.copy(CHECKOUT / "launch" / "host.sh", launch.folder)
 

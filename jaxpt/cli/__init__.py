@@ -13,8 +13,9 @@ from collections.abc import Sequence
 
 from jaxpt.cli.devices import devices_for
 from jaxpt.core.allocator import share_one_heap
-from jaxpt.core.errors import JaxptError, is_storage_error
+from jaxpt.core.errors import JaxptError, did_you_mean, is_storage_error
 from jaxpt.core.progress import notice
+from jaxpt.core.signals import outlast_callbacks
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -50,6 +51,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             command.formatter_class = argparse.RawDescriptionHelpFormatter
             command.set_defaults(run=module.run)
             module.add_arguments(command)
+    for name in set(arguments[:1]) - COMMANDS.keys():
+        if not name.startswith("-") and (hint := did_you_mean(name, COMMANDS)):
+            parser.error(f"there is no command {name!r}.{hint}")
     args, extra = parser.parse_known_args(arguments)
     if "extra" in args:  # a command sets this default to read the remaining arguments itself
         args.extra = extra
@@ -63,6 +67,7 @@ def _own_the_process() -> None:
     from jaxpt.core.compiled import keep_compiled_programs
 
     share_one_heap()
+    outlast_callbacks()
     keep_compiled_programs()
 
 
@@ -88,6 +93,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         notice(f"jaxpt: {error}")
         return 2 if isinstance(error, PermissionError | FileNotFoundError) else 1
     except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # while an extension was imported
+            notice("jaxpt: interrupted.")
+            return 130
         if not is_storage_error(error):
             raise
         notice(

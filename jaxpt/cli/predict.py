@@ -1,6 +1,6 @@
 """Writes a prediction for each example of a file, one on each line and in order.
 
-    jaxpt predict runs/reviews new.csv --format csv > labelled.csv
+    jaxpt predict runs/reviews new.csv --format csv --keep id text > labelled.csv
     jaxpt predict runs/rte rte:test --format glue > RTE.tsv
     jaxpt predict runs/en-de news.en --format text > news.de
 
@@ -10,7 +10,8 @@ translates every line.
 """
 
 import argparse
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxpt.cli.common import add_model_arguments, load_model
@@ -32,18 +33,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="jsonl by default; csv has a header; text is the predictions alone; glue is the file "
         "that GLUE's server takes",
     )
+    parser.add_argument(
+        "--keep",
+        nargs="+",
+        default=[],
+        metavar="COLUMN",
+        help="columns of a table to write before each prediction, in jsonl or csv",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from jaxpt.core.interfaces import Predictor
 
+    if args.keep and args.format not in ("jsonl", "csv"):
+        raise UserError(f"--format {args.format} has no room for --keep. Use jsonl or csv.")
+    kept = _columns(args.file, args.keep) if args.keep else None
     model = load_model(args)
     if not isinstance(model, Predictor):
         raise UserError(
             f"{args.model} is {model.description}, which has no labels to predict. Teach it some: "
             f"jaxpt train classify --workdir DIR init={args.model} data.train=FILE"
         )
-    _WRITERS[args.format](model.predict_file(args.file))
+    records = model.predict_file(args.file)
+    _WRITERS[args.format](records if kept is None else _joined(kept, records))
+
+
+def _columns(file: str, names: Sequence[str]) -> Records:
+    from jaxpt.data import catalogue
+    from jaxpt.data.labelled import as_text
+    from jaxpt.data.tables import read_table
+
+    rows = read_table(catalogue.locate(file), [{name: name for name in names}])
+    return [{name: as_text(place, name, values[name]) for name in names} for place, values in rows]
+
+
+def _joined(kept: Records, records: Records) -> Records:
+    for columns, record in itertools.zip_longest(kept, records):
+        if columns is None or record is None:
+            raise UserError("--keep needs a table with one row for each prediction. Leave it out.")
+        if shared := columns.keys() & record.keys():
+            raise UserError(f"The predictions have their own {min(shared)!r}. Keep other columns.")
+        yield columns | record
 
 
 def _write_json_lines(records: Records) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from jaxpt.cli.common import join_flag_values, print_table
 from jaxpt.core.display import printable
 from jaxpt.core.errors import JaxptError, UserError
-from jaxpt.core.progress import notice
+from jaxpt.core.progress import notice, warn
 from jaxpt.core.signals import stop_requests
 
 if TYPE_CHECKING:
@@ -52,10 +52,15 @@ def run(args: argparse.Namespace) -> None:
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
         from jaxpt.core.files import as_path
         from jaxpt.studies.tables import making, output
+        from jaxpt.studies.tables.checks import opens_outside_code
         from jaxpt.studies.tables.planning import plan
 
         record = plan(args.name, args.scale, join_flag_values(args.extra))
     workdir = args.workdir or f"runs/{as_path(args.name).stem}-{args.scale}"
+    if not args.trust_code and opens_outside_code(record):
+        warn(
+            "A method from outside jaxpt will train, but its cells stay empty without --trust-code."
+        )
     if args.dry_run:
         _show_plan(record, workdir)
         return

@@ -6,6 +6,7 @@ Any number of key=value arguments change the config. `jaxpt list CONFIG` shows i
 """
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -42,6 +43,9 @@ def run(args: argparse.Namespace) -> None:
         model = train(config, args.workdir, trust_code=args.trust_code)
     results = read_json(RunFolder(args.workdir).results_file)
     print_table([("step", results["step"]), *results["metrics"].items()])
+    if (best := results["best"]) and best["step"] != results["step"]:
+        checkpoint = os.path.join(args.workdir, "checkpoints", str(best["step"]))
+        print(printable(f"\nThe best {best['metric']}, {best['value']:.4f}, is {checkpoint}'s."))
     if hosts.count() == 1:
         _preview(model, [str(item) for item in config.log.preview], args.workdir)
 
@@ -50,6 +54,7 @@ def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
     """Shows what the model has learnt, and what to try next."""
     from jaxpt.core.interfaces import LanguageModel, Translator
     from jaxpt.core.word_vectors import WordVectors
+    from jaxpt.tasks.model import TaskModel
 
     commands = []
     if isinstance(model, WordVectors):
@@ -59,7 +64,7 @@ def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
             near = [" ".join(other for other, _ in model.most_similar(w, topn=6)) for w in words]
             print_table([(f"  {word}:", others) for word, others in zip(words, near, strict=True)])
         commands = [
-            ["neighbors", workdir, (words or model.words)[0]],
+            ["neighbors", workdir, max((words or model.words)[:100], key=len)],
             ["eval", workdir, "analogy"],
             ["export", workdir, "--format", "word2vec", "--out", "vectors.txt"],
         ]
@@ -82,6 +87,11 @@ def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
             ["predict", workdir, "FILE", "--format", "text"],
             ["eval", workdir, "translate", "--data", "PREFIX"],
             ["attention", workdir, "A sentence.", "--out", "attention.png"],
+        ]
+    elif isinstance(model, TaskModel):
+        commands = [
+            ["predict", workdir, "FILE"],
+            ["eval", workdir, model.task.name, "--data", "FILE"],
         ]
     if commands:
         print("\nTry next:")

@@ -41,7 +41,7 @@ def _prepare_for_buckets() -> None:
     import fsspec
 
     if "gcs" not in fsspec.registry and not importlib.util.find_spec("gcsfs"):
-        raise UserError("A gs:// path needs gcsfs. Install it: pip install 'jaxpt[gcs]'")
+        raise UserError("A gs:// path needs gcsfs. In jaxpt's clone: pip install '.[gcs]'")
     # gcsfs would remember listings for ever, while Orbax and other hosts write behind its back.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 

@@ -12,6 +12,7 @@ from jaxpt.core.errors import UserError, did_you_mean
 
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false"}
+_ABBREVIATIONS = {"lr": "learning_rate", "wd": "weight_decay", "bs": "batch_size"}
 _MAX_NESTING = 8
 
 
@@ -19,7 +20,10 @@ def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
     for override in overrides:
         key, equals, text = override.removeprefix("--config.").partition("=")
         if not equals or key.startswith("-"):
-            raise UserError(f"Cannot read {override!r}. Write key=value, such as train.steps=1000.")
+            raise UserError(
+                f"Cannot read {override!r}. Write key=value, such as train.steps=1000 or "
+                "data.train='My texts'."
+            )
         _require_key(config, key)
         *path, name = key.split(".")
         section = config[".".join(path)] if path else config
@@ -34,7 +38,8 @@ def _require_key(config: ConfigDict, key: str) -> None:
     keys = flatten(config)
     if key in keys:
         return
-    ending = "." + key.rpartition(".")[2]
+    name = key.rpartition(".")[2]
+    ending = "." + _ABBREVIATIONS.get(name, name)
     related = [known for known in keys if known.startswith(f"{key}.") or known.endswith(ending)]
     hint = f" Did you mean {' or '.join(map(repr, related))}?" if related else ""
     raise UserError(
@@ -59,7 +64,8 @@ def parse_value(name: str, text: str, kind: type) -> Any:
             return kind(number)
     except (KeyError, ValueError):
         pass
-    raise UserError(f"{name} must be {_TYPE_NAMES[kind]}, not {text!r}.")
+    hint = " `jaxpt sweep` takes several values." * ("," in text and "." in name)
+    raise UserError(f"{name} must be {_TYPE_NAMES[kind]}, not {text!r}.{hint}")
 
 
 def _is_list(text: str) -> bool:

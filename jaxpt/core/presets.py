@@ -2,6 +2,7 @@
 
 import inspect
 import pathlib
+import re
 import traceback
 from collections.abc import Callable, Iterable
 
@@ -25,6 +26,11 @@ def config_file(name: str) -> tuple[str, str]:
     if reference := split_reference(name):
         return reference
     preset, _, variant = name.partition(":")
+    halves = re.split("[-_/]", preset, maxsplit=1)
+    if preset not in preset_files() and halves[0] in preset_files():
+        raise UserError(
+            f"There is no preset {preset!r}. A variant follows a colon: {':'.join(halves)}"
+        )
     require_choice("The preset", preset, preset_files())
     return str(preset_files()[preset]), variant
 
@@ -62,4 +68,7 @@ def _call(get_config: Callable[..., object], variant: str, file: str) -> object:
         if "ml_collections" not in frames[-1].filename:
             raise  # a fault in the user's own code, which the traceback helps to find
         lines = [frame.lineno for frame in frames if frame.filename == str(as_path(file))]
-        raise UserError(f"{file}, line {lines[-1] if lines else '?'}: {error}") from None
+        cause = str(error)
+        if locked := re.search(r"Key \W*([\w.]+)\W* does not exist .* is locked", cause):
+            cause = f"there is no key {locked[1]!r}. Add a new one under `with config.unlocked():`."
+        raise UserError(f"{file}, line {lines[-1] if lines else '?'}: {cause}") from None

@@ -33,32 +33,31 @@ class Progress:
         self.total = total
         self.done = done
         self.detail = ""
-        self._done_at_start = done
         self._started = time.monotonic()
         self._show = show
-        self._has_advanced = False
+        self._first: tuple[float, float] | None = None  # when it first advanced, and to where
 
     def advance(self, amount: float = 1, detail: str | None = None) -> None:
         self.done += amount
-        self._has_advanced = True
+        self._first = self._first or (time.monotonic(), self.done)
         if detail is not None:
             self.detail = detail
         self._show(self)
 
     def tick(self, over: threading.Event) -> None:
         """Shows the time passing, for as long as there is nothing to count."""
-        while not over.wait(_SECONDS_BETWEEN_TICKS) and not self._has_advanced:
+        while not over.wait(_SECONDS_BETWEEN_TICKS) and not self._first:
             self._show(self)
 
     def status(self) -> str:
-        elapsed = time.monotonic() - self._started
-        if not self._has_advanced:
-            return f"{_clock(elapsed)} so far"
+        if not self._first:
+            return f"{_clock(time.monotonic() - self._started)} so far"
         parts = [f"{self.done / self.total:.0%}" if self.total else f"{self.done:,.0f}"]
         if self.detail:
             parts.append(self.detail)
-        if self.total and self._done_at_start < self.done < self.total:
-            pace = elapsed / (self.done - self._done_at_start)
+        since, done_then = self._first  # the time before that went to compiling
+        if self.total and done_then < self.done < self.total:
+            pace = (time.monotonic() - since) / (self.done - done_then)
             parts.append(f"{_clock(pace * (self.total - self.done))} left")
         return "  ".join(parts)
 

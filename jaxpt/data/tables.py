@@ -140,7 +140,7 @@ class _Wanted(NamedTuple):
         role, name = min(absent, key=len)[0]
         shown = ", ".join(repr(name[:30]) for name in names[:20])
         message = f"{place}: there is no column {name!r} among {shown or 'none'}."
-        return MissingColumn(f"{message} Give a column that name.", role)
+        return MissingColumn(f"{message} Rename the one that is meant.", role)
 
     def pick(self, records: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Row]:
         rows, columns = [], dict[tuple[str, ...], dict[str, int] | None]()

@@ -114,6 +114,11 @@ def _ways(task: Task) -> list[_Way]:
     """A model with a head for the task uses it, and a language model is prompted."""
     if isinstance(task, PromptTask) or split_reference(os.fspath(task)):
         return [_way(run_task, task=task if isinstance(task, PromptTask) else os.fspath(task))]
+    if task not in task_names() and os.path.isfile(task):
+        raise UserError(
+            f"{task} is a file, and not a task. Give it as the --data of a task from `jaxpt list`, "
+            "or describe it with a jaxpt.PromptTask in a Python file."
+        )
     require_choice("The task", task, task_names())
     ways = [_way(pkgutil.resolve_name(TASKS[task]))] if task in TASKS else []
     return [*ways, _way(run_task, task=task)] if task in PROMPT_TASKS else ways

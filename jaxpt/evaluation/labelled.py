@@ -11,7 +11,10 @@ def own_data(model: TaskModel, task: str) -> str:
     """The file that the model's run validated on."""
     valid = model.task.config.data.valid
     if not isinstance(valid, str):
-        raise UserError(f"Say what to score on: jaxpt eval MODEL {task} --data FILE.")
+        raise UserError(
+            f"Say what to score on: jaxpt eval MODEL {task} --data FILE, or in a table's cell "
+            "options={'data': FILE}. The scores on held-out rows are in the run's results.json."
+        )
     return valid
 
 

@@ -29,7 +29,7 @@ from jaxpt.core.errors import Interrupted, JaxptError, UserError, is_storage_err
 from jaxpt.core.files import as_path
 from jaxpt.core.lease import InUse
 from jaxpt.core.progress import notice, warn
-from jaxpt.core.signals import stop_requests
+from jaxpt.core.signals import outlast_callbacks, stop_requests
 from jaxpt.studies.outcomes import claim, conclude, read_outcome
 
 _MOST_DEATHS = 3  # of workers on one run, before the run is taken to be the cause
@@ -205,6 +205,7 @@ def _serve(job: str, argument: Any, scratch: str, pipe: Any) -> None:
         os._exit(1)
 
     share_one_heap()
+    outlast_callbacks()
     keep_compiled_programs()
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:

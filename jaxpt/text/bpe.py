@@ -11,6 +11,7 @@ from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_t
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, read_json
+from jaxpt.core.progress import progress
 from jaxpt.text.chunks import chunks
 from jaxpt.text.stored import StoredTokenizer
 
@@ -130,7 +131,8 @@ class ByteBpe(Bpe):
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        tokenizer.train_from_iterator(_sample(texts), trainer)
+        with progress("Learning the vocabulary"):
+            tokenizer.train_from_iterator(_sample(texts), trainer)
         # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
         return cls(byte_level_tokenizer(models.BPE(*_learnt(tokenizer, END_OF_TEXT))))
 
@@ -166,7 +168,8 @@ class WordBpe(Bpe):
             end_of_word_suffix=_WORD_END,
             show_progress=False,
         )
-        tokenizer.train_from_iterator(passages, trainer)
+        with progress("Learning the vocabulary"):
+            tokenizer.train_from_iterator(passages, trainer)
         return cls(_word_level(*_learnt(tokenizer, _LINE_BREAK)))
 
     def decode_after(self, text: str, ids: Sequence[int]) -> str:

@@ -18,7 +18,7 @@ from jaxpt.core.files import PathLike, as_path, write_bytes
 from jaxpt.core.interfaces import Model
 from jaxpt.core.method import BaseMethod, Method, SparseMethod, Update
 from jaxpt.core.presets import load_config
-from jaxpt.core.progress import notice, warn
+from jaxpt.core.progress import notice, progress, warn
 from jaxpt.core.run_folder import RunFolder
 from jaxpt.core.signals import stop_requests
 from jaxpt.core.user_code import split_reference
@@ -82,9 +82,12 @@ def train_observed(
 
         with jax.set_mesh(mesh):
             update = _update(method, scoring_method, mesh)
-            layout = StateLayout(Blueprint(method.build), update, mesh)
             notes = _notes(run, step, config.train.steps or update.steps_for(config.train.epochs))
-            state = layout.start(config.seed, given) if step is None else layout.restore(run, step)
+            with progress("Making the model"):
+                layout = StateLayout(Blueprint(method.build), update, mesh)
+                state = (
+                    layout.start(config.seed, given) if step is None else layout.restore(run, step)
+                )
             del given
             if evaluators:
                 evaluators.rehearse(publish(state.weights))

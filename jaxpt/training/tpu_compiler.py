@@ -31,7 +31,7 @@ def described_devices(accelerator: Accelerator) -> list[Any]:
     if not importlib.util.find_spec("libtpu"):
         raise UserError(
             "Planning needs the TPU compiler, which exists for Linux on x86-64. "
-            "Install it: pip install 'jaxpt[tpu]'"
+            "In jaxpt's clone: pip install '.[tpu]'"
         )
     keep_off_the_tpu(accelerator)
     chip = accelerator.chip

@@ -2,6 +2,7 @@ import io
 import re
 import sys
 import threading
+import types
 
 import pytest
 
@@ -60,3 +61,12 @@ def test_a_full_disk_under_standard_error_stops_nothing(tmp_path, monkeypatch):
         notice("Step 1")
         notice("Step 2")
     assert (tmp_path / "log").read_text() == "Step"
+
+
+def test_the_time_left_leaves_out_compilation(monkeypatch):
+    clock = iter([0, 100, 102])
+    monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    state = module.Progress(11, 0, lambda state: None)
+    state.advance()
+    state.advance()
+    assert state.status().endswith("0:00:18 left")

@@ -244,3 +244,21 @@ def test_a_real_run_survives_a_preemption(cloud, program, monkeypatch, tmp_path)
     assert json.loads((workdir / "results.json").read_text())["step"] == 600
     runs.train(runs.TOY, tmp_path / "unbroken", *settings)
     runs.assert_same_run(workdir, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("job", "doubt"),
+    [
+        ("gpt2:124M data.train=gs://b/text", "Did you mean '124m'"),
+        ("gpt2:124m data.trian=gs://b/text", "Did you mean 'data.train'"),
+        ("gpt2:124m", "no data.train"),
+        ("gpt2:124m data.train=secret", "not sent to the TPU"),
+        ("gpt2:124m data.train=./mine.py", None),
+        ("gpt2:124m --config.data.train=gs://b/text", None),
+    ],
+)
+def test_a_job_that_cannot_work_is_doubted(cloud, capsys, monkeypatch, job, doubt):
+    monkeypatch.chdir(hosts.CHECKOUT)
+    assert launch("--dry-run", job=["train", *job.split(), "--workdir=gs://b/run"]) == 0
+    said = capsys.readouterr().err
+    assert doubt in said if doubt else not said

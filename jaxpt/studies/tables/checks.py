@@ -9,6 +9,7 @@ from jaxpt import evaluation, loading
 from jaxpt.core.errors import UserError, did_you_mean
 from jaxpt.core.files import as_path
 from jaxpt.core.presets import load_config
+from jaxpt.core.user_code import split_reference
 from jaxpt.data import catalogue, tfds
 from jaxpt.studies.tables.inputs import files_with_prefix
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
@@ -45,6 +46,13 @@ def check(record: Record) -> list[Source]:
             raise UserError(f"{error} (In {' '.join(job.arguments)}.)") from None
     sources = [_data_source(str(source)) for source in dict.fromkeys(data)]
     return sources + [_model_source(model) for model in dict.fromkeys(models)]
+
+
+def opens_outside_code(record: Record) -> bool:
+    """Whether some job opens the run of a method from outside the package."""
+    opened = {model for job in record.jobs.values() for model in job.models}
+    runs = (job for name, job in record.of_kind("runs").items() if name in opened)
+    return any(split_reference(config_of(job, []).method) for job in runs)
 
 
 def parts_of(model: str) -> list[str]:

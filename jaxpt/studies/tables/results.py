@@ -10,7 +10,7 @@ from jaxpt.core.errors import did_you_mean
 from jaxpt.studies.tables.folder import TableFolder
 from jaxpt.studies.tables.record import COST, Record, Sheet, Slot
 
-NO_RESULT = "No result: generated data and tiny models, only to show that the table runs."
+NO_RESULT = "No result: the scale smoke only shows that the table runs."
 
 # Papers give these as percentages.
 _SHARES = ("accuracy", "f1", "precision", "recall", "match", "coverage", "rouge")

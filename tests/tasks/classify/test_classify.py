@@ -146,3 +146,15 @@ def test_secret_labels_are_predicted_and_not_scored(checkpoint, mnli, cli):
     assert out.splitlines() == ["index\tprediction", *(f"{n}\tentailment" for n in range(4))]
     lines = cli("predict", checkpoint, "mnli:test")[1].splitlines()
     assert [json.loads(line)["probabilities"]["entailment"] for line in lines] == [1.0] * 4
+
+
+def test_kept_columns_stand_beside_their_predictions(cli, folder, model, tmp_path):
+    texts = [f"{cue} {NAMES[0]}" for cue in KINDS]
+    rows = [f"={number},x,{text}\n" for number, text in enumerate(texts)]
+    (tmp_path / "new.csv").write_text("\n".join(["ID,other,text", *rows]))
+    command = "predict", folder / "run", tmp_path / "new.csv", "--format", "csv"
+    header, *found = (line.split(",") for line in cli(*command, "--keep", "id")[1].splitlines())
+    assert header[:2] == ["id", "prediction"]
+    assert [(a, b.lstrip("'")) for a, b, *_ in found] == [
+        (f"'={number}", kind) for number, kind in enumerate(KINDS.values())
+    ]

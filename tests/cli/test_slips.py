@@ -1,0 +1,44 @@
+"""What a new user types, and the way out that the message gives."""
+
+import pytest
+
+from tests import encoders, runs
+
+LOCKED = "import jaxpt\ndef get_config():\n  jaxpt.load_config('bert').objective.mine = 1"
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [
+        ("train gpt2-tiny --workdir run", "gpt2:tiny"),
+        ("train gpt2:tiny --workdir run lr=1e-3", "'optimizer.learning_rate'"),
+        ("train gpt2:tiny --workdir run optimizer.learning_rate=1e-3,3e-3", "jaxpt sweep"),
+        ("train locked.py --workdir run", "line 3: there is no key 'mine'. Add a new one under"),
+        ("eval vectors.txt rows.csv", "--data"),
+        ("predict grid rows.csv", "trials/0001"),
+        ("predict vectors.txt rows.csv --keep name", "no column 'name'"),
+        ("predict vectors.txt rows.csv --keep text --format text", "jsonl or csv"),
+    ],
+)
+def test_the_message_gives_the_remedy(cli, tmp_path, monkeypatch, command, remedy):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "grid").mkdir()
+    for name, text in {"locked.py": LOCKED, "rows.csv": "text\na", "grid/sweep.json": ""}.items():
+        (tmp_path / name).write_text(text)
+    encoders.write_vectors(tmp_path / "vectors.txt")
+    status, _, error = cli(*command.split())
+    assert status == 2
+    assert remedy in error
+
+
+def test_a_misspelt_command(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("trian")
+    assert "Did you mean 'train'" in capsys.readouterr().err
+
+
+def test_a_table_asks_for_trust_before_it_trains(cli, tmp_path):
+    table = runs.ROOT / "examples" / "against_bert.py"
+    command = "table", table, "--scale", "smoke", "--workdir", tmp_path, "--dry-run"
+    assert "--trust-code" in cli(*command)[2]
+    assert "--trust-code" not in cli(*command, "--trust-code")[2]

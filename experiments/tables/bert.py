@@ -68,7 +68,7 @@ def get_tables(scale: str, data_train: str | None = None) -> list[Table]:
 
     tiny, *larger = _PUBLISHED
     models: dict[str, Run | str | None] = {name: name if at.is_paper else None for name in larger}
-    models = {tiny: at.pick(pretrained(), tiny, tiny), **models}
+    models = {tiny: pretrained() if scale == "smoke" else tiny, **models}
     scores, answers = {}, {}
     for name, model in models.items():
         *papers, exact, f1 = _PUBLISHED[name]

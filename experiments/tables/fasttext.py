@@ -42,7 +42,8 @@ def get_tables(scale: str, data_train: str | None = None) -> list[Table]:
         "Skip-gram": analogies(at, skipgram, 78.5, 70.1) | similarities(skipgram, 43, 72),
         "With n-grams, known words only": similarities(ngrams, 46, 71),
     }
-    models = {"With n-grams": ngrams, **({"Published": "fasttext-wiki"} if at.is_paper else {})}
+    models: dict[str, Run | str] = {"With n-grams": ngrams}
+    models |= {"Published": "fasttext-wiki"} if at.is_paper else {}
     for name, model in models.items():
         rows[name] = analogies(at, model, 77.8, 74.9) | similarities(model, 47, 71, compose=True)
     source = "Bojanowski et al. (2017), Tables 1 and 2, with 300 dimensions"

@@ -92,6 +92,8 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
         for group, batch in inference_batches(examples, self.task.config, fitted):
             leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(graph, state, batch)))
             yield {
-                index: tree.unflatten(x[row, : len(examples[index].inputs)] for x in leaves)
+                index: jax.tree.unflatten(
+                    tree, (x[row, : len(examples[index].inputs)] for x in leaves)
+                )
                 for row, index in enumerate(group.tolist())
             }

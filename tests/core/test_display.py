@@ -1,4 +1,4 @@
-from jaxpt.cli.common import printable
+from jaxpt.core.display import printable
 
 
 def test_only_control_characters_are_spelt_out():

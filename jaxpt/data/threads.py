@@ -17,10 +17,14 @@ def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) ->
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, _MOST_THREADS)
     pending: collections.deque[Future[Result]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        # The garbage collector closes an abandoned stream in any thread, where a wait can deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)

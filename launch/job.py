@@ -1,9 +1,12 @@
 """Mistakes in a job that would otherwise show only on a TPU that is already paid for."""
 
+import argparse
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 
+from jaxpt.cli.common import join_flag_values
 from jaxpt.core.errors import UserError
 from launch import hosts
 
@@ -12,12 +15,16 @@ _PATH_KEYS = ("data.train", "data.valid", "init")
 
 def doubts(job: Sequence[str]) -> Iterator[str]:
     """Only doubts, because a host may have files that this machine lacks."""
-    settings = [one.removeprefix("--config.") for one in job[2:] if "=" in one]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--workdir")
+    rest = join_flag_values(parser.parse_known_args(job[1:])[1])
+    name, *others = [one for one in rest if not re.match("--(?!config[.])", one)] or [""]
+    settings = [one.removeprefix("--config.") for one in others]
     for key, _, path in (setting.partition("=") for setting in settings):
         if key in _PATH_KEYS and os.path.exists(path) and not _travels(path):
             yield f"{key}={path} is on this machine, and is not sent to the TPU. Use a bucket."
-    if job[0] == "train" and len(job) > 1:
-        yield from _of_the_config(job[1], [one for one in settings if not one.startswith("-")])
+    if job[0] == "train":
+        yield from _of_the_config(name, settings)
 
 
 def _travels(path: str) -> bool:

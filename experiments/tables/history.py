@@ -27,6 +27,7 @@ COST = {
 
 _CORPUS = "wikipedia-sentences"
 _WHOLE_SENTENCES = "model.context=128 train.batch_size=8"
+_GENTLY = "optimizer.learning_rate=2e-4"  # their recipes' rates are for a head alone
 _ANALOGIES = ("analogies", "analogy/accuracy")
 _BITS = ("bits per byte", "wikitext-2/bits_per_byte")
 
@@ -35,6 +36,7 @@ class _Method(NamedTuple):
     presets: tuple[str, str, str]
     own_score: tuple[str, str] | None = None  # a column that applies to it
     when_small: str = ""
+    when_fine_tuned: str = ""
 
 
 _METHODS = {
@@ -42,9 +44,9 @@ _METHODS = {
     "Skip-gram": _Method(("word2vec:skipgram",) * 3, _ANALOGIES),
     "GloVe": _Method(("glove",) * 3, _ANALOGIES),
     "fastText": _Method(("fasttext:tiny", "fasttext", "fasttext"), _ANALOGIES),
-    "CoVe": _Method(("cove:tiny", "cove:tiny", "cove:paper")),
-    "ELMo": _Method(("elmo:tiny", "elmo:small", "elmo:original")),
-    "Flair": _Method(("flair:tiny", "flair:small", "flair:paper"), _BITS),
+    "CoVe": _Method(("cove:tiny", "cove:tiny", "cove:paper"), when_fine_tuned=_GENTLY),
+    "ELMo": _Method(("elmo:tiny", "elmo:small", "elmo:original"), None, "", _GENTLY),
+    "Flair": _Method(("flair:tiny", "flair:small", "flair:paper"), _BITS, "", _GENTLY),
     "GPT": _Method(("gpt:tiny", "gpt:tiny", "gpt:paper"), None, _WHOLE_SENTENCES),
     "BERT": _Method(("bert:tiny", "bert:tiny-long", "bert:base"), None, "data.final_share=0.1"),
     "GPT-2": _Method(("gpt2:tiny", "gpt2:tiny", "gpt2:124m"), _BITS, _WHOLE_SENTENCES),
@@ -96,6 +98,7 @@ def get_tables(
         init, settings = encoders[name]
         settings += f" {task.settings} encoder.frozen={frozen} " + _HEADS[task.kind] * frozen
         settings += at.pick("", " head.dim=128", "")
+        settings += "" if frozen or name not in rows else f" {rows[name].when_fine_tuned}"
         settings += f" data.train_examples={labels}" if labels else ""
         run = at.task(task.preset, init, settings, seeds=at.pick(1, 3, 3))
         return Cell(run, task.metric, options={"data": task.data})
@@ -161,7 +164,10 @@ def _pretrained(at: Scale, method: _Method) -> Run:
 def _outside(config: str) -> _Method:
     """What its `publish` says that it returns decides which column applies to it."""
     publish = method_class(jaxpt.load_config(config).method).publish
-    kind = typing.get_type_hints(publish).get("return")
+    try:
+        kind = typing.get_type_hints(publish).get("return")
+    except NameError:  # a name that is imported only for type checkers
+        kind = None
     bases = getattr(kind, "__mro__", ())
     own = _BITS if jaxpt.LanguageModel in bases else None
     return _Method((config,) * 3, _ANALOGIES if jaxpt.WordVectors in bases else own)

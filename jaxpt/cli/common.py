@@ -51,8 +51,9 @@ def check_output(flag: str, name: str, model: str, inputs: Iterable[str] = ()) -
     if target == os.path.realpath(source):
         raise UserError(f"{flag} {name} would replace the model itself. Give another name.")
     kept = [as_path(one) for one in inputs]
-    for run in map(RunFolder, (source, source.parent.parent)):  # a MODEL may be a checkpoint
-        kept += [run.info_file, *run.contents()] if run.is_run() else []
+    is_checkpoint = source.name.isdecimal() and source.parent.name == "checkpoints"
+    run = RunFolder(source.parent.parent if is_checkpoint else source)
+    kept += [run.info_file, *run.contents()] if run.is_run() else []
     if path.exists() and any(f"{target}/".startswith(f"{os.path.realpath(k)}/") for k in kept):
         raise UserError(f"{flag} {name} is already read as an input. Give another name.")
     require_writable(name)

@@ -14,6 +14,7 @@ import typing
 from typing import Any
 
 from jaxpt.cli.common import add_model_arguments, check_output, load_model, print_table
+from jaxpt.core.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,11 +58,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _files(*sources: str | None) -> list[str]:
-    """What lies behind folders, globs and the names of data sets."""
+    """What lies behind folders, globs, prefixes of parallel text and the names of data sets."""
+    from jaxpt.core.files import files_with_prefix
     from jaxpt.data import catalogue
     from jaxpt.data.corpus import files_of
 
-    names = [file for source in sources if source for file in files_of(source)]
+    names = []
+    for source in filter(None, sources):
+        try:
+            names += files_of(source)
+        except UserError:  # if it is no prefix either, the task will say so
+            names += files_with_prefix(source)
     sets = [catalogue.CATALOGUE[n.partition(":")[0]] for n in names if catalogue.is_named(n)]
     found = (catalogue.find(one, file) for one in sets for file in one.splits.values())
     return [*names, *(str(path) for path in found if path)]
@@ -75,7 +82,6 @@ def _shown(value: Any) -> Any:
 
 def _task_options(task: str, arguments: list[str]) -> dict[str, Any]:
     """Reads `--name value`, `--name=value` and `--name` (true) by the task's signature."""
-    from jaxpt.core.errors import UserError
     from jaxpt.core.overrides import parse_value
     from jaxpt.evaluation import check_options, task_options
 

@@ -57,6 +57,16 @@ def files_under(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epa
             yield prefix + path.name, path
 
 
+def files_with_prefix(source: str) -> list[str]:
+    """Such as the two languages of parallel text."""
+    path = as_path(source)
+    if not path.parent.is_dir():
+        return []
+    return sorted(
+        str(file) for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")
+    )
+
+
 def copy_file(source: PathLike, target: PathLike) -> None:
     with as_path(source).open("rb") as original, replacing(target) as copy:
         shutil.copyfileobj(original, copy, 1 << 24)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxpt.core.errors import UserError
+from jaxpt.core.progress import warn
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.labelled import as_number, as_text
 from jaxpt.data.tables import read_table
@@ -80,7 +81,7 @@ def choices_of(place: str, choices: Any) -> tuple[str, ...]:
     if not _is_list(choices) or len(choices) < 2:
         raise UserError(f'{place}: the choices must be a list of two or more, like ["a", "b"].')
     if any(choice is None for choice in choices):
-        raise UserError(f"{place}: one of the choices is null. Fill it in, or take it out.")
+        warn(f"{place}: one of the choices is null, and is read as an empty text.")
     return tuple(as_text(place, "choice", choice) for choice in choices)
 
 

@@ -123,9 +123,25 @@ def _lines(path: PathLike) -> Iterable[Line]:
     lines = table_text(path).split("\n")
     first = next(filter(str.strip, lines))
     for delimiter in ",;":
-        if _is_header(header_names(first, delimiter)):
-            return ((n, "\t".join(cells)) for n, cells in csv_rows(path, lines, delimiter))
+        names, filled = header_names(first, delimiter), list(filter(str.strip, lines))[1:]
+        fitting = sum(line.count(delimiter) >= len(names) - 1 for line in filled)
+        if _is_header(names) and fitting > 0.9 * len(filled):  # prose may begin "Words, labels,"
+            return _tabbed(csv_rows(path, lines, delimiter), _numbers(names, _SENTENCE_NAME))
     return enumerate(lines, 1)
+
+
+def _tabbed(rows: Iterable[tuple[int, list[str]]], id_columns: Sequence[int]) -> Iterator[Line]:
+    """A sentence's id may stand on its first row alone."""
+    above: list[str] = []
+    for number, cells in rows:
+        if "".join(cells).strip():
+            cells = cells if above else [name.strip().replace(" ", "_") for name in cells]
+            for at in (
+                column - 1 for column in id_columns if column <= min(len(cells), len(above))
+            ):
+                cells[at] = cells[at].strip() or above[at]
+            above = cells
+        yield number, "\t".join(cells)
 
 
 def _blocks(path: PathLike) -> list[list[Line]]:
@@ -206,7 +222,7 @@ def _column_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     def is_comment(numbered: Line) -> bool:  # and not the word #
         line = numbered[1]
-        is_setting = re.search(r" = |^# \w+: ", line)
+        is_setting = re.search(r" = |^# [A-Za-z][a-z_]+: ", line)
         return line.startswith("# ") and bool(is_setting or len(_cells(line)) != width)
 
     for number, line in itertools.dropwhile(is_comment, block):

@@ -56,8 +56,11 @@ def open_raw(path: PathLike) -> Any:
 
 
 @contextlib.contextmanager
-def open_binary(path: PathLike) -> Iterator[IO[bytes]]:
-    """Opens a file, decompressing it if its content is gzip, bzip2 or xz."""
+def open_binary(path: PathLike, any_expansion_bytes: int = 0) -> Iterator[IO[bytes]]:
+    """Opens a file, decompressing it if its content is gzip, bzip2 or xz.
+
+    Content that rightly holds runs of zeros may expand without limit up to `any_expansion_bytes`.
+    """
     try:
         file = open_raw(path)
     except FileNotFoundError:
@@ -72,7 +75,8 @@ def open_binary(path: PathLike) -> Iterator[IO[bytes]]:
         if decompress is None:
             yield file
             return
-        with io.BufferedReader(_Decompressed(decompress(file), file, path)) as content:
+        free = max(any_expansion_bytes, _ANY_EXPANSION_BYTES)
+        with io.BufferedReader(_Decompressed(decompress(file), file, path, free)) as content:
             yield content
 
 
@@ -87,8 +91,8 @@ def _peek(file: Any, size: int) -> bytes:
 class _Decompressed(io.RawIOBase):
     """Reports damage where it is met, so that the caller's own errors are never taken for it."""
 
-    def __init__(self, stream: Any, compressed: Any, path: PathLike) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, compressed: Any, path: PathLike, free: int) -> None:
+        self._stream, self._free = stream, free
         self._compressed = compressed
         self._path = path
 
@@ -101,7 +105,7 @@ class _Decompressed(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         size = self._call(self._stream.readinto, buffer)
         if self._compressed.seekable() and self._stream.tell() > max(
-            _ANY_EXPANSION_BYTES, _MOST_EXPANSION * self._compressed.tell()
+            self._free, _MOST_EXPANSION * self._compressed.tell()
         ):
             raise TooLarge(
                 f"{self._path} expands more than {_MOST_EXPANSION} times, which is the limit for a "

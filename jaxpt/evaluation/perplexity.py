@@ -134,9 +134,8 @@ def _product(a: float | None, b: float | None) -> float | None:
 
 
 def _held_out(data: str) -> str:
-    """A set's name alone stands for its test split, if it has one."""
-    data_set = catalogue.CATALOGUE.get(data) if catalogue.is_named(data) else None
-    if data_set and "test" in data_set.splits:
+    """The two benchmarks' names stand for their test splits."""
+    if data in (_WIKITEXT, "ptb") and catalogue.is_named(data):
         return f"{data}:test"
     warn_of_training_split(data)
     return str(data)

@@ -23,13 +23,13 @@ _OTHER_CACHE = "set HF_HUB_CACHE to another folder"
 class Snapshot:
     """A model's newest revision, or without the hub, the one in the cache."""
 
-    def __init__(self, name: str, patterns: list[str]) -> None:
-        """Fetches the small files that match, among which config.json must be."""
+    def __init__(self, name: str, patterns: list[str], needs_config: bool) -> None:
+        """Fetches the small files that match. A tokenizer's repository may have no config.json."""
         self._name = name
         self._outage = _outage(name)
         with disable_progress_bars():
             self.folder = self._fetch(patterns)
-        if not (self.folder / "config.json").exists():
+        if needs_config and not (self.folder / "config.json").exists():
             raise self._lacking("config.json, so it is not a model that jaxpt reads")
 
     def fetch_weights(self, files: list[str]) -> None:

@@ -51,7 +51,7 @@ def download(name: str, *, weights: bool) -> epath.Path:
     """The folder, in Hugging Face's own cache, with the files of a hub model that we read."""
     from jaxpt.formats.hub import Snapshot
 
-    snapshot = Snapshot(name, ["config.json", *_TOKENIZER_FILES, *[_INDEX] * weights])
+    snapshot = Snapshot(name, ["config.json", *_TOKENIZER_FILES, *[_INDEX] * weights], weights)
     if weights:
         _layout(snapshot.folder)  # refuse an unknown kind of model before its gigabytes arrive
         snapshot.fetch_weights(_weight_files(snapshot.folder))

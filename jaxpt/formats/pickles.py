@@ -23,7 +23,7 @@ class Forbidden(Exception):
     """A name that has no stand-in."""
 
 
-class TooLarge(Exception):
+class PastLimit(Exception):
     """A limit that a file passes."""
 
 
@@ -32,7 +32,7 @@ def parts(value: Any) -> Iterator[Any]:
     levels: list[Iterator[Any]] = [iter([value])]
     while levels:
         if len(levels) > _MOST_DEPTH:
-            raise TooLarge(f"its values are nested more than {_MOST_DEPTH} deep")
+            raise PastLimit(f"its values are nested more than {_MOST_DEPTH} deep")
         for part in levels[-1]:
             yield part
             inner = vars(part) if isinstance(part, types.SimpleNamespace) else part
@@ -79,7 +79,7 @@ class Pickles:
                 self._run(opcode.name, argument, stacks, memo)
         except ValueError:
             if self.tell() == _MOST_BYTES:
-                raise TooLarge(f"its pickle takes more than {_MOST_BYTES >> 20} MiB") from None
+                raise PastLimit(f"its pickle takes more than {_MOST_BYTES >> 20} MiB") from None
             raise
         return self._counted(stacks[-1].pop())
 
@@ -157,7 +157,7 @@ class Pickles:
     def _spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MOST_STEPS:
-            raise TooLarge(f"its pickle takes more than {_MOST_STEPS:,} steps to read")
+            raise PastLimit(f"its pickle takes more than {_MOST_STEPS:,} steps to read")
 
 
 def _popped(stack: list[Any], count: int) -> list[Any]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxpt.core.errors import UserError
 from jaxpt.core.files import PathLike, as_path, is_local
-from jaxpt.formats.pickles import Forbidden, Pickles, TooLarge, parts
+from jaxpt.formats.pickles import Forbidden, PastLimit, Pickles, parts
 
 _MOST_AXES = 32
 _MOST_SHARING = 8  # tied weights are views of one storage, and each is copied when it is used
@@ -62,11 +62,11 @@ def read_torch_file(path: PathLike) -> Any:
             content = _read_zip(file, size) if is_zip else _read_old(file, size)
             tensors = (part for part in parts(content) if isinstance(part, np.ndarray))
             if sum(tensor.nbytes for tensor in tensors) > _MOST_SHARING * size:
-                raise TooLarge(f"its tensors come to more than {_MOST_SHARING} times its size")
+                raise PastLimit(f"its tensors come to more than {_MOST_SHARING} times its size")
             return content
         except MemoryError:
             raise  # the file is as large as it says, and may be sound
-        except TooLarge as limit:
+        except PastLimit as limit:
             raise UserError(
                 f"{path} was not opened: {limit}. It is damaged, or holds more than a model. "
                 "Download it again, or save the model alone."

@@ -17,6 +17,7 @@ from jaxpt.methods.static.vectors import StaticVectors
 
 _HEAD_BYTES = 1 << 18
 _ROWS_AS_EVIDENCE = 8
+_UNTOUCHED_BUCKETS_BYTES = 3 << 30  # fastText's two million, of 300 zeros each
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _NOT_SUPPORTED = {
     b"PK\x03\x04": "a zip archive. Unpack it, and give the file of vectors inside",
@@ -62,7 +63,7 @@ def read_vectors(
     """
     if max_words is not None and max_words < 1:
         raise UserError(f"--max-words must be at least 1, not {max_words}.")
-    with open_binary(path) as file:
+    with open_binary(path, _UNTOUCHED_BUCKETS_BYTES) as file:
         source = rows.Source(file, path)
         head = source.peek(_HEAD_BYTES)
         if is_fasttext(head):

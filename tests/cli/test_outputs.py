@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from jaxpt.cli.common import check_output
+from jaxpt.core.run_folder import RunFolder
 from jaxpt.formats import features, text_vectors
 from tests import encoders
 from tests.disks import contents, read_only, room_for
@@ -72,6 +74,7 @@ def test_a_pipe_is_not_replaced_by_a_file(cli, tmp_path):
         "eval run multiple_choice --data links --records lines.txt",
         "eval run multiple_choice --demonstrations out/*.txt --records out/old.txt",
         "eval run multiple_choice --data text8 --records text8/text8",
+        "eval run wmt14:en-fr --data lines --records lines.txt",
         "eval run lambada --records run/metrics.jsonl",
         "eval run/checkpoints/1 lambada --records run/run.json",
         "embed run lines.txt --out run/metrics.jsonl",
@@ -87,3 +90,11 @@ def test_an_output_never_replaces_data_or_a_runs_files(cli, tmp_path, monkeypatc
     (tmp_path / "links/a.txt").symlink_to(tmp_path / "lines.txt")
     status, _, error = cli(*command.split())
     assert (status, "already read as an input" in error) == (2, True), error
+
+
+def test_a_run_at_the_top_of_a_bucket_is_not_looked_for_in_another(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("jaxpt.core.files._prepare_for_buckets", lambda: None)
+    monkeypatch.setattr(RunFolder, "is_run", lambda run: asked.append(str(run.path)))
+    check_output("--out", str(tmp_path / "new"), "gs://bucket/run")
+    assert asked == ["gs://bucket/run"]

@@ -60,3 +60,9 @@ def test_trimming_keeps_the_programs_used_last(tmp_path):
         os.utime(tmp_path / name, (read, written))
     trim(tmp_path, 25)
     assert sorted(os.listdir(tmp_path)) == ["new", "read"]
+
+
+def test_the_command_keeps_its_programs(tmp_path):
+    command = "import sys, jaxpt.cli; sys.argv[1:] = ['data', 'show', 'ptb']; jaxpt.cli.main(); "
+    report = "import os; print(os.environ['JAX_COMPILATION_CACHE_DIR'])"
+    assert run(command + report, tmp_path)[-1].startswith(f"{tmp_path}/compiled-v1/")

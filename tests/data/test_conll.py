@@ -50,6 +50,7 @@ def content(sentences):
         ("tag pos word\nO SYM #\nB-PER NNP Zoë\n\nO CD 10\u00a0000\n", "utf-8"),
         ("tokens pos_tags ner_tags\n" + CLEAN, "utf-8"),
         ("word label chunk\n" + CLEAN, "utf-8"),
+        ("Sentence #,Word,ner tag\nS: 1,#,O\n,Zoë,B-PER\nS: 2,10\u00a0000,O\n", "utf-8"),
         ("Word,POS,Tag\n" + CLEAN.replace(" ", ",").replace("\n\n", "\n,,\n"), "utf-8-sig"),
         ("word;pos;tag\n" + CLEAN.replace(" ", ";"), "cp1252"),
         ("sentence_id,words,labels\n1,#,O\n1,Zoë,B-PER\n2,10\u00a0000,O\n", "utf-8"),
@@ -148,3 +149,8 @@ def test_text_to_tag_is_columns_or_plain(file, text, sentences):
 def test_published_counts(real_data, name, sentences, words):
     found = read_tagged(real_data / name)
     assert (len(found), sum(len(sentence.words) for sentence in found)) == (sentences, words)
+
+
+def test_prose_that_begins_as_a_header_does_is_plain_text(file):
+    found = read_untagged(file("Words, labels, and more are here.\nAda went home.\n"), None, ["O"])
+    assert [one.words[0] for one in found] == ["Words", "Ada"]

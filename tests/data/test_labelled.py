@@ -132,7 +132,6 @@ def test_story_cloze_counts_its_endings_from_one(file):
     [
         ({"choices": ["a", "b"], "label": 2}, "the label 2 is none of the 2 choices"),
         ({"choices": ["a", "b"], "label": -1}, "the label -1 is none.*jaxpt predict"),
-        ({"choices": ["a", "b", None], "label": 0}, "one of the choices is null"),
         ({"choices": "a, b", "label": 0}, "the choices must be a list"),
         ({"choices": ["a", "b"]}, "there is no column 'label'"),
     ],
@@ -196,3 +195,11 @@ def test_real_files_have_the_published_number_of_examples(real_data, source):
     assert find(CATALOGUE[name], file)
     is_choice = name in ("storycloze", "race")
     assert len(read_questions(source) if is_choice else read_labelled(source, [])) == file.examples
+
+
+def test_a_null_choice_brings_a_warning(file, capsys):
+    [question] = read_questions(
+        file("q.jsonl", '{"context": "c", "choices": ["a", null], "label": 0}')
+    )
+    assert question.choices == ("a", "")
+    assert "line 1: one of the choices is null" in capsys.readouterr().err

@@ -111,6 +111,7 @@ def test_what_is_read_whole_is_counted_after_decompression(file, read, encoding,
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
 def test_a_decompression_bomb_is_refused_and_ordinary_text_is_not(file, compress, monkeypatch):
     monkeypatch.setattr(readers, "_ANY_EXPANSION_BYTES", 1000)
+    monkeypatch.setattr("jaxpt.formats.vectors._UNTOUCHED_BUCKETS_BYTES", 2000)
     bomb = compress(b"a" * 2**20) * 16
     for read in (corpus, table, parallel, read_tagged, read_vectors):
         with pytest.raises(UserError, match="data expands more than 500 times"):

@@ -23,7 +23,15 @@ def test_words_and_bytes_are_counted_before_detokenising(tmp_path):
     assert result["standard_errors"]["perplexity"] > 0
 
 
-def test_a_sets_name_alone_means_its_test_split(tmp_path, monkeypatch):
+def test_scoring_a_training_split_by_its_sets_name_brings_a_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (tmp_path / "wikitext-2").mkdir()
+    (tmp_path / "wikitext-2/wiki.train.tokens").write_text("the training split\n")
+    evaluate(Echo(), "perplexity", data="wikitext-2")
+    assert "wikitext-2 is the set's training split" in capsys.readouterr().err
+
+
+def test_a_benchmarks_name_alone_means_its_test_split(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
     (tmp_path / "ptb").mkdir()
     for split in ("train", "test"):

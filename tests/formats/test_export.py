@@ -156,3 +156,12 @@ class TestOurBin:
         np.testing.assert_allclose(ask("print-word-vectors", text), model[words], atol=1e-4)
         sentence = ask("print-sentence-vectors", text)[0]
         np.testing.assert_allclose(sentence, model.sentence_vector(text), atol=1e-4)
+
+
+def test_untouched_buckets_are_no_decompression_bomb(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxpt.data.readers._ANY_EXPANSION_BYTES", 1000)
+    buckets = np.zeros((100_000, 4), np.float32)
+    model = SubwordVectors(["ab"], np.ones((1, 4), np.float32), buckets, NgramHasher(3, 6, 100_000))
+    export(model, "fasttext", tmp_path / "model.bin.xz")
+    assert (tmp_path / "model.bin.xz").stat().st_size * 500 < buckets.nbytes
+    assert read_vectors(tmp_path / "model.bin.xz").words == ["ab"]

@@ -161,6 +161,11 @@ def test_a_repository_of_another_kind_is_named(hub, files, message):
         fetched()
 
 
+def test_a_tokenizer_needs_no_config(hub):
+    hub.files = {"tokenizer.json": FILES["tokenizer.json"]}
+    assert set(fetched(weights=False)) == {"tokenizer.json"}
+
+
 def test_a_full_or_read_only_cache_is_not_blamed_on_the_hub(hub, tmp_path, capsys):
     with pytest.raises(StorageError, match=r"Make it writable.*HF_HUB_CACHE"), read_only(tmp_path):
         fetched()

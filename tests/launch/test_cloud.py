@@ -254,7 +254,7 @@ def test_a_real_run_survives_a_preemption(cloud, program, monkeypatch, tmp_path)
         ("gpt2:124m", "no data.train"),
         ("gpt2:124m data.train=secret", "not sent to the TPU"),
         ("gpt2:124m data.train=./mine.py", None),
-        ("gpt2:124m --config.data.train=gs://b/text", None),
+        ("--trust-code gpt2:124m --config.data.train gs://b/text", None),
     ],
 )
 def test_a_job_that_cannot_work_is_doubted(cloud, capsys, monkeypatch, job, doubt):

@@ -7,11 +7,10 @@ from ml_collections import ConfigDict
 
 from jaxpt import evaluation, loading
 from jaxpt.core.errors import UserError, did_you_mean
-from jaxpt.core.files import as_path
+from jaxpt.core.files import as_path, files_with_prefix
 from jaxpt.core.presets import load_config
 from jaxpt.core.user_code import split_reference
 from jaxpt.data import catalogue, tfds
-from jaxpt.studies.tables.inputs import files_with_prefix
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
 from jaxpt.training.resolving import check_keys
 

@@ -3,7 +3,7 @@
 import glob
 from typing import Any
 
-from jaxpt.core.files import as_path, files_under
+from jaxpt.core.files import as_path, files_under, files_with_prefix
 from jaxpt.core.overrides import parse_value
 from jaxpt.core.presets import load_config
 from jaxpt.core.user_code import split_reference
@@ -31,16 +31,6 @@ def input_digests(kind: str, job: Job, jobs: dict[str, Job]) -> list[list[str]]:
         models += [code[0], *(method or ())[:1]]
     digests = [*map(_of_data, filter(None, data)), *map(_of_files, sorted(map(str, models)))]
     return [found for found in digests if found]
-
-
-def files_with_prefix(source: str) -> list[str]:
-    """Such as the two languages of parallel text."""
-    path = as_path(source)
-    if not path.parent.is_dir():
-        return []
-    return sorted(
-        str(file) for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")
-    )
 
 
 def _of_data(source: Any) -> list[str]:

@@ -153,7 +153,7 @@ def test_kept_columns_stand_beside_their_predictions(cli, folder, model, tmp_pat
     rows = [f"={number},x,{text}\n" for number, text in enumerate(texts)]
     (tmp_path / "new.csv").write_text("\n".join(["ID,other,text", *rows]))
     command = "predict", folder / "run", tmp_path / "new.csv", "--format", "csv"
-    header, *found = (line.split(",") for line in cli(*command, "--keep", "id")[1].splitlines())
+    header, *found = csv.reader(cli(*command, "--keep", "id")[1].splitlines())
     assert header[:2] == ["id", "prediction"]
     assert [(a, b.lstrip("'")) for a, b, *_ in found] == [
         (f"'={number}", kind) for number, kind in enumerate(KINDS.values())

@@ -17,7 +17,8 @@ _SECONDS_BETWEEN_TICKS = 1
 def notice(message: str) -> None:
     # A run must save even if its signal has ended the `tee` that reads this, or that disk is full.
     try:
-        print(message, file=sys.stderr, flush=True)
+        # In one write, or two workers' lines would run into each other.
+        print(f"{message}\n", end="", file=sys.stderr, flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 

@@ -70,3 +70,10 @@ def test_the_time_left_leaves_out_compilation(monkeypatch):
     state.advance()
     state.advance()
     assert state.status().endswith("0:00:18 left")
+
+
+def test_a_line_is_one_write_so_that_workers_do_not_mix_theirs(monkeypatch):
+    writes = []
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=writes.append, flush=list))
+    notice("[1/2] a job")
+    assert list(filter(None, writes)) == ["[1/2] a job\n"]

@@ -73,7 +73,8 @@ def write_hub(cli):
     ]:
         runs.train(config, f"hub/{name}", *keys)
         assert cli("export", f"hub/{name}", "--format", "hf", "--out", name)[0] == 0
-    shutil.copytree(bert, "google-bert/bert-large-uncased")
+    for name in ("bert-base-cased", "bert-large-uncased"):
+        shutil.copytree(bert, f"google-bert/{name}")
 
 
 def shortened(arguments, page):
@@ -83,6 +84,8 @@ def shortened(arguments, page):
     arguments = [STAND_INS.get(one, one).replace("MODEL", model) for one in arguments]
     if arguments[0] in ("train", "sweep"):
         shutil.rmtree(arguments[arguments.index("--workdir") + 1], ignore_errors=True)
+        if arguments[1] == "fasttext":  # an n-gram has no vector until training has met it
+            return arguments
         return arguments + BRIEFLY + ["--workers", "0"] * (arguments[0] == "sweep")
     return arguments + ["--dry-run"] * (arguments[0] == "table" and "smoke" not in arguments)
 

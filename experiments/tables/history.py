@@ -21,7 +21,7 @@ from jaxpt.tasks.splits import split
 _BUDGETS = {"smoke": 1e10, "small": 2e13, "paper": 1e19}  # FLOPs of one pre-training run
 COST = {
     "smoke": "five minutes on two cores",
-    "small": "about 90 minutes on two cores",
+    "small": "about 75 minutes on two cores, and 25 GB of disk",
     "paper": f"{on_a_tpu(3 * 7 * _BUDGETS['paper'] + 2e19)}; LSTMs reach far less of it",
 }
 

@@ -30,7 +30,8 @@ def picture(table: Filled) -> bytes | None:
         return None
 
     styles = itertools.cycle(itertools.product(_MARKERS, charts.COLOURS))
-    style, handles, image = dict(zip(table.rows, styles, strict=False)), {}, io.BytesIO()
+    style, image = dict(zip(table.rows, styles, strict=False)), io.BytesIO()
+    handles: dict[str, Any] = {}
     across = min(len(panels), _PANELS_ACROSS)
     down = math.ceil(len(panels) / across)
     size = (max(_PANEL_WIDTH * across, 4.8) + _LEGEND_WIDTH, _HEIGHT * down)

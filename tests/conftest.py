@@ -1,5 +1,6 @@
 import os
 import pathlib
+import socket
 
 import hypothesis
 import pytest
@@ -14,6 +15,27 @@ os.environ.setdefault(
 )
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+
+_USERS_DATA = os.environ.get("JAXPT_DATA_DIR")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+@pytest.fixture(autouse=True)
+def self_contained(request):
+    """Unless it is marked `full`, a test has no real data and no network, even where they exist."""
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        if host not in _LOOPBACK:
+            pytest.fail(f"A test that is not marked `full` looked up {host}.")
+        return look_up(host, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("full"):
+            patch.setattr(socket, "getaddrinfo", only_loopback)
+            if os.environ.get("JAXPT_DATA_DIR") == _USERS_DATA:  # and not a wider fixture's own
+                patch.delenv("JAXPT_DATA_DIR", raising=False)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,10 +34,13 @@ def run_eval(cli, monkeypatch):
     return lambda *arguments: cli("eval", "echo", *arguments)
 
 
-def test_an_option_may_be_written_as_a_config_key_is(run_eval):
-    as_flags = run_eval("arithmetic", "--limit", "3", "--seed", "1", "--json")
-    assert as_flags[0] == 0
-    assert run_eval("arithmetic", "limit=3", "seed=1", "--json")[:2] == as_flags[:2]
+def test_an_option_may_be_written_as_a_config_key_is(run_eval, tmp_path):
+    rows = [{"context": f"{n} * 1 =", "completion": f" {n}"} for n in range(5)]
+    data = write_lines(tmp_path / "a.jsonl", rows)
+    as_flags = run_eval("arithmetic", "--data", data, "--limit", "3", "--seed", "1", "--json")
+    assert (as_flags[0], json.loads(as_flags[1])["examples"]) == (0, 3)
+    as_keys = run_eval("arithmetic", f"data={data}", "limit=3", "seed=1", "--json")
+    assert as_keys[:2] == as_flags[:2]
 
 
 def test_a_query_is_never_its_own_demonstration_even_if_it_is_repeated(task, tmp_path):

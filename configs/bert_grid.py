@@ -8,8 +8,8 @@ Twelve trials, ranked by the task's own metric on its development set. The rates
 
 from ml_collections import ConfigDict
 
-from jaxpt.data.labelled_sets import LABELLED_SETS
-from jaxpt.tasks.classify.config import classify_config
+from jaxpt.data.labelled import LABELLED_SETS
+from jaxpt.tasks.classify import classify_config
 
 VARIANTS = ("mrpc", "cola", "sst2", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 

@@ -7,7 +7,7 @@ The set has no development part, so a tenth of the training sentences is held ou
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.tag.config import tag_config
+from jaxpt.tasks.tag import tag_config
 
 VARIANTS = {"chunk": None, "pos": 2}  # the column
 

@@ -9,7 +9,7 @@ SGD schedule of Akbik, Blythe and Vollgraf (2018), for init=[GLOVE,FLAIR].
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.tag.config import tag_config
+from jaxpt.tasks.tag import tag_config
 
 VARIANTS = {"ner": None, "chunk": 3, "pos": 2, "flair": None}  # the column
 

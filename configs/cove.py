@@ -8,7 +8,7 @@
 
 from ml_collections import ConfigDict
 
-from jaxpt.methods.translation.config import translation_config
+from jaxpt.methods.translation import translation_config
 
 VARIANTS = {"paper": 300, "tiny": 128}  # cells in each direction
 

@@ -8,7 +8,7 @@ With BERT this is its paper's recipe, for which its authors report a development
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify.config import classify_config
+from jaxpt.tasks.classify import classify_config
 
 VARIANTS = ("mrpc", "cola", "sst2", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 

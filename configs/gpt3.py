@@ -10,7 +10,7 @@ no width for the band, and only a range, 4 to 12 billion tokens, for the batch's
 from ml_collections import ConfigDict
 
 import jaxpt
-from jaxpt.data.ramp import BatchRamp
+from jaxpt.data.datasets import BatchRamp
 
 # layers, dim, heads, sequences in a batch, tokens of the ramp, learning rate
 SIZES = {

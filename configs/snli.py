@@ -8,7 +8,7 @@ accuracy of 89.9.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify.config import classify_config
+from jaxpt.tasks.classify import classify_config
 
 
 def get_config() -> ConfigDict:

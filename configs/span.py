@@ -7,7 +7,7 @@ The encoder's recipe sets the rest.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.span.config import span_config
+from jaxpt.tasks.span import span_config
 
 
 def get_config() -> ConfigDict:

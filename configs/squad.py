@@ -8,7 +8,7 @@ an accelerator: two epochs are about 30 million positions.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.span.config import span_config
+from jaxpt.tasks.span import span_config
 
 
 def get_config() -> ConfigDict:

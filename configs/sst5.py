@@ -8,7 +8,7 @@ accuracy of 54.7, under the head that head.kind=biattentive gives.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify.config import classify_config
+from jaxpt.tasks.classify import classify_config
 
 
 def get_config() -> ConfigDict:

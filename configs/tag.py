@@ -7,7 +7,7 @@ The encoder's recipe sets the rest.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.tag.config import tag_config
+from jaxpt.tasks.tag import tag_config
 
 
 def get_config() -> ConfigDict:

@@ -11,7 +11,7 @@ data.
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from jaxpt.methods.translation.config import translation_config
+from jaxpt.methods.translation import translation_config
 
 # layers, dim, heads, dropout
 VARIANTS = {

@@ -7,61 +7,61 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from jaxpt.core.config import base_config as base_config
-    from jaxpt.core.encoder import Encoder as Encoder
-    from jaxpt.core.errors import Diverged as Diverged
-    from jaxpt.core.errors import Interrupted as Interrupted
-    from jaxpt.core.errors import UserError as UserError
-    from jaxpt.core.interfaces import LanguageModel as LanguageModel
-    from jaxpt.core.interfaces import Model as Model
-    from jaxpt.core.interfaces import Translator as Translator
-    from jaxpt.core.method import Dataset as Dataset
-    from jaxpt.core.method import Method as Method
-    from jaxpt.core.method import Term as Term
-    from jaxpt.core.presets import load_config as load_config
-    from jaxpt.core.weights import Carry as Carry
-    from jaxpt.core.word_vectors import WordVectors as WordVectors
+    from jaxpt.config import base_config as base_config
     from jaxpt.data.corpus import Corpus as Corpus
+    from jaxpt.encoder import Encoder as Encoder
     from jaxpt.evaluation import evaluate as evaluate
     from jaxpt.evaluation.harness import harness_model as harness_model
     from jaxpt.evaluation.prompted.task import PromptTask as PromptTask
     from jaxpt.loading import load as load
+    from jaxpt.method import Dataset as Dataset
+    from jaxpt.method import Method as Method
+    from jaxpt.method import Term as Term
     from jaxpt.methods.bert import Bert as Bert
     from jaxpt.methods.gpt import Gpt as Gpt
     from jaxpt.methods.outside import EncoderMethod as EncoderMethod
+    from jaxpt.models import LanguageModel as LanguageModel
+    from jaxpt.models import Model as Model
+    from jaxpt.models import Translator as Translator
+    from jaxpt.models import WordVectors as WordVectors
+    from jaxpt.presets import load_config as load_config
+    from jaxpt.sharding import Carry as Carry
     from jaxpt.studies.tables.declared import Cell as Cell
     from jaxpt.studies.tables.declared import Run as Run
     from jaxpt.studies.tables.declared import Table as Table
-    from jaxpt.training.runner import train as train
+    from jaxpt.training.train import train as train
+    from jaxpt.utils.errors import Diverged as Diverged
+    from jaxpt.utils.errors import Interrupted as Interrupted
+    from jaxpt.utils.errors import UserError as UserError
 
 # Imported on first use, so that `jaxpt --help` does not wait for JAX.
 _HOMES = {
     "load": "jaxpt.loading",
-    "train": "jaxpt.training.runner",
+    "train": "jaxpt.training.train",
     "evaluate": "jaxpt.evaluation",
     "PromptTask": "jaxpt.evaluation.prompted.task",
     "harness_model": "jaxpt.evaluation.harness",
-    "load_config": "jaxpt.core.presets",
-    "base_config": "jaxpt.core.config",
-    "Model": "jaxpt.core.interfaces",
-    "LanguageModel": "jaxpt.core.interfaces",
-    "WordVectors": "jaxpt.core.word_vectors",
-    "Encoder": "jaxpt.core.encoder",
-    "Translator": "jaxpt.core.interfaces",
+    "load_config": "jaxpt.presets",
+    "base_config": "jaxpt.config",
+    "Model": "jaxpt.models",
+    "LanguageModel": "jaxpt.models",
+    "WordVectors": "jaxpt.models",
+    "Encoder": "jaxpt.encoder",
+    "Translator": "jaxpt.models",
     "Corpus": "jaxpt.data.corpus",
-    "Method": "jaxpt.core.method",
+    "Method": "jaxpt.method",
     "EncoderMethod": "jaxpt.methods.outside",
     "Bert": "jaxpt.methods.bert",
     "Gpt": "jaxpt.methods.gpt",
-    "Dataset": "jaxpt.core.method",
-    "Term": "jaxpt.core.method",
-    "Carry": "jaxpt.core.weights",
+    "Dataset": "jaxpt.method",
+    "Term": "jaxpt.method",
+    "Carry": "jaxpt.sharding",
     "Table": "jaxpt.studies.tables.declared",
     "Cell": "jaxpt.studies.tables.declared",
     "Run": "jaxpt.studies.tables.declared",
-    "UserError": "jaxpt.core.errors",
-    "Diverged": "jaxpt.core.errors",
-    "Interrupted": "jaxpt.core.errors",
+    "UserError": "jaxpt.utils.errors",
+    "Diverged": "jaxpt.utils.errors",
+    "Interrupted": "jaxpt.utils.errors",
 }
 
 __all__ = list(_HOMES)

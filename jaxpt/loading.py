@@ -6,22 +6,21 @@ import re
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.core.averaging import stored_weights
-from jaxpt.core.checkpoints import find_damage
-from jaxpt.core.config import changed
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.files import PathLike, as_path
-from jaxpt.core.interfaces import Model
-from jaxpt.core.method import Assets, BaseMethod
-from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.user_code import ENCODER_CODE, import_file, split_reference
-from jaxpt.core.weights import Blueprint, Frozen
+from jaxpt.config import changed
 from jaxpt.formats import huggingface
 from jaxpt.formats.elmo import is_elmo, read_elmo
 from jaxpt.formats.torch_files import is_torch_file
+from jaxpt.method import Assets, BaseMethod
 from jaxpt.methods import METHODS
+from jaxpt.models import Model
+from jaxpt.sharding import AbstractModel, Frozen
+from jaxpt.storage.checkpoints import find_damage, stored_weights
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.tasks import TASK_METHODS
-from jaxpt.tasks.imported import with_its_head
+from jaxpt.tasks.base import with_its_head
+from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import PathLike, as_path
+from jaxpt.utils.user_code import ENCODER_CODE, import_file, split_reference
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
@@ -173,8 +172,8 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
         raise UserError(f"{run.checkpoints.path(step)} is damaged: {damage}. Use another step.")
 
     method = in_float32(kind, config, stored_assets(run, trust_code))
-    blueprint = Blueprint(method.build)
-    wanted = blueprint.placed_for_use()
-    weights = run.read_frozen({name: wanted.pop(name) for name in blueprint.names(Frozen)})
+    abstract_model = AbstractModel(method.build)
+    wanted = abstract_model.placed_for_use()
+    weights = run.read_frozen({name: wanted.pop(name) for name in abstract_model.names(Frozen)})
     weights |= stored_weights(run.checkpoints, step, wanted, average)
-    return method.publish(blueprint.merge(weights))
+    return method.publish(abstract_model.merge(weights))

@@ -11,9 +11,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from jaxpt.core.accelerators import find_accelerator
-from jaxpt.core.errors import JaxptError, UserError
-from jaxpt.core.progress import notice, warn
+from jaxpt.utils.accelerators import find_accelerator
+from jaxpt.utils.console import notice, warn
+from jaxpt.utils.errors import JaxptError, UserError
 from launch import record
 from launch.follow import Follower, clean_up
 from launch.gcloud import CallFailed, Gcloud, default_project, require_key_in_agent

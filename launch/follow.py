@@ -5,14 +5,14 @@ import shlex
 import sys
 import time
 
-from jaxpt.core.errors import JaxptError, UserError
-from jaxpt.core.progress import notice, warn
+from jaxpt.utils.console import notice, warn
+from jaxpt.utils.errors import JaxptError, UserError
 from launch.gcloud import CallFailed, Gcloud
 from launch.hosts import Hosts
 from launch.provision import ExistingTpu, State, Tpu, tpu_of
 from launch.record import Launch
 
-MOST_FAILURES_IN_A_ROW = 20
+MAX_FAILURES_IN_A_ROW = 20
 _RESUMABLE = {"75", "lost", "new"}
 
 
@@ -38,7 +38,7 @@ def _delete_patiently(tpu: Tpu, interval: float) -> None:
             return tpu.delete()
         except CallFailed as error:
             failures += not is_coming
-            if failures >= MOST_FAILURES_IN_A_ROW:
+            if failures >= MAX_FAILURES_IN_A_ROW:
                 raise
             warn(f"{error} Trying again.")
         time.sleep(interval)
@@ -98,7 +98,7 @@ class Follower:
                 self._failures += 1
                 # A first creation fails for a reason that waiting does not mend, such as a quota.
                 is_refused = self._state is State.ABSENT and not self._has_been_ready
-                if is_refused or self._state is None or self._failures >= MOST_FAILURES_IN_A_ROW:
+                if is_refused or self._state is None or self._failures >= MAX_FAILURES_IN_A_ROW:
                     raise
                 warn(f"{error} Trying again.")
                 status = None

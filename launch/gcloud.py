@@ -5,7 +5,7 @@ import pathlib
 import shlex
 import subprocess
 
-from jaxpt.core.errors import JaxptError, UserError
+from jaxpt.utils.errors import JaxptError, UserError
 
 
 class CallFailed(JaxptError):

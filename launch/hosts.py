@@ -9,8 +9,8 @@ import shutil
 import subprocess
 import tarfile
 
-from jaxpt.core.accelerators import find_accelerator
-from jaxpt.core.errors import UserError
+from jaxpt.utils.accelerators import find_accelerator
+from jaxpt.utils.errors import UserError
 from launch.gcloud import CallFailed, Gcloud
 from launch.record import Launch
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from jaxpt.cli.common import join_flag_values
-from jaxpt.core.errors import UserError
+from jaxpt.utils.errors import UserError
 from launch import hosts
 
 _PATH_KEYS = ("data.train", "data.valid", "init")
@@ -34,7 +34,7 @@ def _travels(path: str) -> bool:
 
 def _of_the_config(name: str, settings: Sequence[str]) -> Iterator[str]:
     try:
-        from jaxpt.core.presets import load_config
+        from jaxpt.presets import load_config
 
         with contextlib.chdir(hosts.CHECKOUT):
             config = load_config(name, settings)

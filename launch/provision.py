@@ -4,7 +4,7 @@ import enum
 import json
 from typing import Any
 
-from jaxpt.core.accelerators import find_accelerator
+from jaxpt.utils.accelerators import find_accelerator
 from launch.gcloud import Gcloud
 from launch.record import Launch
 

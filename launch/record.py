@@ -5,7 +5,7 @@ import json
 import os
 import pathlib
 
-from jaxpt.core.errors import UserError
+from jaxpt.utils.errors import UserError
 
 FORMAT_VERSION = 1
 

@@ -5,13 +5,12 @@ import string
 import jax
 import numpy as np
 
-from jaxpt.core.weights import Blueprint
-from jaxpt.methods.bert.model import BertModel
-from jaxpt.methods.bert.network import BertEncoder, BertNetwork, BertSpec
-from jaxpt.text.wordpiece import MARKERS, WordPiece
+from jaxpt.methods.bert import BertEncoder, BertModel, BertNetwork, BertSpec
+from jaxpt.sharding import AbstractModel
+from jaxpt.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 PIECES = [
-    *MARKERS,
+    *SPECIAL_TOKENS,
     *string.ascii_lowercase,
     *(f"##{letter}" for letter in string.ascii_lowercase),
     *"[].,'中文",
@@ -28,11 +27,11 @@ def random_bert(head=None, words=True, next_sentence=True, **settings):
         encoder = BertEncoder(BertSpec(**SIZES | settings), TOKENIZER.vocab_size, "float32", rngs)
         return BertNetwork(encoder, rngs, words=words, next_sentence=next_sentence)
 
-    blueprint, rng = Blueprint(build), np.random.default_rng(0)
+    abstract_model, rng = AbstractModel(build), np.random.default_rng(0)
     weights = {
         name: np.float32(rng.normal(name.endswith("scale"), 0.3, wanted.shape))
-        for name, wanted in blueprint.abstract().items()
+        for name, wanted in abstract_model.abstract().items()
     }
     for name in weights.keys() & {"encoder.tokens.embedding", "word_head.bias"}:
         weights[name][TOKENIZER.vocab_size :] = 0
-    return BertModel(blueprint.merge(jax.device_put(weights)), TOKENIZER, head)
+    return BertModel(abstract_model.merge(jax.device_put(weights)), TOKENIZER, head)

@@ -4,11 +4,8 @@ import functools
 
 import numpy as np
 
-from jaxpt.methods.elmo.language_model import ElmoLanguageModel
-from jaxpt.methods.elmo.network import ElmoNetwork, ElmoSpec
-from jaxpt.methods.elmo.words import RESERVED
-from jaxpt.text.vocabulary import Vocabulary
-from jaxpt.text.words import WordSplitter
+from jaxpt.methods.elmo import RESERVED, ElmoLanguageModel, ElmoNetwork, ElmoSpec
+from jaxpt.text.words import Vocabulary, WordSplitter
 from tests.encoders import WORDS, _random
 
 SPEC = ElmoSpec(layers=2, dim=4, cells=6, filters=[[1, 3], [3, 5]], highways=1, character_dim=3)

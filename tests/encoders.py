@@ -6,15 +6,13 @@ import string
 import jax
 import numpy as np
 
-from jaxpt.core.weights import Blueprint
-from jaxpt.methods.bert.model import BertModel
-from jaxpt.methods.bert.network import BertEncoder, BertNetwork, BertSpec
-from jaxpt.methods.gpt.language_model import GptLanguageModel
-from jaxpt.methods.gpt.network import GptNetwork, gpt2_spec
-from jaxpt.methods.static.vectors import StaticVectors, SubwordVectors
+from jaxpt.methods.bert import BertEncoder, BertModel, BertNetwork, BertSpec
+from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings
+from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
+from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import ByteBpe
-from jaxpt.text.ngrams import NgramHasher
 from jaxpt.text.wordpiece import WordPiece
+from jaxpt.text.words import NgramHasher
 
 NAMES = ["ada", "bo", "cy", "di", "ed", "flo"]
 WORDS = [*NAMES, "the", "mr", "in", "saw", "who", "where", "went", "and", "then", "."]
@@ -26,14 +24,14 @@ def _table(rows, dim=16):
 
 
 def _random(build):
-    blueprint, random = Blueprint(build), np.random.default_rng(0)
-    shapes = {name: value.shape for name, value in blueprint.abstract().items()}
+    abstract_model, random = AbstractModel(build), np.random.default_rng(0)
+    shapes = {name: value.shape for name, value in abstract_model.abstract().items()}
     weights = {name: np.float32(random.normal(0, 0.5, shape)) for name, shape in shapes.items()}
-    return blueprint.merge(jax.device_put(weights))
+    return abstract_model.merge(jax.device_put(weights))
 
 
 def vectors(splitter=None):
-    return StaticVectors(WORDS, _table(len(WORDS)), splitter=splitter)
+    return WordEmbeddings(WORDS, _table(len(WORDS)), splitter=splitter)
 
 
 def fasttext(splitter=None):

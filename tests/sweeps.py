@@ -6,9 +6,9 @@ import pathlib
 import signal
 import time
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import as_path
 from jaxpt.studies.outcomes import claim, conclude, read_outcome
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import as_path
 
 RATE = "optimizer.learning_rate"
 SHORT = ("train.steps=4", "checkpoint.every_steps=4")

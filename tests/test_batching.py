@@ -116,7 +116,7 @@ def test_predictions(name, head, tmp_path, monkeypatch):
     def predictions(lines):
         (tmp_path / "new").write_text("\n".join(lines))
         found = list(model.predict_file(str(tmp_path / "new")))
-        monkeypatch.setattr("jaxpt.tasks.model._RECORDS_AT_ONCE", 3)  # later files come in groups
+        monkeypatch.setattr("jaxpt.tasks.base._RECORDS_AT_ONCE", 3)  # later files come in groups
         return found
 
     assert_batches_agree(predictions, list(map(line_of, texts(2))), same_record)

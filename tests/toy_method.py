@@ -6,8 +6,8 @@ import numpy as np
 from flax import nnx
 
 import jaxpt
-from jaxpt.core.weights import Frozen
-from jaxpt.layers.dropout import dropout
+from jaxpt.layers.basic import dropout
+from jaxpt.sharding import Frozen
 
 TRUE_KERNEL = np.array([1.0, -2.0, 0.5], np.float32)
 

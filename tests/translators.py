@@ -5,14 +5,15 @@ import functools
 import jax
 import numpy as np
 
-from jaxpt.core.weights import Blueprint
 from jaxpt.data.parallel import Languages
-from jaxpt.methods.cove import CoveTranslator
-from jaxpt.methods.cove.featurizer import CoveFeaturizer
-from jaxpt.methods.cove.network import CoveNetwork
-from jaxpt.methods.transformer import TransformerTranslator
-from jaxpt.methods.transformer.featurizer import TransformerFeaturizer
-from jaxpt.methods.transformer.network import TransformerNetwork, TranslatorSpec
+from jaxpt.methods.cove import CoveFeaturizer, CoveNetwork, CoveTranslator
+from jaxpt.methods.transformer import (
+    TransformerFeaturizer,
+    TransformerNetwork,
+    TransformerTranslator,
+    TranslatorSpec,
+)
+from jaxpt.sharding import AbstractModel
 from jaxpt.text.pieces import Words
 from tests import encoders
 
@@ -46,13 +47,13 @@ def translate_corpus(path):
 
 def _random(build):
     """Small biases, or the output would be the same word whatever the input."""
-    blueprint, random = Blueprint(build), np.random.default_rng(4)
+    abstract_model, random = AbstractModel(build), np.random.default_rng(4)
     kinds = {"bias": (0, 0.05), "scale": (1, 0.05), "embedding": (0, 1)}
     weights = {
         name: np.float32(random.normal(*kinds.get(name.split(".")[-1], (0, 0.5)), value.shape))
-        for name, value in blueprint.abstract().items()
+        for name, value in abstract_model.abstract().items()
     }
-    return blueprint.merge(jax.device_put(weights))
+    return abstract_model.merge(jax.device_put(weights))
 
 
 def _pieces():

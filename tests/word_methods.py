@@ -4,11 +4,10 @@ import jax
 import numpy as np
 
 import jaxpt
-from jaxpt.core.mesh import make_mesh
-from jaxpt.core.method import Pretrained
-from jaxpt.core.weights import Blueprint
-from jaxpt.core.word_vectors import unit_length
 from jaxpt.loading import method_class
+from jaxpt.method import Pretrained
+from jaxpt.models import unit_length
+from jaxpt.sharding import AbstractModel, make_mesh
 from jaxpt.training.state import StateLayout
 
 TOPICS = [[f"{c}ology" for c in "abcdefghij"], [f"{c}esque" for c in "klmnopqrst"]]
@@ -36,12 +35,12 @@ class Trainer:
         self.method = kind(
             config, kind.prepare(config, Pretrained(() if init is None else (init,)))
         )
-        self.mesh, self.blueprint = make_mesh(), Blueprint(self.method.build)
+        self.mesh, self.abstract_model = make_mesh(), AbstractModel(self.method.build)
         self.step, self.losses = 0, []
         with jax.set_mesh(self.mesh):
             self.update = self.method.update(self.mesh)
             given = {} if init is None else self.method.warm_start(init)
-            self.state = StateLayout(self.blueprint, self.update, self.mesh).start(0, given)
+            self.state = StateLayout(self.abstract_model, self.update, self.mesh).start(0, given)
 
     def train(self, steps=None):
         config = self.method.config
@@ -57,4 +56,4 @@ class Trainer:
         return self
 
     def model(self):
-        return self.method.publish(self.blueprint.merge(self.state.weights))
+        return self.method.publish(self.abstract_model.merge(self.state.weights))

@@ -25,8 +25,8 @@ import numpy as np
 
 import jaxpt
 from experiments.speed.measure import cores, markdown_table, measure
-from jaxpt.core.run_folder import RunFolder
 from jaxpt.loading import method_class
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.tasks.batches import inference_batches
 
 _JAXPT = [sys.executable, "-m", "jaxpt"]

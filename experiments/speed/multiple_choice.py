@@ -24,7 +24,7 @@ _ROOT = Path(__file__).parents[2]
 def write_questions(path: Path, name: str, limit: int | None) -> None:
     """A seeded sample of a task's zero-shot prompts, with no white space around any text."""
     from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
-    from jaxpt.evaluation.prompted.examples import Reader
+    from jaxpt.evaluation.prompted.task import Reader
 
     task = PROMPT_TASKS[name]
     examples = [e for data in task.sources() for e in Reader(task).examples(data)]

@@ -21,8 +21,8 @@ import numpy as np
 from flax import nnx
 
 from experiments.speed.measure import cores, markdown_table
-from jaxpt.core.allocator import keep_freed_blocks, share_one_heap
 from jaxpt.layers.lstm import LSTM
+from jaxpt.utils.process import keep_freed_blocks, share_one_heap
 
 Pass = Callable[[], object]
 

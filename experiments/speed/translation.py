@@ -38,8 +38,8 @@ def ours(args: argparse.Namespace, workdir: Path) -> list[float]:
 def reopened(workdir: Path) -> tuple[Any, list[Any]]:
     """The run's config, and the batches that it trained on."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU is the peer's from here on
-    from jaxpt.core.run_folder import RunFolder
     from jaxpt.methods.transformer import Transformer
+    from jaxpt.storage.run_folder import RunFolder
 
     run = RunFolder(workdir)
     config = run.config()
@@ -51,7 +51,7 @@ def reopened(workdir: Path) -> tuple[Any, list[Any]]:
 def peer_model(config: Any) -> Any:
     import torch
 
-    from jaxpt.methods.transformer.network import sinusoids
+    from jaxpt.methods.transformer import sinusoids
 
     shape = config.model
 

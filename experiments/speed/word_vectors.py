@@ -29,13 +29,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.files import write_json
-from jaxpt.core.progress import notice, warn
-from jaxpt.core.word_vectors import WordVectors
 from jaxpt.data.catalogue import locate
 from jaxpt.data.corpus import Corpus
 from jaxpt.formats.export import export
+from jaxpt.models import WordVectors
+from jaxpt.utils.console import notice, warn
+from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import write_json
 
 from .measure import Failed, Measured, cores, markdown_row, markdown_table, measure
 

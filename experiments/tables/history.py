@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import jaxpt
 from jaxpt import Cell, Run, Table
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.overrides import split_commas
 from jaxpt.loading import method_class
+from jaxpt.presets import split_commas
 from jaxpt.studies.tables.scales import Scale, on_a_tpu
-from jaxpt.tasks.splits import split
+from jaxpt.tasks.base import split
+from jaxpt.utils.errors import UserError, require_choice
 
 _BUDGETS = {"smoke": 1e10, "small": 2e13, "paper": 1e19}  # FLOPs of one pre-training run
 COST = {

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Sequence
 
 from jaxpt.cli.devices import devices_for
-from jaxpt.core.allocator import share_one_heap
-from jaxpt.core.errors import JaxptError, did_you_mean, is_storage_error
-from jaxpt.core.progress import notice
-from jaxpt.core.signals import outlast_callbacks
+from jaxpt.utils.console import notice
+from jaxpt.utils.errors import JaxptError, did_you_mean, is_storage_error
+from jaxpt.utils.process import share_one_heap
+from jaxpt.utils.signals import outlast_callbacks
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -64,7 +64,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _own_the_process() -> None:
     """Settings that a program which calls us would not expect."""
-    from jaxpt.core.compiled import keep_compiled_programs
+    from jaxpt.utils.process import keep_compiled_programs
 
     share_one_heap()
     outlast_callbacks()

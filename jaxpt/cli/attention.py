@@ -9,9 +9,9 @@ A row shows how one token shares out its attention. Layers and heads count from 
 import argparse
 
 from jaxpt.cli.common import add_model_arguments, load_model
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.interfaces import Attending, require
-from jaxpt.core.progress import notice
+from jaxpt.models import Attending, require
+from jaxpt.utils.console import notice
+from jaxpt.utils.errors import UserError, require_choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.formats.attention_picture import draw_attention
-    from jaxpt.formats.word_map import picture_format
+    from jaxpt.formats.plots import draw_attention, picture_format
 
     picture_format(args.out)
     if not args.text.strip():

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxpt.core.display import aligned
-from jaxpt.core.errors import UserError
+from jaxpt.utils.console import aligned
+from jaxpt.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxpt.core.interfaces import Model
+    from jaxpt.models import Model
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +43,8 @@ def load_model(args: argparse.Namespace) -> "Model":
 
 def check_output(flag: str, name: str, model: str, inputs: Iterable[str] = ()) -> None:
     """Refuses, before any work, a name that cannot be written or that would cost an input."""
-    from jaxpt.core.files import as_path, require_writable
-    from jaxpt.core.run_folder import RunFolder
+    from jaxpt.storage.run_folder import RunFolder
+    from jaxpt.utils.files import as_path, require_writable
 
     path, source = as_path(name), as_path(model)
     target = os.path.realpath(path)

@@ -12,8 +12,8 @@ import argparse
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import print_table
-from jaxpt.core.errors import UserError, did_you_mean
 from jaxpt.text.words import RULES, WordSplitter
+from jaxpt.utils.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     import numpy as np
@@ -206,8 +206,8 @@ def _telling_contexts(counts: "np.ndarray", compared: list[int]) -> list[int]:
 
 def _phrases(args: argparse.Namespace) -> None:
     from jaxpt.data.corpus import Corpus
-    from jaxpt.data.phrase_store import check_thresholds, phrase_passes
-    from jaxpt.text.phrases import joined
+    from jaxpt.data.word_store import check_thresholds, phrase_passes
+    from jaxpt.text.words import joined
 
     check_thresholds(args.thresholds)
     corpus, splitter = (

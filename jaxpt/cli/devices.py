@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxpt.core import hosts
-from jaxpt.core.errors import UserError
-from jaxpt.core.signals import stop_requests
+from jaxpt.utils import hosts
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.signals import stop_requests
 
 
 @contextlib.contextmanager
@@ -21,7 +21,7 @@ def devices_for(args: argparse.Namespace) -> Iterator[None]:
         if "mesh" in args and (args.mesh or hosts.count() > 1):
             import jax
 
-            from jaxpt.core.mesh import make_mesh
+            from jaxpt.sharding import make_mesh
 
             stack.enter_context(jax.set_mesh(make_mesh(**_sizes(args.mesh or "data=1,fsdp=-1"))))
         yield

@@ -11,7 +11,7 @@ ends in .jsonl gives JSON Lines.
 import argparse
 
 from jaxpt.cli.common import add_model_arguments, check_output, load_model
-from jaxpt.core.signals import stop_requests
+from jaxpt.utils.signals import stop_requests
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.encoder import Encoder
-    from jaxpt.core.files import filling_temporary_folder, replacing
-    from jaxpt.core.interfaces import require
-    from jaxpt.core.progress import notice
+    from jaxpt.encoder import Encoder
     from jaxpt.formats.features import features_of, spooled_lines, writer_for
+    from jaxpt.models import require
+    from jaxpt.utils.console import notice
+    from jaxpt.utils.files import filling_temporary_folder, replacing
 
     write = writer_for(args.out, args.pooled)
     check_output("--out", args.out, args.model, [args.file])

@@ -14,7 +14,7 @@ import typing
 from typing import Any
 
 from jaxpt.cli.common import add_model_arguments, check_output, load_model, print_table
-from jaxpt.core.errors import UserError
+from jaxpt.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.overrides import parse_value
     from jaxpt.evaluation import evaluate
+    from jaxpt.presets import parse_value
 
     options = {"data": args.data, "limit": args.limit, "seed": args.seed}
     options |= _task_options(args.task, args.extra)
@@ -59,9 +59,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _files(*sources: str | None) -> list[str]:
     """What lies behind folders, globs, prefixes of parallel text and the names of data sets."""
-    from jaxpt.core.files import files_with_prefix
     from jaxpt.data import catalogue
     from jaxpt.data.corpus import files_of
+    from jaxpt.utils.files import files_with_prefix
 
     names = []
     for source in filter(None, sources):
@@ -82,8 +82,8 @@ def _shown(value: Any) -> Any:
 
 def _task_options(task: str, arguments: list[str]) -> dict[str, Any]:
     """Reads `--name value`, `--name=value` and `--name` (true) by the task's signature."""
-    from jaxpt.core.overrides import parse_value
     from jaxpt.evaluation import check_options, task_options
+    from jaxpt.presets import parse_value
 
     known, options, rest = task_options(task), {}, list(arguments)
     while rest:

@@ -9,9 +9,9 @@ A file of vectors whose name ends in .gz, .bz2 or .xz is compressed.
 import argparse
 
 from jaxpt.cli.common import add_model_arguments, check_output, load_model
-from jaxpt.core.progress import notice
-from jaxpt.core.signals import stop_requests
 from jaxpt.formats.export import FORMATS, export
+from jaxpt.utils.console import notice
+from jaxpt.utils.signals import stop_requests
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ The choice of tokens is greedy unless --temperature, --top-k, --top-p or --beams
 import argparse
 
 from jaxpt.cli.common import add_model_arguments, load_model
-from jaxpt.core.display import printable
+from jaxpt.utils.console import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.interfaces import LanguageModel, require
+    from jaxpt.models import LanguageModel, require
 
     model = require(load_model(args), LanguageModel, "generate")  # type: ignore[type-abstract]
     pieces = model.stream(

@@ -13,11 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.config import flatten, plain
-    from jaxpt.core.presets import load_config, preset_files
-    from jaxpt.core.user_code import import_file
+    from jaxpt.config import flatten, plain
     from jaxpt.evaluation import task_names, task_needs, task_options
+    from jaxpt.presets import load_config, preset_files
     from jaxpt.studies.tables.planning import table_files
+    from jaxpt.utils.user_code import import_file
 
     if args.config:
         values = flatten(plain(load_config(args.config)))

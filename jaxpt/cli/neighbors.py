@@ -13,10 +13,9 @@ jaxpt neighbors MODEL play --context "She wrote a play." --corpus sentences.txt
 import argparse
 
 from jaxpt.cli.common import add_model_arguments, load_model, print_table
-from jaxpt.core.display import printable
-from jaxpt.core.errors import UserError
-from jaxpt.core.interfaces import require
-from jaxpt.core.progress import notice
+from jaxpt.models import require
+from jaxpt.utils.console import notice, printable
+from jaxpt.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,9 +52,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _show_uses(args: argparse.Namespace) -> None:
-    from jaxpt.core.encoder import Encoder
     from jaxpt.data.readers import read_lines
-    from jaxpt.evaluation.word_uses import nearest_uses
+    from jaxpt.encoder import Encoder
+    from jaxpt.evaluation.word_vectors import nearest_uses
 
     if args.context is None or args.corpus is None:
         raise UserError("To compare the uses of a word, give both --context and --corpus.")
@@ -73,9 +72,9 @@ def _show_uses(args: argparse.Namespace) -> None:
 
 
 def _show_words(args: argparse.Namespace) -> None:
-    from jaxpt.core.encoder import Encoder
-    from jaxpt.core.word_vectors import WordVectors
-    from jaxpt.formats.word_map import draw_word_map, picture_format
+    from jaxpt.encoder import Encoder
+    from jaxpt.formats.plots import draw_word_map, picture_format
+    from jaxpt.models import WordVectors
 
     if args.plot:
         picture_format(args.plot)

@@ -11,11 +11,11 @@ import json
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import print_table
-from jaxpt.core.accelerators import find_accelerator
-from jaxpt.core.errors import UserError
+from jaxpt.utils.accelerators import find_accelerator
+from jaxpt.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxpt.training.planning import Plan
+    from jaxpt.training.plan import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,10 +45,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--utilisation is a share above 0 and up to 1, not {args.utilisation}.")
 
     from jaxpt.cli.common import join_flag_values
-    from jaxpt.core.files import write_bytes
-    from jaxpt.core.presets import load_config
-    from jaxpt.training.planning import plan
-    from jaxpt.training.tpu_compiler import keep_off_the_tpu
+    from jaxpt.presets import load_config
+    from jaxpt.training.plan import keep_off_the_tpu, plan
+    from jaxpt.utils.files import write_bytes
 
     keep_off_the_tpu(accelerator)  # a config's file may compute
     config = load_config(args.config, join_flag_values(args.extra))

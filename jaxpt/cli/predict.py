@@ -15,8 +15,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxpt.cli.common import add_model_arguments, load_model
-from jaxpt.core.display import csv_line, printable, readable_json, spreadsheet_cell
-from jaxpt.core.errors import UserError
+from jaxpt.utils.console import csv_line, printable, readable_json, spreadsheet_cell
+from jaxpt.utils.errors import UserError
 
 Records = Iterable[dict[str, Any]]
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.interfaces import Predictor
+    from jaxpt.models import Predictor
 
     if args.keep and args.format not in ("jsonl", "csv"):
         raise UserError(f"--format {args.format} has no room for --keep. Use jsonl or csv.")

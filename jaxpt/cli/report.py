@@ -7,8 +7,8 @@ It has the curves, the scores, the settings that differ, and the commands that r
 
 import argparse
 
-from jaxpt.core.display import printable
-from jaxpt.core.errors import UserError
+from jaxpt.utils.console import printable
+from jaxpt.utils.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxpt.core.files import as_path, write_bytes
+    from jaxpt.utils.files import as_path, write_bytes
 
     out = args.out or as_path(args.folder) / "report.html"
     if as_path(out).suffix.lower() not in (".html", ".htm"):
@@ -41,7 +41,7 @@ def _page(path: str) -> str:
 
         return table_page(table)
 
-    from jaxpt.core.run_folder import RunFolder
+    from jaxpt.storage.run_folder import RunFolder
     from jaxpt.studies.run_page import run_page
 
     if (folder := RunFolder(path)).is_run():

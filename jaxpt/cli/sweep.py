@@ -13,9 +13,8 @@ import time
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import join_flag_values, print_table
-from jaxpt.core.display import printable
-from jaxpt.core.errors import JaxptError, UserError
-from jaxpt.core.progress import warn
+from jaxpt.utils.console import printable, warn
+from jaxpt.utils.errors import JaxptError, UserError
 
 if TYPE_CHECKING:
     from jaxpt.studies.summary import Summary

@@ -13,10 +13,9 @@ import shlex
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import join_flag_values, print_table
-from jaxpt.core.display import printable
-from jaxpt.core.errors import JaxptError, UserError
-from jaxpt.core.progress import notice, warn
-from jaxpt.core.signals import stop_requests
+from jaxpt.utils.console import notice, printable, warn
+from jaxpt.utils.errors import JaxptError, UserError
+from jaxpt.utils.signals import stop_requests
 
 if TYPE_CHECKING:
     from jaxpt.studies.tables.record import Record
@@ -50,10 +49,10 @@ def run(args: argparse.Namespace) -> None:
     if args.workers < 0:
         raise UserError(f"--workers must be at least 0, not {args.workers}.")
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
-        from jaxpt.core.files import as_path
         from jaxpt.studies.tables import making, output
         from jaxpt.studies.tables.checks import opens_outside_code
         from jaxpt.studies.tables.planning import plan
+        from jaxpt.utils.files import as_path
 
         record = plan(args.name, args.scale, join_flag_values(args.extra))
     workdir = args.workdir or f"runs/{as_path(args.name).stem}-{args.scale}"

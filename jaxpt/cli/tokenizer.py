@@ -14,9 +14,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jaxpt.core.display import printable
-from jaxpt.core.errors import UserError
-from jaxpt.core.progress import notice
+from jaxpt.utils.console import notice, printable
+from jaxpt.utils.errors import UserError
 
 if TYPE_CHECKING:
     from jaxpt.text.bpe import Bpe
@@ -57,11 +56,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from jaxpt.core.files import require_replaceable, write_folder
     from jaxpt.data.corpus import Corpus
     from jaxpt.text.bpe import ByteBpe
     from jaxpt.text.folders import FILES, tokenizer_files
-    from jaxpt.text.wordpiece_training import train_wordpiece
+    from jaxpt.text.wordpiece import train_wordpiece
+    from jaxpt.utils.files import require_replaceable, write_folder
 
     require_replaceable(args.out, FILES)
     texts = Corpus(args.corpus, args.text_field).texts()

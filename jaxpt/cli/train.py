@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import join_flag_values, print_table
-from jaxpt.core import hosts
-from jaxpt.core.display import printable
-from jaxpt.core.signals import stop_requests
+from jaxpt.utils import hosts
+from jaxpt.utils.console import printable
+from jaxpt.utils.signals import stop_requests
 
 if TYPE_CHECKING:
-    from jaxpt.core.interfaces import Model
+    from jaxpt.models import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
-        from jaxpt.core.presets import load_config
+        from jaxpt.presets import load_config
 
         config = load_config(args.config, join_flag_values(args.extra))
 
-        from jaxpt.core.files import read_json
-        from jaxpt.core.run_folder import RunFolder
-        from jaxpt.training.runner import train
+        from jaxpt.storage.run_folder import RunFolder
+        from jaxpt.training.train import train
+        from jaxpt.utils.files import read_json
 
         model = train(config, args.workdir, trust_code=args.trust_code)
     results = read_json(RunFolder(args.workdir).results_file)
@@ -52,9 +52,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
     """Shows what the model has learnt, and what to try next."""
-    from jaxpt.core.interfaces import LanguageModel, Translator
-    from jaxpt.core.word_vectors import WordVectors
-    from jaxpt.tasks.model import TaskModel
+    from jaxpt.models import LanguageModel, Translator, WordVectors
+    from jaxpt.tasks.base import TaskModel
 
     commands = []
     if isinstance(model, WordVectors):

@@ -15,9 +15,11 @@ from typing import Any
 import filelock
 from etils import epath
 
-from jaxpt.core import hosts
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import (
+from jaxpt.data.readers import open_raw
+from jaxpt.utils import hosts
+from jaxpt.utils.console import Progress, notice, progress, warn
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import (
     PathLike,
     as_path,
     cache_dir,
@@ -30,8 +32,6 @@ from jaxpt.core.files import (
     remove_if_empty,
     write_json,
 )
-from jaxpt.core.progress import Progress, notice, progress, warn
-from jaxpt.data.readers import open_raw
 
 _MANIFEST = "manifest.json"
 # Within this time of a change, a second one may leave the file's clock as it is.

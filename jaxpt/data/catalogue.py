@@ -5,16 +5,22 @@ import os
 
 from etils import epath
 
-from jaxpt.core.errors import UserError, did_you_mean, require_choice
-from jaxpt.core.files import PathLike, as_path, cache_dir
-from jaxpt.core.progress import warn
-from jaxpt.data.corpora import LARGE_CORPORA, PUBLISHED_MODELS
 from jaxpt.data.download import DownloadError, download
-from jaxpt.data.entries import UNSTATED, DataSet, Download, File
-from jaxpt.data.parallel_sets import PARALLEL_SETS
-from jaxpt.data.prompt_sets import PROMPT_SETS
+from jaxpt.data.named_sets import (
+    LARGE_CORPORA,
+    PARALLEL_SETS,
+    PROMPT_SETS,
+    PUBLISHED_MODELS,
+    TASK_SETS,
+    UNSTATED,
+    DataSet,
+    Download,
+    File,
+)
 from jaxpt.data.readers import COMPRESSED_SUFFIXES
-from jaxpt.data.task_sets import TASK_SETS
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.files import PathLike, as_path, cache_dir
 
 
 def _similarity(what: str, credit: str, file: str, pairs: int, sha256: str) -> DataSet:

@@ -4,11 +4,11 @@ import string
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.progress import warn
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.labelled import as_number, as_text
 from jaxpt.data.tables import read_table
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError
 
 _SENTENCES = [f"InputSentence{number}" for number in range(1, 5)]
 _ENDINGS = [f"RandomFifthSentenceQuiz{number}" for number in (1, 2)]

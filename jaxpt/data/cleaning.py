@@ -6,21 +6,93 @@ import dataclasses
 import hashlib
 import json
 import math
+import re
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
-from jaxpt.core.compression import compressing
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, cache_dir, make_folder
-from jaxpt.core.progress import progress
-from jaxpt.data import near_duplicates
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.parts import record_text
-from jaxpt.text.sentences import sentences
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, cache_dir, compressing, make_folder
+
+_END = re.compile(r"""(?<!\w)(?P<word>\w*)[.!?]["')\]”’]*(?= +["'(\[“‘]*(?P<next>\w))""")
+_TITLES = frozenset(("Mr", "Mrs", "Ms", "Dr", "Prof", "St", "Mt", "Jr", "Sr", "Gen", "No", "vs"))
+
+
+def sentences(text: str) -> list[str]:
+    """A line's end ends one. So does a stop before a capital, but for an initial's or a title's."""
+    found = []
+    for line in text.split("\n"):
+        start = 0
+        for end in _END.finditer(line):
+            word = end["word"]
+            if (
+                end["next"].isupper()
+                and word not in _TITLES
+                and not (word.isalpha() and not word[1:])
+            ):
+                found.append(line[start : end.end()])
+                start = end.end()
+        found.append(line[start:])
+    return [sentence.strip() for sentence in found if sentence.strip()]
+
+
+# Documents that resemble an earlier one, by MinHash (Broder, 1997).
+#
+# Resemblance is the Jaccard index of two documents' sets of word 5-grams. The least hash of a set
+# equals that of another with just this probability, so 128 of them estimate it to about 0.04.
+
+
+HASHES = 128
+_SHINGLE = 5
+# Two documents are compared if a band of hashes is equal: at a resemblance of 0.6, 99 times in 100.
+_BAND = 4
+_AT_ONCE = 4096
+
+_FACTORS, _OFFSETS = np.random.default_rng(0).integers(2**64, size=(2, HASHES), dtype=np.uint64) | 1
+
+
+def signature(words: Sequence[str]) -> np.ndarray:
+    codes = np.fromiter((zlib.crc32(word.encode()) for word in words), np.uint64, len(words))
+    width = min(_SHINGLE, len(words))
+    shingles = np.lib.stride_tricks.sliding_window_view(codes, width) @ _FACTORS[:width]
+    least = [
+        (shingles[start : start + _AT_ONCE, None] * _FACTORS + _OFFSETS).min(axis=0)
+        for start in range(0, len(shingles), _AT_ONCE)
+    ]
+    return (np.min(least, axis=0) >> 32).astype(np.uint32)
+
+
+def first_equals(keys: np.ndarray) -> np.ndarray:
+    """For each key, the index at which it first occurs."""
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def resembled(signatures: np.ndarray, least: float) -> np.ndarray:
+    """For each document, an earlier one that stays and resembles it, or else itself."""
+    everyone = np.arange(len(signatures))
+    pairs = np.zeros((0, 2), np.int64)  # later, earlier
+    for band in range(0, HASHES, _BAND):
+        firsts = first_equals(signatures[:, band : band + _BAND] @ _FACTORS[:_BAND])
+        found = np.stack([everyone, firsts], axis=1)[firsts != everyone]
+        pairs = np.unique(np.concatenate([pairs, found]), axis=0)
+    originals = everyone.copy()
+    for later, earlier in pairs:
+        original = originals[earlier]
+        if (
+            originals[later] == later
+            and np.mean(signatures[later] == signatures[original]) >= least
+        ):
+            originals[later] = original
+    return originals
+
 
 VERDICTS = (
     *("kept", "too short", "too long", "no score", "low score"),
@@ -77,18 +149,18 @@ def _judge(corpus: Corpus, rules: Rules, scratch: IO[bytes]) -> tuple[np.ndarray
             if found[-1] == _KEPT:
                 digests += hashlib.blake2b(" ".join(text.split()).encode(), digest_size=16).digest()
                 if rules.similarity:
-                    scratch.write(near_duplicates.signature(words).tobytes())
+                    scratch.write(signature(words).tobytes())
             bar.advance()
     verdicts, originals = np.array(found, np.uint8), np.arange(len(found))
     passed = np.flatnonzero(verdicts == _KEPT)
     if not len(passed):
         return verdicts, originals
-    originals[passed] = passed[near_duplicates.first_equals(np.frombuffer(digests, "V16"))]
+    originals[passed] = passed[first_equals(np.frombuffer(digests, "V16"))]
     verdicts[passed[originals[passed] != passed]] = _EXACT
     if rules.similarity:
         scratch.flush()
-        signatures = np.memmap(scratch, np.uint32, "r", shape=(len(passed), near_duplicates.HASHES))
-        similar = passed[near_duplicates.resembled(signatures, rules.similarity)]
+        signatures = np.memmap(scratch, np.uint32, "r", shape=(len(passed), HASHES))
+        similar = passed[resembled(signatures, rules.similarity)]
         near = (similar != passed) & (verdicts[passed] == _KEPT)
         verdicts[passed[near]], originals[passed[near]] = _NEAR, similar[near]
     return verdicts, originals

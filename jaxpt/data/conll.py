@@ -6,9 +6,9 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike
 from jaxpt.data.tables import csv_rows, header_names, is_quoted, table_text, unquoted
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike
 
 Column = int | str | None  # a number from 1, or from -1 for the last; a name; or the default
 Line = tuple[int, str]

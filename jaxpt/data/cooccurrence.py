@@ -13,13 +13,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.progress import progress
 from jaxpt.data.cache import cached_folder, digest_of
+from jaxpt.data.store import map_in_threads
 from jaxpt.data.tally import Tally, sum_sorted, total
-from jaxpt.data.threads import map_in_threads
 from jaxpt.data.word_store import WordStore
-from jaxpt.text.vocabulary import Vocabulary
+from jaxpt.text.words import Vocabulary
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError
 
 GROUP_SIZE = 16
 # A count of 0 pads a word's last group.

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.core.errors import UserError, did_you_mean
-from jaxpt.core.files import PathLike, as_path, is_local
-from jaxpt.core.progress import warn
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of
 from jaxpt.data.parts import Empty, Part, TextFile, file_part, part_digests
 from jaxpt.data.readers import NotText, held_whole
 from jaxpt.text.chunks import chunks
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError, did_you_mean
+from jaxpt.utils.files import PathLike, as_path, is_local
 
 Source = PathLike | Sequence[PathLike]
 _PartOf = Callable[[str, str], Part]

@@ -14,9 +14,9 @@ from typing import IO
 
 from etils import epath
 
-from jaxpt.core.errors import Unwritable, is_disk_full
-from jaxpt.core.files import filling_temporary_folder, replacing, require_writable
-from jaxpt.core.progress import notice, progress
+from jaxpt.utils.console import notice, progress
+from jaxpt.utils.errors import Unwritable, is_disk_full
+from jaxpt.utils.files import filling_temporary_folder, replacing, require_writable
 
 _TIMEOUT_SECONDS = 30
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from etils import epath
 
-from jaxpt.core.files import write_bytes
 from jaxpt.data.catalogue import CATALOGUE
-from jaxpt.data.labelled_sets import LABELLED_SETS
+from jaxpt.data.labelled import LABELLED_SETS
+from jaxpt.utils.files import write_bytes
 
 _PEOPLE = ("Ada", "Boris", "Chen", "Dana")
 _VERBS = ("sold", "painted", "found", "carried", "forgot", "mended")

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import as_path
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of
 from jaxpt.data.corpus import Source, fingerprints
 from jaxpt.data.parts import record_text
 from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines
 from jaxpt.data.tables import csv_rows, header_names, is_quoted, unquoted
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import as_path
 
 Pair = tuple[str, str]
 

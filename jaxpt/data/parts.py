@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import is_local
-from jaxpt.data import json_values
+from jaxpt.data import readers as json_values
 from jaxpt.data.cache import file_digests
 from jaxpt.data.readers import NotText, open_binary, read_blocks, read_lines, read_text
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import is_local
 
 _HEAD_BYTES = 1 << 14
 

@@ -1,17 +1,172 @@
 """The files of zero- and few-shot tasks, as rows of the fields that their prompts name."""
 
+import itertools
 import json
+import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from xml.etree import ElementTree
 
-from jaxpt.core.errors import UserError
-from jaxpt.data import json_values
+from jaxpt.data import readers as json_values
 from jaxpt.data.choices import choices_of, read_questions
-from jaxpt.data.labelled import as_text, read_labelled
-from jaxpt.data.labelled_sets import LABELLED_SETS
+from jaxpt.data.labelled import LABELLED_SETS, as_text, read_labelled
 from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.data.readers import read_bytes
 from jaxpt.data.tables import Row, read_table, table_text
+from jaxpt.text.detokenizers import treebank
+from jaxpt.utils.errors import UserError
+
+# Sentences with an ambiguous pronoun: the Winograd schemas' XML, and DPRD's blocks of lines.
+#
+# A row holds the text `before` and `after` the pronoun, and `referents` that can stand in its
+# place.
+
+
+_POSSESSIVES = {"my", "his", "its", "our", "their"}
+_OPENING = re.compile(r"(A|An|The|She|He|It|They|My|His|Her|Its|Our|Their)\b")
+# "Her" is an object if one of these follows it, and otherwise taken for a possessive.
+_AFTER_AN_OBJECT = re.compile(r"\W*$|[.,;!?]| (a|an|and|at|for|in|on|the|to|up|with)\b")
+
+
+def read_winograd(path: str) -> Iterator[Row]:
+    content = read_bytes(path)
+    try:
+        collection = ElementTree.fromstring(content)
+    except (ElementTree.ParseError, LookupError, ValueError) as error:  # the last two: an encoding
+        raise UserError(f"{path} is not XML ({error}). Give WSCollection.xml.") from None
+    for number, schema in enumerate(collection.iter("schema"), 1):
+        place = f"{path}, schema {number}"
+        before, pronoun, after, letter = (
+            _tidy(schema.findtext(name))
+            for name in ("text/txt1", "text/pron", "text/txt2", "correctAnswer")
+        )
+        referents = [_tidy(answer.text) for answer in schema.iterfind("answers/answer")]
+        letters = list("ABCDE"[: len(referents)])
+        if not pronoun or letter.rstrip(".") not in letters:
+            raise UserError(f"{place} needs a pron, answers, and a letter as its correctAnswer.")
+        after = after if after.startswith(tuple(".,;:!?")) else f" {after}"
+        yield _row(place, before, pronoun, after, referents, letters.index(letter.rstrip(".")))
+
+
+def read_dprd(path: str) -> Iterator[Row]:
+    lines = enumerate(map(_tidy, table_text(path).split("\n")), 1)
+    for is_block, group in itertools.groupby(lines, key=lambda line: bool(line[1])):
+        if not is_block:
+            continue
+        numbers, block = zip(*group, strict=True)
+        place = f"{path}, line {numbers[0]}"
+        if len(block) != 4:
+            raise UserError(
+                f"{place}: a block has {len(block)} line(s). Give a sentence, its pronoun, the "
+                "candidates with a comma between them, and the answer; then a blank line."
+            )
+        sentence, pronoun, candidates, answer = block
+        referents = [candidate.strip() for candidate in candidates.split(",")]
+        found = list(re.finditer(rf"\b{re.escape(pronoun)}\b", sentence, re.IGNORECASE))
+        if not found or answer not in referents:
+            raise UserError(
+                f"{place}: the pronoun must be in the sentence, and the answer a candidate."
+            )
+        # The files do not say which of two equal pronouns is meant.
+        mentioned = max(sentence.lower().find(referent.lower()) for referent in referents)
+        meant = next((one for one in found if one.start() > mentioned), found[-1])
+        before, after = sentence[: meant.start()].rstrip(), sentence[meant.end() :]
+        yield _row(place, before, pronoun, after, referents, referents.index(answer))
+
+
+def _tidy(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+def _row(
+    place: str, before: str, pronoun: str, after: str, referents: Sequence[str], label: int
+) -> Row:
+    if pronoun.lower() in _POSSESSIVES or (
+        pronoun.lower() == "her" and not _AFTER_AN_OBJECT.match(after)
+    ):
+        referents = [f"{referent}'s" for referent in referents]
+    if not before or before.endswith(tuple(".!?")):
+        referents = [referent[:1].upper() + referent[1:] for referent in referents]
+    else:
+        referents = [r[0].lower() + r[1:] if _OPENING.match(r) else r for r in referents]
+    return Row(place, {"before": before, "referents": referents, "after": after, "label": label})
+
+
+# The Children's Book Test (Hill et al., 2015): its questions, and questions made from its books.
+#
+# A question is twenty numbered sentences and a line `21 QUERY<tab>ANSWER<tab><tab>A|B|...`. In its
+# query XXXXX stands for the missing word.
+
+
+_GAP = "XXXXX"
+_SENTENCES = 21
+_CANDIDATES = 10
+_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{2,}(?= )")
+_NOUN = re.compile(r"\b(?:the|a|his) ([a-z]{3,})(?= (?:[.,;]|of|was|had) )")
+
+
+def read_cbt(path: str) -> Iterator[Row]:
+    sentences = list[str]()
+    for number, line in enumerate(table_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        position, _, text = line.strip().partition(" ")
+        if position != str(len(sentences) + 1):
+            raise UserError(
+                f"{place} should start with {len(sentences) + 1}, as each question numbers its "
+                "sentences from 1. For plain books, use the task cbt:books."
+            )
+        sentence, *rest = filter(None, map(str.strip, text.split("\t"))) if text else [""]
+        sentences.append(sentence)
+        if rest:
+            candidates = [word for word in rest[-1].split("|") if word]
+            if len(rest) != 2 or _GAP not in sentence or rest[0] not in candidates:
+                raise UserError(
+                    f"{place} needs a query with {_GAP}, its answer, and candidates A|B|... that "
+                    "include the answer, with tabs between the three."
+                )
+            yield _question(place, sentences, rest[0], candidates)
+            sentences = []
+    if sentences:
+        raise UserError(f"{path} ends within a question. Download or copy it again.")
+
+
+def questions_from_books(path: str) -> Iterator[Row]:
+    """Questions on each 21 sentences of tokenised books. Patterns stand in for the tagger."""
+    draws = random.Random(0)
+    lines = enumerate(table_text(path).split("\n"), 1)
+    for is_title, group in itertools.groupby(lines, lambda line: "_BOOK_TITLE_" in line[1]):
+        if is_title:
+            continue
+        book = [(number, line.strip()) for number, line in group if line.strip()]
+        text = " \n".join(line for _, line in book) + " "
+        words = set(text.split())
+        names = {name for name in _NAME.findall(text) if name.lower() not in words}
+        nouns = set(_NOUN.findall(text))
+        for end in range(_SENTENCES, len(book) + 1, _SENTENCES):
+            numbers, (*context, query) = zip(*book[end - _SENTENCES : end], strict=True)
+            seen, tokens = set(" ".join(context).split()), query.split()
+            for kind, known in (("common nouns", nouns), ("names", names)):
+                answers = sorted(known & seen & set(tokens))
+                # As in the published test, nouns make up the number where names are too few.
+                pools = [sorted(known & seen), sorted((nouns - known) & seen)]
+                if not answers or sum(map(len, pools)) < _CANDIDATES:
+                    continue
+                answer = draws.choice(answers)
+                others = [w for pool in pools for w in draws.sample(pool, len(pool)) if w != answer]
+                at = tokens.index(answer)
+                sentences = [*context, " ".join([*tokens[:at], _GAP, *tokens[at + 1 :]])]
+                candidates = sorted([answer, *others[: _CANDIDATES - 1]])
+                row = _question(f"{path}, line {numbers[-1]}", sentences, answer, candidates)
+                yield Row(row.place, {**row.values, "kind": kind})
+
+
+def _question(place: str, sentences: Sequence[str], answer: str, candidates: Sequence[str]) -> Row:
+    before, _, after = treebank(" ".join(sentences)).partition(_GAP)
+    fields = {"before": before.rstrip(), "after": after, "sentences": list(sentences)}
+    return Row(place, {**fields, "candidates": candidates, "label": candidates.index(answer)})
 
 
 def read_columns(path: str, *names: str) -> list[Row]:

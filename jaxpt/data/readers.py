@@ -5,15 +5,17 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import os
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, AnyStr
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, is_local
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, is_local
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 
@@ -21,7 +23,7 @@ _BLOCK_BYTES = 1 << 20
 _LONGEST_LINE = 1 << 28  # characters; text8 is one line of 100 million
 _LARGEST_WHOLE = 1 << 31  # of a file that is held in memory
 # Text shrinks to a tenth at best, and one repeated character to a thousandth even with gzip.
-_MOST_EXPANSION, _ANY_EXPANSION_BYTES = 500, 1 << 25
+_MAX_EXPANSION, _ANY_EXPANSION_BYTES = 500, 1 << 25
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -105,10 +107,10 @@ class _Decompressed(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         size = self._call(self._stream.readinto, buffer)
         if self._compressed.seekable() and self._stream.tell() > max(
-            self._free, _MOST_EXPANSION * self._compressed.tell()
+            self._free, _MAX_EXPANSION * self._compressed.tell()
         ):
             raise TooLarge(
-                f"{self._path} expands more than {_MOST_EXPANSION} times, which is the limit for a "
+                f"{self._path} expands more than {_MAX_EXPANSION} times, which is the limit for a "
                 "compressed file. If you trust it, unpack it first."
             )
         return size
@@ -227,3 +229,44 @@ def _require_stored_size(path: PathLike) -> None:
     """Saves reading up to the limit. What is wrong with a missing file is said on opening it."""
     if os.path.isfile(name := os.path.expanduser(path)):
         require_room(path, os.path.getsize(name))
+
+
+_DEEPEST = 100
+_DECODER = json.JSONDecoder(strict=False)  # people leave tabs and line breaks in strings
+
+
+def decode(place: str, text: str) -> Any:
+    """The one value in a text. Bad syntax is a JSONDecodeError, which the caller explains."""
+    value, end = decode_from(place, text, len(text) - len(text.lstrip()))
+    if rest := text[end:].lstrip():
+        raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
+    return value
+
+
+def decode_from(place: str, text: str, start: int) -> tuple[Any, int]:
+    """The value that begins at `start`, and where it ends."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        raise _too_deep(place) from None
+    except ValueError:
+        raise TooLarge(
+            f"{place}: a whole number has more than {sys.get_int_max_str_digits():,} digits, "
+            "which is the limit. Put it in quotation marks."
+        ) from None
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        groups = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
+        if not groups:
+            return value, end
+        level = [item for group in groups for item in group]
+    raise _too_deep(place)
+
+
+def _too_deep(place: str) -> TooLarge:
+    return TooLarge(
+        f"{place}: the JSON is nested more than {_DEEPEST} levels deep, which is the limit. "
+        "Flatten or remove the record."
+    )

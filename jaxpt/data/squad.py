@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike
-from jaxpt.data import json_values
+from jaxpt.data import readers as json_values
 from jaxpt.data.labelled import as_number
 from jaxpt.data.tables import table_text
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike
 
 
 @dataclasses.dataclass(frozen=True)

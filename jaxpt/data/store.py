@@ -1,17 +1,51 @@
 """The token store: a corpus tokenised once, as flat arrays on local disk."""
 
+import collections
+import functools
 import hashlib
+import itertools
+import os
 import pathlib
+import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.progress import notice, progress
 from jaxpt.data.cache import cached_folder, read_note, write_note
 from jaxpt.data.corpus import Chunk, Corpus
-from jaxpt.data.threads import map_in_threads
+from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe
+from jaxpt.text.stored import StoredTokenizer
+from jaxpt.text.wordpiece import WordPiece, train_wordpiece
+from jaxpt.utils.console import notice, progress
+from jaxpt.utils.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MAX_THREADS = 8  # each holds an item's working memory
+
+
+def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`. Unlike `Executor.map`, it reads only as far ahead as it has threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS)
+    pending: collections.deque[Future[Result]] = collections.deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # The garbage collector closes an abandoned stream in any thread, where a wait can deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)
+
 
 FORMAT = 1
 
@@ -190,3 +224,132 @@ def expand(
     starts = (np.cumsum(lengths) - lengths).astype(np.int32)
     shifts = np.repeat(starts[pieces] - offsets[:-1], counts)
     return tokens[shifts + np.arange(len(shifts), dtype=np.int32)], offsets
+
+
+_VERSION = 1  # raise it when a trainer's result changes
+_FILE = "tokenizer.json"
+
+Tokenizer = TypeVar("Tokenizer", bound=StoredTokenizer)
+
+
+def trained_bpe(corpus: Corpus, vocab_size: int, kind: type[ByteBpe | WordBpe] = ByteBpe) -> Bpe:
+    return _trained(kind, kind.train, corpus, vocab_size=vocab_size)
+
+
+def trained_wordpiece(corpus: Corpus, vocab_size: int, *, lowercase: bool) -> WordPiece:
+    return _trained(WordPiece, train_wordpiece, corpus, vocab_size=vocab_size, lowercase=lowercase)
+
+
+def _trained(
+    kind: type[Tokenizer], train: Callable[..., Tokenizer], corpus: Corpus, **options: Any
+) -> Tokenizer:
+    def build(folder: pathlib.Path) -> None:
+        (folder / _FILE).write_bytes(train(corpus.texts(), **options).to_bytes())
+
+    recipe = {"version": _VERSION, "kind": kind.__name__, "corpus": corpus.fingerprint(), **options}
+    return kind.from_bytes((cached_folder("tokenizer", recipe, build) / _FILE).read_bytes())
+
+
+_BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
+_END = b"\xff"  # stands for the end of a document, as it is no part of UTF-8
+_BATCH_PIECES = 4096
+
+# The last byte of every kind of white space is among these.
+_MAY_END_SPACE = np.zeros(256, bool)
+_MAY_END_SPACE[[*range(0x21), *range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = True
+
+
+def subword_store(
+    corpus: Corpus, tokenizer: Bpe, *, blank_lines_end_documents: bool = False
+) -> TokenStore:
+    """With `blank_lines_end_documents`, the end of text takes the place of blank lines."""
+
+    def build(folder: pathlib.Path) -> None:
+        writer = StoreWriter(folder, "uint16" if tokenizer.vocab_size <= 1 << 16 else "int32")
+        ids = range(tokenizer.vocab_size)
+        ends_line = np.array(["\n" in tokenizer.decode([i]) for i in ids])
+        ends_line[tokenizer.end_of_text] = True
+
+        def save(tokens: np.ndarray) -> None:
+            # A document that is empty, such as the one after a file's last blank line, is dropped.
+            is_end = tokens == tokenizer.end_of_text
+            tokens = tokens[~(is_end & np.append(writer.is_between_documents, is_end[:-1]))]
+            document_ends = np.flatnonzero(tokens == tokenizer.end_of_text) + 1
+            writer.append(tokens, np.flatnonzero(ends_line[tokens]) + 1, document_ends)
+
+        tokenise(
+            corpus,
+            writer,
+            functools.partial(_encode_subwords, tokenizer, blank_lines_end_documents),
+            save,
+        )
+
+    recipe = tokenizer.to_bytes() + bytes([blank_lines_end_documents])
+    return TokenStore(cached_store("subwords", corpus, recipe, build))
+
+
+def _encode_subwords(
+    tokenizer: Bpe, blank_lines_end_documents: bool, chunks: list[Chunk]
+) -> np.ndarray:
+    parts = []
+    for chunk in chunks:
+        texts = _BLANK_LINES.split(chunk.text) if blank_lines_end_documents else [chunk.text]
+        parts.append((b"\n" + _END).join(text.encode() for text in texts))
+        parts.append(_END * chunk.ends_document)
+    pieces = _pieces(b"".join(parts)).dictionary_encode()
+
+    distinct = pieces.dictionary.to_pylist()
+    encoded: list[list[int]] = []
+    for start in range(0, len(distinct), _BATCH_PIECES):
+        batch = distinct[start : start + _BATCH_PIECES]
+        encoded += tokenizer.encode_batch([piece.decode(errors="ignore") for piece in batch])
+    if _END in distinct:
+        encoded[distinct.index(_END)] = [tokenizer.end_of_text]
+    tokens = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
+    return expand(pieces.indices.to_numpy(), tokens, np.fromiter(map(len, encoded), np.int32))[0]
+
+
+def _pieces(text: bytes) -> pa.Array:
+    """The text cut around each `_END`, and before white space that follows something visible."""
+    codes = np.frombuffer(text, np.uint8)
+    before, after = codes[:-1], codes[1:]
+    is_cut = ((after == ord(" ")) | (after == ord("\n"))) & ~_MAY_END_SPACE[before]
+    is_cut |= (before == _END[0]) | (after == _END[0])
+    offsets = np.concatenate([[0], np.flatnonzero(is_cut) + 1, [len(text)]]).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
+_BATCH_RUNS = 4096
+
+
+def wordpiece_store(corpus: Corpus, tokenizer: WordPiece) -> TokenStore:
+    def build(folder: pathlib.Path) -> None:
+        writer = StoreWriter(folder, "uint16" if tokenizer.vocab_size <= 1 << 16 else "int32")
+        tokenise(
+            corpus,
+            writer,
+            functools.partial(_encode_wordpieces, tokenizer),
+            lambda s: writer.append(*s),
+        )
+
+    return TokenStore(cached_store("wordpieces", corpus, tokenizer.to_bytes(), build))
+
+
+def _encode_wordpieces(tokenizer: WordPiece, chunks: list[Chunk]) -> tuple[np.ndarray, ...]:
+    """Tokens, line ends and document ends. Each distinct run between spaces is encoded once."""
+    text = "".join(c.text + "\n\n" if c.ends_document else c.text for c in chunks)
+    lines = pc.split_pattern(pc.split_pattern(pa.array([text]), "\n").values, " ")
+    runs = lines.values.dictionary_encode()
+    distinct = runs.dictionary.to_pylist()
+    encoded: list[list[int]] = []
+    for start in range(0, len(distinct), _BATCH_RUNS):
+        encoded += tokenizer.encode_batch(distinct[start : start + _BATCH_RUNS])
+    tokens, offsets = expand(
+        runs.indices.to_numpy(),
+        np.fromiter(itertools.chain.from_iterable(encoded), np.int32),
+        np.fromiter(map(len, encoded), np.int32),
+    )
+    # The first line may have begun in the last shard, and the last goes on in the next.
+    line_ends = offsets[lines.offsets.to_numpy()[1:-1]]
+    return tokens, line_ends, line_ends[1:][np.diff(line_ends) == 0]

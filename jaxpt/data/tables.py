@@ -14,18 +14,19 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, is_local
-from jaxpt.core.progress import notice
-from jaxpt.data import json_values, tfds
+from jaxpt.data import readers as json_values
+from jaxpt.data import tfds
 from jaxpt.data.readers import NotText, TooLarge, open_binary, read_bytes, read_text, require_room
+from jaxpt.utils.console import notice
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, is_local
 
 Layout = Mapping[str, str]
 
 _DELIMITERS = "\t,;|"
 _LINES_ABOVE_HEADER = 30
-_MOST_COLUMNS = 100_000
-_MOST_PARQUET_ROWS = 50_000_000  # a few bytes can stand for any number of equal rows
+_MAX_COLUMNS = 100_000
+_MAX_PARQUET_ROWS = 50_000_000  # a few bytes can stand for any number of equal rows
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -179,9 +180,9 @@ def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
     with open_binary(path) as file:
         try:
             table, batches, size = pq.ParquetFile(file), [], 0
-            if table.metadata.num_rows > _MOST_PARQUET_ROWS:
+            if table.metadata.num_rows > _MAX_PARQUET_ROWS:
                 raise TooLarge(
-                    f"{path} has more than {_MOST_PARQUET_ROWS:,} rows, which is the limit for a "
+                    f"{path} has more than {_MAX_PARQUET_ROWS:,} rows, which is the limit for a "
                     "table. Give a part of it."
                 )
             for batch in table.iter_batches(256, use_threads=False):
@@ -198,9 +199,9 @@ def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
 def _delimited(path: PathLike, lines: list[str], wanted: _Wanted, most_above: int) -> list[Row]:
     csv.field_size_limit(2**31 - 1)
     delimiter, header_line, columns, width = _find_header(path, lines, wanted, most_above)
-    if width > _MOST_COLUMNS:
+    if width > _MAX_COLUMNS:
         raise TooLarge(
-            f"{path} has more than {_MOST_COLUMNS:,} columns, which is the limit. Give each "
+            f"{path} has more than {_MAX_COLUMNS:,} columns, which is the limit. Give each "
             "example a line of its own."
         )
     found = _cells(path, lines, header_line, delimiter, width)
@@ -225,7 +226,7 @@ def _delimited(path: PathLike, lines: list[str], wanted: _Wanted, most_above: in
 
 def _first_row(lines: Iterable[str], delimiter: str) -> list[str]:
     cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-    return cells[: _MOST_COLUMNS + 1]
+    return cells[: _MAX_COLUMNS + 1]
 
 
 def _find_header(

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from jaxpt.data.threads import map_in_threads
+from jaxpt.data.store import map_in_threads
 
 _RUNS_PER_MERGE = 32
 _ENTRIES_PER_READ = 1 << 14  # from each run, so a merge holds about half a million

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from jaxpt.core.errors import UserError, did_you_mean
-from jaxpt.core.files import as_path, is_local
 from jaxpt.data.cache import digest_of
 from jaxpt.data.parts import Part, require_field
+from jaxpt.utils.errors import UserError, did_you_mean
+from jaxpt.utils.files import as_path, is_local
 
 PREFIX = "tfds:"
 _NO_METADATA = "NO_GCE_CHECK"

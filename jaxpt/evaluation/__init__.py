@@ -8,41 +8,40 @@ import typing
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from jaxpt.core.errors import UserError, did_you_mean, require_choice
-from jaxpt.core.interfaces import LanguageModel, Model
-from jaxpt.core.user_code import split_reference
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
 from jaxpt.evaluation.prompted.run import needs_generation, run_task
 from jaxpt.evaluation.prompted.task import PromptTask
-from jaxpt.evaluation.result import Result
+from jaxpt.models import LanguageModel, Model, Result
+from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.user_code import split_reference
 
 Task = str | PromptTask
 
 # The annotation of a function's `model` argument is the interface that the task needs.
 TASKS = {
-    "analogy": "jaxpt.evaluation.analogy:analogy",
-    "similarity": "jaxpt.evaluation.similarity:similarity",
+    "analogy": "jaxpt.evaluation.word_vectors:analogy",
+    "similarity": "jaxpt.evaluation.word_vectors:similarity",
     "perplexity": "jaxpt.evaluation.perplexity:perplexity",
     "wikitext-2": "jaxpt.evaluation.perplexity:wikitext_2",
     "ptb": "jaxpt.evaluation.perplexity:ptb",
-    "classify": "jaxpt.evaluation.classification:classify",
+    "classify": "jaxpt.tasks.classify:classify",
     **{
-        f"glue:{name}": f"jaxpt.evaluation.classification:{name}"
+        f"glue:{name}": f"jaxpt.tasks.classify:{name}"
         for name in ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
     },
-    "cola": "jaxpt.evaluation.classification:cola",
-    "sst2": "jaxpt.evaluation.classification:sst2",
-    "sst5": "jaxpt.evaluation.classification:sst5",
-    "snli": "jaxpt.evaluation.classification:snli",
-    "multiple_choice": "jaxpt.evaluation.choosing:multiple_choice",
-    "storycloze": "jaxpt.evaluation.choosing:storycloze",
-    "race": "jaxpt.evaluation.choosing:race",
-    "tag": "jaxpt.evaluation.tagging:tag",
-    "conll2003": "jaxpt.evaluation.tagging:conll2003",
-    "conll2000": "jaxpt.evaluation.tagging:conll2000",
-    "span": "jaxpt.evaluation.answering:span",
-    "squad": "jaxpt.evaluation.answering:squad",
-    "translate": "jaxpt.evaluation.translation:translate",
+    "cola": "jaxpt.tasks.classify:cola",
+    "sst2": "jaxpt.tasks.classify:sst2",
+    "sst5": "jaxpt.tasks.classify:sst5",
+    "snli": "jaxpt.tasks.classify:snli",
+    "multiple_choice": "jaxpt.tasks.multiple_choice:multiple_choice",
+    "storycloze": "jaxpt.tasks.multiple_choice:storycloze",
+    "race": "jaxpt.tasks.multiple_choice:race",
+    "tag": "jaxpt.tasks.tag:tag",
+    "conll2003": "jaxpt.tasks.tag:conll2003",
+    "conll2000": "jaxpt.tasks.tag:conll2000",
+    "span": "jaxpt.tasks.span:span",
+    "squad": "jaxpt.tasks.span:squad",
+    "translate": "jaxpt.evaluation.metrics:translate",
 }
 
 

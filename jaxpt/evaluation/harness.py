@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.interfaces import LanguageModel, Model, continue_texts, require
+from jaxpt.models import LanguageModel, Model, continue_texts, require
+from jaxpt.utils.errors import UserError
 
 
 def harness_model(model: Model, *, seed: int = 0) -> Any:

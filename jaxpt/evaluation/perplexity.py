@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.interfaces import LanguageModel
-from jaxpt.core.progress import progress
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import Corpus, warn_of_training_split
-from jaxpt.evaluation.result import Result
-from jaxpt.evaluation.standard_errors import bootstrap_error
+from jaxpt.evaluation.metrics import bootstrap_error
+from jaxpt.models import LanguageModel, Result
 from jaxpt.text.detokenizers import DETOKENIZERS
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError, require_choice
 
 _WIKITEXT = "wikitext-2-raw"
 _CHARACTERS_AT_ONCE = 1 << 22

@@ -3,19 +3,19 @@
 import pkgutil
 import typing
 
-from jaxpt.core.errors import require_choice
-from jaxpt.core.interfaces import Model, require
+from jaxpt.models import Model, require
+from jaxpt.utils.errors import require_choice
 
 if typing.TYPE_CHECKING:  # `jaxpt export --help` reads the table, and should not wait for imports
-    from jaxpt.core.files import PathLike
+    from jaxpt.utils.files import PathLike
 
 # Each is a function of (model, path). The annotation of `model` is the interface that it needs.
 FORMATS = {
-    "word2vec": "jaxpt.formats.text_vectors:write_word2vec",
-    "word2vec-binary": "jaxpt.formats.binary_vectors:write_word2vec_binary",
-    "glove": "jaxpt.formats.text_vectors:write_glove",
+    "word2vec": "jaxpt.formats.word2vec:write_word2vec",
+    "word2vec-binary": "jaxpt.formats.word2vec:write_word2vec_binary",
+    "glove": "jaxpt.formats.word2vec:write_glove",
     "fasttext": "jaxpt.formats.fasttext:write_fasttext",
-    "hf": "jaxpt.formats.huggingface_export:write_huggingface",
+    "hf": "jaxpt.formats.huggingface:write_huggingface",
     "elmo": "jaxpt.formats.elmo:write_elmo",
 }
 

@@ -8,14 +8,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.files import PathLike
-from jaxpt.core.progress import progress
-from jaxpt.core.word_vectors import WordVectors
-from jaxpt.formats import rows
-from jaxpt.formats.rows import Source, cut_short
-from jaxpt.methods.static.vectors import StaticVectors, SubwordVectors, sum_ngrams
-from jaxpt.text.ngrams import NgramHasher
+from jaxpt.formats import word2vec as rows
+from jaxpt.formats.word2vec import Source, cut_short
+from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings, sum_ngrams
+from jaxpt.models import WordVectors
+from jaxpt.text.words import NgramHasher
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import PathLike
 
 _MAGIC = struct.pack("<i", 793712314)
 _ARGUMENTS = struct.Struct("<12id")
@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 _CODES = {"loss": ("hs", "ns", "softmax", "ova"), "model": ("cbow", "skipgram", "supervised")}
 _LONGEST_NGRAM = 100  # far beyond any real model; hashing costs memory in proportion
-_MOST_NGRAMS_PER_BYTE = 10  # of words and vectors
+_MAX_NGRAMS_PER_BYTE = 10  # of words and vectors
 _LONGEST_RESPELT = 4096  # bytes; stray ones are hashed one at a time
 
 
@@ -180,7 +180,7 @@ def _require_hashable(
     """Keeps the work of composing the words' vectors in proportion to the file."""
     characters, longest = sum(map(len, words)), max(map(len, words))
     count = (characters + 2 * len(words)) * min(ngrams.max_length, longest + 2)
-    most = _MOST_NGRAMS_PER_BYTE * (characters + inputs.nbytes) + (1 << 20)
+    most = _MAX_NGRAMS_PER_BYTE * (characters + inputs.nbytes) + (1 << 20)
     if count * max(1, inputs.shape[1] / 100) > most:
         raise UserError(
             f"{path} has up to {count:,} n-grams in its words, far too many for a model of its "
@@ -234,7 +234,7 @@ def write_fasttext(model: WordVectors, path: PathLike) -> None:
         require_choice(f"fastText's {key}", settings[key], names)
         settings[key] = names.index(settings[key]) + 1
 
-    counts = model.counts if isinstance(model, StaticVectors) else None
+    counts = model.counts if isinstance(model, WordEmbeddings) else None
     if counts is None:  # readers may sort by count, so these keep the order
         counts = np.arange(len(model), 0, -1)
     counts = np.clip(counts, 1, None).tolist()  # the program divides by them

@@ -13,16 +13,16 @@ from typing import IO
 
 import numpy as np
 
-from jaxpt.core.encoder import Encoder
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike
-from jaxpt.core.progress import progress
 from jaxpt.data.readers import read_lines
+from jaxpt.encoder import Encoder
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike
 
 Entries = Iterable[tuple[str, np.ndarray]]  # a line, and its features
 Writer = Callable[[IO[bytes], Entries, int], None]
 
-_MOST_NUMBERS, _MOST_CHARACTERS = 1 << 26, 1 << 19  # held at once
+_MAX_NUMBERS, _MAX_CHARACTERS = 1 << 26, 1 << 19  # held at once
 _CHARACTERS_PER_WORD = 5
 
 
@@ -41,9 +41,9 @@ def features_of(
     model: Encoder, lines: Iterable[str], count: int, pooled: bool, all_layers: bool
 ) -> Entries:
     featurizer = model.featurizer()
-    most_words = _MOST_NUMBERS // (featurizer.layer_count * featurizer.dim)
+    most_words = _MAX_NUMBERS // (featurizer.layer_count * featurizer.dim)
     with progress("Embedding", count) as bar:
-        for part in _parts(lines, min(most_words * _CHARACTERS_PER_WORD, _MOST_CHARACTERS)):
+        for part in _parts(lines, min(most_words * _CHARACTERS_PER_WORD, _MAX_CHARACTERS)):
             arrays = model.pool(part) if pooled else model.embed(part)
             for line, array in zip(part, arrays, strict=True):
                 yield line, array if pooled or all_layers else array[-1]

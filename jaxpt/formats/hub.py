@@ -11,9 +11,9 @@ from etils import epath
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import disable_progress_bars
 
-from jaxpt.core.errors import Interrupted, JaxptError, UserError, is_disk_full
-from jaxpt.core.files import cannot_write
-from jaxpt.core.progress import notice
+from jaxpt.utils.console import notice
+from jaxpt.utils.errors import Interrupted, JaxptError, UserError, is_disk_full
+from jaxpt.utils.files import cannot_write
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _PARTIAL = "is only partly downloaded"

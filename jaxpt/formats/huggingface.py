@@ -1,25 +1,89 @@
 """Hugging Face models, from the hub or a folder. Only safetensors are read, so no code runs."""
 
+import dataclasses
+import json
+import math
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import read_json
-from jaxpt.core.interfaces import Model
-from jaxpt.core.weights import Blueprint, Module
-from jaxpt.formats.safetensors_files import Layer, map_tensors
+from jaxpt.encoder import Encoder
+from jaxpt.models import Model
+from jaxpt.sharding import AbstractModel, Module, to_host
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, is_local, read_json, write_folder
+
+_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One layer of a stacked weight. It stays on the devices until it is written."""
+
+    stacked: Any
+    index: int
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(to_host(self.stacked[self.index]).reshape(self.shape), dtype)
+
+
+def map_tensors(path: epath.Path) -> dict[str, np.ndarray]:
+    """A file's floating-point tensors, as read-only views of a memory map."""
+    if is_local(path):
+        return _mapped(str(path), path)
+    with tempfile.NamedTemporaryFile() as copy, path.open("rb") as original:
+        shutil.copyfileobj(original, copy, 1 << 24)
+        copy.flush()
+        return _mapped(copy.name, path)
+
+
+def _mapped(file: str, origin: epath.Path) -> dict[str, np.ndarray]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:  # it checks every size and offset
+            names = set(opened.keys())
+        content = np.asarray(np.memmap(file, np.uint8, "r"))
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        header, data = json.loads(content[8:start].tobytes()), content[start:]
+        return {
+            name: data[slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
+            for name, entry in header.items()
+            if name in names and (dtype := _TYPES.get(entry["dtype"]))
+        }
+    # The library accepts some headers that are not the format's, and shapes that NumPy does not.
+    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{origin} is damaged ({error}). Download or save it again.") from None
+
+
+def serialised(tensors: Mapping[str, np.ndarray | Layer]) -> Iterator[bytes]:
+    """The pieces of a file that holds the tensors in float32."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 4 * math.prod(tensor.shape)
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for tensor in tensors.values():
+        yield np.asarray(tensor, "<f4").tobytes()
+
 
 # By `model_type`: a function of (folder, config, tensors) that gives the model.
 _LAYOUTS = {
-    "bert": "jaxpt.formats.huggingface_bert:read",
-    "gpt2": "jaxpt.formats.huggingface_gpt2:read",
-    "openai-gpt": "jaxpt.formats.huggingface_gpt2:read",
+    "bert": "jaxpt.formats.hf_bert:read",
+    "gpt2": "jaxpt.formats.hf_gpt2:read",
+    "openai-gpt": "jaxpt.formats.hf_gpt2:read",
 }
 
 # Their names to ours. Of two, the first is the one that is written.
@@ -138,13 +202,13 @@ def fraction(folder: epath.Path, config: Mapping[str, Any], key: str, default: f
     return value
 
 
-def assemble(blueprint: Blueprint[Module], weights: dict[str, Any]) -> Module:
+def assemble(abstract_model: AbstractModel[Module], weights: dict[str, Any]) -> Module:
     """The module with these weights. A table with too few rows is padded with zeros.
 
     A stacked weight may be a list of its layers, of which a host reads only its devices' parts.
     """
-    wanted = blueprint.placed_for_use()
-    return blueprint.merge({name: _placed(weights.pop(name), wanted[name]) for name in wanted})
+    wanted = abstract_model.placed_for_use()
+    return abstract_model.merge({name: _placed(weights.pop(name), wanted[name]) for name in wanted})
 
 
 def _placed(weight: np.ndarray | list[np.ndarray], wanted: jax.ShapeDtypeStruct) -> jax.Array:
@@ -156,3 +220,25 @@ def _placed(weight: np.ndarray | list[np.ndarray], wanted: jax.ShapeDtypeStruct)
         return np.pad(weight, padding).reshape(wanted.shape)[index]
 
     return jax.make_array_from_callback(wanted.shape, wanted.sharding, part)
+
+
+# By the name of the model's featurizer: a function of the model that gives `Saved`.
+_WRITERS = {
+    "bert": "jaxpt.formats.hf_bert:save",
+    "gpt": "jaxpt.formats.hf_gpt2:save",
+}
+
+
+def write_huggingface(model: Encoder, path: PathLike) -> None:
+    kind = model.featurizer().name
+    if kind not in _WRITERS:
+        raise UserError(
+            f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not {kind}. "
+            "`jaxpt export --help` lists the other formats."
+        )
+    saved = pkgutil.resolve_name(_WRITERS[kind])(model)
+    files: dict[str, bytes | Iterable[bytes]] = {
+        "config.json": json.dumps(saved.config, indent=2).encode(),
+        "model.safetensors": serialised(saved.tensors),
+    }
+    write_folder(path, {**files, **saved.tokenizer_files})

@@ -5,15 +5,14 @@ import re
 
 import numpy as np
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike
-from jaxpt.core.word_vectors import WordVectors
 from jaxpt.data.readers import open_binary
-from jaxpt.formats import rows
-from jaxpt.formats.binary_vectors import read_binary_rows
+from jaxpt.formats import word2vec as rows
 from jaxpt.formats.fasttext import is_fasttext, read_fasttext
-from jaxpt.formats.text_vectors import is_number, parse_header, read_text_rows
-from jaxpt.methods.static.vectors import StaticVectors
+from jaxpt.formats.word2vec import is_number, parse_header, read_binary_rows, read_text_rows
+from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.models import WordVectors
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike
 
 _HEAD_BYTES = 1 << 18
 _ROWS_AS_EVIDENCE = 8
@@ -82,4 +81,4 @@ def read_vectors(
     words = rows.decode_words(path, raw_words, lenient)
     rows.require_finite(path, raw_words, vectors)
     kept = rows.first_occurrences(path, words)
-    return StaticVectors(np.array(words, object)[kept].tolist(), vectors[kept])
+    return WordEmbeddings(np.array(words, object)[kept].tolist(), vectors[kept])

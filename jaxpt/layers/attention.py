@@ -6,9 +6,9 @@ Queries, keys and values are (batch, length, heads, head size).
 import jax
 import jax.numpy as jnp
 
-from jaxpt.core.mesh import platform
-from jaxpt.layers.dropout import Keys, dropout
+from jaxpt.layers.basic import Keys, dropout
 from jaxpt.layers.splash import splash_attend, splash_can_run
+from jaxpt.sharding import platform
 
 
 def _cudnn_can_run(query: jax.Array) -> bool:
@@ -28,7 +28,7 @@ def masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
     return jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
 
 
-def looks_back(distances: jax.Array, window: int | None) -> jax.Array:
+def causal_mask(distances: jax.Array, window: int | None) -> jax.Array:
     """Whether a causal query sees a key so many places before it. A window counts the query."""
     return distances >= 0 if window is None else (distances >= 0) & (distances < window)
 
@@ -47,7 +47,7 @@ def attention_weights(
     )
     places, visible = jnp.arange(key.shape[1]), jnp.array(True)
     if causal:
-        visible = looks_back(jnp.arange(query.shape[1])[:, None] - places, window)
+        visible = causal_mask(jnp.arange(query.shape[1])[:, None] - places, window)
     if lengths is not None:
         visible &= places < lengths[:, None, None, None]
     return masked_softmax(scores, visible)

@@ -3,11 +3,14 @@
 Each computes in the type of its input, so a model sets its precision once, at the embedding.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jaxpt.core.mesh import Axes, constrain, platform, shard_count
+from jaxpt.sharding import Axes, constrain, platform, shard_count
 
 _ROWS_PER_SUM = 16
 _LARGE_MATRIX = 1 << 19
@@ -106,7 +109,7 @@ class TokenEmbedding(nnx.Module):
         return jnp.where(jnp.arange(len(table)) < self.vocab_size, logits, -jnp.inf)
 
 
-def likeliest(logits: jax.Array) -> jax.Array:
+def argmax(logits: jax.Array) -> jax.Array:
     """`argmax`, which on a sharded vocabulary would exchange an index for every logit."""
     is_best = logits == logits.max(-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), logits.shape[-1]).min(-1)
@@ -118,3 +121,39 @@ def log_probabilities(logits: jax.Array, targets: jax.Array) -> jax.Array:
     is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
     chosen = jnp.where(is_target, logits, 0).sum(-1, dtype=jnp.float32)
     return chosen - jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+
+
+def scramble(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser on uint32: every input bit affects every output bit."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+Keys = jax.Array | None  # (batch,) in training; None switches dropout off
+
+
+def fold(keys: Keys, site: int | jax.Array) -> Keys:
+    """Independent keys for one place in a model."""
+    return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
+
+
+def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    """Drops elements of `x`, (batch, ...), and scales the others to keep the expectation."""
+    if keys is None or rate == 0:
+        return x
+    # A keyed hash of the position costs a fifth of Threefry's operations, and fuses with its user.
+    words = jax.random.key_data(keys).reshape(len(x), *[1] * (x.ndim - 1), -1)
+    position = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+    bits = scramble(scramble(position + words[..., 0]) ^ words[..., 1])
+    return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+
+
+def locked_dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    """Drops the same features at every position of (batch, positions, dim)."""
+    return x * dropout(jnp.ones_like(x[:, :1]), rate, keys)
+
+
+def word_dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
+    """Zeroes whole positions of (batch, positions, dim), and leaves the others as they are."""
+    return x * (dropout(jnp.ones_like(x[..., :1]), rate, keys) > 0)

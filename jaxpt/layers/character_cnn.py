@@ -15,14 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.core.hashing import scramble
-from jaxpt.core.mesh import constrain
-from jaxpt.layers.basic import Linear
+from jaxpt.layers.basic import Linear, scramble
+from jaxpt.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": jax.nn.relu, "tanh": jnp.tanh}
 
 # Shapes are fixed, so words go through in blocks, and each block does only the work that it needs.
-_MOST_BLOCKS, _SMALLEST_BLOCK = 16, 64
+_MAX_BLOCKS, _SMALLEST_BLOCK = 16, 64
 _SPANS = (12, 24)  # window positions that are enough for a block of short words
 
 
@@ -70,7 +69,7 @@ class CharacterCnn(nnx.Module):
         """(batch, ..., characters) to (batch, ..., dim). A word of no characters gives zeros."""
         *shape, size = spellings.shape
         words = spellings.reshape(-1, size).astype(jnp.int32)
-        count = min(-(-len(words) // _SMALLEST_BLOCK), _MOST_BLOCKS)
+        count = min(-(-len(words) // _SMALLEST_BLOCK), _MAX_BLOCKS)
         distinct, places = _distinct(words, len(words) + -len(words) % count)
         blocks = distinct.reshape(count, -1, size)
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxpt.core.mesh import Axes, constrain
-from jaxpt.layers.dropout import Keys, dropout, fold
-from jaxpt.layers.recurrence import Clips, Kernels, LSTMState, advance, as_rows, recur
+from jaxpt.layers.basic import Keys, dropout, fold
+from jaxpt.layers.lstm_kernels import Clips, Kernels, LSTMState, advance, as_rows, recur
+from jaxpt.sharding import Axes, constrain
 
 __all__ = ["LSTM", "BiLSTM", "LSTMState"]
 

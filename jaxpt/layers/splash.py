@@ -7,7 +7,7 @@ each device runs it on its own examples and heads, under `shard_map`.
 import jax
 import jax.numpy as jnp
 
-from jaxpt.core.mesh import partition, platform
+from jaxpt.sharding import partition, platform
 
 _BLOCKS = (512, 256, 128)  # positions; the largest that divides the length is used
 _HEAD_SIZE_MULTIPLE = 8

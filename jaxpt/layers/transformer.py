@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxpt.core.mesh import constrain
 from jaxpt.layers.attention import attend, attention_weights
-from jaxpt.layers.basic import LayerNorm, Linear
-from jaxpt.layers.dropout import Keys, dropout, fold
+from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold
+from jaxpt.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -25,8 +24,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 # How heads mix their values is the caller's choice: plainly, through a cache, or while recording.
-Mix = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
-Recall = Callable[[jax.Array], jax.Array]  # of queries; it holds a memory's keys and values
+AttentionFn = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
+CrossAttentionFn = Callable[
+    [jax.Array], jax.Array
+]  # of queries; it holds a memory's keys and values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class SelfAttention(nnx.Module):
         self.out = _from_heads(spec, rngs)
         self.spec = spec
 
-    def __call__(self, x: jax.Array, mix: Mix, outputs: int | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, mix: AttentionFn, outputs: int | None = None) -> jax.Array:
         if self.spec.key_size is None:
             parts = jnp.unstack(self.qkv(x), axis=2)
         else:
@@ -108,7 +109,7 @@ class CrossAttention(nnx.Module):
         key, value = self.key(states), self.value(states)
         return _split_heads(key, self.spec), _split_heads(value, self.spec)
 
-    def __call__(self, x: jax.Array, recall: Recall) -> jax.Array:
+    def __call__(self, x: jax.Array, recall: CrossAttentionFn) -> jax.Array:
         mixed = recall(_split_heads(self.query(x), self.spec))
         return self.out(mixed.reshape(*mixed.shape[:2], -1))
 
@@ -141,8 +142,8 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        mix: Mix,
-        recall: Recall | None = None,
+        mix: AttentionFn,
+        recall: CrossAttentionFn | None = None,
         keys: Keys = None,
         outputs: int | None = None,
     ) -> jax.Array:
@@ -157,7 +158,7 @@ class Block(nnx.Module):
 
     def attending(
         self, lengths: jax.Array | None, memory: Memory | None, window: int | None, keys: Keys
-    ) -> tuple[Mix, Recall | None]:
+    ) -> tuple[AttentionFn, CrossAttentionFn | None]:
         """Attention over whole sequences."""
         plain = functools.partial(attend, dropout_rate=self.spec.attention_dropout)
         mix = functools.partial(

@@ -13,13 +13,13 @@ METHODS = {
 }
 
 FEATURIZERS = {
-    "vectors": "jaxpt.methods.static.featurizer:VectorFeaturizer",
-    "cove": "jaxpt.methods.cove.featurizer:CoveFeaturizer",
-    "elmo": "jaxpt.methods.elmo.featurizer:ElmoFeaturizer",
-    "flair": "jaxpt.methods.flair.featurizer:FlairFeaturizer",
-    "transformer": "jaxpt.methods.transformer.featurizer:TransformerFeaturizer",
-    "bert": "jaxpt.methods.bert.featurizer:BertFeaturizer",
-    "gpt": "jaxpt.methods.gpt.featurizer:GptFeaturizer",
+    "vectors": "jaxpt.methods.embeddings:VectorFeaturizer",
+    "cove": "jaxpt.methods.cove:CoveFeaturizer",
+    "elmo": "jaxpt.methods.elmo:ElmoFeaturizer",
+    "flair": "jaxpt.methods.flair:FlairFeaturizer",
+    "transformer": "jaxpt.methods.transformer:TransformerFeaturizer",
+    "bert": "jaxpt.methods.bert:BertFeaturizer",
+    "gpt": "jaxpt.methods.gpt:GptFeaturizer",
     "outside": "jaxpt.methods.outside:OutsideFeaturizer",
     "stack": "jaxpt.methods.stack:StackFeaturizer",
 }

@@ -20,16 +20,20 @@ from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxpt.core.config import require_range
-from jaxpt.core.interfaces import Model, require
-from jaxpt.core.mesh import constrain
-from jaxpt.core.method import Measures, State, Term, Update
-from jaxpt.core.weights import Weights
-from jaxpt.core.word_vectors import WordVectors
+from jaxpt.config import require_range
 from jaxpt.data.cooccurrence import GROUP_SIZE, Cooccurrences, cooccurrences
-from jaxpt.methods.static.method import StaticMethod, Tables, static_config
-from jaxpt.methods.static.rows import RowOptimizer, gather
-from jaxpt.methods.static.steps import MOST_STEPS, StepLoop
+from jaxpt.method import Measures, State, Term, Update
+from jaxpt.methods.sparse import (
+    MAX_STEPS,
+    EmbeddingMethod,
+    RowOptimizer,
+    StepLoop,
+    Tables,
+    gather,
+    static_config,
+)
+from jaxpt.models import Model, WordVectors, require
+from jaxpt.sharding import Weights, constrain
 
 INITIAL_SCALE = 0.5
 ENTRIES_PER_GROUP = 2 * GROUP_SIZE  # a stored pair stands for X_ij and X_ji
@@ -51,7 +55,7 @@ def glove_config() -> ConfigDict:
     return config
 
 
-class Glove(StaticMethod):
+class Glove(EmbeddingMethod):
     largest_usual_batch = 2**16
 
     @classmethod
@@ -181,7 +185,7 @@ class GloveUpdate(Update):
         }
 
     def reach(self, step: int) -> int:
-        return min(self._locate(step)[3], MOST_STEPS)
+        return min(self._locate(step)[3], MAX_STEPS)
 
     def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
         epoch, block, done, _ = self._locate(step)

@@ -17,15 +17,14 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.core.config import changed, plain
-from jaxpt.core.encoder import Encoder
-from jaxpt.core.errors import UserError
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
-from jaxpt.core.method import Assets, Batch, Method
-from jaxpt.core.user_code import ENCODER_CODE, import_source
-from jaxpt.layers.pooling import mean_pooled
+from jaxpt.config import changed, plain
+from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.layers.mix import mean_pooled
+from jaxpt.method import Assets, Batch, Method
 from jaxpt.methods.words import words_and_spans
 from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.user_code import ENCODER_CODE, import_source
 
 _DESCRIPTION, _FORMAT = "outside.json", 1
 _OWN = "own."  # before the names of the method's assets
@@ -87,15 +86,15 @@ class OutsideFeaturizer(Featurizer):
             )
         self.dim, self.layer_count = shapes[0][-1], len(shapes)
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Units]:
+    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
         return [self._units(text) for text in texts]
 
-    def _units(self, text: Text) -> Units:
+    def _units(self, text: Text) -> Tokens:
         words, spans = words_and_spans(text)
         ids = [self._word_ids(word) for word in words]
         owners = np.repeat(np.arange(len(words), dtype=np.int32), [len(own) for own in ids])
         values = np.fromiter(itertools.chain.from_iterable(ids), np.int32)
-        return Units(values, spans[owners], owners)
+        return Tokens(values, spans[owners], owners)
 
     def _checked_ids(self, word: str) -> Sequence[int]:
         ids = self._method.word_ids(word)
@@ -106,11 +105,11 @@ class OutsideFeaturizer(Featurizer):
             )
         return ids
 
-    def word_units(self, text: Units) -> np.ndarray:
+    def word_units(self, text: Tokens) -> np.ndarray:
         """If the network reads from left to right, only a word's last unit has read all of it."""
         return np.flatnonzero(np.diff(text.words, append=-1))
 
-    def pack(self, first: Units, second: Units | None = None) -> Packed:
+    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
         if second is None:
             return Packed({"ids": first.values}, len(first), (0,))
         ids = np.concatenate([first.values, second.values])

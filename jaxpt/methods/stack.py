@@ -18,11 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.core.encoder import Encoder
-from jaxpt.core.featurizer import Featurizer, Packed, States, Text, Units
-from jaxpt.core.method import Assets, Batch, Term
-from jaxpt.layers.dropout import fold
+from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.layers.basic import fold
 from jaxpt.layers.mix import LayerMix, MixSpec
+from jaxpt.method import Assets, Batch, Term
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.words import words_and_spans
 from jaxpt.text.stored import store_fields, stored_fields
@@ -69,12 +68,12 @@ class StackFeaturizer(Featurizer):
         limits = [member.max_positions for member in members if member.max_positions]
         self.max_positions = min(limits, default=None)
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Units]:
+    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
         split = [words_and_spans(text) for text in texts]
         spellings = [member.tokenize([words for words, _ in split]) for member in self.members]
         return [_aligned(own, spans) for (_, spans), *own in zip(split, *spellings, strict=True)]
 
-    def pack(self, first: Units, second: Units | None = None) -> Packed:
+    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
         texts = [first] if second is None else [first, second]
         units = sum(map(len, texts))
         arrays: dict[str, np.ndarray] = {}
@@ -140,7 +139,7 @@ class StackFeaturizer(Featurizer):
         return cls([kind.from_assets(_unprefixed(i, assets)) for i, kind in enumerate(kinds)], mix)
 
 
-def _aligned(spellings: Sequence[Units], spans: np.ndarray) -> Units:
+def _aligned(spellings: Sequence[Tokens], spans: np.ndarray) -> Tokens:
     """One text's units. Each has a field per member for a unit of that member, or a gap."""
     counts = np.stack([np.bincount(units.words, minlength=len(spans)) for units in spellings])
     words = np.repeat(np.arange(len(spans)), counts.max(0))
@@ -150,15 +149,15 @@ def _aligned(spellings: Sequence[Units], spans: np.ndarray) -> Units:
     values["filled"] = (place_in_word < counts[:, words]).T
     for index, units in enumerate(spellings):
         values[str(index)][values["filled"][:, index]] = units.values
-    return Units(values, spans[words], words)
+    return Tokens(values, spans[words], words)
 
 
-def _spelling(text: Units, index: int) -> Units:
+def _spelling(text: Tokens, index: int) -> Tokens:
     filled = text.values["filled"][:, index]
-    return Units(text.values[str(index)][filled], text.spans[filled], text.words[filled])
+    return Tokens(text.values[str(index)][filled], text.spans[filled], text.words[filled])
 
 
-def _word_units(member: Featurizer, text: Units, spelling: Units) -> np.ndarray:
+def _word_units(member: Featurizer, text: Tokens, spelling: Tokens) -> np.ndarray:
     """Per unit of the stack, the member's unit that stands for its word.
 
     A window that opens inside a word may hold none of it. The next word then stands in.

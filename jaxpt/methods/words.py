@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxpt.core.featurizer import Text, joined_spans
+from jaxpt.encoder import Text, joined_spans
 from jaxpt.text.words import WordSplitter
 
 _CASED = WordSplitter("split", lowercase=False)

@@ -12,14 +12,14 @@ import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
-from jaxpt.core.display import printable
 from jaxpt.studies.space import as_text
+from jaxpt.utils.console import printable
 
 # Okabe and Ito's, which readers with colour blindness tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
 GREY = "#c3c7cd"
 
-_MOST_POINTS = 400  # of a curve
+_MAX_POINTS = 400  # of a curve
 _LONGEST_TICK = 24
 _STYLE: Any = {
     "text.parse_math": False,
@@ -111,9 +111,9 @@ def chart_of(caption: str, image: bytes) -> Chart:
 
 def _thinned(values: np.ndarray) -> np.ndarray:
     """A long curve, as the means of its stretches."""
-    if len(values) <= _MOST_POINTS:
+    if len(values) <= _MAX_POINTS:
         return values
-    return np.array([stretch.mean() for stretch in np.array_split(values, _MOST_POINTS)])
+    return np.array([stretch.mean() for stretch in np.array_split(values, _MAX_POINTS)])
 
 
 def _logarithmic_if_wide(axes: Any, name: str, values: Sequence[float], ratio: float) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 from etils import epath
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, make_folder
-from jaxpt.core.lease import InUse, Lease
+from jaxpt.storage.lease import InUse, Lease
 from jaxpt.studies.outcomes import Goal, Outcome, read_outcome, store, stored
 from jaxpt.studies.space import Point
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, make_folder
 
 
 @dataclasses.dataclass

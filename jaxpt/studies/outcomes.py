@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import make_folder, read_versioned, write_json
-from jaxpt.core.lease import InUse, Lease
+from jaxpt.storage.lease import InUse, Lease
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import make_folder, read_versioned, write_json
 
 FORMAT_VERSION = 1  # of outcome.json, sweep.json, table.json and result.json
 

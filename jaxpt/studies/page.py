@@ -8,9 +8,9 @@ from typing import Any
 
 import jinja2
 
-from jaxpt.core.display import printable, readable
 from jaxpt.studies.charts import Chart
 from jaxpt.studies.summary import Table
+from jaxpt.utils.console import printable, readable
 
 
 @dataclasses.dataclass(frozen=True)

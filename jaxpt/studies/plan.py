@@ -7,22 +7,20 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxpt import loading
-from jaxpt.core.errors import UserError
-from jaxpt.core.presets import config_file, load_config
-from jaxpt.core.progress import progress
-from jaxpt.core.user_code import import_file
 from jaxpt.data.corpus import fingerprints
+from jaxpt.presets import config_file, load_config
 from jaxpt.studies import space
 from jaxpt.studies.folder import Record, SweepFolder, Trial
 from jaxpt.studies.outcomes import has_something_to_lose, outcome_file
 from jaxpt.studies.selection import choose_goal, require_validation_data
 from jaxpt.studies.space import Point, Range
 from jaxpt.studies.sweep import Request
-from jaxpt.training.evaluators import Evaluators
-from jaxpt.training.resolving import check
-from jaxpt.training.resuming import FREE_TO_CHANGE
+from jaxpt.training.train import FREE_TO_CHANGE, Evaluators, check
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.user_code import import_file
 
-MOST_TRIALS = 10_000
+MAX_TRIALS = 10_000
 
 
 class Plan:
@@ -120,12 +118,12 @@ class Plan:
         else:
             size = self.trials * len(space.extremes(self.axes.get("seed", [0])))
             what, remedy = f"The search has {size:,} trials", "Ask for fewer --trials."
-        if size > MOST_TRIALS:
-            raise UserError(f"{what}, and a sweep takes at most {MOST_TRIALS:,}. {remedy}")
+        if size > MAX_TRIALS:
+            raise UserError(f"{what}, and a sweep takes at most {MAX_TRIALS:,}. {remedy}")
 
     def _samples(self) -> Iterator[Point]:
         """Every trial of a grid. Of a search, every corner or, if too many, every value."""
-        if space.grid_size(self.axes) <= MOST_TRIALS:
+        if space.grid_size(self.axes) <= MAX_TRIALS:
             yield from space.grid(self.axes)
         else:
             first = next(space.grid(self.axes))

@@ -3,18 +3,18 @@
 import json
 from typing import Any
 
-from jaxpt.core.files import read_json
-from jaxpt.core.presets import load_config, preset_files
-from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.user_code import import_file, split_reference
+from jaxpt.presets import load_config, preset_files
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies import charts, space
 from jaxpt.studies.outcomes import last_values, read_log, read_outcome
 from jaxpt.studies.page import Section, render
 from jaxpt.studies.sections import curve_charts, settings_section
 from jaxpt.studies.space import Point
 from jaxpt.studies.summary import Table
+from jaxpt.utils.files import read_json
+from jaxpt.utils.user_code import import_file, split_reference
 
-_MOST_CHARTS = 24
+_MAX_CHARTS = 24
 
 
 def run_page(run: RunFolder) -> str:
@@ -28,7 +28,7 @@ def run_page(run: RunFolder) -> str:
     text = f"{values['method']}, {status} at step {step:,}. {outcome.reason if outcome else ''}"
 
     metrics = sorted(latest, key=lambda name: (name != "loss", "/" not in name))
-    drawn = curve_charts(metrics[:_MOST_CHARTS], [(log, charts.COLOURS[0])])
+    drawn = curve_charts(metrics[:_MAX_CHARTS], [(log, charts.COLOURS[0])])
     sections = [
         _scores({metric: latest[metric] for metric in metrics}, results),
         Section("Curves", charts=drawn) if drawn else None,

@@ -6,9 +6,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxpt import loading
-from jaxpt.core.errors import UserError
 from jaxpt.data import catalogue, tfds
 from jaxpt.studies.outcomes import Goal
+from jaxpt.utils.errors import UserError
 
 _MODES = {
     **dict.fromkeys(("loss", "perplexity", "rmse", "error", "bits"), "min"),

@@ -10,9 +10,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxpt.core.config import flatten, plain
-from jaxpt.core.errors import UserError
-from jaxpt.core.overrides import apply_overrides, split_commas
+from jaxpt.config import flatten, plain
+from jaxpt.presets import apply_overrides, split_commas
+from jaxpt.utils.errors import UserError
 
 Point = dict[str, Any]  # a value for each of some keys, as it reads back from JSON
 

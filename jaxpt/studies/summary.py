@@ -4,11 +4,11 @@ import dataclasses
 import statistics
 from typing import Any, NamedTuple
 
-from jaxpt.core.display import csv_line
-from jaxpt.core.errors import UserError, did_you_mean
 from jaxpt.studies.folder import SweepFolder, Trial
 from jaxpt.studies.outcomes import Goal, Outcome
 from jaxpt.studies.space import Point, as_text, identity, without_seed
+from jaxpt.utils.console import csv_line
+from jaxpt.utils.errors import UserError, did_you_mean
 
 _NOT_RESULTS = ("learning_rate", "tokens_per_second", "utilisation")
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from jaxpt.core.errors import Interrupted
-from jaxpt.core.files import write_bytes
 from jaxpt.studies.folder import SweepFolder
 from jaxpt.studies.summary import Summary
 from jaxpt.studies.workers import run_workers
+from jaxpt.utils.errors import Interrupted
+from jaxpt.utils.files import write_bytes
 
 
 @dataclasses.dataclass(frozen=True)

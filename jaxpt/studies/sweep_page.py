@@ -9,8 +9,8 @@ from jaxpt.studies.page import Section, render
 from jaxpt.studies.sections import curve_charts, settings_section
 from jaxpt.studies.summary import Group, Summary, Table
 
-_MOST_CURVES = 60
-_MOST_DOTS = 500
+_MAX_CURVES = 60
+_MAX_DOTS = 500
 
 
 def sweep_page(folder: SweepFolder) -> str:
@@ -41,7 +41,7 @@ def _label(summary: Summary, group: Group) -> str:
 def _against_keys(summary: Summary) -> Section | None:
     scored = [
         (group, mean, colour)
-        for group, colour in zip(summary.groups[:_MOST_DOTS], charts.colours(), strict=False)
+        for group, colour in zip(summary.groups[:_MAX_DOTS], charts.colours(), strict=False)
         if (mean := group.mean) is not None
     ]
     keys = [key for key in summary.keys if key != "seed"]
@@ -59,8 +59,8 @@ def _against_keys(summary: Summary) -> Section | None:
         for key in keys
     ]
     text = "A dot is a setting, and a bar its deviation over seeds. A hollow one did not finish."
-    if len(summary.groups) > _MOST_DOTS:
-        text += f" The best {_MOST_DOTS} are drawn."
+    if len(summary.groups) > _MAX_DOTS:
+        text += f" The best {_MAX_DOTS} are drawn."
     return Section("Score against each key", text, _legend(summary), drawn)
 
 
@@ -78,9 +78,9 @@ def _curves(summary: Summary) -> Section | None:
     runs = [(row.name, colour) for group, colour in coloured for row in group.rows]
     failed = {row.name for row in summary.rows if row.status == "failed"}
     runs = [(name, colour) for name, colour in runs if name not in failed]
-    logs = [(read_log(summary.folder.trial(name)), colour) for name, colour in runs[:_MOST_CURVES]]
+    logs = [(read_log(summary.folder.trial(name)), colour) for name, colour in runs[:_MAX_CURVES]]
     drawn = curve_charts(["loss", summary.goal.metric], logs)
-    text = f"The best {_MOST_CURVES} trials are drawn. " * (len(runs) > _MOST_CURVES)
+    text = f"The best {_MAX_CURVES} trials are drawn. " * (len(runs) > _MAX_CURVES)
     text += "Failed trials are left out." * bool(failed)
     return Section("Curves", text, _legend(summary), drawn) if drawn else None
 

@@ -8,18 +8,9 @@ from collections.abc import Callable
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.core.errors import (
-    Diverged,
-    Interrupted,
-    JaxptError,
-    UserError,
-    is_disk_full,
-    is_storage_error,
-)
-from jaxpt.core.lease import InUse, TakenOver
-from jaxpt.core.progress import notice
-from jaxpt.core.run_folder import RunFolder
 from jaxpt.data.cache import withdraw
+from jaxpt.storage.lease import InUse, TakenOver
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.outcomes import (
     Outcome,
     Scores,
@@ -30,7 +21,16 @@ from jaxpt.studies.outcomes import (
     read_log,
     read_outcome,
 )
-from jaxpt.training.runner import train_observed
+from jaxpt.training.train import train_observed
+from jaxpt.utils.console import notice
+from jaxpt.utils.errors import (
+    Diverged,
+    Interrupted,
+    JaxptError,
+    UserError,
+    is_disk_full,
+    is_storage_error,
+)
 
 _LONGEST_REASON = 300
 

@@ -4,8 +4,6 @@ import math
 import time
 from collections.abc import Callable
 
-from jaxpt.core.display import printable
-from jaxpt.core.progress import notice
 from jaxpt.studies import search, space
 from jaxpt.studies.folder import Record, SweepFolder, Trial
 from jaxpt.studies.outcomes import Outcome, Scores, read_log
@@ -13,6 +11,7 @@ from jaxpt.studies.plan import Plan
 from jaxpt.studies.summary import require_metric
 from jaxpt.studies.sweep import Request
 from jaxpt.studies.trial import attempt
+from jaxpt.utils.console import notice, printable
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 

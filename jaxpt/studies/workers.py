@@ -22,17 +22,16 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxpt.core import hosts
-from jaxpt.core.allocator import share_one_heap
-from jaxpt.core.compiled import keep_compiled_programs
-from jaxpt.core.errors import Interrupted, JaxptError, UserError, is_storage_error
-from jaxpt.core.files import as_path
-from jaxpt.core.lease import InUse
-from jaxpt.core.progress import notice, warn
-from jaxpt.core.signals import outlast_callbacks, stop_requests
+from jaxpt.storage.lease import InUse
 from jaxpt.studies.outcomes import claim, conclude, read_outcome
+from jaxpt.utils import hosts
+from jaxpt.utils.console import notice, warn
+from jaxpt.utils.errors import Interrupted, JaxptError, UserError, is_storage_error
+from jaxpt.utils.files import as_path
+from jaxpt.utils.process import keep_compiled_programs, share_one_heap
+from jaxpt.utils.signals import outlast_callbacks, stop_requests
 
-_MOST_DEATHS = 3  # of workers on one run, before the run is taken to be the cause
+_MAX_DEATHS = 3  # of workers on one run, before the run is taken to be the cause
 _SECONDS_BETWEEN_SIGNALS = 2
 
 # The cores of one TPU chip cannot go to different processes.
@@ -166,8 +165,8 @@ class _Pool:
         status = worker.process.exitcode
         how = f"by signal {-status}" if status < 0 else f"with status {status}"
         self._deaths[worker.run] += 1
-        if self._deaths[worker.run] >= _MOST_DEATHS:
-            reason = f"Workers ended {_MOST_DEATHS} times, last {how}."
+        if self._deaths[worker.run] >= _MAX_DEATHS:
+            reason = f"Workers ended {_MAX_DEATHS} times, last {how}."
             if status == -signal.SIGKILL:
                 reason += " They probably ran out of memory."
             if not worker.run:

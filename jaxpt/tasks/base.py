@@ -5,37 +5,128 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import json
+import math
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.core.config import flatten
-from jaxpt.core.encoder import Encoder, LinearHead
-from jaxpt.core.encoding import pack_truncated
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.featurizer import Featurizer, Packed, Text
-from jaxpt.core.interfaces import Model, require
-from jaxpt.core.mesh import constrain
-from jaxpt.core.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.core.progress import notice, progress
-from jaxpt.core.weights import Blueprint, Weights
-from jaxpt.core.word_vectors import WordVectors
+from jaxpt.config import flatten
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import Source, files_of
+from jaxpt.encoder import Encoder, Featurizer, LinearHead, Packed, Text, gathered, pack_truncated
+from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.methods import FEATURIZERS
+from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.methods.stack import stacked
-from jaxpt.methods.static.vectors import StaticVectors
+from jaxpt.models import Model, Predictor, WordVectors, require
+from jaxpt.sharding import AbstractModel, Weights, constrain, weights_of
+from jaxpt.tasks import TASK_METHODS
 from jaxpt.tasks import config as keys
-from jaxpt.tasks.batches import Example, TaskDataset, collate
+from jaxpt.tasks.batches import Example, TaskDataset, collate, inference_batches
+from jaxpt.tasks.config import fill_in_recipe
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
-from jaxpt.tasks.model import Metrics, Record, TaskModel
-from jaxpt.tasks.network import TaskNetwork
-from jaxpt.tasks.splits import split
+from jaxpt.tasks.heads import LinearOutput, TaskNetwork
+from jaxpt.utils.console import notice, progress
+from jaxpt.utils.errors import UserError, require_choice
+
+
+class Split(NamedTuple):
+    training: list[Any]
+    held_out: list[Any]
+
+
+def split(config: ConfigDict, records: Sequence[Any]) -> Split:
+    """With one seed, a larger `data.train_examples` adds to a smaller, and holds out the same."""
+    data = config.data
+    count = 0 if data.valid else min(int(data.valid_share * len(records)), data.valid_limit)
+    order = np.random.default_rng([config.seed, 0]).permutation(len(records))
+    training, held_out = order[count:][: data.get("train_examples")], order[:count]
+    return Split([records[i] for i in sorted(training)], [records[i] for i in sorted(held_out)])
+
+
+Record = TypeVar("Record")  # one labelled item of a data file
+Metrics = dict[str, float | None]
+
+_RECORDS_AT_ONCE = 8192
+
+
+class TaskModel(Encoder, Predictor, Generic[Record]):
+    """A model that was trained on a task. It is an encoder again, for other tasks."""
+
+    module: TaskNetwork
+    feature_cache: FeatureCache | None = None  # for a run's validations, which repeat their inputs
+
+    def __init__(self, task: "Task[Record]", module: TaskNetwork) -> None:
+        super().__init__(module)
+        self.task = task
+
+    @abc.abstractmethod
+    def measure(self, records: Sequence[Record]) -> Metrics:
+        """The task's metrics. The one named `loss` picks a run's best checkpoint."""
+
+    def featurizer(self) -> Featurizer:
+        return self.task.featurizer
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return weights_of(self.module.encoder)
+
+    def layer_weights(self) -> dict[str, float]:
+        """The learned share of each of the encoder's layers, and γ, named as in the run's log."""
+        return {name: float(value) for name, value in self.module.layer_weights().items()}
+
+    def linear_head(self) -> LinearHead | None:
+        if self.task.config.head.kind != "linear":
+            return None
+        output: LinearOutput = self.module.head.output
+        labels = tuple(self.task.facts.get("labels", ()))
+        kernel, bias = np.asarray(output.kernel[...]), np.asarray(output.bias[...])
+        return LinearHead(self.task.name, labels, kernel, bias, self.task.config.encoder.max_length)
+
+    def outputs(
+        self, records: Iterable[Sequence[Example]], count: int, streamed: bool = False
+    ) -> Iterator[list[Any]]:
+        """For each of `count` records, its examples' outputs as (choices, ...), still padded.
+
+        If `streamed`, only a group of records is held at a time.
+        """
+        groups = math.ceil(count / _RECORDS_AT_ONCE) if streamed and count else 1
+        # Groups are equal, because a short last one would be compiled with fewer rows.
+        bounds, rest = [count * n // groups for n in range(groups + 1)], iter(records)
+        for start, stop in itertools.pairwise(bounds):
+            size = stop - start
+            group = gathered(rest if stop == count else itertools.islice(rest, size), size)
+            examples = [example for record in group for example in record]
+            if self.feature_cache and examples:
+                examples = list(self.feature_cache.with_states(self.module, examples))
+            found = {}
+            # The bar is gone before the caller prints, perhaps to the same terminal.
+            with progress("Predicting", count, start) as bar:
+                for batch in self._batches(examples, fitted=groups == 1):
+                    found.update(batch)
+                    bar.advance(size * len(batch) / len(examples))
+            in_order = map(found.pop, range(len(examples)))
+            yield from ([next(in_order) for _ in record] for record in group)
+
+    def _batches(self, examples: Sequence[Example], fitted: bool) -> Iterator[dict[int, Any]]:
+        """Per batch, the outputs by the example's index."""
+        graph, state = nnx.split(self.module)
+        for group, batch in inference_batches(examples, self.task.config, fitted):
+            leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(graph, state, batch)))
+            yield {
+                index: jax.tree.unflatten(
+                    tree, (x[row, : len(examples[index].inputs)] for x in leaves)
+                )
+                for row, index in enumerate(group.tolist())
+            }
+
 
 _DESCRIPTION, _FORMAT = "task.json", 1
 _AUXILIARY_WEIGHT = "encoder.auxiliary_weight"
@@ -250,7 +341,7 @@ class Task(Method, Generic[Record]):
         is_shared = not (config.data.valid or _is_sampled(config))
         with _quietly():
             others = self.encode(self.validation_records) if is_shared else []
-        model = Blueprint(self.build).merge(weights)
+        model = AbstractModel(self.build).merge(weights)
         dataset.use(self.feature_cache.with_states(model, dataset.members, others))
 
     @functools.cached_property
@@ -302,9 +393,47 @@ def _encoder(config: ConfigDict, pretrained: Pretrained) -> Encoder:
 
 def _as_encoder(init: Model) -> Encoder:
     if isinstance(init, WordVectors) and not isinstance(init, Encoder):
-        return StaticVectors.of(init)
+        return WordEmbeddings.of(init)
     return require(init, Encoder, "init")  # type: ignore[type-abstract]
 
 
 def _is_sampled(config: ConfigDict) -> bool:
     return config.data.get("train_examples") is not None
+
+
+def with_its_head(model: Model) -> Model:
+    """A model that has no task head comes back as it is."""
+    if not isinstance(model, Encoder) or (head := model.linear_head()) is None:
+        return model
+    kind, featurizer = pkgutil.resolve_name(TASK_METHODS[head.task]), model.featurizer()
+    config, facts = kind.imported(head)
+    config.precision, config.encoder.frozen, config.head.kind = "float32", False, "linear"
+    config.encoder.max_length = head.max_length or featurizer.max_positions
+    config.encoder.auxiliary_weight = 0.0
+    fill_in_recipe(config, featurizer, kind.name, kind.frozen_defaults)
+    task = kind(config, kind.assets_of(featurizer, facts))
+    weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}
+    weights |= {"head.output.kernel": head.kernel, "head.output.bias": head.bias}
+    return task.publish(AbstractModel(task.build).merge(jax.tree.map(jnp.asarray, weights)))
+
+
+def own_data(model: TaskModel, task: str) -> str:
+    """The file that the model's run validated on."""
+    valid = model.task.config.data.valid
+    if not isinstance(valid, str):
+        raise UserError(
+            f"Say what to score on: jaxpt eval MODEL {task} --data FILE, or in a table's cell "
+            "options={'data': FILE}. The scores on held-out rows are in the run's results.json."
+        )
+    return valid
+
+
+def sample_of(
+    records: list[Record], data: str, split: str, limit: int | None
+) -> tuple[list[Record], dict[str, Any]]:
+    """The records to score, and the start of a protocol, which tells if they are not all."""
+    whole = catalogue.check_size(data, len(records), split) or len(records)
+    scored = records[:limit]
+    part = None if len(scored) == whole else f"{len(scored):,} of {whole:,} examples"
+    file = catalogue.locate(data, split) if catalogue.is_named(data) else data
+    return scored, {"data": str(file), "partial": part}

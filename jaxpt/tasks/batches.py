@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxpt.core.buckets import bucket, padded_lengths
-from jaxpt.core.encoding import pad
-from jaxpt.core.featurizer import Packed
-from jaxpt.core.method import Batch, Dataset
+from jaxpt.encoder import Packed, pad
+from jaxpt.method import Batch, Dataset
+from jaxpt.utils.padding import bucket, padded_lengths
 
 _INFERENCE_ROWS = 32
 

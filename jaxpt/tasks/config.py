@@ -7,10 +7,10 @@ from typing import Any
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from jaxpt.core.config import base_config, require_range
-from jaxpt.core.errors import UserError, require_choice
-from jaxpt.core.featurizer import Featurizer
+from jaxpt.config import base_config, require_range
+from jaxpt.encoder import Featurizer
 from jaxpt.layers.mix import MixSpec
+from jaxpt.utils.errors import UserError, require_choice
 
 _FINE_TUNING = {
     "encoder.auxiliary_weight": 0.0,
@@ -52,9 +52,9 @@ NEWER_KEYS = {
 _MAX_LENGTH = 512
 
 # A recipe's epochs suit thousands of examples. Fewer get more epochs, to reach enough steps.
-_FEWEST_STEPS, _MOST_EPOCHS = 200, 50
+_FEWEST_STEPS, _MAX_EPOCHS = 200, 50
 # Scoring and saving a large encoder is slow, so a short run does it only a few times.
-_CHECKPOINTS_PER_RUN, _MOST_STEPS_BETWEEN_CHECKPOINTS = 3, 2000
+_CHECKPOINTS_PER_RUN, _MAX_STEPS_BETWEEN_CHECKPOINTS = 3, 2000
 
 
 def task_config(method: str) -> ConfigDict:
@@ -144,7 +144,7 @@ def fill_in_recipe(
 
 def lengthen_if_short(config: ConfigDict, examples: int) -> None:
     needed = math.ceil(_FEWEST_STEPS / math.ceil(examples / config.train.batch_size))
-    config.train.epochs = max(config.train.epochs, float(min(needed, _MOST_EPOCHS)))
+    config.train.epochs = max(config.train.epochs, float(min(needed, _MAX_EPOCHS)))
 
 
 def fill_in_cadence(config: ConfigDict, examples: int) -> None:
@@ -153,5 +153,5 @@ def fill_in_cadence(config: ConfigDict, examples: int) -> None:
     )
     if config.checkpoint.every_steps is None:
         config.checkpoint.every_steps = min(
-            math.ceil(steps / _CHECKPOINTS_PER_RUN), _MOST_STEPS_BETWEEN_CHECKPOINTS
+            math.ceil(steps / _CHECKPOINTS_PER_RUN), _MAX_STEPS_BETWEEN_CHECKPOINTS
         )

@@ -18,15 +18,14 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.featurizer import Featurizer, Packed
-from jaxpt.core.mesh import constrain
-from jaxpt.core.method import Batch
-from jaxpt.core.progress import notice, progress
-from jaxpt.core.weights import Frozen
 from jaxpt.data.cache import cached_folder, digest_of
+from jaxpt.encoder import Featurizer, Packed
+from jaxpt.method import Batch
+from jaxpt.sharding import Frozen, constrain
 from jaxpt.tasks.batches import Example, inference_batches
-from jaxpt.tasks.network import FIXED, TaskNetwork
+from jaxpt.tasks.heads import FIXED, TaskNetwork
+from jaxpt.utils.console import notice, progress
+from jaxpt.utils.errors import UserError
 
 _FORMAT = 1
 

@@ -1,19 +1,144 @@
 """Heads that read a whole text or pair, for classification and multiple choice."""
 
 import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.core.encoding import pad
-from jaxpt.core.featurizer import Featurizer
-from jaxpt.core.method import Term
-from jaxpt.layers.basic import Linear, log_probabilities
-from jaxpt.layers.dropout import Keys, dropout, fold
-from jaxpt.tasks.biattentive import BiattentiveHead
-from jaxpt.tasks.network import Features, LinearOutput
+from jaxpt.encoder import Featurizer, States, pad
+from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold, log_probabilities
+from jaxpt.layers.lstm import BiLSTM
+from jaxpt.layers.mix import LayerMix
+from jaxpt.method import Batch, Term
+from jaxpt.sharding import Frozen
+from jaxpt.tasks.config import mix_spec
+
+FIXED = "fixed."  # among the inputs, what marks the arrays of `TaskNetwork.fixed_states`
+
+
+class Features(NamedTuple):
+    """What a head reads. There is a row for each choice of each example."""
+
+    states: jax.Array  # (rows, positions, dim): the mix, or for a linear head the top layer
+    pooled: jax.Array  # (rows, any size)
+    length: jax.Array  # (rows,): 0 for padding
+    starts: jax.Array  # (rows, texts): the position of each text's first unit
+    inputs: Batch  # the padded `Packed.arrays`, to which a task may add its own
+
+
+class LinearOutput(nnx.Module):
+    """Dropout, then one matrix. The result is float32."""
+
+    def __init__(self, dim: int, outputs: int, dropout_rate: float, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(0.02 * jax.random.normal(rngs.params(), (dim, outputs)))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.dropout_rate = dropout_rate
+
+    def __call__(self, x: jax.Array, keys: Keys) -> jax.Array:
+        x = dropout(x.astype(jnp.float32), self.dropout_rate, keys)
+        return x @ self.kernel[...] + self.bias[...]
+
+
+class TaskNetwork(nnx.Module):
+    """`head(features, keys)` gives the outputs: arrays whose first axis is the features' rows.
+
+    A head reads the states, or the pooled vector if its `reads_pooled` is true.
+    """
+
+    def __init__(
+        self, featurizer: Featurizer, head: nnx.Module, config: ConfigDict, rngs: nnx.Rngs
+    ) -> None:
+        encoder = featurizer.build(rngs, config.precision)
+        self.frozen = config.encoder.frozen
+        self.encoder = _frozen(encoder) if self.frozen else encoder
+        is_mixed = config.head.kind != "linear"
+        self.mix = LayerMix(featurizer.layer_count, mix_spec(config)) if is_mixed else None
+        self.head: Any = head
+        self.reads_pooled = getattr(head, "reads_pooled", False)
+
+    def __call__(
+        self, featurizer: Featurizer, batch: Batch, keys: Keys
+    ) -> tuple[Any, Mapping[str, Term]]:
+        """The outputs as (examples, choices, ...), and the encoder's own loss."""
+        examples, choices = batch["real"].shape
+        inputs, starts = jax.tree.map(
+            lambda array: array.reshape(examples * choices, *array.shape[2:]),
+            (batch["inputs"], batch["starts"]),
+        )
+        if keys is not None:
+            keys = jax.vmap(jax.random.fold_in)(
+                keys.repeat(choices), jnp.tile(jnp.arange(choices), examples)
+            )
+        states = self._states(featurizer, inputs, None if self.frozen else fold(keys, 0))
+        mixed = states.top if self.mix is None else self.mix(states.layers)
+        features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
+        outputs = self.head(features, fold(keys, 1))
+        outputs = jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs)
+        return outputs, states.auxiliary
+
+    def fixed_states(self, featurizer: Featurizer, inputs: Batch) -> dict[str, jax.Array]:
+        """All that the head needs of a frozen encoder, as (rows, positions or 1, ...)."""
+        if self.reads_pooled:
+            return {"pooled": featurizer.apply(self.encoder, inputs, None).pooled[:, None]}
+        depth = 1 if self.mix is None else self.mix.depth
+        return featurizer.fixed_states(self.encoder, inputs, depth)
+
+    def _states(self, featurizer: Featurizer, inputs: Batch, keys: Keys) -> States:
+        fixed = {n.removeprefix(FIXED): x for n, x in inputs.items() if n.startswith(FIXED)}
+        if not fixed:
+            return featurizer.apply(self.encoder, inputs, keys)
+        unread = jnp.zeros(())
+        if self.reads_pooled:
+            return States(unread, unread, fixed["pooled"][:, 0])
+        layers = featurizer.layers_from(self.encoder, fixed)
+        return States(layers[-1], layers, unread)
+
+    def layer_weights(self) -> dict[str, jax.Array]:
+        """What each mix has learned. That of a stack's member is under the member's number."""
+        weights: dict[str, jax.Array] = {}
+        for path, mix in nnx.iter_graph(self):
+            if isinstance(mix, LayerMix) and not self.reads_pooled:
+                members = "".join(f"encoder{part}/" for part in path if isinstance(part, int))
+                weights |= {f"mix/{members}{name}": x for name, x in mix.learned().items()}
+        return weights
+
+
+def _frozen(module: nnx.Module) -> nnx.Module:
+    def freeze(_: Any, variable: nnx.Variable) -> nnx.Variable:
+        metadata = variable.get_metadata()
+        if not isinstance(variable, nnx.Param) or metadata.get("always_trained"):
+            return variable
+        return Frozen(variable.get_value(), axes=metadata.get("axes", ()))
+
+    graph, state = nnx.split(module)
+    return nnx.merge(graph, nnx.map_state(freeze, state))
+
+
+class Convolutions(nnx.Module):
+    """Each layer reads a position and the two at its distance, so their distances add up."""
+
+    def __init__(
+        self, dim: int, distances: Sequence[int], dropout_rate: float, rngs: nnx.Rngs
+    ) -> None:
+        self.layers = nnx.List(
+            [Linear((3 * dim, dim), (None, None), (3 * dim) ** -0.5, rngs) for _ in distances]
+        )
+        self.distances, self.dropout_rate = tuple(distances), dropout_rate
+
+    def __call__(self, x: jax.Array, real: jax.Array, keys: Keys) -> jax.Array:
+        """(batch, positions, dim) to the same. Positions that are not `real` are read as zeros."""
+        positions = x.shape[1]
+        for index, (layer, distance) in enumerate(zip(self.layers, self.distances, strict=True)):
+            read = dropout(jax.nn.standardize(x), self.dropout_rate, fold(keys, index))
+            read = jnp.pad(read * real[..., None], [(0, 0), (distance, distance), (0, 0)])
+            taps = [read[:, tap * distance :][:, :positions] for tap in range(3)]
+            x += jax.nn.relu(layer(jnp.concatenate(taps, -1)))
+        return x
+
 
 TEXT_HEADS = ("linear", "deep", "biattentive")
 
@@ -96,3 +221,100 @@ class DeepHead(nnx.Module):
             pooled += [kept.sum(1) / jnp.maximum(mask.sum(1, keepdims=True), 1), kept.max(1)]
         hidden = jax.nn.relu(self.combine(jnp.concatenate(pooled, -1)))
         return self.output(hidden, fold(keys, 1))
+
+
+# The biattentive classification network.
+#
+#     X, Y = BiLSTM(relu(f(first text))), BiLSTM(relu(f(second text)))
+#     A = X Yᵀ        Cx = softmax(A)ᵀ X        Cy = softmax(Aᵀ)ᵀ Y    (softmax down each column)
+#     X|y = BiLSTM([X; X - Cy; X ⊙ Cy])        Y|x = BiLSTM([Y; Y - Cx; Y ⊙ Cx])
+#     pool(Z) = [max Z; mean Z; min Z; Zᵀ softmax(Z v + d)]
+#     outputs = three maxout layers over [pool(X|y); pool(Y|x)]
+#
+# McCann, Bradbury, Xiong and Socher (2017), "Learned in Translation: Contextualized Word Vectors".
+#
+# A single text attends to itself, and has one side. The maxout layers normalise each example, where
+# the paper's normalise the batch, so that no result depends on the batch or on how it is divided.
+# That leaves each feature's mean in place, which dropout would turn into noise far louder than the
+# signal, so these layers have none.
+
+
+_MAXOUT_PIECES = 4
+
+
+def _real(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jnp.arange(x.shape[1]) < lengths[:, None]
+
+
+def _attended(scores: jax.Array, x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Averages of x's real positions, for scores of (batch, averages, positions)."""
+    real = _real(x, lengths)[:, None]
+    shares = jax.nn.softmax(jnp.where(real, scores.astype(jnp.float32), -1e9)) * real
+    return shares.astype(x.dtype) @ x
+
+
+class Side(nnx.Module):
+    """One text, conditioned on the other and pooled."""
+
+    def __init__(self, dim: int, dropout_rate: float, rngs: nnx.Rngs) -> None:
+        self.integrate = BiLSTM(3 * dim, dim // 2, rngs)
+        self.focus = Linear((dim, 1), (None, None), dim**-0.5, rngs)
+        self.dropout_rate = dropout_rate
+
+    def __call__(
+        self, x: jax.Array, context: jax.Array, lengths: jax.Array, keys: Keys
+    ) -> jax.Array:
+        joined = jnp.concatenate([x, x - context, x * context], -1)
+        [z], _ = self.integrate(dropout(joined, self.dropout_rate, keys), lengths)
+        real = _real(z, lengths)[..., None]
+        pools = [
+            z.max(1, where=real, initial=-1),  # an LSTM's outputs lie between -1 and 1
+            z.sum(1) / jnp.maximum(lengths, 1)[:, None].astype(z.dtype),
+            z.min(1, where=real, initial=1),
+            _attended(self.focus(z).mT, z, lengths)[:, 0],
+        ]
+        return jnp.concatenate(pools, -1)
+
+
+class Maxout(nnx.Module):
+    def __init__(self, dim: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.norm = LayerNorm(dim, 1e-5)
+        self.pieces = Linear((dim, outputs, _MAXOUT_PIECES), (None,) * 3, (3 * dim) ** -0.5, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.pieces(self.norm(x)).max(-1)
+
+
+class BiattentiveHead(nnx.Module):
+    def __init__(
+        self, dim: int, texts: int, outputs: int, settings: ConfigDict, rngs: nnx.Rngs
+    ) -> None:
+        cells, rate = -(-settings.dim // 2), settings.dropout
+        hidden = 2 * cells
+        self.read = Linear((dim, hidden), (None, None), dim**-0.5, rngs)
+        self.encode = BiLSTM(hidden, cells, rngs)
+        self.sides = nnx.List([Side(hidden, rate, rngs) for _ in range(texts)])
+        sizes = (4 * texts * hidden, hidden), (hidden, cells), (cells, outputs)
+        self.maxouts = nnx.List([Maxout(inputs, width, rngs) for inputs, width in sizes])
+        self.dropout_rate = rate
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        words = jax.nn.relu(self.read(dropout(features.states, self.dropout_rate, fold(keys, 0))))
+        words = dropout(words, self.dropout_rate, fold(keys, 1))
+        texts, lengths = [words], [features.length]
+        if len(self.sides) == 2:  # the second text moves to the front of a row of its own
+            split = features.starts[:, 1]
+            moved = (jnp.arange(words.shape[1]) + split[:, None]) % words.shape[1]
+            texts.append(jnp.take_along_axis(words, moved[..., None], 1))
+            lengths = [split, features.length - split]
+        encoded = [self.encode(*text)[0][0] for text in zip(texts, lengths, strict=True)]
+
+        pooled = []
+        for index, side in enumerate(self.sides):
+            own, other = encoded[index], encoded[-1 - index]
+            context = _attended(own @ other.mT, other, lengths[-1 - index])
+            pooled.append(side(own, context, lengths[index], fold(keys, 2 + index)))
+        x = jnp.concatenate(pooled, -1).astype(jnp.float32)
+        for maxout in self.maxouts:
+            x = maxout(x)
+        return x

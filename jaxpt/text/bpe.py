@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, read_json
-from jaxpt.core.progress import progress
 from jaxpt.text.chunks import chunks
 from jaxpt.text.stored import StoredTokenizer
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, read_json
 
 END_OF_TEXT = "<|endoftext|>"
 _WORD_END, _UNKNOWN, _LINE_BREAK = "</w>", "<unk>", "\n</w>"

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.progress import warn
 from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError
 
 _FORMAT = 1
 _CODE_POINTS = sys.maxunicode + 1

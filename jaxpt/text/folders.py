@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path, read_json
 from jaxpt.text.bpe import Bpe, WordBpe
 from jaxpt.text.wordpiece import WordPiece
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, read_json
 
 FILES = _WHOLE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 

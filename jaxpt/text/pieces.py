@@ -8,12 +8,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxpt.core.featurizer import Text, Units, joined_spans
-from jaxpt.core.method import Assets
+from jaxpt.encoder import Text, Tokens, joined_spans
+from jaxpt.method import Assets
 from jaxpt.text.bpe import ByteBpe
 from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.vocabulary import Vocabulary
-from jaxpt.text.words import WordSplitter
+from jaxpt.text.words import Vocabulary, WordSplitter
 
 _FORMAT = 1
 _BPE_FILE, _WORDS_FILE = "tokenizer.json", "pieces.json"
@@ -39,7 +38,7 @@ class Pieces(abc.ABC):
     def label(self, token: int) -> str:
         return _END if token == self.end else self.decode([token])
 
-    def units(self, text: Text) -> Units:
+    def units(self, text: Text) -> Tokens:
         if isinstance(text, str):
             found = list(re.finditer(r"\S+", text))
             words, places = [match[0] for match in found], [match.span() for match in found]
@@ -47,7 +46,7 @@ class Pieces(abc.ABC):
             words, places = list(text), joined_spans(text)
         rows = np.array(self._align(words), np.int32).reshape(-1, 4)
         starts = np.array(places, np.int32).reshape(-1, 2)[rows[:, 1], :1]
-        return Units(rows[:, 0], starts + rows[:, 2:], rows[:, 1])
+        return Tokens(rows[:, 0], starts + rows[:, 2:], rows[:, 1])
 
     @abc.abstractmethod
     def _encode(self, sentences: list[list[str]]) -> list[list[int]]: ...

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer
 
-from jaxpt.core.errors import UserError
+from jaxpt.utils.errors import UserError
 
 
 def store_fields(version: int, **fields: Any) -> bytes:

@@ -4,10 +4,52 @@ import dataclasses
 import functools
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 
-from jaxpt.core.errors import require_choice
-from jaxpt.text.phrases import Pairs, Span, join_phrases
+import numpy as np
+
 from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.utils.errors import require_choice
+
+# Phrases such as `new_york` (Mikolov et al., 2013, "Distributed Representations of Words and
+# Phrases and their Compositionality"). In each pass, two neighbours a and b become one word if
+#
+#     (count(a b) - min_count) * words in the corpus / (count(a) * count(b)) > threshold.
+#
+# The paper leaves out the factor that makes the score independent of the corpus's size; its code
+# has it. A word that has just been joined starts no other pair in the same pass.
+
+
+Pairs = frozenset[tuple[str, str]]  # what one pass joins
+Span = tuple[int, int]
+
+
+def can_join(word: str) -> bool:
+    """Punctuation is never part of a phrase."""
+    return any(map(str.isalnum, word))
+
+
+def joined(first: str, second: str) -> str:
+    return f"{first}_{second}"
+
+
+def join_phrases(
+    text: str, words: Iterable[tuple[str, Span]], passes: Sequence[Pairs]
+) -> list[tuple[str, Span]]:
+    """A text's words and their spans after the passes. No phrase crosses the end of a line."""
+    result = list(words)
+    for pairs in passes:
+        before, result, is_free = result, [], False
+        for word, (start, stop) in before:
+            if is_free and (result[-1][0], word) in pairs:
+                last, (last_start, last_stop) = result[-1]
+                if not {"\n", "\r"}.intersection(text[last_stop:start]):
+                    result[-1], is_free = (joined(last, word), (last_start, stop)), False
+                    continue
+            result.append((word, (start, stop)))
+            is_free = True
+    return result
+
 
 RULES = ("split", "whitespace")
 _FORMAT = 1
@@ -86,3 +128,102 @@ class WordSplitter:
         with stored_fields(content, "word splitter", _FORMAT) as fields:
             phrases = tuple(frozenset((a, b) for a, b in pairs) for pairs in fields["phrases"])
             return cls(fields["rule"], fields["lowercase"], phrases)
+
+
+_VOCABULARY_FORMAT = 1
+
+
+class Vocabulary:
+    """A word's id is its place in `words`."""
+
+    def __init__(self, words: Sequence[str], counts: np.ndarray) -> None:
+        self.words = list(words)
+        self.counts = np.asarray(counts, np.int64)
+        if self.counts.shape != (len(self.words),):
+            raise ValueError(f"{len(self.words)} words have {self.counts.size} counts")
+
+    @classmethod
+    def by_count(
+        cls, words: Sequence[str], counts: np.ndarray, max_words: int | None = None
+    ) -> "Vocabulary":
+        """Commonest first, and ties in code point order, so that the text's order has no say."""
+        order = np.array(sorted(range(len(words)), key=words.__getitem__), np.int64)
+        order = order[np.argsort(-counts[order], kind="stable")][:max_words]
+        return cls([words[i] for i in order], counts[order])
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @functools.cached_property
+    def index(self) -> dict[str, int]:
+        return {word: i for i, word in enumerate(self.words)}
+
+    def to_bytes(self) -> bytes:
+        return store_fields(_VOCABULARY_FORMAT, words=self.words, counts=self.counts.tolist())
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Vocabulary":
+        with stored_fields(content, "vocabulary", _VOCABULARY_FORMAT) as fields:
+            return cls(**fields)
+
+
+_FNV_START = 2166136261
+_FNV_PRIME = np.uint32(16777619)
+_END_OF_LINE = "</s>"  # fastText's own token, which has no n-grams
+_WORDS_AT_ONCE = 1 << 15
+
+
+@dataclasses.dataclass(frozen=True)
+class NgramHasher:
+    """Hashes the runs of `min_length` to `max_length` characters in `<word>`."""
+
+    min_length: int
+    max_length: int
+    buckets: int
+
+    def buckets_of(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """(ids, offsets): the buckets of word i are `ids[offsets[i] : offsets[i + 1]]`.
+
+        They come by start and then by length, and a bucket that is hit twice is listed twice.
+        """
+        ids = [np.zeros(0, np.int32)]
+        counts = np.zeros(len(words) + 1, np.int64)
+        if self.buckets and max(self.min_length, 1) <= self.max_length:
+            for start in range(0, len(words), _WORDS_AT_ONCE):
+                stop = start + _WORDS_AT_ONCE
+                hashes, counts[start + 1 : stop + 1] = self._hashes(words[start:stop])
+                ids.append((hashes % np.uint32(self.buckets)).astype(np.int32))
+        return np.concatenate(ids), np.cumsum(counts)
+
+    def _hashes(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """All the n-grams' 32-bit FNV-1a hashes, and how many each word has."""
+        marked = [f"<{word}>".encode(errors="surrogateescape") for word in words]
+        text = np.frombuffer(b"".join(marked), np.int8)
+        signed = text.astype(np.uint32)  # the original extends each byte's sign
+        first_bytes = np.flatnonzero(text.view(np.uint8) & 0xC0 != 0x80)
+        widths = np.diff(first_bytes, append=len(text))
+
+        word_ends = np.searchsorted(first_bytes, np.cumsum([len(word) for word in marked]))
+        word_lengths = np.diff(word_ends, prepend=0)
+        word_starts = word_ends - word_lengths
+        room = np.repeat(word_ends, word_lengths) - np.arange(len(first_bytes))
+
+        # Every character starts an n-gram, and all of them grow by one character at a time.
+        lengths = np.arange(1, min(self.max_length, word_lengths.max()) + 1)
+        hashes = np.empty((len(first_bytes), len(lengths)), np.uint32)
+        running = np.full(len(first_bytes), _FNV_START, np.uint32)
+        for length in lengths:
+            growing, byte = np.flatnonzero(room >= length), 0
+            while len(growing):
+                added = growing + length - 1
+                running[growing] = (
+                    running[growing] ^ signed[first_bytes[added] + byte]
+                ) * _FNV_PRIME
+                byte += 1
+                growing = growing[widths[added] > byte]
+            hashes[:, length - 1] = running
+
+        kept = (lengths >= self.min_length) & (lengths <= room[:, None])
+        kept[word_starts, 0] = kept[word_ends - 1, 0] = False  # a lone < or >
+        kept[np.repeat([word == _END_OF_LINE for word in words], word_lengths)] = False
+        return hashes[kept], np.add.reduceat(kept.sum(axis=1), word_starts)

@@ -10,10 +10,10 @@ from typing import Any
 
 from etils import epath
 
-from jaxpt.core.errors import Interrupted
-from jaxpt.core.files import filling, is_local, write_bytes
-from jaxpt.core.progress import warn
-from jaxpt.core.run_folder import RunFolder
+from jaxpt.storage.run_folder import RunFolder
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import Interrupted
+from jaxpt.utils.files import filling, is_local, write_bytes
 
 _SECONDS_BETWEEN_UPLOADS = 60  # and between attempts at a disk that is full
 

@@ -5,28 +5,144 @@ import copy
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
-from jaxpt.core import hosts
-from jaxpt.core.errors import Diverged
-from jaxpt.core.files import write_json
-from jaxpt.core.lease import Lease
-from jaxpt.core.method import Measures, State, Update
-from jaxpt.core.progress import Progress, notice, progress, warn
-from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.schedules import learning_rates
-from jaxpt.core.signals import StopRequest
-from jaxpt.core.weights import Weights
-from jaxpt.evaluation.result import Result
+from jaxpt.method import Measures, State, Update
+from jaxpt.models import Result
+from jaxpt.sharding import MESH_AXES, Weights, sharding
+from jaxpt.storage.lease import Lease
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training.logs import Log, NoLog
-from jaxpt.training.meter import Meter, Sums, means
-from jaxpt.training.profiling import Profiler
+from jaxpt.training.optimizers import learning_rates
 from jaxpt.training.state import StateLayout, is_finite
-from jaxpt.training.stopping import Stopping
+from jaxpt.utils import hosts
+from jaxpt.utils.accelerators import peak_flops
+from jaxpt.utils.console import Progress, notice, progress, warn
+from jaxpt.utils.errors import Diverged
+from jaxpt.utils.files import LocalCopy, write_json
+from jaxpt.utils.signals import StopRequest
+
+Sums = Mapping[str, Sequence[float]]  # per term: total, count and weight
+
+
+def means(sums: Sums) -> dict[str, float]:
+    """The loss, and each term that says more than the loss does."""
+    mean = {name: total / (count or 1) for name, (total, count, _) in sums.items()}
+    weights = {name: float(weight) for name, (_, _, weight) in sums.items() if weight}
+    loss = sum(weight * mean[name] for name, weight in weights.items())
+    if list(weights.values()) == [1]:
+        del mean[next(iter(weights))]
+    return {"loss": loss} | {name: value for name, value in mean.items() if name != "loss"}
+
+
+class Meter:
+    """`sums` goes into checkpoints, so a line that spans a restart equals an unbroken run's."""
+
+    def __init__(self, sums: Sums) -> None:
+        self.sums = dict(sums)
+        self._tokens = self._flops = self._lapped_tokens = self._lapped_seconds = 0.0
+        self._started = time.monotonic()
+
+    def add(self, measures: Measures, steps: int) -> bool:
+        """Waits for a call's measures and adds them. False if any is not finite."""
+        terms, tokens, flops = jax.device_get(measures)
+        self._tokens += float(tokens)
+        self._flops += flops
+        for name, term in terms.items():
+            total, count, _ = self.sums.get(name, (0.0, 0.0, 0.0))
+            self.sums[name] = (
+                _add_in_order(total, term.total, steps),
+                _add_in_order(count, term.count, steps),
+                float(np.ravel(term.weight)[0]),
+            )
+        return bool(np.isfinite(list(self.sums.values())).all())
+
+    def lap(self) -> tuple[float, float]:
+        """The tokens and the seconds of training since the last lap."""
+        tokens, seconds = self._lapped_tokens, self._lapped_seconds
+        self._lapped_tokens, self._lapped_seconds = self._tokens, self._seconds()
+        return self._lapped_tokens - tokens, self._lapped_seconds - seconds
+
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds()
+
+    def utilisation(self) -> float | None:
+        """The model's FLOPs as a share of the devices' peak, where both are known."""
+        peak = peak_flops(jax.devices()[0].device_kind)
+        if not (peak and self._flops):
+            return None
+        return self._flops / self._seconds() / (peak * jax.device_count())
+
+    def _seconds(self) -> float:
+        return max(time.monotonic() - self._started, 1e-9)
+
+    def discount(self, seconds: float) -> None:
+        """Leaves time that was not spent on training out of the speed."""
+        self._started += seconds
+
+
+def _add_in_order(start: float, per_step: jax.typing.ArrayLike, steps: int) -> float:
+    # One at a time, so that the sum does not depend on where calls began and ended.
+    return float(np.cumsum(np.append(np.float64(start), np.ravel(per_step)[:steps]))[-1])
+
+
+class Stopping:
+    def __init__(self, request: StopRequest, mesh: Mesh) -> None:
+        self.request, self._mesh = request, mesh
+        self._highest = jax.jit(jnp.max, out_shardings=sharding(mesh))
+        self._vote: jax.Array | None = None
+
+    def is_agreed(self) -> bool:
+        """Hosts vote on the devices, and read the last call's vote, so that none has to wait."""
+        if hosts.count() == 1:
+            return bool(self.request.received)
+        if self._vote is not None and (number := int(self._vote)):
+            self.request.received = number
+            return True
+        own = np.array([self.request.received or 0], np.int32)
+        place = NamedSharding(self._mesh, PartitionSpec(MESH_AXES))
+        self._vote = self._highest(
+            jax.make_array_from_callback((self._mesh.size,), place, lambda _: own)
+        )
+        return False
+
+    def at_once(self) -> contextlib.AbstractContextManager[None]:
+        """For work that may be abandoned. One host of several cannot: the others wait for it."""
+        return self.request.immediate() if hosts.count() == 1 else contextlib.nullcontext()
+
+
+class Profiler:
+    """Begins after a process's first call of the update, which is mostly compilation."""
+
+    def __init__(self, folder: epath.Path, steps: int | None) -> None:
+        self._folder, self._steps = folder, steps
+        self._trace: LocalCopy | None = None
+        self._end = 0
+
+    def after_call(self, step: int, state: State) -> None:
+        if self._steps:
+            jax.block_until_ready(state)
+            self._trace, self._end, self._steps = LocalCopy(self._folder), step + self._steps, None
+            jax.profiler.start_trace(self._trace.path)
+        elif self._trace and step >= self._end:
+            jax.block_until_ready(state)
+            self.close()
+
+    def close(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace:
+            jax.profiler.stop_trace()
+            trace.close()
+            notice(f"Wrote a trace to {self._folder / 'plugins' / 'profile'}.")
+
 
 # When the config does not say how often.
 _LOG_LINES_PER_RUN = 100
@@ -37,7 +153,7 @@ Observer = Callable[[int, dict[str, float | None]], None]
 
 
 @dataclasses.dataclass
-class Notes:
+class TrainerState:
     """The loop's own state, which a checkpoint holds beside the arrays."""
 
     step: int = 0
@@ -71,7 +187,7 @@ class Loop:
     layout: StateLayout
     score: Callable[[Weights], dict[str, float | None]]
     evaluate: Callable[[Weights], dict[str, Result]]
-    notes: Notes
+    notes: TrainerState
     observe: Observer | None = None
 
     def __post_init__(self) -> None:

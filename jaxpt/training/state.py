@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxpt.core.checkpoints import read_arrays
-from jaxpt.core.mesh import sharding
-from jaxpt.core.method import State, Update
-from jaxpt.core.run_folder import RunFolder
-from jaxpt.core.weights import Blueprint, Frozen, Weights
+from jaxpt.method import State, Update
+from jaxpt.sharding import AbstractModel, Frozen, Weights, sharding
+from jaxpt.storage.checkpoints import read_arrays
+from jaxpt.storage.run_folder import RunFolder
 
 
-def abstract_state(blueprint: Blueprint[Any], init: Callable[[Weights], Any], mesh: Mesh) -> State:
+def abstract_state(
+    abstract_model: AbstractModel[Any], init: Callable[[Weights], Any], mesh: Mesh
+) -> State:
     """The shape, type and place of every array. The optimizer's lie beside their weights."""
-    weights: dict[str, Any] = blueprint.abstract(mesh)
+    weights: dict[str, Any] = abstract_model.abstract(mesh)
 
     def beside_its_weight(path: Any, value: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         weight = weights.get(_name(path[-1:]))
@@ -29,17 +30,17 @@ def abstract_state(blueprint: Blueprint[Any], init: Callable[[Weights], Any], me
 
 
 class StateLayout:
-    def __init__(self, blueprint: Blueprint[Any], update: Update, mesh: Mesh) -> None:
-        self._blueprint, self._update, self.mesh = blueprint, update, mesh
-        self._abstract = abstract_state(blueprint, update.init, mesh)
+    def __init__(self, abstract_model: AbstractModel[Any], update: Update, mesh: Mesh) -> None:
+        self._abstract_model, self._update, self.mesh = abstract_model, update, mesh
+        self._abstract = abstract_state(abstract_model, update.init, mesh)
 
     def start(self, seed: int, given: Mapping[str, Any]) -> State:
-        weights = self._blueprint.initialise(jax.random.key(seed), self.mesh, given)
+        weights = self._abstract_model.initialise(jax.random.key(seed), self.mesh, given)
         placement = jax.tree.map(lambda value: value.sharding, self._abstract.optimizer)
         return State(weights, jax.jit(self._update.init, out_shardings=placement)(weights))
 
     def frozen(self, state: State) -> dict[str, Any]:
-        return {name: state.weights[name] for name in self._blueprint.names(Frozen)}
+        return {name: state.weights[name] for name in self._abstract_model.names(Frozen)}
 
     def checkpointed(self, state: State) -> dict[str, Any]:
         """The arrays of a checkpoint: `weights.NAME`, and `optimizer.` with a path in its state."""

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.interfaces import Attending, AttentionMap
 from jaxpt.formats.export import export
+from jaxpt.models import Attending, AttentionMap
 from tests import encoders
 from tests.berts import random_bert
 
@@ -37,9 +37,7 @@ def test_tokens_are_on_the_axes_as_they_are(draw, tmp_path):
 
 def test_the_chosen_layer_is_drawn(draw, monkeypatch):
     calls = []
-    monkeypatch.setattr(
-        "jaxpt.formats.attention_picture.draw_attention", lambda *a: calls.append(a)
-    )
+    monkeypatch.setattr("jaxpt.formats.plots.draw_attention", lambda *a: calls.append(a))
     draw("one", "--layer", 0)
     draw("one", "--heads", -1)
     np.testing.assert_equal(

@@ -34,7 +34,7 @@ def test_each_line_has_an_array(embed, tmp_path, flags):
 
 
 def test_pooled_lines_are_one_matrix_however_the_file_is_cut(embed, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "_MOST_CHARACTERS", 16)
+    monkeypatch.setattr(features, "_MAX_CHARACTERS", 16)
     assert embed("out.npy", "--pooled")[0] == 0
     means = [expected(line).sum(0) / max(len(line.split()), 1) for line in LINES]
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), means, atol=1e-6)

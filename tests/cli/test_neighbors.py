@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxpt.formats.export import export
-from jaxpt.methods.static.vectors import SubwordVectors
-from jaxpt.text.ngrams import NgramHasher
+from jaxpt.methods.embeddings import SubwordVectors
+from jaxpt.text.words import NgramHasher
 from tests.vector_files import fasttext_file
 
 

@@ -6,8 +6,9 @@ import signal
 import pytest
 
 from jaxpt.cli.common import check_output
-from jaxpt.core.run_folder import RunFolder
-from jaxpt.formats import features, text_vectors
+from jaxpt.formats import features
+from jaxpt.formats import word2vec as text_vectors
+from jaxpt.storage.run_folder import RunFolder
 from tests import encoders
 from tests.disks import contents, read_only, room_for
 
@@ -94,7 +95,7 @@ def test_an_output_never_replaces_data_or_a_runs_files(cli, tmp_path, monkeypatc
 
 def test_a_run_at_the_top_of_a_bucket_is_not_looked_for_in_another(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr("jaxpt.core.files._prepare_for_buckets", lambda: None)
+    monkeypatch.setattr("jaxpt.utils.files._prepare_for_buckets", lambda: None)
     monkeypatch.setattr(RunFolder, "is_run", lambda run: asked.append(str(run.path)))
     check_output("--out", str(tmp_path / "new"), "gs://bucket/run")
     assert asked == ["gs://bucket/run"]

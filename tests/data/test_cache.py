@@ -7,17 +7,15 @@ import sys
 import numpy as np
 import pytest
 
-from jaxpt.core.errors import StorageError, UserError
-from jaxpt.core.files import cache_dir
 from jaxpt.data import cache
-from jaxpt.data.character_store import character_store
 from jaxpt.data.cooccurrence import cooccurrences
-from jaxpt.data.learnt import learnt_bpe
-from jaxpt.data.phrase_store import learn_phrases
-from jaxpt.data.subword_store import subword_store
-from jaxpt.data.word_store import word_store
+from jaxpt.data.store import subword_store, trained_bpe
+from jaxpt.data.word_store import learn_phrases, word_store
+from jaxpt.methods.flair import character_store
 from jaxpt.text.characters import Alphabet
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.errors import StorageError, UserError
+from jaxpt.utils.files import cache_dir
 from tests.disks import contents, read_only, room_for
 
 TEXT = "".join(f"new york has w{i} and w{i + 1}\n" for i in range(30))
@@ -27,7 +25,7 @@ ALPHABET = Alphabet(["<unk>", "\n", " ", "w"])
 def prepare(corpus):
     words = word_store(corpus, learn_phrases(corpus, WordSplitter(), [1], 2))
     cooccurrences(words, words.vocabulary(1), 2)
-    subword_store(corpus, learnt_bpe(corpus, 260))
+    subword_store(corpus, trained_bpe(corpus, 260))
     character_store(corpus, ALPHABET)
 
 

@@ -9,10 +9,10 @@ import zipfile
 
 import pytest
 
-from jaxpt.core.errors import StorageError, UserError
 from jaxpt.data.catalogue import CATALOGUE, DataSet, Download, File, check_size, find, locate
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.readers import open_binary
+from jaxpt.utils.errors import StorageError, UserError
 from tests.disks import read_only, room_for
 
 MEMBERS = {"toy-v1/train.txt": b"to learn\n", "toy-v1/test.txt": b"to score\n"}

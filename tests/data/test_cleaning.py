@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxpt
-from jaxpt.data.near_duplicates import resembled, signature
+from jaxpt.data.cleaning import resembled, signature
 
 
 def words(seed, count=300):

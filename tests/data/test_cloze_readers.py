@@ -1,8 +1,7 @@
 import pytest
 
-from jaxpt.core.errors import UserError
-from jaxpt.data.childrens_books import questions_from_books, read_cbt
-from jaxpt.data.pronouns import read_dprd, read_winograd
+from jaxpt.data.prompt_readers import questions_from_books, read_cbt, read_dprd, read_winograd
+from jaxpt.utils.errors import UserError
 
 
 def test_the_childrens_book_tests_official_format(tmp_path):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.conll import read_tagged, read_untagged
+from jaxpt.utils.errors import UserError
 
 CLEAN = "# SYM O\nZoë NNP B-PER\n\n10\u00a0000 CD O\n"
 EXPECTED = [(("#", "Zoë"), ("O", "B-PER")), (("10\u00a0000",), ("O",))]

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from jaxpt.core.errors import UserError
 from jaxpt.data import cooccurrence
 from jaxpt.data.cooccurrence import cooccurrences
 from jaxpt.data.word_store import word_store
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.errors import UserError
 
 
 def counted(corpus, window, min_count=1):

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxpt.core.errors import UserError
 from jaxpt.data import cache
 from jaxpt.data.corpus import Corpus, fingerprints, warn_of_training_split
+from jaxpt.utils.errors import UserError
 
 PICTURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(20)
 

@@ -5,12 +5,13 @@ import tarfile
 
 import pytest
 
-from jaxpt.core.errors import UserError
-from jaxpt.data import download, task_sets
+from jaxpt.data import download
+from jaxpt.data import named_sets as task_sets
 from jaxpt.data.catalogue import CATALOGUE, find
 from jaxpt.data.choices import read_questions
 from jaxpt.data.labelled import as_number, read_labelled, read_unlabelled
-from jaxpt.tasks.classify.config import classify_config, layouts_of
+from jaxpt.tasks.classify import classify_config, layouts_of
+from jaxpt.utils.errors import UserError
 
 LAYOUTS = layouts_of(classify_config())
 

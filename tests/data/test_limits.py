@@ -12,16 +12,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxpt.core.errors import UserError
 from jaxpt.data import readers, squad, tables
 from jaxpt.data.conll import read_tagged
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.labelled import as_number
 from jaxpt.data.parallel import Languages, ParallelText
-from jaxpt.data.prompt_readers import read_coqa
-from jaxpt.data.pronouns import read_winograd
-from jaxpt.evaluation.word_sets import read_analogies, read_rated_pairs
+from jaxpt.data.prompt_readers import read_coqa, read_winograd
+from jaxpt.evaluation.word_vectors import read_analogies, read_rated_pairs
 from jaxpt.formats.vectors import read_vectors
+from jaxpt.utils.errors import UserError
 
 
 def corpus(path):
@@ -128,7 +127,7 @@ def test_a_small_parquet_file_cannot_stand_for_a_huge_table(tmp_path, monkeypatc
     monkeypatch.setattr(readers, "_LARGEST_WHOLE", 10 * path.stat().st_size)
     with pytest.raises(UserError, match="data holds more than"):
         table(path)
-    monkeypatch.setattr(tables, "_MOST_PARQUET_ROWS", 999)
+    monkeypatch.setattr(tables, "_MAX_PARQUET_ROWS", 999)
     with pytest.raises(UserError, match="data has more than 999 rows"):
         table(path)
 

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.errors import UserError
-from jaxpt.data.pair_batches import PairBatches
-from jaxpt.data.pair_store import pair_store
+from jaxpt.data.pair_batches import PairBatches, pair_store
 from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.utils.errors import UserError
 
 PAIRS = 2000
 LENGTHS = np.random.default_rng(0).integers(2, 40, PAIRS)[:, None] + [0, 1]

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.utils.errors import UserError
 
 EN_DE = Languages("en", "de")
 PAIRS = [('"Hi," he said.', "„Hallo“, sagte er."), ("", ""), ("A dog\u2028runs.", "Ein Hund.")]

@@ -3,11 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxpt.core.errors import UserError
-from jaxpt.data import phrase_store
-from jaxpt.data.phrase_store import check_thresholds, find_phrases, learn_phrases
-from jaxpt.data.word_store import word_store
+from jaxpt.data import word_store as phrase_store
+from jaxpt.data.word_store import check_thresholds, find_phrases, learn_phrases, word_store
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.errors import UserError
 
 FILLER = "\n".join(f"w{i} w{i + 1} w{i * 7 % 100}" for i in range(100))
 

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.readers import open_binary, read_blocks, read_lines, read_text
+from jaxpt.utils.errors import UserError
 
 TEXT = "première ligne\n\n東京 😀\u2028same line\n" * 40
 COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress]

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.squad import read_questions
+from jaxpt.utils.errors import UserError
 
 CONTEXT = "Bo met Bo's aunt."
 QA = {"id": "q", "question": "Whose?", "answers": [{"text": "Bo", "answer_start": 7}]}

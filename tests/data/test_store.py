@@ -6,12 +6,12 @@ import tracemalloc
 
 import pytest
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import cache_dir
 from jaxpt.data import word_store as module
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.word_store import word_store
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import cache_dir
 
 pytestmark = pytest.mark.usefixtures("tiny_shards")
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from jaxpt.data.subword_store import subword_store
+from jaxpt.data.store import subword_store
 from jaxpt.text.bpe import END_OF_TEXT, ByteBpe
 
 pytestmark = pytest.mark.usefixtures("tiny_shards")

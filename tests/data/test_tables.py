@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.tables import read_table
+from jaxpt.utils.errors import UserError
 
 LAYOUTS = [{"text": "text", "label": "label"}]
 ROWS = [("Café, très “bon”", "yes"), ('She said "no"; twice\nover', "no"), ("plain", "yes")]

@@ -8,9 +8,9 @@ import sys
 import pytest
 import tensorflow_datasets as tfds
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.catalogue import CATALOGUE, availability
 from jaxpt.data.corpus import Corpus, fingerprints
+from jaxpt.utils.errors import UserError
 
 STORIES = ["Il était une fois.", "The end.", "One more.", "The last."]
 SIGHS = ["Ah.", "Oh."]

@@ -1,6 +1,6 @@
 import threading
 
-from jaxpt.data.threads import map_in_threads
+from jaxpt.data.store import map_in_threads
 
 
 def test_closing_a_stream_does_not_wait_for_its_threads():

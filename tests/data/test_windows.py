@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.order import permute, shuffled_examples
-from jaxpt.data.windows import Windows
+from jaxpt.data.datasets import Windows, permute, shuffled_examples
 
 
 class Counting:

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.word_store import word_store
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("tiny_shards")
 

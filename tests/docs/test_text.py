@@ -7,9 +7,9 @@ import pytest
 
 import jaxpt
 from jaxpt import cli
-from jaxpt.core.config import flatten
-from jaxpt.core.presets import preset_files
+from jaxpt.config import flatten
 from jaxpt.evaluation import task_options
+from jaxpt.presets import preset_files
 from jaxpt.studies.tables.planning import table_files
 from tests import runs
 from tests.docs import manual

@@ -3,8 +3,8 @@ import pytest
 
 from jaxpt import WordVectors, evaluate
 from jaxpt.formats.vectors import read_vectors
-from jaxpt.methods.static.vectors import SubwordVectors
-from jaxpt.text.ngrams import NgramHasher
+from jaxpt.methods.embeddings import SubwordVectors
+from jaxpt.text.words import NgramHasher
 
 # The cosine with `a` falls from `b` to `e`. `B` is a rarer variant that points elsewhere.
 WORDS = ["a", "b", "c", "d", "e", "B"]

@@ -2,8 +2,7 @@ import random
 
 import pytest
 
-from jaxpt.evaluation.bleu import bleu
-from jaxpt.evaluation.rouge import rouge
+from jaxpt.evaluation.metrics import bleu, rouge
 
 
 def sentences(draws, count):

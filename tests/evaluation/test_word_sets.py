@@ -3,7 +3,7 @@ import random
 import pytest
 
 from jaxpt import UserError
-from jaxpt.evaluation.word_sets import CaselessIndex, read_analogies, read_rated_pairs
+from jaxpt.evaluation.word_vectors import CaselessIndex, read_analogies, read_rated_pairs
 
 PAIRS = [("tiger", "cat", 7.35), ("book", "paper", 7.0), ("King", "1984", 0.5)]
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxpt.evaluation import word_uses
-from jaxpt.evaluation.word_uses import nearest_uses, uses_of
+from jaxpt.evaluation import word_vectors as word_uses
+from jaxpt.evaluation.word_vectors import nearest_uses, uses_of
 from tests import encoders
 from tests.elmos import random_elmo
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from jaxpt import Model, UserError, WordVectors
-from jaxpt.formats import rows, text_vectors
+from jaxpt.formats import word2vec as rows
+from jaxpt.formats import word2vec as text_vectors
 from jaxpt.formats.export import export
 from jaxpt.formats.vectors import read_vectors
-from jaxpt.methods.static.vectors import SubwordVectors
-from jaxpt.text.ngrams import NgramHasher
+from jaxpt.methods.embeddings import SubwordVectors
+from jaxpt.text.words import NgramHasher
 from tests.vector_files import VECTORS, WORDS, binary_file
 
 FORMATS = ["word2vec", "word2vec-binary", "glove", "fasttext"]

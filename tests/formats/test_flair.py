@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.errors import UserError
+from jaxpt.utils.errors import UserError
 from tests import encoders, flairs, runs
 from tests.torch_files import write_torch_file
 

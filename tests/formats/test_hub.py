@@ -11,8 +11,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from jaxpt.core.errors import StorageError, UserError
 from jaxpt.formats.huggingface import download
+from jaxpt.utils.errors import StorageError, UserError
 from tests.disks import read_only, room_for
 
 COMMIT = "c" * 40

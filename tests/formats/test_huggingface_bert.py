@@ -7,10 +7,10 @@ import safetensors.numpy
 from etils import epath
 
 import jaxpt
-from jaxpt.core.encoder import LinearHead
-from jaxpt.core.method import Context
+from jaxpt.encoder import LinearHead
 from jaxpt.formats.export import export
 from jaxpt.formats.huggingface import read_model
+from jaxpt.method import Context
 from jaxpt.methods.bert import Bert
 from tests.berts import PIECES, TOKENIZER, random_bert
 

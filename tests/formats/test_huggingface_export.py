@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core import files
-from jaxpt.core.weights import Blueprint
 from jaxpt.formats.export import export
-from jaxpt.methods.gpt.language_model import GptLanguageModel
-from jaxpt.methods.gpt.network import GptNetwork, gpt2_spec
-from jaxpt.methods.static.vectors import StaticVectors
+from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
+from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import ByteBpe
+from jaxpt.utils import files
 from tests.berts import random_bert
 
 
@@ -19,11 +18,13 @@ from tests.berts import random_bert
 def gpt():
     tokenizer = ByteBpe.train(["so what ? so what now ? " * 9], 262)
     spec = gpt2_spec(layers=2, dim=8, heads=2, mlp_dim=12, activation="relu", norm_eps=1e-3)
-    blueprint = Blueprint(lambda rngs: GptNetwork(spec, 262, 16, "float32", rngs))
+    abstract_model = AbstractModel(lambda rngs: GptNetwork(spec, 262, 16, "float32", rngs))
     rng = np.random.default_rng(0)
-    weights = {n: np.float32(rng.normal(0, 0.5, a.shape)) for n, a in blueprint.abstract().items()}
+    weights = {
+        n: np.float32(rng.normal(0, 0.5, a.shape)) for n, a in abstract_model.abstract().items()
+    }
     weights["tokens.embedding"][262:] = 0
-    return GptLanguageModel(blueprint.merge(weights), tokenizer)
+    return GptLanguageModel(abstract_model.merge(weights), tokenizer)
 
 
 def contents(folder):
@@ -85,7 +86,7 @@ def test_a_full_disk_leaves_things_as_they_were(gpt, tmp_path, monkeypatch):
 
 def test_what_transformers_cannot_hold_is_refused(tmp_path):
     with pytest.raises(jaxpt.UserError, match="of the kind bert or gpt"):
-        export(StaticVectors(["a"], np.ones((1, 2), np.float32)), "hf", tmp_path)
+        export(WordEmbeddings(["a"], np.ones((1, 2), np.float32)), "hf", tmp_path)
     with pytest.raises(jaxpt.UserError, match="left_to_right"):
         export(random_bert(left_to_right=True), "hf", tmp_path)
     assert not contents(tmp_path)

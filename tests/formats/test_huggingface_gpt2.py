@@ -6,8 +6,8 @@ import pytest
 import safetensors.numpy
 
 import jaxpt
-from jaxpt.core.method import Context
 from jaxpt.formats.export import export
+from jaxpt.method import Context
 from jaxpt.methods.gpt import Gpt
 from jaxpt.text.bpe import ByteBpe
 from tests.gpts import random_gpt

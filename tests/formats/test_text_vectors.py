@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxpt import WordVectors
-from jaxpt.formats.text_vectors import write_glove, write_word2vec
 from jaxpt.formats.vectors import read_vectors
+from jaxpt.formats.word2vec import write_glove, write_word2vec
 
 AWKWARD = st.sampled_from([*"12.-e#\"'\x0b\x0c\x1c\x85\xa0\u2028", "nan"])
 CHARACTER = AWKWARD | st.characters(codec="utf-8", exclude_characters=" \t\n\r\0")

@@ -5,9 +5,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from jaxpt.core.errors import UserError
-from jaxpt.formats import pickles
+from jaxpt.formats import torch_files as pickles
 from jaxpt.formats.torch_files import is_torch_file, read_torch_file
+from jaxpt.utils.errors import UserError
 from tests.torch_files import CRAFTED, Storage, View, write_torch_file
 
 each_container = pytest.mark.parametrize("container", ["old", "zip"])
@@ -105,7 +105,7 @@ def test_a_huge_memo_index_allocates_nothing(tmp_path):
 
 @pytest.mark.parametrize("name", CRAFTED)
 def test_a_crafted_pickle_meets_a_limit(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(pickles, "_MOST_STEPS", 20_000)  # the fuzz test has the real limit
+    monkeypatch.setattr(pickles, "_MAX_STEPS", 20_000)  # the fuzz test has the real limit
     content, cause = CRAFTED[name]
     with pytest.raises(UserError, match=cause):
         read_torch_file(write_pickle(tmp_path / "model.pt", content))
@@ -113,7 +113,7 @@ def test_a_crafted_pickle_meets_a_limit(tmp_path, name, monkeypatch):
 
 @each_container
 def test_the_limit_on_bytes_is_for_the_pickle_and_not_the_tensors(tmp_path, container, monkeypatch):
-    monkeypatch.setattr(pickles, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(pickles, "_MAX_BYTES", 1 << 20)
     values = np.arange(1 << 19)
     found = read_torch_file(write_torch_file(tmp_path / "model.pt", values, container))
     np.testing.assert_array_equal(found, values)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from jaxpt import UserError
-from jaxpt.formats import rows, text_vectors
+from jaxpt.formats import word2vec as rows
+from jaxpt.formats import word2vec as text_vectors
 from jaxpt.formats.vectors import read_vectors
 from tests.vector_files import VECTORS, WORDS, binary_file, composed, fasttext_file, text_file
 

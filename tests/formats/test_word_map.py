@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from jaxpt.formats.word_map import project
+from jaxpt.formats.plots import project
 
 
 def test_directions_in_a_plane_keep_their_distances():

@@ -110,7 +110,7 @@ def test_a_failure_on_any_host_is_shown_and_the_tpu_deleted(cloud, program, caps
 
 
 def test_a_failed_installation_leaves_nothing(cloud, program, monkeypatch, capsys):
-    monkeypatch.setattr(follow, "MOST_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr(follow, "MAX_FAILURES_IN_A_ROW", 2)
     program("uv", "echo no wheel; false")
     assert launch() == 1
     assert "no wheel" in capsys.readouterr().err
@@ -142,7 +142,7 @@ def test_a_deletion_waits_out_the_provisioning(cloud, program, monkeypatch):
         (cloud / "t/state").write_text(refusals.pop(0))
         raise follow.CallFailed("not now")
 
-    monkeypatch.setattr(follow, "MOST_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr(follow, "MAX_FAILURES_IN_A_ROW", 2)
     monkeypatch.setattr(provision.Tpu, "delete", refuse_at_first)
     program("jaxpt", "true")
     assert launch() == 0

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpt.core.weights import Blueprint
-from jaxpt.layers.cache import cache_memory, empty_cache, extend, separate_blocks
+from jaxpt.layers.kv_cache import cache_memory, empty_cache, extend, separate_blocks
 from jaxpt.layers.transformer import Memory, Transformer, TransformerSpec
+from jaxpt.sharding import AbstractModel
 
 SPEC = TransformerSpec(
     layers=2,
@@ -32,9 +32,13 @@ PER_ROW = Memory(*(array.repeat(2, axis=0) for array in MEMORY))
 
 
 def decoder(**changes):
-    blueprint = Blueprint(lambda rngs: Transformer(dataclasses.replace(SPEC, **changes), rngs))
-    draw, shapes = np.random.default_rng(1).normal, blueprint.abstract()
-    return blueprint.merge({n: draw(0, 0.5, a.shape).astype(a.dtype) for n, a in shapes.items()})
+    abstract_model = AbstractModel(
+        lambda rngs: Transformer(dataclasses.replace(SPEC, **changes), rngs)
+    )
+    draw, shapes = np.random.default_rng(1).normal, abstract_model.abstract()
+    return abstract_model.merge(
+        {n: draw(0, 0.5, a.shape).astype(a.dtype) for n, a in shapes.items()}
+    )
 
 
 @jax.jit

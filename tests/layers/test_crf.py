@@ -6,7 +6,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 from jaxpt.layers import crf
-from jaxpt.layers.dropout import locked_dropout, word_dropout
+from jaxpt.layers.basic import locked_dropout, word_dropout
 
 TAGS, LENGTHS = 3, np.int32([5, 4, 2, 1, 0])
 

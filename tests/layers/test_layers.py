@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxpt.core.weights import Blueprint, weights_of
 from jaxpt.layers import attention
-from jaxpt.layers.basic import TokenEmbedding, _product, likeliest, log_probabilities
-from jaxpt.layers.dropout import dropout, fold
+from jaxpt.layers.basic import TokenEmbedding, _product, argmax, dropout, fold, log_probabilities
 from jaxpt.layers.transformer import Transformer
-from jaxpt.methods.gpt.network import gpt2_spec
+from jaxpt.methods.gpt import gpt2_spec
+from jaxpt.sharding import AbstractModel, weights_of
 
 
 def test_the_logits_of_many_rows_and_their_gradients_are_the_plain_products():
@@ -26,7 +25,7 @@ def test_the_logits_of_many_rows_and_their_gradients_are_the_plain_products():
 
 def test_the_likeliest_token_is_the_first_of_equals():
     logits = np.random.default_rng(0).integers(0, 4, (3, 5, 7)).astype(np.float32)
-    np.testing.assert_array_equal(likeliest(logits), logits.argmax(-1))
+    np.testing.assert_array_equal(argmax(logits), logits.argmax(-1))
 
 
 def test_dropout_masks_are_fair_and_independent():
@@ -80,8 +79,10 @@ def test_scanned_unrolled_and_rematerialised_layers_share_weights_and_gradients(
     x, keys = jax.random.normal(jax.random.key(1), (2, 5, 8)), jax.random.split(jax.random.key(2))
 
     def gradient(**changes):
-        blueprint = Blueprint(lambda rngs: Transformer(dataclasses.replace(spec, **changes), rngs))
-        return jax.jit(jax.grad(lambda w: jnp.sin(blueprint.merge(w)(x, keys=keys)[1]).sum()))(
+        abstract_model = AbstractModel(
+            lambda rngs: Transformer(dataclasses.replace(spec, **changes), rngs)
+        )
+        return jax.jit(jax.grad(lambda w: jnp.sin(abstract_model.merge(w)(x, keys=keys)[1]).sum()))(
             weights
         )
 

@@ -4,25 +4,25 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxpt.core.weights import Blueprint
-from jaxpt.formats.torch_lstms import bilstm_from_torch, lstm_from_torch
+from jaxpt.formats.torch_models import bilstm_from_torch, lstm_from_torch
 from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState
+from jaxpt.sharding import AbstractModel
 
 LENGTHS = np.array([5, 2, 0])
 CLIPPED = {"projection": 3, "cell_clip": 0.5, "projection_clip": 0.3}
 
 
 def case(**options):
-    """A blueprint, and its weights, an input and a first state, all random."""
-    blueprint = Blueprint(lambda rngs: LSTM(2, 4, rngs, **options))
+    """A abstract_model, and its weights, an input and a first state, all random."""
+    abstract_model = AbstractModel(lambda rngs: LSTM(2, 4, rngs, **options))
     random = np.random.default_rng(0)
 
     def draw(*shape):
         return random.standard_normal(shape, np.float32)
 
-    weights = {name: draw(*value.shape) for name, value in blueprint.abstract().items()}
+    weights = {name: draw(*value.shape) for name, value in abstract_model.abstract().items()}
     state = LSTMState(draw(3, options.get("projection", 4)), draw(3, 4))
-    return blueprint, weights, draw(3, 5, 2), state
+    return abstract_model, weights, draw(3, 5, 2), state
 
 
 def plain(weights, x, state, lengths, reverse, cell_clip=np.inf, projection_clip=np.inf, **_):
@@ -64,11 +64,11 @@ def test_outputs_and_gradients_are_those_of_the_formula(
     options, lengths, reverse, dtype, tolerance, monkeypatch
 ):
     # The recurrent kernel then counts as large, and the projection as small.
-    monkeypatch.setattr("jaxpt.layers.recurrence._BEYOND_THE_CACHE", 13 if options else 1000)
-    blueprint, *arguments = case(**options)
+    monkeypatch.setattr("jaxpt.layers.lstm_kernels._BEYOND_THE_CACHE", 13 if options else 1000)
+    abstract_model, *arguments = case(**options)
 
     def fast(weights, x, state):
-        return blueprint.merge(weights)(x.astype(dtype), lengths, state, reverse=reverse)
+        return abstract_model.merge(weights)(x.astype(dtype), lengths, state, reverse=reverse)
 
     def slow(*arguments):
         return plain(*arguments, np.full(3, 5) if lengths is None else lengths, reverse, **options)
@@ -80,8 +80,8 @@ def test_outputs_and_gradients_are_those_of_the_formula(
 
 
 def test_single_steps_follow_the_sequence():
-    blueprint, weights, x, state = case(**CLIPPED)
-    lstm = blueprint.merge(weights)
+    abstract_model, weights, x, state = case(**CLIPPED)
+    lstm = abstract_model.merge(weights)
     wanted, _ = jax.jit(lambda: lstm(x, state=state))()
     step = jax.jit(lambda x, state: lstm.step(x, state))
     for t in range(5):
@@ -108,15 +108,15 @@ def test_stacked_directions_and_projection_agree_with_pytorch():
     theirs = torch.nn.LSTM(2, 4, num_layers=2, bidirectional=True, batch_first=True)
     packed, (hidden, cell) = theirs(rnn.pack_padded_sequence(x, lengths, batch_first=True))
     wanted = rnn.pad_packed_sequence(packed, batch_first=True)[0]
-    blueprint = Blueprint(lambda rngs: BiLSTM(2, 4, rngs, layers=2))
-    ours = blueprint.merge(bilstm_from_torch(tensors(theirs), layers=2))
+    abstract_model = AbstractModel(lambda rngs: BiLSTM(2, 4, rngs, layers=2))
+    ours = abstract_model.merge(bilstm_from_torch(tensors(theirs), layers=2))
     outputs, states = jax.jit(lambda: ours(x.numpy(), jnp.array(lengths)))()
     np.testing.assert_allclose(outputs[-1], wanted.detach(), atol=1e-6)
     for found, last in zip(states[-1], (hidden, cell), strict=True):
         np.testing.assert_allclose(found, torch.cat([*last[-2:]], 1).detach(), atol=1e-6)
 
     theirs = torch.nn.LSTM(2, 4, proj_size=3, batch_first=True)
-    blueprint = Blueprint(lambda rngs: LSTM(2, 4, rngs, projection=3))
-    ours = blueprint.merge(lstm_from_torch(tensors(theirs)))
+    abstract_model = AbstractModel(lambda rngs: LSTM(2, 4, rngs, projection=3))
+    ours = abstract_model.merge(lstm_from_torch(tensors(theirs)))
     found, _ = jax.jit(lambda: ours(x.numpy()))()
     np.testing.assert_allclose(found, theirs(x)[0].detach(), atol=1e-6)

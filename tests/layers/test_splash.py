@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpt.core.mesh import make_mesh
 from jaxpt.layers.attention import attend
 from jaxpt.layers.splash import splash_attend
+from jaxpt.sharding import make_mesh
 from tests import runs
 
 LENGTH = 384  # three blocks, so that some are skipped

@@ -5,10 +5,10 @@ import pytest
 from flax import nnx
 
 import jaxpt
-from jaxpt.core.method import Pretrained, State
-from jaxpt.core.weights import weights_of
+from jaxpt.method import Pretrained, State
 from jaxpt.methods import glove
 from jaxpt.methods.glove import Glove
+from jaxpt.sharding import weights_of
 from tests import runs
 
 pytestmark = pytest.mark.xdist_group("glove")

@@ -8,10 +8,10 @@ import pytest
 from flax import nnx
 
 import jaxpt
-from jaxpt.core.method import Context
-from jaxpt.core.run_folder import RunFolder
 from jaxpt.formats.export import export
 from jaxpt.loading import method_class
+from jaxpt.method import Context
+from jaxpt.storage.run_folder import RunFolder
 from tests import encoders, runs
 
 EXAMPLES = runs.ROOT / "examples"

@@ -12,13 +12,13 @@ import pytest
 
 import jaxpt
 from jaxpt.cli import main
-from jaxpt.core import lease
-from jaxpt.core.config import plain
-from jaxpt.core.errors import JaxptError, StorageError
-from jaxpt.core.files import as_path
+from jaxpt.config import plain
 from jaxpt.data.corpus import fingerprints
+from jaxpt.storage import lease
 from jaxpt.studies import trial, work
 from jaxpt.studies.outcomes import claim, conclude
+from jaxpt.utils.errors import JaxptError, StorageError
+from jaxpt.utils.files import as_path
 from tests import runs
 from tests.buckets import stand_in_bucket
 from tests.runs import TOY

@@ -7,9 +7,9 @@ import time
 import pytest
 
 import jaxpt
-from jaxpt.core.files import as_path
 from jaxpt.studies.outcomes import read_outcome
 from jaxpt.studies.workers import run_workers, share_devices
+from jaxpt.utils.files import as_path
 from tests import runs
 from tests.sweeps import RATE, SHORT, summary_of
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 import jaxpt
-from jaxpt.core.method import Pretrained
 from jaxpt.loading import method_class
+from jaxpt.method import Pretrained
 from tests import encoders
 
 

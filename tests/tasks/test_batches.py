@@ -2,10 +2,10 @@ import itertools
 
 import numpy as np
 
-from jaxpt.core.buckets import padded_lengths
-from jaxpt.core.featurizer import Packed
+from jaxpt.encoder import Packed
 from jaxpt.tasks.batches import Example, TaskDataset
 from jaxpt.tasks.config import task_config
+from jaxpt.utils.padding import padded_lengths
 
 LENGTHS = np.random.default_rng(0).integers(1, 100, 1003)
 

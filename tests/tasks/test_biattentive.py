@@ -6,9 +6,8 @@ import pytest
 from ml_collections import ConfigDict
 from scipy.special import expit, softmax
 
-from jaxpt.core.weights import Blueprint
-from jaxpt.tasks.biattentive import BiattentiveHead
-from jaxpt.tasks.network import Features
+from jaxpt.sharding import AbstractModel
+from jaxpt.tasks.heads import BiattentiveHead, Features
 
 
 def by_the_formulas(weights, texts):
@@ -46,12 +45,14 @@ def by_the_formulas(weights, texts):
 @pytest.mark.parametrize("texts", [1, 2])
 def test_a_padded_batch_follows_the_papers_formulas(texts):
     settings, random = ConfigDict({"dim": 6, "dropout": 0.5}), np.random.default_rng(0)
-    blueprint = Blueprint(lambda rngs: BiattentiveHead(5, texts, 3, settings, rngs))
-    weights = {n: np.float32(random.normal(size=a.shape)) for n, a in blueprint.abstract().items()}
+    abstract_model = AbstractModel(lambda rngs: BiattentiveHead(5, texts, 3, settings, rngs))
+    weights = {
+        n: np.float32(random.normal(size=a.shape)) for n, a in abstract_model.abstract().items()
+    }
     states, lengths = np.float32(random.normal(size=(4, 7, 5))), np.int32([7, 4, 2, 0])
     starts = np.int32([[0, 2], [0, 3], [0, 1], [0, 0]])[:, :texts]
 
-    head = jax.jit(lambda weights, features: blueprint.merge(weights)(features, None))
+    head = jax.jit(lambda weights, features: abstract_model.merge(weights)(features, None))
     outputs = np.asarray(head(weights, Features(states, None, lengths, starts, {})))
     assert np.isfinite(outputs).all()
     for row in range(3):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Context, Pretrained
-from jaxpt.core.weights import Blueprint, weights_of
 from jaxpt.layers.mix import LayerMix, MixSpec
-from jaxpt.tasks.splits import split
+from jaxpt.method import Context, Pretrained
+from jaxpt.sharding import AbstractModel, weights_of
+from jaxpt.tasks.base import split
 from tests import encoders
 from tests.tasks.building import built, write_pairs
 
@@ -28,9 +28,11 @@ def scores(tmp_path):
 @pytest.mark.parametrize("top_only", [False, True])
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_the_mix_is_elmos_formula(top_only, layer_norm):
-    blueprint = Blueprint(lambda _: LayerMix(3, MixSpec(top_only, layer_norm, scaled=True)))
+    abstract_model = AbstractModel(
+        lambda _: LayerMix(3, MixSpec(top_only, layer_norm, scaled=True))
+    )
     shares = np.float32([1] if top_only else [0.2, 0.3, 0.5])
-    mix = blueprint.merge({"logits": np.log(shares) + 1, "scale": np.float32(1.5)})
+    mix = abstract_model.merge({"logits": np.log(shares) + 1, "scale": np.float32(1.5)})
     h = np.float32(np.random.default_rng(0).normal(2, 3, (3, 1, 2, 8)))
     mixed = jax.jit(LayerMix.__call__)(mix, h)
     if layer_norm:
@@ -56,7 +58,7 @@ def test_a_run_from_before_these_keys_has_the_weights_and_the_loss_that_it_had(g
     del config.data["train_examples"]
     assets["stack.json"] = json.dumps({"format": 1, "members": ["vectors", "gpt"]}).encode()
     older = type(task)(config, assets)
-    mixes = [name for name in Blueprint(older.build).names() if "mix" in name]
+    mixes = [name for name in AbstractModel(older.build).names() if "mix" in name]
     assert mixes == ["encoder.mix.0.logits", "encoder.mix.1.logits", "mix.logits"]
     assert older.scalars() == {}
     assert older.dataset().batch(0, range(4))["real"].shape == (4, 1)

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Context
-from jaxpt.core.weights import Blueprint, weights_of
 from jaxpt.formats.export import export
+from jaxpt.method import Context
+from jaxpt.sharding import AbstractModel, weights_of
 from tests import encoders, runs
 from tests.berts import random_bert
 from tests.tasks.building import built, write_pairs
@@ -45,14 +45,14 @@ def is_cached(task):
 def test_stored_states_give_the_same_loss_and_gradients(tmp_path, pairs, name, members, key):
     data = tagged(tmp_path) if name == "tag" else pairs
     task, model = built(name, [getattr(encoders, m)() for m in members], data, FROZEN, key)
-    blueprint, weights = Blueprint(task.build), weights_of(model)
+    abstract_model, weights = AbstractModel(task.build), weights_of(model)
     trained = {n: w for n, w in weights.items() if "mix." in n or n.startswith("head.")}
 
     @jax.jit
     @jax.value_and_grad
     def loss(trained, batch):
         context = Context(jax.random.split(jax.random.key(0), 4), {})
-        terms = task.loss(blueprint.merge(weights | trained), batch, context)
+        terms = task.loss(abstract_model.merge(weights | trained), batch, context)
         return sum(term.weight * term.total for term in terms.values())
 
     plain = loss(trained, task.dataset().batch(1, range(4)))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Pretrained
 from jaxpt.formats.export import export
-from jaxpt.tasks.multiple_choice.task import MultipleChoice
+from jaxpt.method import Pretrained
+from jaxpt.tasks.multiple_choice import MultipleChoice
 from tests import runs
 from tests.berts import random_bert
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Pretrained
-from jaxpt.core.weights import Blueprint
 from jaxpt.loading import method_class
-from jaxpt.methods.static.vectors import StaticVectors
-from jaxpt.training.gradient import GradientStep
+from jaxpt.method import Pretrained
+from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.sharding import AbstractModel
+from jaxpt.training.step import GradientStep
 
 
 @pytest.mark.full
@@ -17,9 +17,9 @@ def test_the_largest_step_needs_no_data(preset, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
     monkeypatch.setattr("jaxpt.data.catalogue.locate", None)
     config = jaxpt.load_config(preset, ["precision=float32"])
-    kind, encoder = method_class(config.method), StaticVectors(["a", "b"], np.eye(2, 8))
+    kind, encoder = method_class(config.method), WordEmbeddings(["a", "b"], np.eye(2, 8))
     task = kind(config, kind.stand_in_assets(config, Pretrained((encoder,))))
     batch = task.stand_in_batch()
     assert len(batch["real"]) == config.train.batch_size
     assert any(config.encoder.max_length in array.shape for array in batch["inputs"].values())
-    assert GradientStep(task, task).flops(Blueprint(task.build).abstract(), batch) > 0
+    assert GradientStep(task, task).flops(AbstractModel(task.build).abstract(), batch) > 0

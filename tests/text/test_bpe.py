@@ -5,9 +5,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
-from jaxpt.core.errors import UserError
 from jaxpt.text import bpe
 from jaxpt.text.bpe import END_OF_TEXT, ByteBpe, WordBpe
+from jaxpt.utils.errors import UserError
 
 TEXT = "the cat sat on the mat, so what ?\n\nthe other cat's hat\n" * 20
 

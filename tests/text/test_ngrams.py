@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from jaxpt.text import ngrams as module
-from jaxpt.text.ngrams import NgramHasher
+from jaxpt.text import words as module
+from jaxpt.text.words import NgramHasher
 from tests.vector_files import fnv, ngrams
 
 WORDS = ["where", "a", "", "</s>", "команда", "札幌", "🙂ok", "<a>", "naïve", "x" * 40]

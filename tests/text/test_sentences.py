@@ -1,6 +1,6 @@
 import pytest
 
-from jaxpt.text.sentences import sentences
+from jaxpt.data.cleaning import sentences
 
 
 @pytest.mark.parametrize(

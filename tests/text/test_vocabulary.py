@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxpt.text.vocabulary import Vocabulary
+from jaxpt.text.words import Vocabulary
 
 
 def test_commonest_first_and_ties_in_code_point_order():

@@ -7,8 +7,8 @@ import pytest
 
 import jaxpt
 from jaxpt.data.corpus import Corpus
-from jaxpt.text import wordpiece_training
-from jaxpt.text.wordpiece_training import Merger, count_words, train_wordpiece
+from jaxpt.text import wordpiece as wordpiece_training
+from jaxpt.text.wordpiece import Merger, count_words, train_wordpiece
 
 
 def plain_merges(words, floors):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.core.errors import UserError
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core import lease
-from jaxpt.core.files import as_path, write_json
-from jaxpt.core.run_folder import RunFolder
 from jaxpt.data.cache import cached_folder, shared_through
+from jaxpt.storage import lease
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import logs
+from jaxpt.utils.files import as_path, write_json
 from tests import runs
 from tests.buckets import stand_in_bucket
 

@@ -3,12 +3,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.mesh import make_mesh
-from jaxpt.core.weights import Blueprint
 from jaxpt.loading import method_class
-from jaxpt.training import micro_batches
-from jaxpt.training.gradient import GradientUpdate
+from jaxpt.sharding import AbstractModel, make_mesh
+from jaxpt.training import step as micro_batches
 from jaxpt.training.state import StateLayout
+from jaxpt.training.step import GradientUpdate
 from tests import runs
 
 PLAIN = ("model.dropout=0", "model.memory=0")
@@ -18,7 +17,11 @@ def started(*overrides):
     config = jaxpt.load_config(runs.TOY, overrides)
     method, mesh = method_class(config.method)(config, {}), make_mesh()
     update = GradientUpdate(method, method, mesh)
-    return method, update, StateLayout(Blueprint(method.build), update, mesh).start(config.seed, {})
+    return (
+        method,
+        update,
+        StateLayout(AbstractModel(method.build), update, mesh).start(config.seed, {}),
+    )
 
 
 def plain_gradient(weights, batch, size_weight=0.01):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.training.gradient import _joined
+from jaxpt.training.step import _joined
 from tests import runs
 
 GPT = (

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxpt.core.method import Context, Term
-from jaxpt.training.loss import Loss
+from jaxpt.method import Context, Term
+from jaxpt.training.step import Loss
 
 
 class Gain(nnx.Module):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core import checkpoints
-from jaxpt.core.errors import JaxptError
-from jaxpt.training.gradient import GradientUpdate
+from jaxpt.storage import checkpoints
+from jaxpt.training.step import GradientUpdate
+from jaxpt.utils.errors import JaxptError
 from tests import runs
 from tests.runs import TOY, train
 

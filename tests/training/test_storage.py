@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core import checkpoints
-from jaxpt.core.errors import StorageError
-from jaxpt.core.run_folder import RunFolder
+from jaxpt.storage import checkpoints
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import logs
+from jaxpt.utils.errors import StorageError
 from tests import runs
 from tests.disks import contents, read_only, room_for
 

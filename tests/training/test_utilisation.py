@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Pretrained
-from jaxpt.core.weights import Blueprint
 from jaxpt.loading import method_class
-from jaxpt.training import gradient, meter
+from jaxpt.method import Pretrained
+from jaxpt.sharding import AbstractModel
+from jaxpt.training import loop as meter
+from jaxpt.training import step as gradient
 from jaxpt.training.flops import count_flops
 from tests import runs
 
@@ -18,7 +19,7 @@ def test_a_gpts_flops_are_kaplans_however_its_layers_run(settings):
     kind = method_class(config.method)
     method = kind(config, kind.stand_in_assets(config, Pretrained()))
     counted = gradient.GradientStep(method, method).flops(
-        Blueprint(method.build).abstract(), method.stand_in_batch()
+        AbstractModel(method.build).abstract(), method.stand_in_batch()
     )
     layers, dim, length = config.model.layers, config.model.dim, config.data.length
     in_products = 12 * layers * dim**2 + config.tokenizer.vocab_size * dim

@@ -7,9 +7,8 @@ import dataclasses
 import functools
 
 from jaxpt.data import prompt_readers as readers
-from jaxpt.data.childrens_books import questions_from_books, read_cbt
-from jaxpt.data.prompt_sets import PROMPT_SETS
-from jaxpt.data.pronouns import read_dprd, read_winograd
+from jaxpt.data.named_sets import PROMPT_SETS
+from jaxpt.data.prompt_readers import questions_from_books, read_cbt, read_dprd, read_winograd
 from jaxpt.evaluation.prompted.task import PromptTask
 
 _COLA = PromptTask(

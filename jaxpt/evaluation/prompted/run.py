@@ -2,24 +2,198 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import as_path, replacing
-from jaxpt.core.interfaces import LanguageModel
-from jaxpt.core.user_code import split_reference
+import numpy as np
+
 from jaxpt.data import catalogue
+from jaxpt.evaluation.prompted import rules
+from jaxpt.evaluation.prompted import rules as choice_rules
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
-from jaxpt.evaluation.prompted.examples import Reader
-from jaxpt.evaluation.prompted.plot import plot_against_shots
-from jaxpt.evaluation.prompted.rules import Generated
-from jaxpt.evaluation.prompted.task import PromptTask, task_in_file
-from jaxpt.evaluation.prompted.trial import RULES, Trial
-from jaxpt.evaluation.result import Result
-from jaxpt.formats.word_map import picture_format
+from jaxpt.evaluation.prompted.rules import Generated, Record, Rule
+from jaxpt.evaluation.prompted.task import (
+    Example,
+    PromptTask,
+    Query,
+    Reader,
+    draw,
+    fitted,
+    task_in_file,
+)
+from jaxpt.formats.plots import picture_format
+from jaxpt.models import LanguageModel, Result
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import as_path, replacing
+from jaxpt.utils.user_code import split_reference
+
+RECORD_FORMAT = 1
+
+# A rule's docstring is its entry in the protocol.
+RULES: dict[str, type[Rule]] = {
+    "sum": choice_rules.Likeliest,
+    "per_token": choice_rules.PerToken,
+    "per_character": choice_rules.PerCharacter,
+    "unconditional": choice_rules.Unconditional,
+    "ending": choice_rules.Ending,
+    "threshold": choice_rules.Threshold,
+    "greedy": rules.Greedy,
+    "exact_match": rules.ExactMatch,
+    "f1": rules.WordF1,
+    "coqa": rules.CoqaF1,
+    "rouge": rules.Rouge,
+    "bleu": rules.Bleu,
+}
+
+
+class Trial:
+    """Making one reads and checks the data. `task.shots` and `describe` are taken as they are."""
+
+    def __init__(
+        self, model: LanguageModel, task: PromptTask, reader: Reader, limit: int | None, seed: int
+    ) -> None:
+        require_choice("The rule", task.rule, RULES)
+        if RULES[task.rule].needs_choices and not task.choices:
+            raise UserError(f"The rule {task.rule} compares choices, and this task has none.")
+        if RULES[task.rule].learns and not task.demonstrations:
+            raise UserError(f"The rule {task.rule} is fitted on --demonstrations FILE. Give one.")
+        self.model, self.task, self.limit, self.seed = model, task, limit, seed
+        self.rule = RULES[task.rule](model, task, seed)
+        self._read = functools.partial(reader.examples, shots=task.shots)
+        self.examples = [example for source in task.sources() for example in self._read(source)]
+        self.queries = self._queries(self._limited(self.examples, task.sample))
+
+    def run(self, name: str) -> tuple[Result, list[Record]]:
+        if self.rule.learns and self.task.demonstrations:
+            training = self._read(self.task.demonstrations)
+            self.rule.fit(self._queries(self._limited(training, sample=True)))
+        scored = zip(self.queries, self.rule.score(self.queries), strict=True)
+        records = [_record(query, self.task.shots) | record for query, record in scored]
+        estimates = self.rule.summarise(records)
+        result = Result(
+            task=name,
+            protocol=self._protocol(),
+            examples=len(records),
+            metrics={metric: one.value for metric, one in estimates.items()},
+            standard_errors={metric: one.standard_error for metric, one in estimates.items()},
+        )
+        sections = dict[str, list[Record]]()
+        for record in records:
+            sections.setdefault(record["section"], []).append(record)
+        if len(sections) > 1:
+            result["sections"] = [self._section(*section) for section in sections.items()]
+        return result, records
+
+    def _limited(self, examples: Sequence[Example], sample: bool) -> Sequence[Example]:
+        if not sample:
+            return examples[: self.limit]
+        order = np.random.default_rng(self.seed % 2**32).permutation(len(examples))
+        return [examples[at] for at in np.sort(order[: self.limit])]
+
+    def _queries(self, examples: Sequence[Example]) -> list[Query]:
+        task, queries = self.task, []
+        for example in examples:
+            pool = self._read(task.demonstrations or example.source) if task.shots else []
+            solved = [self.rule.solved(one) for one in draw(example, pool, task.shots, self.seed)]
+            room = self.rule.room(example)
+            if room > self.model.context_length:
+                raise UserError(
+                    f"{example.place}: an answer of {room:,} tokens is longer than the model's "
+                    f"context of {self.model.context_length:,}. Shorten or remove the example."
+                )
+            queries.append(fitted(self.model, task, example, solved, room))
+        return queries
+
+    def _section(self, name: str, records: Sequence[Record]) -> dict[str, Any]:
+        metric, (value, error) = next(iter(self.rule.summarise(records).items()))
+        return {"section": name, "examples": len(records), metric: value, "standard_error": error}
+
+    def _protocol(self) -> dict[str, Any]:
+        task, queries = self.task, self.queries
+        sizes = {source: len(self._read(source)) for source in task.sources()}
+        whole = sum(catalogue.check_size(source, size) or size for source, size in sizes.items())
+        which = f", drawn by seed {self.seed}" if task.sample else ", the first"
+        partial = f"{len(queries):,} of {whole:,} examples"
+        if len(queries) < (present := len(self.examples)):
+            partial += which + (f", among the {present:,} in the files" if present != whole else "")
+        fitting = sum(query.shots for query in queries)
+        dropped = task.shots * len(queries) - fitting
+        truncated = sum(query.truncated for query in queries)
+        if dropped or truncated:
+            warn(
+                f"To fit the context of {self.model.context_length:,} tokens, {dropped:,} "
+                f"demonstration(s) were dropped and {truncated:,} prompt(s) cut."
+            )
+        pool = task.demonstrations or "the other examples of the query's file"
+        choices = task.choices if isinstance(task.choices, str) else task.choice_templates()
+        return {
+            "data": "; ".join(sizes),
+            "partial": partial if len(queries) != whole else None,
+            "caveat": task.caveat,
+            "description": (task.describe and task.description) or None,
+            "prompt": task.prompt_for(task.shots),
+            "choices": choices or None,
+            "ending": task.ending or None,
+            "joiner": task.joiner,
+            "rule": task.rule,
+            "scoring": self.rule.__doc__,
+            **self.rule.protocol,
+            "shots": task.shots,
+            "seed": self.seed,
+            "demonstrations": pool if task.shots or self.rule.learns else None,
+            "separator": task.separator if task.shots else None,
+            "mean_shots": fitting / len(queries),
+            "dropped_demonstrations": dropped,
+            "truncated_prompts": truncated,
+            "context_length": self.model.context_length,
+        }
+
+
+def _record(query: Query, shots: int) -> Record:
+    example = query.example
+    truth: Mapping[str, Any] = {"answers": list(example.answers)}
+    if example.choices:
+        truth = {**truth, "choices": list(example.choices), "label": example.label}
+    return {
+        "format": RECORD_FORMAT,
+        "place": example.place,
+        "section": example.section,
+        "prompt": query.prompt,
+        "ending": example.ending,
+        "shots": shots,
+        "dropped_demonstrations": shots - query.shots,
+        "truncated": query.truncated,
+        **truth,
+    }
+
+
+def plot_against_shots(
+    file: IO[bytes], kind: str, title: str, metric: str, rows: Sequence[Mapping[str, Any]]
+) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    shots = [row["shots"] for row in rows]
+    errors = [row["standard_error"] or 0 for row in rows]
+    axes.errorbar(shots, [row[metric] for row in rows], errors, marker="o", capsize=3)
+    axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+    axes.set_xticks(shots, [_tick(row) for row in rows])
+    axes.minorticks_off()
+    axes.set(xlabel="demonstrations (K)", ylabel=f"{metric} ± standard error")
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    figure.savefig(file, format=kind, dpi=150)
+
+
+def _tick(row: Mapping[str, Any]) -> str:
+    fitted = f"\n({row['mean_shots']:.1f} fit)" if row["dropped_demonstrations"] else ""
+    return f"{row['shots']}{fitted}"
+
 
 _BY_SHOTS = ("shots", "mean_shots", "dropped_demonstrations", "truncated_prompts")
 

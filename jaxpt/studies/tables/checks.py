@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from jaxpt import evaluation, loading
-from jaxpt.core.errors import UserError, did_you_mean
-from jaxpt.core.files import as_path, files_with_prefix
-from jaxpt.core.presets import load_config
-from jaxpt.core.user_code import split_reference
 from jaxpt.data import catalogue, tfds
+from jaxpt.presets import load_config
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
-from jaxpt.training.resolving import check_keys
+from jaxpt.training.train import check_keys
+from jaxpt.utils.errors import UserError, did_you_mean
+from jaxpt.utils.files import as_path, files_with_prefix
+from jaxpt.utils.user_code import split_reference
 
 
 class Source(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 
 from etils import epath
 
-from jaxpt.core.errors import UserError
-from jaxpt.core.files import PathLike, as_path
 from jaxpt.studies.outcomes import Outcome, read_outcome, store, stored
 from jaxpt.studies.tables.record import Record, kind_of
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path
 
 
 @dataclasses.dataclass

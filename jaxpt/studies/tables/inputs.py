@@ -3,14 +3,13 @@
 import glob
 from typing import Any
 
-from jaxpt.core.files import as_path, files_under, files_with_prefix
-from jaxpt.core.overrides import parse_value
-from jaxpt.core.presets import load_config
-from jaxpt.core.user_code import split_reference
 from jaxpt.data import catalogue
 from jaxpt.data.cache import file_digests
 from jaxpt.data.corpus import fingerprints
+from jaxpt.presets import load_config, parse_value
 from jaxpt.studies.tables.record import Job
+from jaxpt.utils.files import as_path, files_under, files_with_prefix
+from jaxpt.utils.user_code import split_reference
 
 
 def input_digests(kind: str, job: Job, jobs: dict[str, Job]) -> list[list[str]]:

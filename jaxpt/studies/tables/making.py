@@ -3,9 +3,6 @@
 import contextlib
 import time
 
-from jaxpt.core.errors import Interrupted, UserError
-from jaxpt.core.files import write_bytes
-from jaxpt.core.progress import warn
 from jaxpt.data import catalogue
 from jaxpt.data.generated import is_generated, write_generated
 from jaxpt.studies.tables import output
@@ -16,6 +13,9 @@ from jaxpt.studies.tables.record import Record
 from jaxpt.studies.tables.results import Filled, filled
 from jaxpt.studies.tables.work import Order
 from jaxpt.studies.workers import environment_of, run_workers
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import Interrupted, UserError
+from jaxpt.utils.files import write_bytes
 
 _FILES = {"table.md": output.markdown, "table.csv": output.csv, "table.tex": output.latex}
 

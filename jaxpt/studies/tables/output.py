@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from jaxpt.core.display import aligned, csv_line, printable
 from jaxpt.studies.tables.results import Entry, Filled
+from jaxpt.utils.console import aligned, csv_line, printable
 
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E", "Z")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&$~#!]")

@@ -11,7 +11,7 @@ from jaxpt.studies.tables.pictures import picture
 from jaxpt.studies.tables.record import Record
 from jaxpt.studies.tables.results import Filled, filled
 
-_MOST_GROUPS = 12
+_MAX_GROUPS = 12
 
 
 def table_page(folder: TableFolder) -> str:
@@ -46,7 +46,7 @@ def _curves(record: Record, folder: TableFolder) -> list[Section]:
     for name, job in record.of_kind("runs").items():
         groups.setdefault(job.arguments[0], {})[name] = job.arguments[1:] + job.models
     sections: list[Section] = []
-    for config, runs in list(groups.items())[:_MOST_GROUPS]:
+    for config, runs in list(groups.items())[:_MAX_GROUPS]:
         shared = set.intersection(*map(set, runs.values()))
         coloured = list(zip(runs, charts.colours(), strict=False))
         labels = {

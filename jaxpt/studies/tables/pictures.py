@@ -5,14 +5,14 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from jaxpt.core.display import printable
 from jaxpt.studies import charts
 from jaxpt.studies.tables.results import Filled
+from jaxpt.utils.console import printable
 
 _MARKERS = "os^D"
 _PANEL_WIDTH, _LEGEND_WIDTH, _HEIGHT = 3.4, 1.6, 3.2
 _PANELS_ACROSS = 2
-_MOST_TICKS = 5
+_MAX_TICKS = 5
 
 
 class _Point(NamedTuple):
@@ -72,7 +72,7 @@ def _set_axis(axes: Any, table: Filled, places: list[float]) -> None:
     axes.set(xlabel=printable(table.sheet.axis or str(against)), xscale="log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
-    if isinstance(against, str) or len(places) > _MOST_TICKS:
+    if isinstance(against, str) or len(places) > _MAX_TICKS:
         low, high = math.log10(places[0]), math.log10(places[-1])
         axes.set_xlim(10.0 ** (math.ceil(low) - 1), 10.0 ** (math.floor(high) + 1))
     else:

@@ -10,15 +10,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxpt.core.config import plain
-from jaxpt.core.errors import UserError, did_you_mean, require_choice
-from jaxpt.core.overrides import split_commas
-from jaxpt.core.presets import preset_files
-from jaxpt.core.user_code import import_file
+from jaxpt.config import plain
 from jaxpt.data.cache import digest_of
+from jaxpt.presets import preset_files, split_commas
 from jaxpt.studies.tables.declared import Cell, Run, Table
 from jaxpt.studies.tables.inputs import input_digests
 from jaxpt.studies.tables.record import Job, Record, Sheet, Slot
+from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.user_code import import_file
 
 _DIGITS = 10  # of a job's digest
 

@@ -6,9 +6,9 @@ import statistics
 import string
 from collections.abc import Iterator
 
-from jaxpt.core.errors import did_you_mean
 from jaxpt.studies.tables.folder import TableFolder
 from jaxpt.studies.tables.record import COST, Record, Sheet, Slot
+from jaxpt.utils.errors import did_you_mean
 
 NO_RESULT = "No result: the scale smoke only shows that the table runs."
 

@@ -4,9 +4,9 @@ import dataclasses
 import shlex
 from typing import Any, TypeVar
 
-from jaxpt.core.accelerators import find_accelerator
 from jaxpt.data import catalogue
 from jaxpt.studies.tables.declared import Cell, Run
+from jaxpt.utils.accelerators import find_accelerator
 
 T = TypeVar("T")
 

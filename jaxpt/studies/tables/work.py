@@ -9,21 +9,21 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxpt import loading
-from jaxpt.core.display import printable
-from jaxpt.core.errors import UserError
-from jaxpt.core.interfaces import Model
-from jaxpt.core.progress import notice
-from jaxpt.core.run_folder import RunFolder
 from jaxpt.data import catalogue
 from jaxpt.evaluation import evaluate
+from jaxpt.models import Model
+from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.outcomes import Goal, Status
 from jaxpt.studies.tables.checks import config_of, parts_of
 from jaxpt.studies.tables.folder import TableFolder
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
 from jaxpt.studies.trial import settle
-from jaxpt.tasks.model import TaskModel
-from jaxpt.training import resolving, runner
-from jaxpt.training.cost import cost_of, steps_within
+from jaxpt.tasks.base import TaskModel
+from jaxpt.training import train as resolving
+from jaxpt.training import train as runner
+from jaxpt.training.plan import cost_of, steps_within
+from jaxpt.utils.console import notice, printable
+from jaxpt.utils.errors import UserError
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 

@@ -9,7 +9,7 @@ from jaxpt import evaluate
 from jaxpt.data import catalogue
 from jaxpt.data.readers import read_lines
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
-from jaxpt.evaluation.prompted.examples import Reader
+from jaxpt.evaluation.prompted.task import Reader
 from tests.language_models import Echo
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("real_data")]

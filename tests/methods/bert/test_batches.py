@@ -5,9 +5,9 @@ import pytest
 
 import jaxpt
 from jaxpt.data.corpus import Corpus
+from jaxpt.data.store import wordpiece_store
 from jaxpt.methods.bert import Bert
-from jaxpt.methods.bert.store import wordpiece_store
-from jaxpt.text.wordpiece import MARKERS, WordPiece
+from jaxpt.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from tests import berts
 
 # No piece occurs twice, so an id says where in the corpus it is. Every third word has two pieces.
@@ -18,9 +18,9 @@ DOCUMENTS = [
 ]
 PLACES = [(d, s) for d, doc in enumerate(DOCUMENTS) for s, line in enumerate(doc) for _ in line]
 WORDS = [[f"w{n}", f"##x{n}"] if n % 3 == 0 else [f"w{n}"] for n in range(len(PLACES))]
-TOKENIZER = WordPiece.from_pieces([*MARKERS, *itertools.chain(*WORDS)], lowercase=True)
+TOKENIZER = WordPiece.from_pieces([*SPECIAL_TOKENS, *itertools.chain(*WORDS)], lowercase=True)
 DOCUMENT, SENTENCE = np.repeat(
-    [(-1, -1), *PLACES], [len(MARKERS), *map(len, WORDS)], axis=0
+    [(-1, -1), *PLACES], [len(SPECIAL_TOKENS), *map(len, WORDS)], axis=0
 ).transpose()
 OPENS_SENTENCE = np.diff(SENTENCE, prepend=0) != 0
 TEXT = "\n\n".join(
@@ -86,7 +86,7 @@ def test_pairs_follow_sentences_and_documents(dataset):
         assert not follows or second[0] == first[-1] + 1
         assert OPENS_SENTENCE[second[0]]
         seen.update(first, second)
-    assert len(seen) > 0.99 * (TOKENIZER.vocab_size - len(MARKERS))
+    assert len(seen) > 0.99 * (TOKENIZER.vocab_size - len(SPECIAL_TOKENS))
     # There is little padding, and how much does not give the answer away.
     true, false = batch["length"][batch["follows"]], batch["length"][~batch["follows"]]
     assert true.mean() > 37

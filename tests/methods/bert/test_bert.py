@@ -4,13 +4,13 @@ import pytest
 from scipy.special import erf, log_softmax, softmax
 
 import jaxpt
-from jaxpt.core.encoding import pad
-from jaxpt.core.method import Context, Pretrained
-from jaxpt.core.weights import Blueprint
+from jaxpt.encoder import pad
 from jaxpt.formats.export import export
+from jaxpt.method import Context, Pretrained
 from jaxpt.methods.bert import Bert
-from jaxpt.training.loss import Loss
-from jaxpt.training.meter import means
+from jaxpt.sharding import AbstractModel
+from jaxpt.training.loop import means
+from jaxpt.training.step import Loss
 from tests import runs
 from tests.berts import PIECES, SIZES, TOKENIZER, random_bert
 
@@ -159,7 +159,7 @@ def test_predict_says_why_it_cannot(model, tmp_path):
 def test_the_presets_have_the_published_numbers_of_weights(variant, count):
     config = jaxpt.load_config(f"bert:{variant}", ["precision=float32"])
     config.model.mlp_dim = 4 * config.model.dim
-    shapes = Blueprint(Bert(config, ASSETS).build).abstract()
+    shapes = AbstractModel(Bert(config, ASSETS).build).abstract()
     more_rows = 30_522 - len(shapes["word_head.bias"])
     assert sum(a.size for a in shapes.values()) + more_rows * (config.model.dim + 1) == count
 

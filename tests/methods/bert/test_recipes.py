@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.schedules import learning_rates
-from jaxpt.methods.bert.featurizer import BertFeaturizer
-from jaxpt.methods.bert.network import BertSpec
+from jaxpt.methods.bert import BertFeaturizer, BertSpec
 from jaxpt.tasks.config import FROZEN, fill_in_recipe
-from jaxpt.training.optimizers import make_optimizer, optimizer_numbers
+from jaxpt.training.optimizers import learning_rates, make_optimizer, optimizer_numbers
 from tests.berts import TOKENIZER
 
 

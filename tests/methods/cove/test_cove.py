@@ -4,14 +4,13 @@ import pytest
 from scipy.special import expit, softmax
 
 import jaxpt
-from jaxpt.core.encoding import pad
-from jaxpt.core.errors import UserError
-from jaxpt.core.method import Pretrained
-from jaxpt.core.weights import Blueprint
-from jaxpt.core.word_vectors import WordVectors
-from jaxpt.methods.cove import Cove
-from jaxpt.methods.cove.featurizer import CoveFeaturizer
-from jaxpt.training.loss import Loss
+from jaxpt.encoder import pad
+from jaxpt.method import Pretrained
+from jaxpt.methods.cove import Cove, CoveFeaturizer
+from jaxpt.models import WordVectors
+from jaxpt.sharding import AbstractModel
+from jaxpt.training.step import Loss
+from jaxpt.utils.errors import UserError
 from tests import encoders, translators
 from tests.torch_files import write_torch_file
 
@@ -85,7 +84,7 @@ def test_the_word_vectors_are_not_trained(tmp_path):
     keys = [f"data.train={tmp_path / 'pairs.tsv'}", "precision=float32", "model.layers=1"]
     config = jaxpt.load_config("cove:tiny", keys)
     method = Cove(config, Cove.prepare(config, Pretrained((encoders.vectors(),))))
-    untrained = set(Blueprint(method.build).names()) - set(Loss(method).parameters)
+    untrained = set(AbstractModel(method.build).names()) - set(Loss(method).parameters)
     assert untrained == {"encoder.words.vectors"}
 
 

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Pretrained
-from jaxpt.methods.elmo import Elmo
-from jaxpt.methods.elmo.words import boundaries, spell
+from jaxpt.method import Pretrained
+from jaxpt.methods.elmo import Elmo, boundaries, spell
 
 LINES = [" ".join(f"w{line}x{n}" for n in range(1 + line % 5)) for line in range(40)]
 

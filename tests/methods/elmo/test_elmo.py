@@ -4,12 +4,10 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxpt
-from jaxpt.core.encoding import pad
-from jaxpt.core.method import Pretrained
-from jaxpt.core.weights import Blueprint
-from jaxpt.methods.elmo import Elmo
-from jaxpt.methods.elmo.model import ElmoModel
-from jaxpt.methods.elmo.words import RESERVED, UNKNOWN
+from jaxpt.encoder import pad
+from jaxpt.method import Pretrained
+from jaxpt.methods.elmo import RESERVED, UNKNOWN, Elmo, ElmoModel
+from jaxpt.sharding import AbstractModel
 from tests import runs
 from tests.elmos import SPEC, random_elmo
 from tests.encoders import WORDS
@@ -94,7 +92,7 @@ def test_init_gives_its_sizes_its_weights_and_any_vocabulary(tmp_path, has_softm
     config = jaxpt.load_config("elmo:tiny", [f"data.train={tmp_path / 'text'}"])
     method = Elmo(config, Elmo.prepare(config, Pretrained((init,))))
     assert method.vocabulary.words == (WORDS if has_softmax else ["new", "words"])
-    given, wanted = method.warm_start(init), Blueprint(method.build).abstract()
+    given, wanted = method.warm_start(init), AbstractModel(method.build).abstract()
     softmax = set() if has_softmax else {"softmax.bias", "softmax.table.embedding"}
     assert wanted.keys() - given.keys() == {"hidden", "cell", *softmax}
     assert all(array.shape == wanted[name].shape for name, array in given.items())

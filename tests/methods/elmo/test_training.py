@@ -6,10 +6,9 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxpt
-from jaxpt.core.method import Context, Pretrained
-from jaxpt.core.weights import Blueprint, weights_of
-from jaxpt.methods.elmo import Elmo
-from jaxpt.methods.elmo.words import RESERVED, spell
+from jaxpt.method import Context, Pretrained
+from jaxpt.methods.elmo import RESERVED, Elmo, spell
+from jaxpt.sharding import AbstractModel, weights_of
 from tests.elmos import SPEC, random_elmo
 from tests.encoders import WORDS
 
@@ -24,14 +23,14 @@ def method_of(*overrides):
 
 
 @pytest.fixture(scope="module")
-def blueprint():
-    return Blueprint(method_of().build)
+def abstract_model():
+    return AbstractModel(method_of().build)
 
 
-def test_two_calls_read_as_one_pass_does_in_each_direction(blueprint):
+def test_two_calls_read_as_one_pass_does_in_each_direction(abstract_model):
     @jax.jit
     def read_on(weights, spellings):
-        network = blueprint.merge(weights)
+        network = abstract_model.merge(weights)
         return network.read_on(spellings, None), weights_of(network)
 
     words = np.random.default_rng(0).choice(WORDS, 2 * 2 * 6).tolist()
@@ -76,13 +75,13 @@ def test_only_training_samples_the_softmax(negatives, training, is_exact):
         assert (float(terms[name].total) == exact) == is_exact
 
 
-def test_perplexity_is_the_mean_of_both_directions(blueprint, tmp_path):
+def test_perplexity_is_the_mean_of_both_directions(abstract_model, tmp_path):
     """With a table of zeros, the softmax's biases are a unigram model."""
     weights = {name: np.array(array) for name, array in random_elmo().weights().items()}
     shares = np.random.default_rng(0).dirichlet(np.ones(VOCABULARY))
     weights["softmax.table.embedding"][:] = 0
     weights["softmax.bias"][:VOCABULARY] = np.log(shares)
-    model = method_of().publish(blueprint.merge(weights))
+    model = method_of().publish(abstract_model.merge(weights))
     (path := tmp_path / "text.txt").write_text("mr ada went\n\nZed saw\n")
     result = jaxpt.evaluate(model, "perplexity", data=path)
 

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.errors import UserError
 from jaxpt.formats.export import export
-from jaxpt.methods.fasttext import ngram_rows
-from jaxpt.methods.fasttext.ngram_rows import VocabularyNgrams, share_movement
-from jaxpt.text.ngrams import NgramHasher
+from jaxpt.methods import fasttext as ngram_rows
+from jaxpt.methods.fasttext import VocabularyNgrams, share_movement
+from jaxpt.text.words import NgramHasher
+from jaxpt.utils.errors import UserError
 from tests import runs
 from tests.word_methods import TOPICS, Trainer, topic_gap, write_topics
 
@@ -35,7 +35,7 @@ def models(corpus):
 
 @pytest.mark.parametrize("architecture", ["skipgram", "cbow"])
 def test_an_exact_step_gives_each_row_its_words_gradient(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr("jaxpt.methods.static.rows.MOST_USES", 100)  # plain SGD
+    monkeypatch.setattr("jaxpt.methods.sparse.MAX_USES", 100)  # plain SGD
     (tmp_path / "text").write_text("a cat sat on the mat by banana")
     overrides = f"data.train={tmp_path / 'text'} data.subsample=0 train.ngram_updates=exact"
     overrides += f" model.architecture={architecture} model.objective=softmax train.batch_size=48"

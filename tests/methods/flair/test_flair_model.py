@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.encoding import pad
+from jaxpt.encoder import pad
 from tests import flairs
 
 LONG = "Stop a cab! débat ☃\n" * 8

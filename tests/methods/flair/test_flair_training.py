@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.errors import UserError
-from jaxpt.data.character_store import character_store
 from jaxpt.data.corpus import Corpus
-from jaxpt.data.streams import Streams
+from jaxpt.methods.flair import Streams, character_store
 from jaxpt.text.characters import Alphabet
+from jaxpt.utils.errors import UserError
 from tests import encoders, flairs, runs
 
 

@@ -6,8 +6,8 @@ import pytest
 import scipy.special
 
 import jaxpt
-from jaxpt.core.weights import Blueprint
 from jaxpt.formats.export import export
+from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import Bpe, WordBpe
 from tests.gpts import TEXT, random_gpt
 
@@ -40,7 +40,7 @@ def test_the_auxiliary_loss_scores_the_words_of_both_texts(model):
     featurizer = model.featurizer()
     ids = featurizer.pack(*featurizer.tokenize(["the cat", "sat"])).arrays["ids"]
     batch = {"ids": np.pad(ids[None], [(0, 1), (0, 2)]), "length": np.array([6, 0])}
-    network = Blueprint(lambda r: featurizer.build(r, "float32")).merge(model.encoder_weights())
+    network = AbstractModel(lambda r: featurizer.build(r, "float32")).merge(model.encoder_weights())
     states = jax.jit(lambda network: featurizer.apply(network, batch, None))(network)
     table = np.asarray(model.weights()["tokens.embedding"])[: model.tokenizer.vocab_size]
     scores = scipy.special.log_softmax(np.asarray(states.top)[0] @ table.T, axis=-1)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Pretrained
-from jaxpt.core.schedules import learning_rates
-from jaxpt.core.weights import Blueprint
-from jaxpt.data.ramp import BatchRamp
+from jaxpt.data.datasets import BatchRamp
+from jaxpt.method import Pretrained
 from jaxpt.methods.gpt import Gpt
+from jaxpt.sharding import AbstractModel
+from jaxpt.training.optimizers import learning_rates
 
 
 def test_the_ramp_counts_what_its_steps_take():
@@ -26,7 +26,7 @@ def test_the_ramp_counts_what_its_steps_take():
 def test_a_preset_has_the_papers_size_and_schedule(variant, weights):
     config = jaxpt.load_config(f"gpt3:{variant}")
     method = Gpt(config, Gpt.stand_in_assets(config, Pretrained()))
-    found = sum(array.size for array in Blueprint(method.build).abstract().values())
+    found = sum(array.size for array in AbstractModel(method.build).abstract().values())
     assert found == pytest.approx(weights, rel=0.005)
 
     train = config.train

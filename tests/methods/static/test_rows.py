@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpt.methods.static.rows import MOST_USES, OPTIMIZERS, RowOptimizer
+from jaxpt.methods.sparse import MAX_USES, OPTIMIZERS, RowOptimizer
 
 TABLE = np.arange(8, dtype=np.float32).reshape(4, 2)
 
@@ -23,7 +23,7 @@ def test_sgd_sums_the_gradients_of_a_row_and_ignores_padding():
 
 def test_sgd_holds_back_a_row_that_a_step_uses_very_often():
     moved, _ = step(RowOptimizer("sgd"), [1] * 100 + [3], [[1, 1]] * 101)
-    np.testing.assert_allclose(moved[:, 0], [0, -0.5 * MOST_USES, 0, -0.5], rtol=1e-5)
+    np.testing.assert_allclose(moved[:, 0], [0, -0.5 * MAX_USES, 0, -0.5], rtol=1e-5)
 
 
 def test_a_rare_row_is_not_held_back_for_a_common_ones_uses():

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxpt.methods.static import vectors as module
-from jaxpt.methods.static.vectors import StaticVectors, SubwordVectors
-from jaxpt.text.ngrams import NgramHasher
-from jaxpt.text.words import WordSplitter
+from jaxpt.methods import embeddings as module
+from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings
+from jaxpt.text.words import NgramHasher, WordSplitter
 from tests.vector_files import composed
 
 WORDS = ["red", "fox", "</s>"]
@@ -17,12 +16,12 @@ def subword(**options):
 
 
 def test_lookups_follow_the_splitters_case_rule():
-    model = StaticVectors(WORDS, WORD_ROWS, splitter=LOWER)
+    model = WordEmbeddings(WORDS, WORD_ROWS, splitter=LOWER)
     assert model["Red"] == pytest.approx(WORD_ROWS[0])
     assert "red" not in dict(model.most_similar("RED"))
     assert model.sentence_vector("Red, fox!") == pytest.approx(model.sentence_vector(WORDS[:2]))
-    assert "Red" not in StaticVectors(WORDS, WORD_ROWS, splitter=WordSplitter("split", False))
-    assert "Red" not in StaticVectors(WORDS, WORD_ROWS)
+    assert "Red" not in WordEmbeddings(WORDS, WORD_ROWS, splitter=WordSplitter("split", False))
+    assert "Red" not in WordEmbeddings(WORDS, WORD_ROWS)
 
 
 def test_a_word_is_the_mean_of_its_own_row_and_its_ngrams(monkeypatch):

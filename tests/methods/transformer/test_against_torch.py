@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.method import Context
-from jaxpt.core.weights import Blueprint
+from jaxpt.method import Context
 from jaxpt.methods.transformer import Transformer
-from jaxpt.methods.translation.translator import shifted
+from jaxpt.methods.translation import shifted
+from jaxpt.sharding import AbstractModel
 from tests import translators
 
 pytestmark = pytest.mark.full
@@ -75,7 +75,7 @@ def test_outputs_and_gradients_are_pytorchs(pre_norm):
     )
 
     def objective(weights):
-        network = Blueprint(method.build).merge(weights)
+        network = AbstractModel(method.build).merge(weights)
         terms = method.loss(network, batch, Context(None, method.scalars())).values()
         logits = method.logits(network, batch, inputs, None)
         return sum(term.weight * term.total / term.count for term in terms), logits

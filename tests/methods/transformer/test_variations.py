@@ -6,8 +6,8 @@ import math
 import pytest
 
 import jaxpt
-from jaxpt.core.weights import Blueprint
 from jaxpt.methods.transformer import Transformer
+from jaxpt.sharding import AbstractModel
 from jaxpt.text.pieces import Words
 
 
@@ -17,7 +17,7 @@ def shapes(*overrides):
     method = Transformer(
         jaxpt.load_config("transformer:base", keys), Words(["</s>", "⁇"]).to_assets()
     )
-    return {name: array.shape for name, array in Blueprint(method.build).abstract().items()}
+    return {name: array.shape for name, array in AbstractModel(method.build).abstract().items()}
 
 
 def test_smaller_keys_narrow_only_the_queries_and_keys():

@@ -7,9 +7,9 @@ import sacrebleu
 from scipy.special import log_softmax
 
 import jaxpt
-from jaxpt.core.interfaces import Translator
-from jaxpt.core.method import Context
+from jaxpt.method import Context
 from jaxpt.methods.transformer import Transformer
+from jaxpt.models import Translator
 from tests import translators
 
 SOURCES = ["ada saw bo", "where went the zed and then cy .", "flo"]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.errors import UserError
-from jaxpt.core.method import Pretrained
+from jaxpt.method import Pretrained
 from jaxpt.methods.transformer import Transformer
+from jaxpt.utils.errors import UserError
 from tests import encoders, runs, translators
 
 COMMON = "data.source=en data.target=xx model.dropout=0 train.steps=300 train.batch_size=32"
@@ -57,8 +57,8 @@ def test_mistakes_are_refused(tmp_path, config, keys, message):
 
 
 def test_base_has_the_papers_schedule_batch_and_size():
-    from jaxpt.core.schedules import learning_rates
-    from jaxpt.core.weights import Blueprint
+    from jaxpt.sharding import AbstractModel
+    from jaxpt.training.optimizers import learning_rates
 
     config = jaxpt.load_config("transformer:base")
     method = Transformer(config, Transformer.stand_in_assets(config, Pretrained()))
@@ -66,5 +66,5 @@ def test_base_has_the_papers_schedule_batch_and_size():
     expected = 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5)
     np.testing.assert_allclose(learning_rates(config, steps - 1, 100_000), expected, rtol=1e-5)
     assert method.stand_in_batch()["target"].size == pytest.approx(25_000, rel=0.05)
-    parameters = sum(array.size for array in Blueprint(method.build).abstract().values())
+    parameters = sum(array.size for array in AbstractModel(method.build).abstract().values())
     assert parameters == pytest.approx(65e6, rel=0.04)

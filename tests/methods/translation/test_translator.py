@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpt.core.encoding import pad
-from jaxpt.core.errors import UserError
+from jaxpt.encoder import pad
 from jaxpt.methods.cove import CoveTranslator
+from jaxpt.utils.errors import UserError
 from tests import translators
 
 TEXTS = ["ada saw bo", "where went the zed and then cy .", "flo"]

@@ -8,10 +8,15 @@ import numpy as np
 import pytest
 from scipy.special import expit, log_expit, log_softmax
 
-from jaxpt.methods.word2vec.objectives import HierarchicalSoftmax, NegativeSampling, Softmax
-from jaxpt.methods.word2vec.sampling import huffman_paths
-from jaxpt.methods.word2vec.tiles import Tiles
-from jaxpt.methods.word2vec.windows import Draws, Predictor
+from jaxpt.methods.word2vec_kernels import (
+    Draws,
+    HierarchicalSoftmax,
+    NegativeSampling,
+    Predictor,
+    Softmax,
+    Tiles,
+    huffman_paths,
+)
 
 COUNTS = np.array([90, 40, 30, 12, 7, 5, 2])
 WINDOW = 3

@@ -3,8 +3,8 @@ import pytest
 
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.word_store import word_store
-from jaxpt.methods.word2vec import tiles
-from jaxpt.methods.word2vec.tiles import TileStream, keep_probabilities
+from jaxpt.methods import word2vec_kernels as tiles
+from jaxpt.methods.word2vec_kernels import TileStream, keep_probabilities
 from jaxpt.text.words import WordSplitter
 
 

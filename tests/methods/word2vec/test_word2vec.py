@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.errors import UserError
-from jaxpt.core.method import Pretrained
-from jaxpt.core.word_vectors import WordVectors
+from jaxpt.method import Pretrained
 from jaxpt.methods.word2vec import Word2Vec
+from jaxpt.models import WordVectors
+from jaxpt.utils.errors import UserError
 from tests import runs
 from tests.word_methods import TOPICS, Trainer, topic_gap, write_topics
 

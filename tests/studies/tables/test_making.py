@@ -8,7 +8,7 @@ import pytest
 
 import jaxpt
 from jaxpt.cli import main
-from jaxpt.core import lease
+from jaxpt.storage import lease
 from tests import runs
 from tests.buckets import stand_in_bucket
 from tests.tables import HOSTILE, PAIRS, cells_of, endings_of, write_table

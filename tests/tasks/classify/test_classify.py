@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.encoder import LinearHead
+from jaxpt.encoder import LinearHead
 from jaxpt.formats.export import export
 from tests import runs
 from tests.berts import random_bert

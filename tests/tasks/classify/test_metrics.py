@@ -1,10 +1,16 @@
 import numpy as np
 import pytest
 
-from jaxpt.core.errors import UserError
 from jaxpt.data.labelled import Labelled
-from jaxpt.tasks.classify.labels import Labels, are_scores, labels_of, scores_of
-from jaxpt.tasks.classify.metrics import class_metrics, score_metrics
+from jaxpt.tasks.classify import (
+    Labels,
+    are_scores,
+    class_metrics,
+    labels_of,
+    score_metrics,
+    scores_of,
+)
+from jaxpt.utils.errors import UserError
 
 
 def records(*labels):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxpt.data.squad import read_questions
-from jaxpt.tasks.span.scoring import answer_scores
+from jaxpt.tasks.span import answer_scores
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.core.encoding import windows
 from jaxpt.data.squad import Question, read_questions
+from jaxpt.encoder import windows
 from jaxpt.methods.stack import stacked
-from jaxpt.tasks.span.task import Reading, best_span
+from jaxpt.tasks.span import Reading, best_span
 from tests import encoders, runs
 from tests.tasks.building import built
 

@@ -3,8 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxpt.tasks.tag.chain import SCHEMES, Chain
-from jaxpt.tasks.tag.scoring import in_scheme
+from jaxpt.tasks.tag import SCHEMES, Chain, in_scheme
 
 LABELS = ["I-LOC", "I-PER", "O"]
 

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpt.tasks.network import Features
-from jaxpt.tasks.tag.heads import BiLstmCrfHead, LinearTagHead, head_inputs
+from jaxpt.tasks.heads import Features
+from jaxpt.tasks.tag import BiLstmCrfHead, LinearTagHead, head_inputs
 from tests import encoders
 from tests.tasks.building import built
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxpt.data.conll import read_tagged
-from jaxpt.tasks.tag import scoring
+from jaxpt.tasks import tag as scoring
 
 SCHEMES = {
     "IOB1": "I-PER I-PER B-PER O I-LOC I-LOC I-LOC I-ORG",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.tasks.tag.scoring import in_scheme
+from jaxpt.tasks.tag import in_scheme
 from tests import encoders, runs
 
 pytestmark = pytest.mark.xdist_group("tag")

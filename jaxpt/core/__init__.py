@@ -1,1 +1,0 @@
-"""The contracts that methods are written against, and what every layer shares."""

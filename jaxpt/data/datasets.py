@@ -1,0 +1,181 @@
+"""Language-model batches: windows of a token store, each with the token that follows it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxpt.data.store import TokenStore
+from jaxpt.method import Batch, Dataset
+from jaxpt.utils.errors import UserError
+
+_ROUNDS = 6
+
+
+def permute(indices: np.ndarray, size: int, *seed: int) -> np.ndarray:
+    """Where a seeded permutation of `range(size)` sends each index.
+
+    A Feistel network permutes the next power of four, and is applied again to what lands outside.
+    """
+    half = max(((size - 1).bit_length() + 1) // 2, 1)
+    mask = (1 << half) - 1
+    round_keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
+    result = np.array(indices, np.uint64, ndmin=1)
+    outside = np.ones(result.shape, bool)
+    while outside.any():
+        left, right = result[outside] >> half, result[outside] & mask
+        for key in round_keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> 32) & mask
+        result[outside] = left << half | right
+        outside = result >= size
+    return result.astype(np.int64)
+
+
+def shuffled_examples(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """The examples at some positions of an endless stream of epochs, each in a new order."""
+    epochs, places = np.divmod(positions, size)
+    examples = np.empty_like(places)
+    for epoch in np.unique(epochs):
+        examples[epochs == epoch] = permute(places[epochs == epoch], size, seed, 1 + int(epoch))
+    return examples
+
+
+_STAGES = 8  # every batch size is a program to compile
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchRamp:
+    """From `first` examples to `full` over `steps`, in stages that are multiples of `first`."""
+
+    first: int
+    full: int
+    steps: int
+
+    def _stages(self) -> list[tuple[range, int]]:
+        first, stages = min(self.first, self.full), []
+        for stage in range(_STAGES):
+            steps = range(self.steps * stage // _STAGES, self.steps * (stage + 1) // _STAGES)
+            size = first + (self.full - first) * stage // _STAGES
+            stages.append((steps, size - size % first))
+        return stages
+
+    def size(self, step: int) -> int:
+        return next((size for steps, size in self._stages() if step in steps), self.full)
+
+    def examples_before(self, step: int) -> int:
+        early = sum(len(steps[: max(step - steps.start, 0)]) * n for steps, n in self._stages())
+        return early + max(step - self.steps, 0) * self.full
+
+    def steps_for(self, examples: float) -> int:
+        """The fewest steps that take so many examples."""
+        for steps, size in self._stages():
+            if examples <= len(steps) * size:
+                return steps.start - int(-examples // size)
+            examples -= len(steps) * size
+        return self.steps - int(-examples // self.full)
+
+
+class Windows(Dataset):
+    """Batches of `inputs`, `targets` and `mask`, each (examples, `data.length`).
+
+    Without a validation store, a seeded `data.valid_share` of the windows is held out.
+    """
+
+    def __init__(self, config: ConfigDict, train: TokenStore, valid: TokenStore | None) -> None:
+        super().__init__(config)
+        self._train, self._valid, self._length = train, valid, config.data.length
+        self._windows = self._window_count(train)
+        self._held_out = 0
+        if valid is None and config.data.valid_share:
+            wanted = max(round(config.data.valid_share * self._windows), 1)
+            self._held_out = min(wanted, config.data.valid_limit, self._windows - 1)
+        self.examples = self._windows - self._held_out
+
+    def _window_count(self, store: TokenStore) -> int:
+        if len(store) < 2:
+            raise UserError("The text has fewer than two tokens. Give a longer one.")
+        return -(-(len(store) - 1) // self._length)
+
+    def _split_order(self, places: np.ndarray) -> np.ndarray:
+        """The windows in a seeded order whose first few are held out."""
+        return permute(places, self._windows, self.config.seed, 0)
+
+    def _read(self, store: TokenStore, windows: np.ndarray, rows: int) -> Batch:
+        tokens = np.zeros((rows, self._length + 1), np.int32)
+        mask = np.zeros((rows, self._length), bool)
+        for row, start in enumerate(windows * self._length):
+            piece = store.read(start, min(start + self._length + 1, len(store)))
+            tokens[row, : len(piece)] = piece
+            mask[row, : len(piece) - 1] = True
+        return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": mask}
+
+    def batch(self, step: int, rows: range) -> Batch:
+        return self.at(step * self.batch_size(step) + np.asarray(rows))
+
+    def at(self, positions: np.ndarray) -> Batch:
+        """The windows at some positions of the endless stream of epochs."""
+        places = self._held_out + shuffled_examples(positions, self.examples, self.config.seed)
+        return self._read(self._train, self._split_order(places), len(places))
+
+    def tokens(self, batch: Batch) -> int:
+        return int(batch["mask"].sum())
+
+    def validation(self) -> Iterator[Batch]:
+        if self._valid is None:
+            store, windows = self._train, self._split_order(np.arange(self._held_out))
+        else:
+            store = self._valid
+            windows = np.arange(min(self._window_count(store), self.config.data.valid_limit))
+        rows = self.config.train.batch_size
+        for start in range(0, len(windows), rows):
+            yield self._read(store, windows[start : start + rows], rows)
+
+
+_PERIOD = 100_000  # shares are rounded to one in so many
+
+
+class Mixture(Dataset):
+    """The corpora take turns in an even pattern. Each goes through epochs of its own."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        parts: Sequence[Windows],
+        weights: Sequence[float],
+        ramp: BatchRamp,
+    ) -> None:
+        super().__init__(config)
+        self._parts, self._ramp = parts, ramp
+        self.examples = sum(part.examples for part in parts)
+        self._turns = np.ceil(np.divide(weights, sum(weights)) * _PERIOD).astype(np.int64)
+        owners = np.repeat(np.arange(len(parts)), self._turns)
+        ranks = np.concatenate([np.arange(turns) for turns in self._turns])
+        order = np.argsort((ranks + 0.5) / self._turns[owners], kind="stable")
+        self._owners, self._ranks = owners[order], ranks[order]
+
+    def batch_size(self, step: int) -> int:
+        return self._ramp.size(step)
+
+    def steps_for(self, epochs: float) -> int:
+        return self._ramp.steps_for(epochs * self.examples)
+
+    def batch(self, step: int, rows: range) -> Batch:
+        positions = self._ramp.examples_before(step) + np.asarray(rows)
+        periods, places = np.divmod(positions, len(self._owners))
+        owners = self._owners[places]
+        own_positions = periods * self._turns[owners] + self._ranks[places]
+        found = [self._parts[i].at(own_positions[owners == i]) for i in np.unique(owners)]
+        back = np.argsort(np.argsort(owners, kind="stable"))
+        return {name: np.concatenate([one[name] for one in found])[back] for name in found[0]}
+
+    def tokens(self, batch: Batch) -> int:
+        return self._parts[0].tokens(batch)
+
+    def validation(self) -> Iterator[Batch]:
+        """`data.valid`, or else what each corpus holds out."""
+        parts = self._parts[:1] if self.config.data.valid else self._parts
+        return itertools.chain.from_iterable(part.validation() for part in parts)

@@ -1,0 +1,416 @@
+"""Files of analogy questions and of rated word pairs, and the rule that matches their words."""
+
+import csv
+import functools
+import heapq
+import itertools
+import math
+import re
+import statistics
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpt.data.catalogue import check_size, locate
+from jaxpt.data.readers import read_text
+from jaxpt.data.tables import unquoted
+from jaxpt.encoder import Encoder
+from jaxpt.models import Result, WordVectors, unit_length
+from jaxpt.text.words import WordSplitter
+from jaxpt.utils.console import progress, warn
+from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import PathLike
+
+CASE_RULE = "ignored; the commonest variant gives the vector"
+
+_EXAMPLE = "Write each line as two words and a number, such as 'tiger,cat,7.35'."
+_SEPARATORS = "\t;, "
+_RATING = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+_RATING_HEADING = re.compile("sim|score|rating|mean|human|gold|average", re.IGNORECASE)
+
+
+class CaselessIndex:
+    """Finds the row of a word's commonest case variant."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._rows = {_caseless(words[row]): row for row in reversed(range(len(words)))}
+
+    def rows(self, words: Iterable[str]) -> np.ndarray:
+        """The row of each word, or -1."""
+        return np.array([self._rows.get(_caseless(word), -1) for word in words], np.int32)
+
+
+def _caseless(word: str) -> str:
+    """Upper case, as word2vec's and gensim's evaluators compare, with its accents attached."""
+    return unicodedata.normalize("NFC", word.upper())
+
+
+class Question(NamedTuple):
+    section: str
+    words: list[str]
+
+
+class RatedPair(NamedTuple):
+    first: str
+    second: str
+    rating: float
+
+
+def _content(path: PathLike) -> Iterator[tuple[int, str]]:
+    """The numbered lines that are neither empty nor comments."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip().strip(_SEPARATORS) and not line.startswith("#"):
+            yield number, line
+
+
+def read_analogies(path: PathLike) -> list[Question]:
+    """Lines of four words. A line `: NAME` opens a section."""
+    questions, section = [], "questions"
+    for number, line in _content(path):
+        if (bare := line.strip().strip(f'{_SEPARATORS}"')).startswith(":"):
+            section = bare[1:].strip()
+        elif words := _four_words(line):
+            questions.append(Question(section, words))
+        else:
+            count = len(re.findall(r"[^\s,;]+", line))
+            raise UserError(
+                f"{path}, line {number}: an analogy has four words, but {line[:80]!r} has {count}. "
+                "Write it as 'man king woman queen', and a section as ': NAME'."
+            )
+    if not questions:
+        raise UserError(f"{path} has no questions. Write one a line, as 'man king woman queen'.")
+    return questions
+
+
+def _four_words(line: str) -> list[str] | None:
+    for separator in _SEPARATORS:
+        words = [field for field in _fields(line, separator) if field]
+        if len(words) == 4 and all(len(word.split()) == 1 for word in words):
+            return words
+    return None
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return [unquoted(field, all_are_quoted=True) for field in line.split()]
+    if separator == "\t":  # SCWS's contexts hold stray quotes, so only whole fields lose theirs
+        return [field.strip().strip('"') for field in line.split("\t")]
+    try:
+        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
+    return [field.strip() for field in row]
+
+
+def _rating(field: str) -> float | None:
+    field = unicodedata.normalize("NFKC", field).replace("\N{MINUS SIGN}", "-")
+    value = float(field.replace(",", ".")) if _RATING.fullmatch(field) else math.nan
+    return value if math.isfinite(value) else None
+
+
+def _is_pair(row: list[str]) -> bool:
+    return any(_rating(field) is not None for field in row[2:])
+
+
+def _columns(path: PathLike, rows: list[list[str]]) -> tuple[int, int, int]:
+    """The columns of the two words and of the rating, judged by what most rows hold."""
+    pairs = [row for row in rows if _is_pair(row)]
+    width = statistics.mode(map(len, pairs))
+    columns = list(zip(*(row for row in pairs if len(row) == width), strict=True))
+    if width > 7 and "<b>" in columns[5][-1]:
+        return 1, 3, 7  # SCWS: id, word, tag, word, tag, two contexts, the mean rating
+    numeric = [
+        i
+        for i, column in enumerate(columns)
+        if 2 * sum(_rating(field) is not None for field in column) >= len(column)
+    ]
+    textual = [i for i, column in enumerate(columns) if i not in numeric and any(column)]
+    if len(textual) < 2:
+        textual = [0, 1]  # words may be numbers
+    ratings = [i for i in numeric if i > textual[1]]
+    if not ratings:
+        raise UserError(f"{path} has no column of ratings after its words. {_EXAMPLE}")
+    # Of three columns before the rating, the least varied is a tag, such as a part of speech.
+    before = [i for i in textual if i < ratings[0]]
+    first, second = sorted(sorted(before, key=lambda i: -len(set(columns[i])))[:2])
+
+    above = itertools.takewhile(lambda row: not _has_rating(row, ratings[0]), rows)
+    header = next((row for row in above if len(row) == width), [])
+    named = [i for i in ratings if header and _RATING_HEADING.search(header[i])]
+    if len(ratings) > 1 and not named:
+        warn(
+            f"{path} has several columns of numbers, and column {ratings[0] + 1} is taken as the "
+            "rating. To choose another, name it 'score' in a header."
+        )
+    return first, second, (named or ratings)[0]
+
+
+def _has_rating(row: list[str], column: int) -> bool:
+    return column < len(row) and _rating(row[column]) is not None
+
+
+def read_rated_pairs(path: PathLike) -> list[RatedPair]:
+    """Lines of two words and a rating, under an optional header. Other columns are ignored."""
+    lines = list(_content(path))
+
+    def pairs_under(separator: str) -> int:
+        return sum(_is_pair(_fields(line, separator)) for _, line in lines[:50])
+
+    separator = max(_SEPARATORS, key=pairs_under)
+    if not pairs_under(separator):
+        raise UserError(f"{path} has no rated word pairs. {_EXAMPLE}")
+    rows = [_fields(line, separator) for _, line in lines]
+    columns = _columns(path, rows)
+    start = next(i for i, row in enumerate(rows) if _has_rating(row, columns[2]))
+    headers = [i for i in range(start) if _RATING_HEADING.search(" ".join(rows[i][2:]))]
+    if headers:
+        start = headers[-1] + 1  # whatever follows must be a pair
+    elif start:
+        number, line = lines[start - 1]
+        warn(f"{path}, line {number}: {line[:80]!r} has no rating, and is taken as a header.")
+
+    pairs = []
+    for (number, line), row in zip(lines[start:], rows[start:], strict=True):
+        first, second, field = (row[i] if i < len(row) else "" for i in columns)
+        rating = _rating(field)
+        # A comma in a number or a space in a word would move the rating to another column.
+        shifted = separator in ", " and len(row) != len(rows[start])
+        if rating is None or shifted or not (first and second):
+            raise UserError(
+                f"{path}, line {number}: {line[:80]!r} is not a rated pair laid out like the "
+                f"others. {_EXAMPLE}"
+            )
+        pairs.append(RatedPair(first, second, rating))
+    return pairs
+
+
+# Word analogies: a is to b as c is to which word?
+#
+#     3CosAdd: argmax over d of cos(d, b) - cos(d, a) + cos(d, c)
+#     3CosMul: argmax over d of s(d, b) s(d, c) / (s(d, a) + 1e-6), where s = (1 + cos) / 2
+#
+# The answer is never a, b or c. Mikolov et al. (2013), "Efficient Estimation of Word
+# Representations in Vector Space"; Levy and Goldberg (2014), "Linguistic Regularities in Sparse
+# and Explicit Word Representations".
+
+
+_SCORES_AT_ONCE = 1 << 23
+
+
+def analogy(
+    model: WordVectors,
+    *,
+    data: str = "google-analogies",
+    limit: int | None = None,
+    objective: str = "3cosadd",
+    restrict_vocab: int = 30_000,
+) -> Result:
+    """Accuracy on the questions whose four words are among the commonest `restrict_vocab`.
+
+    A `restrict_vocab` of 0 searches every word. `objective` is 3cosadd or 3cosmul.
+    """
+    objective = objective.lower()
+    require_choice("objective", objective, ("3cosadd", "3cosmul"))
+    if restrict_vocab < 0:
+        raise UserError(f"restrict_vocab cannot be {restrict_vocab}. Give 0 to search every word.")
+    questions = read_analogies(locate(data))
+    check_size(data, len(questions))
+    questions = questions[:limit]
+    words = model.words[: restrict_vocab or None]
+    index = CaselessIndex(words)
+    rows = np.stack([index.rows(question.words) for question in questions])
+    scored = rows.min(axis=1) >= 0
+    correct = np.zeros(len(questions), bool)
+    if scored.any():
+        answers = _answer(model.vectors[: len(words)], index.rows(words), rows[scored], objective)
+        correct[scored] = answers == rows[scored, 3]
+    else:
+        warn(f"No question in {data} has all four words among the {len(words):,} searched.")
+
+    def tally(chosen: np.ndarray) -> dict[str, Any]:
+        asked, answered, right = (int(x[chosen].sum()) for x in (chosen, scored, correct))
+        return {
+            "accuracy": right / answered if answered else None,
+            "coverage": answered / asked if asked else None,
+            "examples": answered,
+            "questions": asked,
+        }
+
+    sections = np.array([question.section for question in questions])
+    syntactic = np.char.startswith(sections, "gram")
+    totals = {"": np.ones_like(scored), "semantic_": ~syntactic, "syntactic_": syntactic}
+    return {
+        "task": "analogy",
+        "protocol": {
+            "data": str(data),
+            "questions": len(questions),
+            "objective": objective,
+            "words_searched": len(words),
+            "case": CASE_RULE,
+            "unknown_words": "skipped",
+        },
+        "examples": int(scored.sum()),
+        "metrics": {
+            prefix + name: tally(chosen)[name]
+            for prefix, chosen in totals.items()
+            for name in ("accuracy", "coverage")
+        },
+        "sections": [
+            {"section": name, **tally(sections == name)}
+            for name in dict.fromkeys(sections.tolist())
+        ],
+    }
+
+
+def _answer(
+    vectors: np.ndarray, commonest_variant: np.ndarray, questions: np.ndarray, objective: str
+) -> np.ndarray:
+    """Per question, the row of the best answer's commonest case variant."""
+    table, variants = jax.device_put((unit_length(vectors), commonest_variant))
+    size = int(np.clip(_SCORES_AT_ONCE // len(vectors), 64, 1024))
+    padded = np.pad(questions[:, :3], ((0, -len(questions) % size), (0, 0)))
+    answers = []
+    with progress("Answering analogies", len(padded)) as bar:
+        for batch in padded.reshape(-1, size, 3):
+            answers.append(np.asarray(_best(table, variants, batch, objective)))
+            bar.advance(size)
+    return np.concatenate(answers)[: len(questions)]
+
+
+@functools.partial(jax.jit, static_argnames="objective")
+def _best(table: jax.Array, variants: jax.Array, questions: jax.Array, objective: str) -> jax.Array:
+    def cosines(queries: jax.Array) -> jax.Array:
+        return jnp.einsum("qd,vd->qv", queries, table, precision="highest")
+
+    a, b, c = questions.T
+    if objective == "3cosadd":
+        scores = cosines(table[b] - table[a] + table[c])
+    else:
+        to_a, to_b, to_c = ((1 + cosines(table[word])) / 2 for word in (a, b, c))
+        scores = to_b * to_c / (to_a + 1e-6)
+    asked = (variants == a[:, None]) | (variants == b[:, None]) | (variants == c[:, None])
+    return variants[jnp.where(asked, -jnp.inf, scores).argmax(axis=1)]
+
+
+def similarity(
+    model: WordVectors,
+    *,
+    data: str = "wordsim353",
+    limit: int | None = None,
+    compose_unknown: bool = False,
+) -> Result:
+    """Rank correlation on the pairs whose words are both in the vocabulary.
+
+    With `compose_unknown`, a model with n-grams also scores the pairs that have unseen words.
+    """
+    from scipy.stats import spearmanr
+
+    pairs = read_rated_pairs(locate(data))
+    check_size(data, len(pairs))
+    pairs = pairs[:limit]
+    index = CaselessIndex(model.words)
+
+    def vector(word: str) -> np.ndarray | None:
+        (row,) = index.rows([word])
+        if row >= 0:
+            return model.vectors[row]
+        composed = model.get(word) if compose_unknown else None
+        return composed if composed is not None and composed.any() else None
+
+    cosines, ratings = [], []
+    for pair in pairs:
+        first, second = vector(pair.first), vector(pair.second)
+        if first is not None and second is not None:
+            cosines.append(float(unit_length(first) @ unit_length(second)))
+            ratings.append(pair.rating)
+
+    rankable = len(set(cosines)) > 1 and len(set(ratings)) > 1
+    if not rankable:
+        warn(
+            f"The model knows {len(ratings):,} of the {len(pairs):,} pairs in {data}. "
+            "A correlation needs at least two, with different ratings and cosines."
+        )
+    return {
+        "task": "similarity",
+        "protocol": {
+            "data": str(data),
+            "pairs": len(pairs),
+            "case": CASE_RULE,
+            "unknown_words": "composed where possible" if compose_unknown else "skipped",
+        },
+        "examples": len(ratings),
+        "metrics": {
+            "spearman": float(spearmanr(ratings, cosines).statistic) if rankable else None,
+            "coverage": len(ratings) / len(pairs),
+        },
+    }
+
+
+_SPLITTER = WordSplitter("split", lowercase=False)
+_READ, _SHOWN = 400, 60  # characters on each side of a use
+_USES_PER_CALL = 256
+
+
+class Use(NamedTuple):
+    line: int  # from 1
+    before: str
+    word: str
+    after: str
+
+    def excerpt(self) -> str:
+        before = "..." + self.before[-_SHOWN:] if len(self.before) > _SHOWN else self.before
+        after = self.after[:_SHOWN] + "..." if len(self.after) > _SHOWN else self.after
+        return " ".join(f"{before}[{self.word}]{after}".split())
+
+
+def uses_of(word: str, lines: Iterable[str]) -> Iterator[Use]:
+    """Where it stands as a whole word or phrase, in any case."""
+    pattern = re.compile(r"\s+".join(map(re.escape, word.split())), re.IGNORECASE)
+    for number, line in enumerate(lines, 1):
+        for match in pattern.finditer(line):
+            start, stop = match.span()
+            before, after = line[max(start - _READ, 0) : start], line[stop : stop + _READ]
+            parts = before[-2:], match[0], after[:2]
+            if _SPLITTER.split("".join(parts)) == _SPLITTER.split(" ".join(parts)):
+                yield Use(number, before, match[0], after)
+
+
+def _directions(model: Encoder, uses: Sequence[Use], layer: int) -> np.ndarray:
+    """The unit vector of each use. That of a phrase comes from the mean of its words."""
+    split = [[_SPLITTER.split(part) for part in (u.before, u.word, u.after)] for u in uses]
+    embedded = model.embed([[*before, *word, *after] for before, word, after in split])
+    vectors = [
+        states[layer, len(before) : len(before) + len(word)].mean(0)
+        for states, (before, word, _) in zip(embedded, split, strict=True)
+    ]
+    return unit_length(np.stack(vectors))
+
+
+def nearest_uses(
+    model: Encoder, word: str, context: str, lines: Iterable[str], topn: int, layer: int = -1
+) -> list[tuple[float, Use]]:
+    """The uses in the lines that are nearest to the first in the context, with their cosines."""
+    if isinstance(model, WordVectors):
+        raise UserError(
+            "Word vectors are the same in every context. Use a contextual encoder, such as ELMo."
+        )
+    count = model.featurizer().layer_count
+    if not -count <= layer < count:
+        raise UserError(f"The model has layers 0 to {count - 1}, and no layer {layer}.")
+    asked = next(uses_of(word, [context]), None) if _SPLITTER.split(word) else None
+    if asked is None:
+        raise UserError(f"{word!r} is not a word of the context. Give a sentence that holds it.")
+    (query,) = _directions(model, [asked], layer)
+
+    uses = uses_of(word, lines)
+    nearest: list[tuple[float, Use]] = []
+    with progress("Comparing uses") as bar:
+        while group := list(itertools.islice(uses, _USES_PER_CALL)):
+            found = zip((_directions(model, group, layer) @ query).tolist(), group, strict=True)
+            nearest = heapq.nlargest(topn, [*nearest, *found], key=lambda pair: pair[0])
+            bar.advance(len(group))
+    return nearest

@@ -1,0 +1,251 @@
+"""BERT in the layout of transformers. Its kernels are (out, in), the transpose of ours."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+from flax import nnx
+
+from jaxpt.encoder import Encoder, LinearHead
+from jaxpt.formats.huggingface import (
+    ACTIVATIONS,
+    Saved,
+    Tensors,
+    assemble,
+    fraction,
+    sizes,
+    their_activation,
+)
+from jaxpt.methods.bert import BertFeaturizer, BertModel, BertNetwork, BertSpec
+from jaxpt.sharding import AbstractModel, to_host
+from jaxpt.text.folders import stated_length, tokenizer_files
+from jaxpt.text.wordpiece import WordPiece
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError, require_choice
+
+_SIZES = {
+    "layers": "num_hidden_layers",
+    "dim": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_dim": "intermediate_size",
+    "context": "max_position_embeddings",
+    "segments": "type_vocab_size",
+}
+_NUMBERS = {
+    "norm_eps": "layer_norm_eps",
+    "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
+}
+_ONLY_SUPPORTED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+}
+# By task: the class in transformers, and its output layer.
+_HEADS = {
+    "classify": ("BertForSequenceClassification", "classifier"),
+    "tag": ("BertForTokenClassification", "classifier"),
+    "span": ("BertForQuestionAnswering", "qa_outputs"),
+    "multiple_choice": ("BertForMultipleChoice", "classifier"),
+}
+
+_TABLES = {
+    "encoder.tokens.embedding": "embeddings.word_embeddings.weight",
+    "encoder.positions": "embeddings.position_embeddings.weight",
+    "encoder.segments": "embeddings.token_type_embeddings.weight",
+    "word_head.bias": "cls.predictions.bias",
+}
+_BLOCKS = "encoder.transformer.blocks."
+_MODULES = {
+    "encoder.embedding_norm": ["embeddings.LayerNorm"],
+    _BLOCKS + "attention.qkv": [f"attention.self.{part}" for part in ("query", "key", "value")],
+    _BLOCKS + "attention.out": ["attention.output.dense"],
+    _BLOCKS + "attention_norm": ["attention.output.LayerNorm"],
+    _BLOCKS + "mlp.up": ["intermediate.dense"],
+    _BLOCKS + "mlp.down": ["output.dense"],
+    _BLOCKS + "mlp_norm": ["output.LayerNorm"],
+    "encoder.pooler": ["pooler.dense"],
+    "word_head.transform": ["cls.predictions.transform.dense"],
+    "word_head.norm": ["cls.predictions.transform.LayerNorm"],
+    "sentence_head": ["cls.seq_relationship"],
+}
+_PRETRAINED = ("encoder.", "word_head.", "sentence_head.")
+_BY_TOKEN = ("encoder.tokens.embedding", "word_head.bias")
+
+
+def _parts(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The tensors of transformers that make up one of our weights, as views of it."""
+    if name in _TABLES:
+        yield _TABLES[name], array
+        return
+    module, _, kind = name.rpartition(".")
+    stacked = name.startswith(_BLOCKS)
+    for index, layer in enumerate(array if stacked else [array]):
+        prefix = f"encoder.layer.{index}." if stacked else ""
+        fused = len(_MODULES[module]) > 1
+        views = np.moveaxis(layer, -2, 0) if fused else [layer]
+        for theirs, view in zip(_MODULES[module], views, strict=True):
+            yield f"{prefix}{theirs}.{'bias' if kind == 'bias' else 'weight'}", view.T
+
+
+def _modern_name(name: str) -> str:
+    return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix("bert.")))
+
+
+def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertModel:
+    spec, tokenizer = _read_spec(folder, config), WordPiece.from_folder(folder)
+    (rows,) = sizes(folder, config, "vocab_size")
+    if tokenizer.vocab_size > rows or spec.dim % spec.heads:
+        raise UserError(
+            f"{folder} does not add up: {tokenizer.vocab_size} tokens for {rows} embeddings, and "
+            f"{spec.heads} heads for {spec.dim} dimensions. Download or save the model again."
+        )
+    tensors.rename(_modern_name)
+    _require_sizes(spec, rows, tensors)
+
+    def build(rngs: nnx.Rngs) -> BertNetwork:
+        return BertNetwork(
+            BertFeaturizer(spec, tokenizer).build(rngs, "float32"),
+            rngs,
+            words="cls.predictions.bias" in tensors and config.get("tie_word_embeddings", True),
+            next_sentence="cls.seq_relationship.weight" in tensors,
+        )
+
+    abstract_model = AbstractModel(build)
+    weights: dict[str, np.ndarray] = {}
+    if "pooler.dense.weight" not in tensors:  # then the pooled vector is tanh of `[CLS]`'s state
+        weights["encoder.pooler.kernel"] = np.eye(spec.dim, dtype=np.float32)
+        weights["encoder.pooler.bias"] = np.zeros(spec.dim, np.float32)
+    for name, wanted in abstract_model.abstract().items():
+        if name in _BY_TOKEN:
+            table = tensors.get(_TABLES[name], rows, *wanted.shape[1:])
+            weights[name] = table[: tokenizer.vocab_size]
+        elif name not in weights:
+            weights[name] = np.empty(wanted.shape, np.float32)
+            for theirs, view in _parts(name, weights[name]):
+                view[...] = tensors.get(theirs, *view.shape)
+    head = _read_head(folder, config, tensors, spec)
+    return BertModel(assemble(abstract_model, weights), tokenizer, head)
+
+
+def _require_sizes(spec: BertSpec, rows: int, tensors: Tensors) -> None:
+    """Finds each of config.json's sizes in the file, before anything of that size is made."""
+    tensors.view(_TABLES["encoder.tokens.embedding"], rows, spec.dim)
+    tensors.view(_TABLES["encoder.positions"], spec.context, spec.dim)
+    tensors.view(_TABLES["encoder.segments"], spec.segments, spec.dim)
+    for layer in range(spec.layers):
+        tensors.view(f"encoder.layer.{layer}.attention.output.dense.weight", spec.dim, spec.dim)
+        tensors.view(f"encoder.layer.{layer}.output.dense.weight", spec.dim, spec.mlp_dim)
+
+
+def _read_spec(folder: epath.Path, config: dict[str, Any]) -> BertSpec:
+    for key, supported in _ONLY_SUPPORTED.items():
+        if config.get(key, supported) != supported:
+            raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
+    activation = config.get("hidden_act", "gelu")
+    require_choice(f"hidden_act in {folder}", activation, ACTIVATIONS)
+    settings: dict[str, Any] = dict(
+        zip(_SIZES, sizes(folder, config, *_SIZES.values()), strict=True)
+    )
+    for ours, theirs in _NUMBERS.items():
+        settings[ours] = fraction(folder, config, theirs, getattr(BertSpec, ours))
+    return BertSpec(activation=ACTIVATIONS[activation], **settings)
+
+
+def _read_head(
+    folder: epath.Path, config: dict[str, Any], tensors: Tensors, spec: BertSpec
+) -> LinearHead | None:
+    classes = config.get("architectures") or []
+    if not isinstance(classes, list | str):
+        raise UserError(f"{folder / 'config.json'} needs a list of names for architectures.")
+    task = next((task for task, (kind, _) in _HEADS.items() if kind in classes), None)
+    if task is None:
+        return None
+    if config.get("problem_type") == "multi_label_classification":
+        warn(f"{folder} gives a text several labels, which jaxpt cannot. Its head is left out.")
+        return None
+    labels = _read_labels(folder, config, tensors) if task in ("classify", "tag") else ()
+    outputs = len(labels) or (2 if task == "span" else 1)
+    layer = _HEADS[task][1]
+    kernel = tensors.get(f"{layer}.weight", outputs, spec.dim).T
+    is_regression = task == "classify" and outputs == 1
+    bias, length = tensors.get(f"{layer}.bias", outputs), stated_length(folder, spec.context)
+    return LinearHead(task, () if is_regression else labels, kernel, bias, length)
+
+
+def _read_labels(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> tuple[str, ...]:
+    try:
+        count = config.get("num_labels", config.get("_num_labels", 2))
+        if names := config.get("id2label"):
+            return tuple(str(names[str(index)]) for index in range(len(names)))
+        tensors.view("classifier.bias", count)  # before that many names are made
+        return tuple(f"LABEL_{index}" for index in range(count))
+    except (LookupError, TypeError):
+        raise UserError(
+            f"{folder / 'config.json'} needs an id2label that names each output, from 0."
+        ) from None
+
+
+def save(model: Encoder) -> Saved:
+    featurizer, head = model.featurizer(), model.linear_head()
+    assert isinstance(featurizer, BertFeaturizer)
+    spec, tokenizer = featurizer.spec, featurizer.tokenizer
+    if spec.left_to_right:
+        raise UserError(
+            "The hf format holds bidirectional BERTs, and this one has model.left_to_right=true. "
+            "Use the run folder with jaxpt."
+        )
+    if head is not None:
+        weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}
+    elif isinstance(model, BertModel):
+        # A subclass's own heads have no place in transformers.
+        weights = {n: w for n, w in model.weights().items() if n.startswith(_PRETRAINED)}
+    else:
+        raise UserError(
+            "transformers has no class for this model's head. Train it with encoder.frozen=false "
+            "head.kind=linear, or use `jaxpt predict`."
+        )
+    if spec.segments < 2:  # their tokenizer marks a second text whatever the model is
+        row = weights.get("encoder.segments", np.zeros((1, spec.dim), np.float32))
+        weights["encoder.segments"] = np.repeat(row, 2, axis=0)
+        spec = dataclasses.replace(spec, segments=2)
+
+    tensors: dict[str, np.ndarray] = {}
+    for name, value in weights.items():
+        array = to_host(value)[: tokenizer.vocab_size if name in _BY_TOKEN else None]
+        prefix = "bert." if name.startswith("encoder.") else ""
+        tensors |= {prefix + theirs: view for theirs, view in _parts(name, array)}
+    config = {
+        "model_type": "bert",
+        "architectures": [_pretrained_class(weights) if head is None else _HEADS[head.task][0]],
+        "vocab_size": tokenizer.vocab_size,
+        **{theirs: getattr(spec, ours) for ours, theirs in (_SIZES | _NUMBERS).items()},
+        "hidden_act": their_activation(spec.activation),
+        "pad_token_id": tokenizer.pad,
+    }
+    if head is not None:
+        layer = _HEADS[head.task][1]
+        tensors |= {f"{layer}.weight": head.kernel.T, f"{layer}.bias": head.bias}
+        config |= _label_keys(head)
+        if head.task in ("tag", "span"):  # their classes for these have no pooler
+            del tensors["bert.pooler.dense.weight"], tensors["bert.pooler.dense.bias"]
+    length = (head and head.max_length) or spec.context
+    return Saved(config, tensors, tokenizer_files(tokenizer, model_max_length=length))
+
+
+def _pretrained_class(weights: dict[str, Any]) -> str:
+    if "word_head.bias" not in weights:
+        return "BertModel"
+    return "BertForPreTraining" if "sentence_head.bias" in weights else "BertForMaskedLM"
+
+
+def _label_keys(head: LinearHead) -> dict[str, Any]:
+    if head.labels:
+        ids = {label: index for index, label in enumerate(head.labels)}
+        return {"id2label": dict(enumerate(head.labels)), "label2id": ids}
+    if head.task == "classify":
+        return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
+    return {}

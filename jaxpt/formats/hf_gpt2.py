@@ -1,0 +1,165 @@
+"""GPT-2 and GPT (`openai-gpt`) in transformers' layouts. Kernels are (in, out), as ours are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from jaxpt.encoder import Encoder
+from jaxpt.formats.huggingface import (
+    ACTIVATIONS,
+    Layer,
+    Saved,
+    Tensors,
+    assemble,
+    fraction,
+    sizes,
+    their_activation,
+)
+from jaxpt.layers.transformer import TransformerSpec
+from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
+from jaxpt.sharding import AbstractModel, to_host
+from jaxpt.text.bpe import Bpe
+from jaxpt.text.folders import tokenizer_files
+from jaxpt.utils.errors import UserError, require_choice
+
+_ONLY_SUPPORTED = {
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "tie_word_embeddings": True,
+}
+_GPT_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu"}  # there, "gelu" is the approximation
+
+
+def _token_table(spec: TransformerSpec) -> str:
+    return "wte.weight" if spec.pre_norm else "tokens_embed.weight"
+
+
+def _names(spec: TransformerSpec, context: int) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:
+    """Each of our weights but the token table, their tensors for it, and the shape of those."""
+    dim, wide = spec.dim, spec.mlp_dim
+    yield "positions", ["wpe.weight" if spec.pre_norm else "positions_embed.weight"], (context, dim)
+    if spec.pre_norm:
+        yield "final_norm.scale", ["ln_f.weight"], (dim,)
+        yield "final_norm.bias", ["ln_f.bias"], (dim,)
+    for ours, theirs, shape in (
+        ("attention_norm.scale", "ln_1", (dim,)),
+        ("attention.qkv.kernel", "attn.c_attn", (dim, 3 * dim)),
+        ("attention.out.kernel", "attn.c_proj", (dim, dim)),
+        ("mlp_norm.scale", "ln_2", (dim,)),
+        ("mlp.up.kernel", "mlp.c_fc", (dim, wide)),
+        ("mlp.down.kernel", "mlp.c_proj", (wide, dim)),
+    ):
+        bias = ours.rpartition(".")[0] + ".bias"
+        for name, part, part_shape in ((ours, "weight", shape), (bias, "bias", shape[-1:])):
+            per_layer = [f"h.{layer}.{theirs}.{part}" for layer in range(spec.layers)]
+            yield f"transformer.blocks.{name}", per_layer, part_shape
+
+
+def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLanguageModel:
+    for key, supported in _ONLY_SUPPORTED.items():
+        if config.get(key, supported) != supported:
+            raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
+    is_gpt2 = config["model_type"] == "gpt2"
+    key, known = ("activation_function", ACTIVATIONS) if is_gpt2 else ("afn", _GPT_ACTIVATIONS)
+    activation = config.get(key, "gelu_new" if is_gpt2 else "gelu")
+    require_choice(f"{key} in {folder}", activation, known)
+    layers, dim, heads, context, rows = sizes(
+        folder, config, "n_layer", "n_embd", "n_head", "n_positions", "vocab_size"
+    )
+    (wide,) = sizes(folder, config, "n_inner") if config.get("n_inner") else (4 * dim,)
+    tokenizer = Bpe.from_folder(folder)
+    if tokenizer.vocab_size > rows or dim % heads:
+        raise UserError(
+            f"{folder} does not add up: {tokenizer.vocab_size} tokens for {rows} embeddings, and "
+            f"{heads} heads for {dim} dimensions. Download or save the model again."
+        )
+
+    tensors.rename(lambda name: name.removeprefix("transformer."))
+    spec = gpt2_spec(
+        layers=layers,
+        dim=dim,
+        heads=heads,
+        mlp_dim=wide,
+        pre_norm=is_gpt2,
+        activation=known[activation],
+        norm_eps=fraction(folder, config, "layer_norm_epsilon", 1e-5),
+    )
+    table = tensors.get(_token_table(spec), rows, dim)
+    for layer in range(layers):  # before a name is listed for each that config.json claims
+        tensors.view(f"h.{layer}.ln_1.weight", dim)
+    weights: dict[str, Any] = {"tokens.embedding": table[: tokenizer.vocab_size]}
+    for ours, theirs, shape in _names(spec, context):
+        if ours.startswith("transformer."):
+            weights[ours] = [tensors.view(name, *shape) for name in theirs]
+        else:
+            weights[ours] = tensors.get(theirs[0], *shape)
+    abstract_model = AbstractModel(
+        lambda rngs: GptNetwork(spec, tokenizer.vocab_size, context, "float32", rngs)
+    )
+    return GptLanguageModel(assemble(abstract_model, weights), tokenizer)
+
+
+def _kind(spec: TransformerSpec, context: int) -> dict[str, Any]:
+    """The settings that the two layouts do not share."""
+    if spec.window is not None and spec.window < context and spec.layers > 1:
+        raise UserError(
+            "transformers has no layout for GPT-3's banded layers. To export a model, train it "
+            "with model.window=none."
+        )
+    if spec.pre_norm:
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_inner": spec.mlp_dim,
+            "activation_function": their_activation(spec.activation),
+        }
+    theirs = {ours: name for name, ours in _GPT_ACTIVATIONS.items()}
+    if spec.mlp_dim != 4 * spec.dim or spec.activation not in theirs:
+        raise UserError(
+            "transformers holds a post-norm GPT only if model.mlp_dim is 4 x model.dim and "
+            f"model.activation is {' or '.join(theirs)}. To export a model, train it so."
+        )
+    architectures = ["OpenAIGPTLMHeadModel"]
+    return {
+        "model_type": "openai-gpt",
+        "architectures": architectures,
+        "afn": theirs[spec.activation],
+    }
+
+
+def save(model: Encoder) -> Saved:
+    if not isinstance(model, GptLanguageModel):
+        raise UserError(
+            "transformers has no place for the markers of a GPT that was trained on a task. "
+            "Use `jaxpt predict`, or export the language model that it started from."
+        )
+    spec, tokenizer, weights = model.module.transformer.spec, model.tokenizer, model.weights()
+    table = to_host(weights["tokens.embedding"])[: tokenizer.vocab_size]
+    tensors: dict[str, np.ndarray | Layer] = {_token_table(spec): table}
+    for ours, theirs, shape in _names(spec, model.context_length):
+        if ours.startswith("transformer."):
+            tensors |= {name: Layer(weights[ours], n, shape) for n, name in enumerate(theirs)}
+        else:
+            tensors[theirs[0]] = to_host(weights[ours])
+    config = {
+        **_kind(spec, model.context_length),
+        "vocab_size": tokenizer.vocab_size,
+        "n_layer": spec.layers,
+        "n_embd": spec.dim,
+        "n_head": spec.heads,
+        "n_positions": model.context_length,
+        "layer_norm_epsilon": spec.norm_eps,
+        "embd_pdrop": spec.dropout,
+        "resid_pdrop": spec.dropout,
+        "attn_pdrop": spec.attention_dropout,
+        "bos_token_id": tokenizer.end_of_text,
+        "eos_token_id": tokenizer.end_of_text,
+    }
+    return Saved(
+        config,
+        {f"transformer.{name}": tensor for name, tensor in tensors.items()},
+        tokenizer_files(tokenizer, model_max_length=model.context_length),
+    )

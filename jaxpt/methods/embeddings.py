@@ -1,0 +1,244 @@
+"""What word2vec, GloVe and fastText publish: word vectors that remember how they were made."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.layers.basic import look_up, normal_param
+from jaxpt.layers.mix import mean_pooled
+from jaxpt.method import Assets, Batch
+from jaxpt.methods.words import words_and_spans
+from jaxpt.models import WordVectors
+from jaxpt.sharding import Frozen
+from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.text.words import NgramHasher, WordSplitter
+from jaxpt.utils.errors import UserError
+
+# Word vectors as an encoder with one layer: a word's state is its vector, whatever surrounds it.
+#
+# A word outside the vocabulary is the mean of its parts: its n-grams in a fastText model, and
+# otherwise the known words that the splitter cuts it into. With no parts it is zero. The pooled
+# vector of a text is the mean u of its words, and that of a pair is [u; v; |u - v|; u ⊙ v].
+
+
+_FORMAT = 1
+_UNKNOWN = -1
+_WORD = np.dtype([("row", np.int32), ("parts", object)])  # only an unknown word has parts
+
+
+class VectorTables(nnx.Module):
+    def __init__(self, words: int, buckets: int, dim: int, dtype: str, rngs: nnx.Rngs) -> None:
+        self.vectors = normal_param(rngs, (words, dim), dim**-0.5, ("vocab", "embed"))
+        # Millions of rows that few words reach: not worth an optimizer's state.
+        self.ngrams = Frozen(jnp.zeros((buckets, dim)), axes=("vocab", None)) if buckets else None
+        self.dtype = dtype
+
+
+@dataclasses.dataclass(eq=False)
+class VectorFeaturizer(Featurizer):
+    name = "vectors"
+    contextual = False
+    layer_count = 1
+    max_positions = None
+
+    words: Sequence[str]
+    dim: int
+    splitter: WordSplitter
+    ngrams: NgramHasher | None = None
+
+    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+        split = [words_and_spans(text, self.splitter) for text in texts]
+        distinct = list({word for words, _ in split for word in words})
+        table, places = self._look_up(distinct), {word: i for i, word in enumerate(distinct)}
+        return [
+            Tokens(table[[places[word] for word in words]], spans, np.arange(len(words)))
+            for words, spans in split
+        ]
+
+    def _look_up(self, words: Sequence[str]) -> np.ndarray:
+        table = np.empty(len(words), _WORD)
+        table["row"] = [self._row(word) for word in words]
+        unknown = np.flatnonzero(table["row"] == _UNKNOWN).tolist()
+        for index, parts in zip(unknown, self._parts([words[i] for i in unknown]), strict=False):
+            table["parts"][index] = parts
+        return table
+
+    def _row(self, word: str) -> int:
+        # A file of vectors does not say whether it is lower-cased. N-grams make up for either.
+        may_lower = self.splitter.lowercase or not self.ngrams
+        lowered = self._rows.get(word.lower(), _UNKNOWN) if may_lower else _UNKNOWN
+        return self._rows.get(word, lowered)
+
+    def _parts(self, words: Sequence[str]) -> list[np.ndarray]:
+        if self.ngrams:
+            cased = [word.lower() for word in words] if self.splitter.lowercase else words
+            buckets, offsets = self.ngrams.buckets_of(cased)
+            return np.split(buckets, offsets[1:-1])
+        rows = (np.array([*map(self._row, self.splitter.split(word))], np.int32) for word in words)
+        return [found[found != _UNKNOWN] for found in rows]
+
+    @functools.cached_property
+    def _rows(self) -> dict[str, int]:
+        return {word: row for row, word in enumerate(self.words)}
+
+    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+        words = first.values if second is None else np.concatenate([first.values, second.values])
+        unknown = np.flatnonzero(words["row"] == _UNKNOWN)
+        parts = words["parts"][unknown]
+        arrays = {  # rows and owners count from 1, because padding is 0
+            "rows": words["row"] + 1,
+            "parts": np.concatenate([np.zeros(0, np.int32), *parts]),
+            "owners": np.repeat(unknown + 1, [len(part) for part in parts]).astype(np.int32),
+        }
+        if second is None:
+            return Packed(arrays, len(words), (0,))
+        in_second = np.arange(len(words)) >= len(first)
+        return Packed({**arrays, "in_second": in_second}, len(words), (0, len(first)))
+
+    def build(self, rngs: nnx.Rngs, precision: str) -> VectorTables:
+        buckets = self.ngrams.buckets if self.ngrams else 0
+        return VectorTables(len(self.words), buckets, self.dim, precision, rngs)
+
+    def apply(self, network: VectorTables, batch: Batch, keys: jax.Array | None) -> States:
+        rows, positions = batch["rows"], batch["rows"].shape[1]
+        if network.ngrams is None:
+            parts = look_up(network.vectors[...], batch["parts"])
+        else:
+            parts = network.ngrams[...][batch["parts"]]
+        by_word = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=positions))
+        totals = by_word(parts, batch["owners"] - 1)
+        counts = by_word(jnp.ones_like(batch["owners"]), batch["owners"] - 1)
+        composed = totals / jnp.maximum(counts, 1)[..., None]
+        states = jnp.where(rows[..., None] > 0, look_up(network.vectors[...], rows - 1), composed)
+        pooled = mean_pooled(states, batch["length"], batch.get("in_second"))
+        states = states.astype(network.dtype)
+        return States(states, states[None], pooled.astype(network.dtype))
+
+    def to_assets(self) -> Assets:
+        ngrams = self.ngrams and dataclasses.asdict(self.ngrams)
+        fields = store_fields(_FORMAT, words=list(self.words), dim=self.dim, ngrams=ngrams)
+        return {"vectors.json": fields, "splitter.json": self.splitter.to_bytes()}
+
+    @classmethod
+    def from_assets(cls, assets: Assets) -> Self:
+        with stored_fields(assets.get("vectors.json", b""), "list of words", _FORMAT) as fields:
+            splitter = WordSplitter.from_bytes(assets["splitter.json"])
+            ngrams = fields["ngrams"] and NgramHasher(**fields["ngrams"])
+            return cls(fields["words"], fields["dim"], splitter, ngrams)
+
+
+_WORDS_AT_ONCE = 1 << 15
+
+
+class WordEmbeddings(WordVectors, Encoder):
+    """Word vectors with their splitter, their words' counts and their training tables."""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        vectors: np.ndarray,
+        *,
+        splitter: WordSplitter | None = None,
+        counts: np.ndarray | None = None,
+        tables: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        super().__init__(words, vectors)
+        self.splitter = splitter
+        self.counts = None if counts is None else np.asarray(counts, np.int64)
+        self._tables = dict(tables or {})
+
+    @staticmethod
+    def of(vectors: WordVectors) -> "WordEmbeddings":
+        """Any word vectors, such as an outside method's, as an encoder."""
+        if isinstance(vectors, WordEmbeddings):
+            return vectors
+        return WordEmbeddings(vectors.words, vectors.vectors)
+
+    def weights(self) -> dict[str, Any]:
+        """The training tables, from which `init=` goes on."""
+        return dict(self._tables)
+
+    def featurizer(self) -> VectorFeaturizer:
+        splitter = self.splitter or WordSplitter(lowercase=False)
+        return VectorFeaturizer(self.words, self.dim, splitter)
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return {"vectors": self.vectors}
+
+    def _cased(self, word: str) -> str:
+        return word.lower() if self.splitter and self.splitter.lowercase else word
+
+    def _row(self, word: str) -> int | None:
+        row = super()._row(word)
+        return super()._row(self._cased(word)) if row is None else row
+
+    def _split(self, text: str) -> list[str]:
+        return self.splitter.split(text) if self.splitter else super()._split(text)
+
+
+def sum_ngrams(
+    words: Sequence[str], ngram_rows: np.ndarray, ngrams: NgramHasher
+) -> tuple[np.ndarray, np.ndarray]:
+    """Per word, the sum of its n-grams' rows (words, dim) and their number (words, 1)."""
+    from scipy.sparse import csr_array
+
+    ids, offsets = ngrams.buckets_of(words)
+    hits = csr_array((np.ones(len(ids), np.float32), ids, offsets), (len(words), len(ngram_rows)))
+    return hits @ ngram_rows, np.diff(offsets).astype(np.float32)[:, None]
+
+
+class SubwordVectors(WordEmbeddings):
+    """fastText's vectors: the mean of a word's own row and the rows of its n-grams.
+
+    A word outside the vocabulary has no row of its own, and is the mean of its n-grams.
+    """
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        word_rows: np.ndarray,
+        ngram_rows: np.ndarray,
+        ngrams: NgramHasher,
+        *,
+        splitter: WordSplitter | None = None,
+        counts: np.ndarray | None = None,
+        tables: Mapping[str, np.ndarray] | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`settings` are training arguments for a `.bin` to record, under fastText's names."""
+        self.word_rows = np.asarray(word_rows, np.float32)  # (words, dim)
+        self.ngram_rows = np.ascontiguousarray(ngram_rows, np.float32)  # (buckets, dim)
+        self.ngrams = ngrams
+        self.settings = dict(settings or {})
+        if self.ngram_rows.shape != (ngrams.buckets, self.word_rows.shape[1]):
+            raise UserError(
+                f"{ngrams.buckets:,} buckets of {self.word_rows.shape[1]} dimensions do not fit "
+                f"n-gram rows of shape {self.ngram_rows.shape}."
+            )
+        vectors = np.empty_like(self.word_rows)
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            part = slice(start, start + _WORDS_AT_ONCE)
+            total, number = sum_ngrams(words[part], self.ngram_rows, ngrams)
+            vectors[part] = (self.word_rows[part] + total) / (number + 1)
+        super().__init__(words, vectors, splitter=splitter, counts=counts, tables=tables)
+
+    def featurizer(self) -> VectorFeaturizer:
+        ngrams = self.ngrams if self.ngrams.buckets else None
+        return dataclasses.replace(super().featurizer(), ngrams=ngrams)
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        ngrams = {"ngrams": self.ngram_rows} if self.ngrams.buckets else {}
+        return {**super().encoder_weights(), **ngrams}
+
+    def get(self, word: str) -> np.ndarray | None:
+        if word in self:
+            return super().get(word)
+        total, number = sum_ngrams([self._cased(word)], self.ngram_rows, self.ngrams)
+        return total[0] / number[0] if number.item() else None

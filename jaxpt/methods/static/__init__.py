@@ -1,1 +1,0 @@
-"""Methods that learn one vector per word."""

@@ -1,1 +1,0 @@
-"""What the Transformer and CoVe share: parallel data, the loss, and translating by beam search."""

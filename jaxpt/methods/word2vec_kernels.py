@@ -1,0 +1,521 @@
+"""Three ways to score the prediction of a word w from a hidden vector h, with their gradients.
+
+negative_sampling:     -log σ(u_w·h) - k E_{n ~ noise} [n ≠ w] log σ(-u_n·h)
+hierarchical_softmax:  -Σ_{(node, bit) on w's Huffman path} log σ((1 - 2 bit) u_node·h)
+softmax:               -u_w·h + log Σ_v exp(u_v·h)
+
+Each scores all of a tile's hidden vectors against a few shared output rows in one product.
+Axes: b tile, i hidden vector, j predicted word, c output row, d dimension.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import optimization_barrier
+
+from jaxpt.data.word_store import WordStore
+from jaxpt.layers.basic import scramble
+from jaxpt.methods.sparse import Parts, gather
+from jaxpt.sharding import constrain, shard_count
+from jaxpt.text.words import Vocabulary
+
+
+def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """32 bits per element: two rounds of MurmurHash3's mixer on its index, keyed by two uint32s.
+
+    Every word of the corpus needs a draw, and on a CPU `jax.random` would take a tenth of a run.
+    """
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    for part in key:
+        bits = scramble(bits ^ part)
+    return bits
+
+
+def uniform(bits: jax.Array) -> jax.Array:
+    """Random bits as numbers in [0, 1)."""
+    return (bits >> 8).astype(jnp.int32) * 2.0**-24
+
+
+class AliasTable(NamedTuple):
+    """Walker's alias method: pick a slot i; give i with chance `stay[i]`, or else `other[i]`."""
+
+    stay: np.ndarray
+    other: np.ndarray
+
+
+def alias_table(weights: np.ndarray) -> AliasTable:
+    stay = (weights * (len(weights) / weights.sum())).tolist()
+    other = list(range(len(stay)))
+    light = [i for i, share in enumerate(stay) if share < 1]
+    heavy = [i for i, share in enumerate(stay) if share >= 1]
+    while light and heavy:
+        slot, giver = light.pop(), heavy[-1]
+        other[slot] = giver
+        stay[giver] -= 1 - stay[slot]
+        if stay[giver] < 1:
+            light.append(heavy.pop())
+    return AliasTable(np.array(stay, np.float32), np.array(other, np.int32))
+
+
+class HuffmanPaths(NamedTuple):
+    """Each word's way up to the root. A turn is 2 * inner node + the bit of the word's code."""
+
+    turns: np.ndarray  # (words, longest path)
+    lengths: np.ndarray  # (words,)
+
+
+def huffman_paths(counts: np.ndarray) -> HuffmanPaths:
+    """Builds the tree. Its inner nodes are numbered from the root, 0, to len(counts) - 2."""
+    words = len(counts)
+    order = np.argsort(counts, kind="stable")
+    # Leaves and inner nodes each form a queue of rising weight.
+    weights = counts[order].tolist() + [np.inf] * words
+    parents = np.full(2 * words - 1, -1)
+    bits = np.zeros(2 * words - 1, np.int64)
+    leaf, inner = 0, words
+    for node in range(words, 2 * words - 1):
+        total = 0
+        for bit in (0, 1):
+            if leaf < words and weights[leaf] <= weights[inner]:
+                child, leaf = leaf, leaf + 1
+            else:
+                child, inner = inner, inner + 1
+            parents[child], bits[child] = node, bit
+            total += weights[child]
+        weights[node] = total
+
+    root = 2 * words - 2
+    nodes, levels = np.argsort(order), []
+    while (below := nodes != root).any():
+        levels.append(np.where(below, 2 * (root - parents[nodes]) + bits[nodes], -1))
+        nodes = np.where(below, parents[nodes], root)
+    turns = np.stack(levels, axis=1, dtype=np.int32)
+    return HuffmanPaths(turns, (turns >= 0).sum(axis=1, dtype=np.int32))
+
+
+class Predictions(NamedTuple):
+    hidden: jax.Array  # (b, i, d)
+    words: jax.Array  # (b, j)
+    weights: jax.Array  # (b, i, j); or (b, j), when vector j predicts word j alone
+
+    def all_weights(self) -> jax.Array:
+        if self.weights.ndim == 3:
+            return self.weights
+        return self.weights[:, None, :] * jnp.eye(self.words.shape[1])
+
+
+class Scored(NamedTuple):
+    """A weighted sum of losses, and its gradients."""
+
+    loss: jax.Array
+    d_hidden: jax.Array  # (b, i, d)
+    ids: Parts  # (...): the output rows that were used
+    d_rows: Parts  # (..., d)
+
+
+def _logistic(
+    scores: jax.Array, yes: jax.Array | float, no: jax.Array | float
+) -> tuple[jax.Array, jax.Array]:
+    """-Σ yes log σ(s) + no log σ(-s), and its gradient."""
+    nearer = jax.nn.sigmoid(jnp.abs(scores))
+    wrong = jnp.where(scores > 0, no, yes) * jnp.abs(scores)
+    loss = jnp.sum(wrong - (yes + no) * jnp.log(nearer))
+    return loss, (yes + no) * jnp.where(scores > 0, nearer, 1 - nearer) - yes
+
+
+def _classify(
+    table: jax.Array, ids: jax.Array, hidden: jax.Array, yes: jax.Array, no: jax.Array
+) -> Scored:
+    """Logistic regression of every hidden vector on every row. Labels are weights (b, i, c)."""
+    rows = gather(table, ids)
+    if ids.shape[1] > 2 * hidden.shape[1]:  # a CPU transposes the second factor, slowly
+        scores = optimization_barrier(jnp.einsum("bcd,bid->bci", rows, hidden)).swapaxes(1, 2)
+    else:
+        scores = jnp.einsum("bid,bcd->bic", hidden, rows)
+    loss, d_scores = _logistic(scores, yes, no)
+    # The barrier keeps the transposition out of the product, which it would slow on a CPU.
+    transposed = optimization_barrier(d_scores.swapaxes(1, 2))
+    return Scored(loss, d_scores @ rows, ids, transposed @ hidden)
+
+
+class Objective(abc.ABC):
+    table: ClassVar[str] = "outputs"  # the name of its weights
+    least_width: ClassVar[int] = 16  # of a tile
+
+    def constants(self, counts: np.ndarray) -> Any:
+        """The arrays that it derives from the words' counts."""
+        return ()
+
+    def draw(self, constants: Any, key: jax.Array, shape: tuple[int, ...]) -> Any:
+        """The random choices for an array of tiles."""
+        return ()
+
+    @abc.abstractmethod
+    def rows_scored(self, width: int, words: int) -> int:
+        """The number of output rows that a tile uses."""
+
+    @abc.abstractmethod
+    def score(self, table: jax.Array, constants: Any, draws: Any, asked: Predictions) -> Scored: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class NegativeSampling(Objective):
+    """A tile draws `shared` noise words, which weigh `negatives` in all for each prediction."""
+
+    negatives: int
+    shared: int
+    noise_power: float
+
+    def constants(self, counts: np.ndarray) -> AliasTable:
+        return alias_table(np.where(counts > 0, counts**self.noise_power, 0))
+
+    def draw(self, constants: AliasTable, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        slot_bits, stay_bits = random_bits(key, (2, *shape, self.shared))
+        slots = (slot_bits % len(constants.stay)).astype(jnp.int32)
+        stays = uniform(stay_bits) < constants.stay[slots]
+        return jnp.where(stays, slots, constants.other[slots])
+
+    def rows_scored(self, width: int, words: int) -> int:
+        return width + self.shared
+
+    def score(self, table: jax.Array, constants: Any, draws: Any, asked: Predictions) -> Scored:
+        hidden, words, weights = asked
+        ids = jnp.concatenate([words, draws], axis=1)
+
+        def noise(drawn: jax.Array) -> jax.Array:
+            """(b, j, c). As in the original, a draw that hits the predicted word is dropped."""
+            differs = jnp.minimum(jnp.abs(words[:, :, None] - drawn[:, None, :]), 1)
+            return differs * (self.negatives / self.shared)
+
+        if weights.ndim == 3:
+            # One product gives both labels: column c is word c, or else a noise word.
+            is_word = (np.arange(ids.shape[1]) < words.shape[1]).astype(np.float32)
+            labels = weights @ (np.eye(words.shape[1], ids.shape[1]) + noise(ids) * (1 - is_word))
+            yes, no = labels * is_word, labels * (1 - is_word)
+            return _classify(table, ids, hidden, yes, no)
+        # Each vector meets one word, so only the noise words need scores of all against all.
+        # With a read for each of the two writes, the compiler would copy the table between them.
+        own, noisy = jnp.split(optimization_barrier(gather(table, ids)), [words.shape[1]], axis=1)
+        own_loss, d_own = _logistic(jnp.sum(hidden * own, axis=-1), weights, 0.0)
+        scores = jnp.einsum("bid,bcd->bic", hidden, noisy)
+        noise_loss, d_noisy = _logistic(scores, 0.0, weights[:, :, None] * noise(draws))
+        d_own = optimization_barrier(d_own)[:, :, None]
+        d_rows = (d_own * hidden, optimization_barrier(d_noisy.swapaxes(1, 2)) @ hidden)
+        return Scored(own_loss + noise_loss, d_own * own + d_noisy @ noisy, (words, draws), d_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class HierarchicalSoftmax(Objective):
+    """A tile's paths are laid end to end, with room for `nodes_per_word` on average.
+
+    A tile that needs more takes evenly spaced turns from a random start, and weighs them up.
+    """
+
+    table: ClassVar[str] = "nodes"
+    least_width: ClassVar[int] = 8  # every word brings a path of rows for the whole tile to score
+
+    nodes_per_word: int
+
+    def constants(self, counts: np.ndarray) -> HuffmanPaths:
+        return huffman_paths(np.maximum(counts, 1))
+
+    def draw(self, constants: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return (random_bits(key, shape) >> 1).astype(jnp.int32)
+
+    def rows_scored(self, width: int, words: int) -> int:
+        return width * self.nodes_per_word
+
+    def score(self, table: jax.Array, constants: Any, draws: Any, asked: Predictions) -> Scored:
+        hidden, words, _ = asked
+        room = self.rows_scored(words.shape[1], len(table))
+        lengths = constants.lengths.at[words].get(mode="fill", fill_value=0)
+        ends = jnp.cumsum(lengths, axis=1)
+        span = jnp.maximum(ends[:, -1:], room)
+        places = (jnp.arange(room) * span + draws[:, None] % span) // room  # (b, c)
+        starts = (ends - lengths)[:, :, None]
+        owns = (starts <= places[:, None, :]) & (places[:, None, :] < ends[:, :, None])  # (b, j, c)
+        word = jnp.sum(owns * words[:, :, None], axis=1)
+        level = places - jnp.sum(owns * starts, axis=1)
+        turns = constants.turns.at[word, level].get(mode="clip")
+        ids = jnp.where(places < ends[:, -1:], turns // 2, len(table))
+        weights = asked.all_weights() @ (owns * (span / room)[:, :, None])
+        bits = (turns % 2)[:, None, :]
+        return _classify(table, ids, hidden, weights * (1 - bits), weights * bits)
+
+
+class Softmax(Objective):
+    """Every step uses, and moves, the whole output table."""
+
+    def rows_scored(self, width: int, words: int) -> int:
+        return words
+
+    def score(self, table: jax.Array, constants: Any, draws: Any, asked: Predictions) -> Scored:
+        hidden, words, _ = asked
+        weights = asked.all_weights()
+        totals = weights.sum(axis=2, keepdims=True)
+        scores = hidden @ table.T  # (b, i, c)
+        normalisers = jax.nn.logsumexp(scores, axis=2, keepdims=True)
+        expected = totals * jnp.exp(scores - normalisers)
+        observed = weights @ gather(table, words)  # (b, i, d)
+        d_table = jnp.einsum("bic,bid->cd", expected, hidden)
+        d_words = -jnp.einsum("bij,bid->bjd", weights, hidden)
+        return Scored(
+            jnp.sum(totals * normalisers) - jnp.sum(observed * hidden),
+            expected @ table - observed,
+            jnp.concatenate([jnp.arange(len(table)), words.ravel()]),
+            jnp.concatenate([d_table, d_words.reshape(words.size, -1)]),
+        )
+
+
+# A corpus as batches of tiles: short runs of consecutive words that survived subsampling.
+#
+# The corpus is cut into equal blocks. Each epoch visits them in a new order, and subsamples, tiles
+# and shuffles one at a time on the device. A block's number of steps follows from the number of
+# words that it is expected to keep, so any step can be found without replaying earlier ones.
+
+
+BLOCK_WORDS = 2**22
+
+
+class Tiles(NamedTuple):
+    """One batch, or with a first axis of steps, the batches of a block."""
+
+    words: jax.Array  # (tiles, width); padding is the size of the vocabulary
+    lines: jax.Array  # (tiles, width): from 1; padding has negative ones, all different
+    draws: Any  # (tiles, ...): the predictor's random choices
+
+    def spread(self, padding: int) -> "Tiles":
+        """A batch cut across the current mesh, with empty tiles to make the parts equal."""
+        mesh = jax.sharding.get_abstract_mesh()
+        spare = 0 if mesh.empty else -len(self.words) % shard_count(mesh, "batch")
+
+        def filled(array: jax.Array, empty: Any) -> jax.Array:
+            extra = jnp.full((spare, *array.shape[1:]), empty, array.dtype)
+            return constrain(jnp.concatenate([array, extra]), "batch")
+
+        return Tiles(
+            filled(self.words, padding),
+            filled(self.lines, _no_lines(self.lines.shape[1])),
+            jax.tree.map(lambda draws: filled(draws, padding), self.draws),
+        )
+
+
+def _no_lines(width: int) -> jax.Array:
+    return -1 - jnp.arange(width)
+
+
+class Place(NamedTuple):
+    epoch: int
+    block: int
+    step: int  # within the block
+
+
+def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:
+    """sqrt(t/f) + t/f for a word of frequency f, as in word2vec's code. t = 0 keeps all."""
+    if threshold == 0:
+        return np.ones(len(counts))
+    ratio = threshold * counts.sum() / np.maximum(counts, 1)
+    return np.minimum(np.sqrt(ratio) + ratio, 1)
+
+
+def has_pair(store: WordStore, vocabulary: Vocabulary) -> bool:
+    """Whether some line has two words of the vocabulary, and so gives anything to predict."""
+    known = store.ids_in(vocabulary) >= 0
+    for start in range(0, len(store), BLOCK_WORDS):
+        stop = start + BLOCK_WORDS
+        if (np.diff(store.lines_in(start, stop)[known[store.read(start, stop)]]) == 0).any():
+            return True
+    return False
+
+
+class TileStream:
+    def __init__(
+        self,
+        store: WordStore,
+        vocabulary: Vocabulary,
+        keep: np.ndarray,
+        shape: tuple[int, int],
+        draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
+        seed: int,
+    ) -> None:
+        """`keep` is the chance that each word of the vocabulary survives subsampling.
+
+        A batch has `shape` (tiles, width). `draw(constants, key, (steps, tiles))` makes its draws.
+        """
+        self._store, self._seed, self.shape = store, seed, shape
+        self.blocks = math.ceil(len(store) / BLOCK_WORDS)
+        self._block_words = math.ceil(len(store) / self.blocks)
+        self.words = len(vocabulary)
+        word_ids = store.ids_in(vocabulary)
+        keep_stored = np.where(word_ids >= 0, keep[word_ids], 0).astype(np.float32)
+        self.steps = np.array(
+            [self._steps_for(keep_stored[self._read(b)]) for b in range(self.blocks)]
+        )
+        self.steps_per_epoch = int(self.steps.sum())
+        self._lookup = jnp.asarray(word_ids), jnp.asarray(keep_stored)
+        self._cut = jax.jit(functools.partial(_cut, shape[1], self.words, draw))
+
+    def _bounds(self, block: int) -> tuple[int, int]:
+        words = len(self._store)
+        return words * block // self.blocks, words * (block + 1) // self.blocks
+
+    def _read(self, block: int) -> np.ndarray:
+        return self._store.read(*self._bounds(block))
+
+    def _steps_for(self, keep: np.ndarray) -> int:
+        """Enough steps for an unusually large sample, and for the shift of the tiles' edges."""
+        mean, variance = keep.sum(dtype=np.float64), (keep * (1 - keep)).sum(dtype=np.float64)
+        tiles, width = self.shape
+        return math.ceil((mean + 4 * math.sqrt(variance) + width - 1) / (tiles * width))
+
+    def locate(self, step: int) -> Place:
+        epoch, step = divmod(step, self.steps_per_epoch)
+        order = np.random.default_rng([self._seed, epoch]).permutation(self.blocks)
+        ends = np.cumsum(self.steps[order])
+        turn = int(np.searchsorted(ends, step, side="right"))
+        block = int(order[turn])
+        return Place(epoch, block, int(step - ends[turn] + self.steps[block]))
+
+    def corpus_words(self, place: Place, steps: int) -> int:
+        """The words, before subsampling, that some steps of a block stand for."""
+        start, stop = self._bounds(place.block)
+        words, parts = stop - start, int(self.steps[place.block])
+        return words * (place.step + steps) // parts - words * place.step // parts
+
+    def batches(self, epoch: int, block: int, constants: Any) -> Tiles:
+        """A block's batches. All blocks give arrays of one shape, padded with unused steps."""
+        start, stop = self._bounds(block)
+        stored = np.zeros(self._block_words, np.int32)
+        stored[: stop - start] = self._read(block)
+        lines = np.full(self._block_words, -1, np.int32)
+        lines[: stop - start] = self._store.lines_in(start, stop)
+
+        random = np.random.default_rng([self._seed, epoch, block + 1])
+        steps, tiles = self.steps[block], self.shape[0]
+        order = np.zeros((self.steps.max(), tiles), np.int32)
+        order[:steps] = random.permutation(steps * tiles).reshape(steps, tiles)
+        shift = np.int32(random.integers(self.shape[1]))
+        key = random.integers(2**32, size=(2, 2), dtype=np.uint32)
+        return self._cut(*self._lookup, constants, stored, lines, order, shift, key)
+
+
+def _cut(
+    width: int,
+    padding: int,
+    draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
+    word_ids: jax.Array,
+    keep: jax.Array,
+    constants: Any,
+    stored: jax.Array,
+    lines: jax.Array,
+    order: jax.Array,
+    shift: jax.Array,
+    key: jax.Array,
+) -> Tiles:
+    kept = (uniform(random_bits(key[0], stored.shape)) < keep[stored]) & (lines >= 0)
+    ends = shift + jnp.cumsum(kept, dtype=jnp.int32)
+    room = order.size * width
+    places = jnp.where(kept, ends - 1, room)
+    packed = jnp.full(room, len(stored)).at[places].set(jnp.arange(len(stored)), mode="drop")
+    # A block has a few more tiles than it fills. No step is left with empty ones alone.
+    order = order.at[:, 0].set(order[:, 0] % jnp.maximum(-(-ends[-1] // width), 1))
+    sources = packed.reshape(-1, width)[order]
+    filled = sources < len(stored)
+    return Tiles(
+        jnp.where(filled, word_ids[stored[sources]], padding),
+        jnp.where(filled, lines[sources] + 1, _no_lines(width)),
+        draw(constants, key[1], (order.shape[0], order.shape[1])),
+    )
+
+
+ARCHITECTURES = ("skipgram", "cbow")
+
+
+class Draws(NamedTuple):
+    radii: jax.Array | None  # (tiles, width), in CBOW
+    objective: Any  # (tiles, ...)
+
+
+def _neighbours(values: jax.Array, offsets: np.ndarray) -> list[jax.Array]:
+    """Per offset, each position's neighbour in its tile, or 0 beyond the edges."""
+    margin, width = offsets.max(), values.shape[1]
+    margins = [(0, 0), (margin, margin)] + [(0, 0)] * (values.ndim - 2)
+    padded = optimization_barrier(jnp.pad(values, margins))
+    return [padded[:, start : start + width] for start in margin + offsets]
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """Barriers make a CPU compute a value once, where it would do so anew for each of its uses."""
+
+    architecture: str
+    window: int
+    objective: Objective
+
+    @property
+    def tile_width(self) -> int:
+        """Wider tiles cut fewer windows short, but waste more scores and make updates noisier."""
+        width = self.objective.least_width * math.ceil(self.window / 6)
+        return width if self.architecture == "skipgram" else 2 * width
+
+    def draw(self, constants: Any, key: jax.Array, shape: tuple[int, ...]) -> Draws:
+        """The random choices for an array of tiles."""
+        radii = None
+        if self.architecture == "cbow":
+            bits = random_bits(~key, (*shape, self.tile_width))
+            radii = 1 + (bits % self.window).astype(jnp.int32)
+        return Draws(radii, self.objective.draw(constants, key, shape))
+
+    def score(
+        self, inputs: jax.Array, table: jax.Array, constants: Any, tiles: Tiles
+    ) -> tuple[Scored, jax.Array]:
+        """Loss and gradients for `inputs` (tiles, width, dim), and the number of predictions."""
+        objective = functools.partial(self.objective.score, table, constants, tiles.draws.objective)
+        score = self._skipgram if self.architecture == "skipgram" else self._cbow
+        return score(inputs, tiles, objective)
+
+    def _skipgram(
+        self, inputs: jax.Array, tiles: Tiles, objective: Callable[[Predictions], Scored]
+    ) -> tuple[Scored, jax.Array]:
+        """The loss is a sum over pairs, so the random radius gives way to its expectation."""
+        width = inputs.shape[1]
+        distance = np.abs(np.arange(width)[:, None] - np.arange(width))
+        within_radius = np.maximum(self.window - distance + 1, 0) / self.window * (distance > 0)
+        within_tile = (width - distance) / width
+        lines = optimization_barrier(tiles.lines.astype(jnp.float32))
+        same_line = jnp.maximum(1 - jnp.abs(lines[:, :, None] - lines[:, None, :]), 0)
+        pairs = same_line * (within_radius / within_tile).astype(np.float32)
+        return objective(Predictions(inputs, tiles.words, pairs)), pairs.sum()
+
+    def _cbow(
+        self, inputs: jax.Array, tiles: Tiles, objective: Callable[[Predictions], Scored]
+    ) -> tuple[Scored, jax.Array]:
+        offsets = np.r_[-self.window : 0, 1 : self.window + 1]
+        same_line = jnp.stack(_neighbours(tiles.lines, offsets)) == tiles.lines
+
+        def within(radii: jax.Array) -> jax.Array:
+            """(offsets, tiles, width): 1 where the neighbour at an offset counts."""
+            near = np.abs(offsets)[:, None, None] <= radii
+            return optimization_barrier((same_line & near).astype(jnp.float32))
+
+        def total(weights: jax.Array, vectors: jax.Array) -> Any:
+            shifted = _neighbours(vectors, offsets)
+            return sum(weights[k, :, :, None] * shifted[k] for k in range(len(offsets)))
+
+        sees = within(tiles.draws.radii)
+        seen_by = within(jnp.stack(_neighbours(tiles.draws.radii, offsets)))
+        sizes = sees.sum(axis=0)
+        shares = optimization_barrier(1 / jnp.maximum(sizes, 1))
+        means = optimization_barrier(total(sees, inputs) * shares[:, :, None])
+        predicted = jnp.minimum(sizes, 1)
+        scored = objective(Predictions(means, tiles.words, predicted))
+        # As in the original, a context word gets the mean's gradient undivided.
+        d_inputs = optimization_barrier(total(seen_by, scored.d_hidden))
+        return scored._replace(d_hidden=d_inputs), predicted.sum()

@@ -1,0 +1,1 @@
+"""What a run keeps on disk or in a bucket: its folder, its checkpoints and its lease."""

@@ -1,1 +1,0 @@
-"""Choosing among answers to a question, or endings to a text."""

@@ -1,0 +1,576 @@
+"""A tag for each word, from the state of one of its units.
+
+    loss = - mean over words of log P(tag | window around the word)
+
+Devlin, Chang, Lee and Toutanova (2019), "BERT", section 5.3. Under a CRF,
+
+    loss = - mean over sentences of log P(all of its tags | sentence)
+
+Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence Labeling".
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+from scipy.special import log_softmax
+
+from jaxpt.config import require_range
+from jaxpt.data import catalogue
+from jaxpt.data.conll import Sentence, read_tagged, read_untagged
+from jaxpt.encoder import (
+    LinearHead,
+    WordWindow,
+    gathered,
+    in_groups,
+    split_words,
+    tokenised,
+    word_windows,
+)
+from jaxpt.layers import crf
+from jaxpt.layers.basic import (
+    Keys,
+    Linear,
+    dropout,
+    fold,
+    locked_dropout,
+    normal_param,
+    word_dropout,
+)
+from jaxpt.layers.lstm import BiLSTM
+from jaxpt.method import Batch, Term
+from jaxpt.models import Result
+from jaxpt.sharding import constrain
+from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.batches import Example
+from jaxpt.tasks.config import FROZEN, task_config
+from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, class_terms
+from jaxpt.utils.console import warn
+from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.padding import padded
+
+
+def tag_config() -> ConfigDict:
+    config = task_config("tag")
+    config.data.update(word_column=placeholder(object), tag_column=placeholder(object))
+    config.head.update(spelling=True, scheme="BIOES", word_dropout=0.05)
+    return config
+
+
+# Spans from tags, and their scores, by the rules of CoNLL's `conlleval`.
+#
+# A span is right when its type and both ends are. Tags that break their scheme still make spans:
+# `B-PER I-LOC I-LOC` is two.
+
+
+Tags = Sequence[str]
+
+_SPAN_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_OPENING, _CLOSING = "BSU", "ESLU"  # BILOU's L and U are BIOES's E and S
+
+
+class Span(NamedTuple):
+    type: str
+    start: int
+    stop: int
+
+
+def mark_spans(tags: Iterable[str]) -> bool:
+    """Whether the tags are those of IOB1, IOB2, BIOES or BILOU."""
+    return all(map(_SPAN_TAG.fullmatch, set(tags)))
+
+
+def spans_of(tags: Tags) -> list[Span]:
+    spans: list[Span] = []
+    is_open = False
+    for index, tag in enumerate(tags):
+        role, _, kind = tag.partition("-")
+        if role != "O":
+            if is_open and role not in _OPENING and kind == spans[-1].type:
+                spans[-1] = spans[-1]._replace(stop=index + 1)
+            else:
+                spans.append(Span(kind, index, index + 1))
+        is_open = role != "O" and role not in _CLOSING
+    return spans
+
+
+def scheme_of(sentences: Sequence[Tags]) -> str | None:
+    """None if the tags do not mark spans."""
+    distinct = {tag for tags in sentences for tag in tags}
+    if not mark_spans(distinct):
+        return None
+    roles = {tag[0] for tag in distinct}
+    if roles & set(_CLOSING):
+        return "BILOU" if roles & set("LU") else "BIOES"
+    first = collections.Counter(tags[s.start][0] for tags in sentences for s in spans_of(tags))
+    return "IOB1" if first["I"] > first["B"] else "IOB2"
+
+
+def in_scheme(tags: Tags, scheme: str) -> list[str]:
+    """The same spans, as that scheme writes them."""
+    last, single = {"BIOES": ("E", "S"), "BILOU": ("L", "U")}.get(scheme, ("I", "B"))
+    written, before = ["O"] * len(tags), None
+    for kind, start, stop in spans_of(tags):
+        roles = single if stop - start == 1 else "B" + "I" * (stop - start - 2) + last
+        if scheme == "IOB1" and before != (kind, start):  # it has B only between two of a type
+            roles = "I" * len(roles)
+        written[start:stop] = [f"{role}-{kind}" if kind else role for role in roles]
+        before = kind, stop
+    return written
+
+
+def accuracy(truth: Sequence[Tags], predicted: Sequence[Tags]) -> float:
+    hits = [
+        a == b for pair in zip(truth, predicted, strict=True) for a, b in zip(*pair, strict=True)
+    ]
+    return sum(hits) / len(hits)
+
+
+def span_scores(
+    truth: Sequence[Tags], predicted: Sequence[Tags]
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Precision, recall and F1 over all spans, and a row for each type."""
+    true, found = (
+        {(span.type, index, span) for index, tags in enumerate(side) for span in spans_of(tags)}
+        for side in (truth, predicted)
+    )
+    counts = [collections.Counter(s[0] for s in spans) for spans in (true & found, found, true)]
+    rows = [
+        {"type": kind, **_shares(*(count[kind] for count in counts)), "spans": counts[-1][kind]}
+        for kind in sorted({kind for kind, _, _ in true | found})
+    ]
+    return _shares(*(count.total() for count in counts)), rows
+
+
+def _shares(right: int, found: int, true: int) -> dict[str, float]:
+    return {
+        "f1": 2 * right / max(found + true, 1),
+        "precision": right / max(found, 1),
+        "recall": right / max(true, 1),
+    }
+
+
+SCHEMES = ("BIOES", "BIO")  # each name is also the list of its roles
+_ROWS, _SHORTEST = 32, 32
+
+
+class Chain:
+    """Spans are learned in `scheme`, whichever the data has, and are written as the data's are.
+
+    Tags that mark no spans are the states as they stand, and any may follow any.
+    """
+
+    def __init__(self, labels: Sequence[str], data_scheme: str | None, scheme: str) -> None:
+        self._data_scheme, self._scheme = data_scheme, scheme
+        self.states = list(labels)
+        self._allowed = np.ones((len(labels) + 1,) * 2, bool)
+        if data_scheme:
+            types = sorted({label[1:] for label in labels if label != "O"})
+            self.states = ["O", *(role + t for t in types for role in scheme.replace("O", ""))]
+            ends = [*self.states, "O"]  # the boundary is outside every span
+            self._allowed = np.array([[self._may_follow(a, b) for b in ends] for a in ends])
+        self._indices = {state: index for index, state in enumerate(self.states)}
+
+    def _may_follow(self, before: str, after: str) -> bool:
+        is_open = before[0] in "BI"
+        if after[0] in "IE":
+            return is_open and before[1:] == after[1:]
+        return not is_open or self._scheme == "BIO"
+
+    def constrained(self, transitions: jax.Array) -> jax.Array:
+        return jnp.where(self._allowed, transitions, crf.FORBIDDEN)
+
+    def path(self, tags: Tags) -> list[int] | None:
+        """None if there is a tag that the model lacks."""
+        states = in_scheme(tags, self._scheme) if self._data_scheme else tags
+        return [self._indices[s] for s in states] if self._indices.keys() >= set(states) else None
+
+    def tags(self, path: Sequence[int]) -> list[str]:
+        states = [self.states[index] for index in path]
+        return in_scheme(states, self._data_scheme) if self._data_scheme else states
+
+    def decode(
+        self, emissions: Sequence[np.ndarray], transitions: jax.Array, truth: Sequence[Tags]
+    ) -> tuple[list[list[str]], list[float]]:
+        """Each sentence's best tags, and the losses of those whose true tags the model has."""
+        paths, transitions = [self.path(tags) for tags in truth], self.constrained(transitions)
+        best: list[list[str]] = [[] for _ in emissions]
+        losses = []
+        for group, time in _groups([len(words) for words in emissions]):
+            scores = np.zeros((_ROWS, time, len(self.states)), np.float32)
+            lengths = np.zeros(_ROWS, np.int32)
+            for row, index in enumerate(group):
+                lengths[row] = len(emissions[index])
+                scores[row, : lengths[row]] = emissions[index]
+            true = padded([paths[index] or [] for index in group], (_ROWS, time))
+            found, likelihoods = jax.device_get(_decoded(scores, transitions, lengths, true))
+            for row, index in enumerate(group):
+                best[index] = self.tags(found[row, : lengths[row]].tolist())
+                if paths[index]:
+                    losses.append(-float(likelihoods[row]))
+        return best, losses
+
+
+def _groups(lengths: Sequence[int]) -> Iterator[tuple[list[int], int]]:
+    """Padding costs less here than compiling, so the lengths grow fourfold."""
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    time = _SHORTEST
+    for start in range(0, len(order), _ROWS):
+        group = order[start : start + _ROWS]
+        while time < lengths[group[-1]]:
+            time *= 4
+        yield group, time
+
+
+@jax.jit
+def _decoded(
+    emissions: jax.Array, transitions: jax.Array, lengths: jax.Array, paths: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    chain = emissions, transitions, lengths
+    return constrain(crf.viterbi(*chain)), constrain(crf.log_likelihoods(*chain, paths))
+
+
+_CLUES, _CLUE_ROWS, _CLUE_DIM = 3, 4096, 32
+_DISTANCES = (1, 2)
+
+
+def head_inputs(words: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
+    """What the heads read about a window's words. Positions count from 1, as padding is 0."""
+    return {
+        "tag.positions": (positions + 1).astype(np.int32),
+        "tag.spelling": np.array([_spelling(word) for word in words], np.int32).reshape(-1, _CLUES),
+    }
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _spelling(word: str) -> list[int]:
+    """Hashes of a word's shape, such as Xx-d, and of its last two and three letters."""
+    kinds = (
+        "X" if c.isupper() else "x" if c.isalpha() else "d" if c.isdigit() else c for c in word
+    )
+    shape = "".join(kind for kind, _ in itertools.groupby(kinds))
+    clues = (shape, word[-2:].lower(), word[-3:].lower())
+    return [zlib.crc32(clue.encode(), seed) % _CLUE_ROWS for seed, clue in enumerate(clues)]
+
+
+def word_counts(inputs: Batch) -> jax.Array:
+    return (inputs["tag.positions"] > 0).sum(-1)
+
+
+def _word_states(features: Features) -> jax.Array:
+    positions = jnp.maximum(features.inputs["tag.positions"] - 1, 0)
+    return jnp.take_along_axis(features.states, positions[..., None], 1)
+
+
+class LinearTagHead(nnx.Module):
+    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
+        self.output = LinearOutput(dim, tags, settings.dropout, rngs)
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        return self.output(_word_states(features), keys)
+
+
+def _clue_table(settings: ConfigDict, rngs: nnx.Rngs) -> nnx.Param | None:
+    shape = _CLUE_ROWS, _CLUE_DIM
+    return normal_param(rngs, shape, 0.3, (None, None)) if settings.spelling else None
+
+
+def _with_clues(x: jax.Array, table: nnx.Param | None, features: Features) -> jax.Array:
+    """Adds each word's capitals and suffixes, which lower-cased vectors have lost."""
+    if table is None:
+        return x
+    clues = table[...][features.inputs["tag.spelling"]].reshape(*x.shape[:2], -1)
+    return jnp.concatenate([x, clues.astype(x.dtype)], -1)
+
+
+class DeepTagHead(nnx.Module):
+    """Convolutions over three words each side, after Collobert et al. (2011)."""
+
+    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
+        self.clues = _clue_table(settings, rngs)
+        dim += settings.spelling * _CLUES * _CLUE_DIM
+        self.read = Linear((dim, settings.dim), (None, None), dim**-0.5, rngs)
+        self.context = Convolutions(settings.dim, _DISTANCES, settings.dropout, rngs)
+        self.output = LinearOutput(settings.dim, tags, settings.dropout, rngs)
+        self.dropout_rate = settings.dropout
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        x = _with_clues(_word_states(features), self.clues, features)
+        x = self.read(dropout(x, self.dropout_rate, fold(keys, 0)))
+        x = self.context(x, features.inputs["tag.positions"] > 0, fold(keys, 1))
+        return self.output(x, fold(keys, 2))
+
+
+class BiLstmCrfHead(nnx.Module):
+    """Flair's tagger (Akbik, Blythe and Vollgraf, 2018). Its outputs are a CRF's emissions."""
+
+    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
+        self.clues = _clue_table(settings, rngs)
+        dim += settings.spelling * _CLUES * _CLUE_DIM
+        width = min(dim, settings.dim)
+        self.read = Linear((dim, width), (None, None), dim**-0.5, rngs)
+        self.context = BiLSTM(width, -(-settings.dim // 2), rngs)
+        self.output = LinearOutput(self.context.dim, tags, 0.0, rngs)
+        self.transitions = nnx.Param(jnp.zeros((tags + 1, tags + 1)))
+        self.dropout_rate, self.word_dropout_rate = settings.dropout, settings.word_dropout
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        x = word_dropout(_word_states(features), self.word_dropout_rate, fold(keys, 0))
+        x = locked_dropout(_with_clues(x, self.clues, features), self.dropout_rate, fold(keys, 1))
+        [x], _ = self.context(self.read(x), word_counts(features.inputs))
+        return self.output(locked_dropout(x, self.dropout_rate, fold(keys, 2)), None)
+
+
+HEADS = {"linear": LinearTagHead, "deep": DeepTagHead, "bilstm_crf": BiLstmCrfHead}
+
+
+_SENTENCES_PER_DECODING = 1024
+
+
+class Tag(Task[Sentence]):
+    """The facts are the `labels`, as the training data writes them, and their `scheme`."""
+
+    name = "tag"
+    head_kinds = tuple(HEADS)
+    frozen_defaults = FROZEN | {"head.kind": "bilstm_crf"}
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        super().check(config)
+        require_range(config, "head.word_dropout", at_least=0, below=1)
+        if "scheme" in config.head:
+            require_choice("head.scheme", config.head.scheme, SCHEMES)
+
+    @functools.cached_property
+    def chain(self) -> Chain | None:
+        if self.config.head.kind != "bilstm_crf":
+            return None
+        return Chain(self.facts["labels"], self.facts["scheme"], self.config.head.scheme)
+
+    @classmethod
+    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
+        scheme = scheme_of([[label] for label in head.labels])
+        return tag_config(), {"labels": list(head.labels), "scheme": scheme}
+
+    @classmethod
+    def read(cls, config: ConfigDict, source: Any) -> list[Sentence]:
+        columns = config.data.word_column, config.data.tag_column
+        return read_all(source, lambda file: read_tagged(catalogue.locate(file), *columns))
+
+    @classmethod
+    def stand_in_records(cls, config: ConfigDict) -> list[Sentence]:
+        return [Sentence(("Ann", "Lee", "did"), ("B-PER", "I-PER", "O"), "a stand-in", (1, 2, 3))]
+
+    @classmethod
+    def describe(cls, config: ConfigDict, records: Sequence[Sentence]) -> dict[str, Any]:
+        labels = sorted({tag for sentence in records for tag in sentence.tags})
+        if len(labels) < 2:
+            raise UserError(
+                f"Every word of {config.data.train} has the tag {labels[0]!r}. Give words of two "
+                "kinds or more, or name another column in data.tag_column."
+            )
+        _require_one_kind(records, labels)
+        return {"labels": labels, "scheme": scheme_of([one.tags for one in records])}
+
+    @classmethod
+    def main_metric(cls, facts: Mapping[str, Any]) -> str:
+        return "f1" if facts["scheme"] else "accuracy"
+
+    def check_records(self, records: Sequence[Sentence]) -> None:
+        """A few tags that the model lacks count against it; many mean that the column is wrong."""
+        labels, has_spans = self.facts["labels"], self.facts["scheme"] is not None
+
+        def kind(tag: str) -> str:
+            return tag[2:] if has_spans and mark_spans([tag]) else f" {tag}"
+
+        kinds, tags = set(map(kind, labels)), {tag for one in records for tag in one.tags}
+        unknown = {tag for tag in tags if kind(tag) not in kinds}
+        if not unknown:
+            return
+        misfits = {tag for tag in unknown if has_spans and not mark_spans([tag])}
+        sentence, word = _first(records, misfits or unknown)
+        problem = f"{sentence.place(word)}: the model has no tag {sentence.tags[word]!r}."
+        if misfits or unknown >= tags - {"O", "."}:
+            raise UserError(
+                f"{problem} Its tags are {', '.join(labels)}. Correct the line, or name another "
+                "column in data.tag_column (for eval, --tag-column)."
+            )
+        warn(f"{problem} Words with it, or {len(unknown) - 1} other such tag(s), count as errors.")
+
+    def windows(self, records: Sequence[Sentence]) -> Iterator[list[WordWindow]]:
+        """The windows of each sentence."""
+        texts, max_length = [one.words for one in records], self.config.encoder.max_length
+        for words, units in zip(texts, tokenised(self.featurizer, texts), strict=True):
+            found = word_windows(self.featurizer, units, max_length)
+            yield [_with_head_inputs(window, words) for window in found]
+
+    def encode(self, records: Sequence[Sentence]) -> list[Example]:
+        outputs = {label: index for index, label in enumerate(self.facts["labels"])}
+
+        def example(sentence: Sentence, window: WordWindow) -> Example:
+            seen = sentence.tags[window.seen]
+            path = self.chain.path(seen) if self.chain else [outputs[tag] for tag in seen]
+            tags = np.array(path, np.int32)
+            owned = np.zeros(len(tags), bool)
+            owned[window.owned] = True
+            return Example((window.packed,), {"tags": tags, "owned": owned})
+
+        pairs = zip(records, self.windows(records), strict=True)
+        examples = ([example(one, window) for window in windows] for one, windows in pairs)
+        return list(itertools.chain.from_iterable(gathered(examples, len(records))))
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        outputs = len(self.chain.states if self.chain else self.facts["labels"])
+        return HEADS[self.config.head.kind](self.featurizer.dim, outputs, self.config.head, rngs)
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        if self.chain is None:
+            return class_terms(outputs[:, 0], batch["tags"], batch["owned"])
+        transitions = self.chain.constrained(model.head.transitions[...])
+        words, real = word_counts(batch["inputs"])[:, 0], batch["real"][:, 0]
+        losses = -crf.log_likelihoods(outputs[:, 0], transitions, words, batch["tags"])
+        return {"tags": Term(losses.sum(where=real), real.sum())}
+
+    def publish(self, model: TaskNetwork) -> "Tagger":
+        return Tagger(self, model)
+
+
+def _with_head_inputs(window: WordWindow, words: Sequence[str]) -> WordWindow:
+    arrays = {**window.packed.arrays, **head_inputs(words[window.seen], window.positions)}
+    return window._replace(packed=dataclasses.replace(window.packed, arrays=arrays))
+
+
+def _first(records: Sequence[Sentence], tags: set[str]) -> tuple[Sentence, int]:
+    return next((one, i) for one in records for i, tag in enumerate(one.tags) if tag in tags)
+
+
+def _require_one_kind(records: Sequence[Sentence], labels: Sequence[str]) -> None:
+    """One mistyped tag, such as 0 for O, would otherwise switch span scores off."""
+    misfits = {label for label in labels if not mark_spans([label])}
+    if misfits and len(misfits) < sum("-" in label for label in set(labels) - misfits):
+        sentence, word = _first(records, misfits)
+        raise UserError(
+            f"{sentence.place(word)}: the other tags mark spans, and {sentence.tags[word]!r} does "
+            "not. Write the letter O, or a type after B-, I-, E- or S-."
+        )
+
+
+class Tagger(TaskModel[Sentence]):
+    description = "a tagger"
+    task: Tag
+
+    def tag(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+        """The tag of each word of each sentence."""
+        records = [Sentence(tuple(words), (), "", ()) for words in split_words(sentences)]
+        return list(self._tags(records))
+
+    def _tags(self, records: Sequence[Sentence]) -> Iterator[list[str]]:
+        for logits in in_groups(self._logits(records, streamed=True), _SENTENCES_PER_DECODING):
+            yield from self._decode(logits, [()] * len(logits))[0]
+
+    def _logits(self, records: Sequence[Sentence], streamed: bool = False) -> Iterator[np.ndarray]:
+        """Per sentence, (words, outputs)."""
+        read, kept = itertools.tee(self.task.windows(records))
+        examples = ([Example((window.packed,)) for window in windows] for windows in read)
+        for parts, windows in zip(
+            self.outputs(examples, len(records), streamed), kept, strict=True
+        ):
+            yield np.concatenate([x[0, w.owned] for x, w in zip(parts, windows, strict=True)])
+
+    def _decode(
+        self, logits: Sequence[np.ndarray], truth: Sequence[Tags]
+    ) -> tuple[list[list[str]], list[float]]:
+        """The best tags, and the losses of as much of the truth as the model has tags for."""
+        labels = self.task.facts["labels"]
+        if chain := self.task.chain:
+            return chain.decode(logits, self.module.head.transitions[...], truth)
+        outputs = {label: index for index, label in enumerate(labels)}
+        losses = [
+            -word[outputs[tag]]
+            for words, tags in zip(logits, truth, strict=True)
+            for word, tag in zip(log_softmax(words, axis=-1), tags, strict=False)
+            if tag in outputs
+        ]
+        return [[labels[i] for i in words.argmax(-1)] for words in logits], losses
+
+    def measure(self, records: Sequence[Sentence]) -> Metrics:
+        return self.report(records)[0]
+
+    def report(self, records: Sequence[Sentence]) -> tuple[Metrics, list[dict[str, Any]]]:
+        """The metrics and, where the tags mark spans, a row of them for each type."""
+        truth: Sequence[Tags] = [sentence.tags for sentence in records]
+        scheme = self.task.facts["scheme"]
+        if scheme and scheme_of(truth) != scheme:  # as the model writes them
+            truth = [in_scheme(tags, scheme) for tags in truth]
+        predicted, losses = self._decode(list(self._logits(records)), truth)
+        metrics, rows = span_scores(truth, predicted) if scheme else ({}, [])
+        loss = float(np.mean(losses)) if losses else None
+        return {**metrics, "accuracy": accuracy(truth, predicted), "loss": loss}, rows
+
+    def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
+        labels = self.task.facts["labels"]
+        records = read_untagged(catalogue.locate(path), self.task.config.data.word_column, labels)
+        for sentence, tags in zip(records, self._tags(records), strict=True):
+            record: dict[str, Any] = {"words": list(sentence.words), "prediction": tags}
+            if self.task.facts["scheme"]:
+                record["spans"] = [
+                    {**span._asdict(), "text": " ".join(sentence.words[span.start : span.stop])}
+                    for span in spans_of(tags)
+                ]
+            yield record
+
+
+def tag(
+    model: Tagger,
+    data: str | None = None,
+    limit: int | None = None,
+    word_column: str | None = None,
+    tag_column: str | None = None,
+) -> Result:
+    """By default, on the run's `data.valid`, and with its columns."""
+    keys = model.task.config.data
+    data = data or own_data(model, "tag")
+    columns = {
+        "word_column": word_column or keys.word_column,
+        "tag_column": tag_column or keys.tag_column,
+    }
+    sentences, protocol = sample_of(
+        read_tagged(catalogue.locate(data, "test"), **columns), data, "test", limit
+    )
+    model.task.check_records(sentences)
+    metrics, types = model.report(sentences)
+    protocol |= {
+        **columns,
+        "words": sum(len(sentence.words) for sentence in sentences),
+        "spans": "exact type and ends, as in conlleval" if "f1" in metrics else None,
+        "scheme": model.task.facts["scheme"],
+        "max_length": model.task.config.encoder.max_length,
+    }
+    result = Result(task="tag", protocol=protocol, examples=len(sentences), metrics=metrics)
+    if types:
+        result["sections"] = types
+    return result
+
+
+def conll2003(
+    model: Tagger, data: str = "conll2003", limit: int | None = None, tag_column: str | None = None
+) -> Result:
+    """The test set; `conll2003:valid` is the development set."""
+    return tag(model, data, limit, tag_column=tag_column) | {"task": "conll2003"}
+
+
+def conll2000(
+    model: Tagger, data: str = "conll2000", limit: int | None = None, tag_column: str | None = None
+) -> Result:
+    return tag(model, data, limit, tag_column=tag_column) | {"task": "conll2000"}

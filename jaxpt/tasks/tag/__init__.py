@@ -1,1 +1,0 @@
-"""A tag for each word: named entities, chunks, parts of speech."""

@@ -1,0 +1,298 @@
+"""Whether a config fits a TPU: its real training step, compiled without data or hardware."""
+
+import copy
+import dataclasses
+import importlib.util
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.experimental import topologies
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from jaxpt import loading
+from jaxpt.config import base_config, changed
+from jaxpt.method import BaseMethod, Method, SparseMethod, State
+from jaxpt.sharding import (
+    MESH_AXES,
+    USABLE_FRACTION,
+    AbstractModel,
+    Axes,
+    Shape,
+    Weights,
+    as_settings,
+    bytes_per_device,
+    make_mesh,
+    mesh_shapes,
+    shard_count,
+    sharding,
+)
+from jaxpt.text.dummy import dummy_text
+from jaxpt.training import step as micro_batches
+from jaxpt.training.flops import count_flops
+from jaxpt.training.state import abstract_state
+from jaxpt.training.step import GradientStep, OutOfMemory, examples_in, lowering, shapes_of
+from jaxpt.training.train import batch_size, check_keys, check_mesh, load_pretrained
+from jaxpt.utils.accelerators import Accelerator
+from jaxpt.utils.console import notice
+from jaxpt.utils.errors import UserError
+
+_STATE_SHARE = 0.25  # of a chip's memory: a chosen mesh leaves the rest to gradients and batches
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Memory is per chip. The step is the run's largest."""
+
+    accelerator: str
+    chips: int
+    hosts: int
+    parameters: int
+    flops_per_step: float
+    steps: int | None  # unknown if it follows from the data
+    utilisation: float
+    hours: float | None
+    mesh: dict[str, int]
+    batch_size: int
+    state_bytes: int  # weights and the optimizer's state
+    available_bytes: int
+    fits: bool = False
+    micro_batch_size: int | None = None
+    memory_bytes: int | None = None  # of the whole step, if it compiled
+    advice: str | None = None
+
+
+class _Step(NamedTuple):
+    """A step of either kind of method."""
+
+    init: Callable[[Weights], Any]
+    flops: Callable[[State], float]
+    # (mesh, state, bytes available) to the program, and its micro-batch if it has one
+    compile: Callable[[Mesh, State, int], tuple[jax.stages.Compiled, int | None]]
+
+
+def plan(
+    config: ConfigDict, accelerator: Accelerator, utilisation: float, trust_code: bool = False
+) -> tuple[Plan, jax.stages.Compiled | None]:
+    """The plan and its program. A mesh that the config leaves at its default is chosen here."""
+    devices = described_devices(accelerator)
+    method = _stand_in(config, trust_code)
+    config, abstract_model = method.config, AbstractModel(method.build)
+    step = _sparse_step(method) if isinstance(method, SparseMethod) else _gradient_step(method)
+    budget = int(USABLE_FRACTION * accelerator.chip.memory_gib * 2**30)
+
+    def state_on(shape: Shape) -> State:
+        return abstract_state(abstract_model, step.init, make_mesh(*shape, devices))
+
+    sizes = {shape: bytes_per_device(state_on(shape)) for shape in _allowed(method, len(devices))}
+    shapes = _worth_trying(sizes, budget)
+    flops = step.flops(state_on(shapes[0]))
+    hours = None
+    if config.train.steps and isinstance(method, Method):  # row updates are not bound by FLOPs
+        rate = utilisation * accelerator.chip.peak_flops * accelerator.chips
+        hours = config.train.steps * flops / rate / 3600
+
+    for shape in shapes:
+        outline = Plan(
+            accelerator=accelerator.name,
+            chips=accelerator.chips,
+            hosts=accelerator.hosts,
+            parameters=parameter_count(abstract_model),
+            flops_per_step=flops,
+            steps=config.train.steps,
+            utilisation=utilisation,
+            hours=hours,
+            mesh=dict(zip(MESH_AXES, shape, strict=True)),
+            batch_size=config.train.batch_size,
+            state_bytes=sizes[shape],
+            available_bytes=budget,
+        )
+        result, program = _tried(outline, step, make_mesh(*shape, devices), state_on(shape))
+        if result.fits:
+            break
+    return result, program
+
+
+def _stand_in(config: ConfigDict, trust_code: bool) -> BaseMethod:
+    config = copy.deepcopy(config)
+    config.data.train = config.data.train or dummy_text()
+    if config.precision == "auto":
+        config.precision = "bfloat16"
+    kind = check_keys(config)
+    assets = kind.stand_in_assets(config, load_pretrained(config, trust_code))
+    batch_size(kind, config)
+    return kind(config, assets)
+
+
+def _allowed(method: BaseMethod, devices: int) -> Sequence[Shape]:
+    config, shapes = method.config, []
+    if config.mesh.to_dict() == base_config(config.method).mesh.to_dict():
+        batch = batch_size(type(method), config)
+        shapes = mesh_shapes(devices, config.model.get("heads") or 1, batch)
+    return shapes or [check_mesh(type(method), config, devices)]
+
+
+def _worth_trying(sizes: dict[Shape, int], budget: int) -> list[Shape]:
+    """The least sharded mesh that leaves ample room, then the one that leaves the most."""
+    smallest = min(sizes.values())
+    roomiest = next(shape for shape, size in sizes.items() if size <= 1.1 * smallest)
+    ample = next((s for s, size in sizes.items() if size <= _STATE_SHARE * budget), roomiest)
+    return list(dict.fromkeys([ample, roomiest]))
+
+
+def _tried(
+    outline: Plan, step: _Step, mesh: Mesh, state: State
+) -> tuple[Plan, jax.stages.Compiled | None]:
+    budget = outline.available_bytes
+    if outline.state_bytes > budget:
+        advice = "The weights and the optimizer's state alone are too large. Take more chips"
+        more = ", and shard over them (mesh.fsdp)." if mesh.shape["data"] > 1 else "."
+        return dataclasses.replace(outline, advice=advice + more), None
+    notice(f"Compiling for {outline.accelerator}, with {as_settings(mesh.axis_sizes)}.")
+    try:
+        with jax.set_mesh(mesh), micro_batches.out_of_memory_explained():
+            program, size = step.compile(mesh, state, budget)
+    except OutOfMemory as error:
+        return dataclasses.replace(outline, advice=str(error)), None
+    # The compiler has itself refused whatever the chip cannot hold.
+    memory = sum(micro_batches.memory_of(program))
+    fitted = dataclasses.replace(outline, fits=True, micro_batch_size=size, memory_bytes=memory)
+    return fitted, program
+
+
+def _described(tree: Any, mesh: Mesh, axes: Axes = ()) -> Any:
+    def describe(array: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding(mesh, array.shape, axes))
+
+    return jax.tree.map(describe, tree)
+
+
+def _gradient_step(method: BaseMethod) -> _Step:
+    assert isinstance(method, Method)
+    scoring_method = loading.in_float32(type(method), method.config, method.assets)
+    assert isinstance(scoring_method, Method)
+    step, batch = GradientStep(method, scoring_method), dict(method.stand_in_batch())
+
+    def compile(mesh: Mesh, state: State, budget: int) -> tuple[jax.stages.Compiled, int]:
+        scalars = _described((np.uint32(0), np.float32(0), step.numbers), mesh)
+        arguments = (state, _described(batch, mesh, ("batch",)), *scalars)
+        return micro_batches.compile_to_fit(
+            lowering(step.train, arguments, mesh, donate=True),
+            examples_in(batch),
+            shard_count(mesh, "batch"),
+            method.config.train.micro_batch_size,
+            budget,
+        )
+
+    return _Step(step.init, lambda state: step.flops(state.weights, batch), compile)
+
+
+def _sparse_step(method: SparseMethod) -> _Step:
+    update = method.update(make_mesh(devices=jax.local_devices()[:1]))
+    step, data = update.stand_in_step()
+
+    def compile(mesh: Mesh, state: State, budget: int) -> tuple[jax.stages.Compiled, None]:
+        placement = jax.tree.map(lambda array: array.sharding, state)
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=placement)
+        return jitted.lower(state, _described(data, mesh)).compile(), None
+
+    return _Step(update.init, lambda state: count_flops(step, state, data), compile)
+
+
+_SAMPLED_STEPS = 100  # batches differ in shape from step to step
+_REFINEMENTS = 6
+
+
+class Cost(NamedTuple):
+    parameters: int
+    steps: int
+    flops_per_step: float  # the mean
+
+
+def parameter_count(abstract_model: AbstractModel[nnx.Module]) -> int:
+    weights = abstract_model.abstract()
+    return sum(math.prod(weights[name].shape) for name in abstract_model.names(nnx.Param))
+
+
+def cost_of(method: BaseMethod) -> Cost:
+    """The method is in float32, where no fused kernel hides its products."""
+    abstract_model, train = AbstractModel(method.build), method.config.train
+    if isinstance(method, SparseMethod):
+        mesh = make_mesh(devices=jax.local_devices()[:1])
+        update = method.update(mesh)
+        one_step, data = update.stand_in_step()
+        flops = count_flops(one_step, abstract_state(abstract_model, update.init, mesh), data)
+        return Cost(
+            parameter_count(abstract_model), train.steps or update.steps_for(train.epochs), flops
+        )
+
+    assert isinstance(method, Method)
+    dataset, gradient, weights = (
+        method.dataset(),
+        GradientStep(method, method),
+        abstract_model.abstract(),
+    )
+    steps, by_shape, sampled = train.steps or dataset.steps_for(train.epochs), {}, []
+    for step in ((np.arange(_SAMPLED_STEPS) + 0.5) * steps // _SAMPLED_STEPS).astype(int).tolist():
+        batch = dict(dataset.batch(step, range(dataset.batch_size(step))))
+        if (shapes := shapes_of(batch)) not in by_shape:
+            by_shape[shapes] = gradient.flops(weights, batch)
+        sampled.append(by_shape[shapes])
+    return Cost(parameter_count(abstract_model), steps, float(np.mean(sampled)))
+
+
+def steps_within(flops: float, method: BaseMethod) -> int:
+    """The run's own number of steps, or fewer if they would cost more."""
+
+    def affordable(cost: Cost) -> int:
+        return max(min(whole.steps, int(flops / (cost.flops_per_step or 1))), 1)
+
+    whole = cost_of(method)
+    steps = best = affordable(whole)
+    # A shorter run spends more of its steps on a ramp's small batches, and so can take more.
+    for _ in range(_REFINEMENTS if steps < whole.steps else 0):
+        shorter = type(method)(changed(method.config, {"train.steps": steps}), method.assets)
+        allowed = affordable(cost_of(shorter))
+        best = max(best, steps) if steps <= allowed else best
+        if abs(allowed - steps) <= steps / 100:
+            break
+        steps = allowed
+    return best
+
+
+def keep_off_the_tpu(accelerator: Accelerator) -> None:
+    """Before any computation: makes this process use the CPU, even on a TPU VM."""
+    # libtpu reads these when it loads. It would ask Google's metadata server for the rest.
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE=accelerator.google_name,
+        TPU_WORKER_ID="0",
+        TPU_WORKER_HOSTNAMES="localhost",
+        ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    os.environ.setdefault("TPU_LOG_DIR", "disabled")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # only a TPU could load an entry
+
+
+def described_devices(accelerator: Accelerator) -> list[Any]:
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError(
+            "Planning needs the TPU compiler, which exists for Linux on x86-64. "
+            "In jaxpt's clone: pip install '.[tpu]'"
+        )
+    keep_off_the_tpu(accelerator)
+    chip = accelerator.chip
+    return topologies.get_topology_desc(
+        f"{chip.name}:{accelerator.topology}",
+        "tpu",
+        chip_config_name="megacore" if chip.cores == 2 else "default",
+        chips_per_host_bounds=(1, 1, 1) if accelerator.chips == 1 else (2, 2, 1),
+    ).devices

@@ -1,0 +1,376 @@
+"""The default update: the gradient of a method's loss, through an optax chain."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from jaxpt.method import Batch, Context, Measures, Method, State, Term, Update
+from jaxpt.sharding import (
+    AbstractModel,
+    Carry,
+    Frozen,
+    Weights,
+    bytes_per_device,
+    constrain,
+    device_memory,
+    mesh_shape,
+    shard_count,
+    sharding,
+    to_devices,
+    weights_of,
+)
+from jaxpt.training.flops import count_flops
+from jaxpt.training.optimizers import OPTIMIZERS, make_optimizer, optimizer_numbers
+from jaxpt.utils import hosts
+from jaxpt.utils.accelerators import peak_flops
+from jaxpt.utils.console import notice, warn
+from jaxpt.utils.errors import JaxptError, UserError, require_choice
+from jaxpt.utils.process import keep_freed_blocks
+
+Terms = dict[str, Term]
+
+
+class Loss:
+    """A method's loss over a global batch, taken one micro-batch at a time."""
+
+    def __init__(self, method: Method) -> None:
+        self._method = method
+        self._abstract_model = AbstractModel(method.build)
+        self.parameters = self._abstract_model.names(nnx.Param)
+        self.carried = self._abstract_model.names(Carry)
+        constant = {*self.parameters, *self._abstract_model.names(Frozen), *self.carried}
+        self._running = [name for name in self._abstract_model.names() if name not in constant]
+
+    def _forward(self, weights: Weights, batch: Batch, context: Context) -> tuple[Terms, Weights]:
+        model = self._abstract_model.merge(weights)
+        terms = self._method.loss(model, batch, context)
+        after = weights_of(model)
+        as_floats = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), terms)
+        return as_floats, pick(after, self.carried + self._running)
+
+    def __call__(
+        self, weights: Weights, batch: Batch, context: Context, pieces: int
+    ) -> tuple[Terms, Weights, Weights]:
+        """The terms, the variables that the loss changed, and the gradient (in training)."""
+        training = context.keys is not None
+        # Only the counts of this pass are used, so the compiler drops the model from it.
+        whole = self._forward(weights, batch, context)[0] if training and pieces > 1 else None
+
+        def objective(parameters: Weights, others: Weights, rows: Batch, keys: Any) -> Any:
+            terms, changed = self._forward(
+                others | parameters, rows, Context(keys, context.scalars)
+            )
+            value = jnp.zeros(())
+            for name, term in terms.items():
+                count = jnp.asarray((whole or terms)[name].count)
+                value += term.weight * term.total / jnp.where(count > 0, count, 1)
+            return value, (terms, changed)
+
+        def one_piece(others: Weights, rows: Batch, keys: Any) -> tuple[Terms, Weights, Weights]:
+            arguments = (pick(weights, self.parameters), others, rows, keys)
+            if not training:
+                terms, changed = objective(*arguments)[1]
+                return terms, changed, {}
+            gradient, (terms, changed) = jax.grad(objective, has_aux=True)(*arguments)
+            return terms, changed, gradient
+
+        if pieces == 1:
+            return one_piece(weights, batch, context.keys)
+
+        def accumulate(sums: tuple[Weights, Weights], piece: Any) -> Any:
+            (running, gradient), (carried, rows, keys) = sums, piece
+            terms, changed, more = one_piece(weights | running | carried, rows, keys)
+            sums = pick(changed, self._running), jax.tree.map(jnp.add, gradient, more)
+            return sums, (terms, pick(changed, self.carried))
+
+        zero = jax.tree.map(jnp.zeros_like, pick(weights, self.parameters if training else []))
+        per_example = (pick(weights, self.carried), batch, context.keys)
+        (running, gradient), (terms, carried) = jax.lax.scan(
+            accumulate,
+            (pick(weights, self._running), zero),
+            jax.tree.map(lambda array: cut(array, pieces), per_example),
+        )
+        terms = {n: Term(t.total.sum(), t.count.sum(), t.weight[0]) for n, t in terms.items()}
+        return terms, running | jax.tree.map(join, carried), gradient
+
+
+def pick(weights: Weights, names: list[str]) -> Weights:
+    return {name: weights[name] for name in names}
+
+
+def examples_in(batch: Batch) -> int:
+    return jax.tree.leaves(batch)[0].shape[0]
+
+
+def check_settings(config: ConfigDict) -> None:
+    if config.optimizer.name is not None:
+        require_choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
+
+
+class GradientStep:
+    """A training step as a pure function. It needs neither data nor devices."""
+
+    def __init__(self, method: Method, scoring_method: Method) -> None:
+        self._config = config = method.config
+        check_settings(config)
+        self.loss, self.scoring_loss = Loss(method), Loss(scoring_method)
+        # Everything that a sweep may vary reaches the compiled step as an argument.
+        self.numbers = {
+            "seed": np.uint32(config.seed),
+            "optimizer": jax.tree.map(np.float32, optimizer_numbers(config.optimizer)),
+            "method": jax.tree.map(np.float32, method.scalars()),
+        }
+
+    def init(self, weights: Weights) -> Any:
+        settings = self._config.optimizer
+        optimizer = make_optimizer(settings, optimizer_numbers(settings), rate=0.0)
+        return optimizer.init(pick(weights, self.loss.parameters))
+
+    def train(
+        self, pieces: int, state: State, batch: Batch, step: Any, rate: Any, numbers: Any
+    ) -> tuple[State, Terms]:
+        context = _training_context(batch, step, numbers)
+        terms, changed, gradient = self.loss(state.weights, batch, context, pieces)
+
+        parameters = pick(state.weights, self.loss.parameters)
+        optimizer = make_optimizer(self._config.optimizer, numbers["optimizer"], rate)
+        updates, optimizer_state = optimizer.update(gradient, state.optimizer, parameters)
+        weights = state.weights | changed | optax.apply_updates(parameters, updates)
+        terms["gradient_norm"] = Term(optax.tree.norm(gradient), 1.0, 0.0)
+        return State(weights, optimizer_state), terms
+
+    def score(
+        self, pieces: int, carried: Weights, batch: Batch, rest: Weights, scalars: Any
+    ) -> tuple[Weights, Terms]:
+        terms, changed, _ = self.scoring_loss(rest | carried, batch, Context(None, scalars), pieces)
+        return pick(changed, list(carried)), terms
+
+    def flops(self, weights: dict[str, Any], batch: Batch) -> float:
+        def gradient(weights: Weights, batch: Batch, numbers: Any) -> Any:
+            # In float32 no fused kernel hides its products.
+            return self.scoring_loss(weights, batch, _training_context(batch, 0, numbers), 1)
+
+        return count_flops(gradient, weights, batch, self.numbers)
+
+
+def _training_context(batch: Batch, step: Any, numbers: Any) -> Context:
+    step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers["seed"]), 1), step)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(examples_in(batch)))
+    return Context(keys, numbers["method"])
+
+
+def lowering(
+    function: Callable[..., Any], arguments: tuple[Any, ...], mesh: Mesh, donate: bool
+) -> Callable[[int], jax.stages.Lowered]:
+    """For `function(pieces, state, batch, ...) -> (state, _)`: the program for so many pieces."""
+    placement = jax.tree.map(lambda array: array.sharding, arguments[0])
+    return lambda pieces: jax.jit(
+        functools.partial(function, pieces),
+        donate_argnums=(0,) if donate else (),
+        out_shardings=(placement, sharding(mesh)),
+    ).lower(*arguments)
+
+
+def shapes_of(batch: Batch) -> tuple[Any, ...]:
+    return tuple((array.shape, array.dtype) for array in jax.tree.leaves(batch))
+
+
+class GradientUpdate(Update):
+    def __init__(self, method: Method, scoring_method: Method, mesh: Mesh) -> None:
+        self._config, self._mesh = method.config, mesh
+        settings = self._config.optimizer
+        if settings.weight_decay and settings.name != "adamw":
+            notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
+        self._step = GradientStep(method, scoring_method)
+        self._dataset = method.dataset()
+        self._numbers = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self._step.numbers)
+        self._memory = min(hosts.gathered(device_memory()))  # all must choose the same program
+        if jax.default_backend() == "cpu":
+            keep_freed_blocks(self._memory // 4)  # one may stay for each length of batch
+        self._optimizer_bytes = 0  # on each device, where they stay during validation
+        self._compiled: dict[Any, jax.stages.Compiled] = {}
+        self._flops: dict[Any, float] = {}
+
+    def steps_for(self, epochs: float) -> int:
+        return self._dataset.steps_for(epochs)
+
+    def init(self, weights: Weights) -> Any:
+        return self._step.init(weights)
+
+    def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
+        batch, tokens = self._global_batch(step)
+        if (shapes := shapes_of(batch)) not in self._flops:
+            self._flops[shapes] = self._flops_for_the_log(state.weights, batch)
+        arguments = (state, batch, np.uint32(step), rates[0], self._numbers)
+        state, terms = self._compile(self._step.train, arguments, donate=True)(*arguments)
+        return state, Measures(terms, tokens, self._flops[shapes])
+
+    def _flops_for_the_log(self, weights: Weights, batch: Batch) -> float:
+        if not peak_flops(self._mesh.devices.flat[0].device_kind):
+            return 0.0
+        try:
+            return self._step.flops(weights, batch)
+        except JaxptError:
+            raise
+        except Exception as error:  # such as an outside loss that cannot be traced without a mesh
+            warn(f"Utilisation is not logged: counting FLOPs raised {type(error).__name__}.")
+            return 0.0
+
+    def _global_batch(self, step: int) -> tuple[Batch, float]:
+        """Each host reads only the rows of its own devices."""
+        examples = self._dataset.batch_size(step)
+        if examples % shard_count(self._mesh, "batch"):  # a ramp's size; the others were checked
+            mesh_shape(self._mesh.shape, self._mesh.size, batch=examples)
+        place = sharding(self._mesh, (examples,), ("batch",))
+        held = place.addressable_devices_indices_map((examples,)).values()
+        stretches = _joined({range(examples)[index[0]] for index in held if index})
+        parts = [dict(self._dataset.batch(step, rows)) for rows in stretches]
+
+        def spread(*arrays: np.ndarray) -> jax.Array:
+            def rows_at(index: Any) -> np.ndarray:
+                wanted = range(examples)[index[0]]
+                which = next(n for n, rows in enumerate(stretches) if wanted.start in rows)
+                return arrays[which][wanted.start - stretches[which].start :][: len(wanted)]
+
+            return jax.make_array_from_callback((examples, *arrays[0].shape[1:]), place, rows_at)
+
+        tokens = sum(map(self._dataset.tokens, parts)) * examples / sum(map(len, stretches))
+        return jax.tree.map(spread, *parts), tokens
+
+    def validate(self, weights: Weights) -> Terms:
+        carried = jax.tree.map(jnp.zeros_like, pick(weights, self._step.loss.carried))
+        sums: Terms = {}
+        for rows in self._dataset.validation():
+            place = sharding(self._mesh, (examples_in(rows),), ("batch",))
+            batch = jax.tree.map(functools.partial(to_devices, place=place), dict(rows))
+            arguments = (carried, batch, weights, self._numbers["method"])
+            with jax.default_matmul_precision("highest"):
+                program = self._compile(self._step.score, arguments, donate=False)
+                carried, terms = program(*arguments)
+            for name, term in jax.device_get(terms).items():
+                total, count = (sums[name].total, sums[name].count) if name in sums else (0, 0)
+                sums[name] = Term(total + float(term.total), count + float(term.count), term.weight)
+        return sums
+
+    def _compile(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], donate: bool
+    ) -> jax.stages.Compiled:
+        """One program per batch shape."""
+        state, batch = arguments[:2]
+        if (key := (function.__name__, shapes_of(batch))) not in self._compiled:
+            if donate:
+                self._optimizer_bytes = bytes_per_device(state.optimizer)
+            self._compiled[key], _ = compile_to_fit(
+                lowering(function, arguments, self._mesh, donate),
+                examples_in(batch),
+                shard_count(self._mesh, "batch"),
+                largest=self._config.train.micro_batch_size,
+                budget=self._memory - (0 if donate else self._optimizer_bytes),
+            )
+        return self._compiled[key]
+
+
+def _joined(parts: set[range]) -> list[range]:
+    """The fewest ranges that hold the same rows."""
+    joined: list[range] = []
+    for part in sorted(parts, key=lambda part: part.start):
+        if joined and joined[-1].stop == part.start:
+            part = range(joined.pop().start, part.stop)
+        joined.append(part)
+    return joined
+
+
+_USED_OF = re.compile(r"Used ([\d.]+)([MGT]) of ([\d.]+)G hbm")
+_GIBIBYTES = {"M": 2**-10, "G": 1, "T": 2**10}
+
+_SHRINK_THE_MODEL = (
+    "Shard the model over more devices (mesh.fsdp, mesh.model), recompute a Transformer's layers "
+    "(model.remat=true), shorten the examples, or choose a smaller model."
+)
+
+
+class OutOfMemory(UserError):
+    """A step that the devices have no room for."""
+
+
+def cut(array: jax.Array, pieces: int) -> jax.Array:
+    """(examples, ...) to (pieces, examples / pieces, ...), dealt so that no row changes device."""
+    dealt = array.reshape(array.shape[0] // pieces, pieces, *array.shape[1:]).swapaxes(0, 1)
+    return constrain(dealt, None, "batch")
+
+
+def join(array: jax.Array) -> jax.Array:
+    return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
+
+
+@contextlib.contextmanager
+def out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either
+        if isinstance(error, UserError) or "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OutOfMemory(
+            f"A device ran out of memory ({str(error).splitlines()[0]}). Set a smaller "
+            f"train.micro_batch_size, which does not change the result. {_SHRINK_THE_MODEL}"
+        ) from None
+
+
+def compile_to_fit(
+    lower: Callable[[int], jax.stages.Lowered],
+    examples: int,
+    shards: int,
+    largest: int | None,
+    budget: int,
+) -> tuple[jax.stages.Compiled, int]:
+    """`lower(pieces)`, compiled with the largest micro-batch that fits, and that one's size.
+
+    A user's `largest` is taken on trust.
+    """
+    sizes = [size for size in range(shards, examples + 1, shards) if examples % size == 0]
+    sizes = sizes or [examples]
+    if largest is not None:
+        size = max([sizes[0], *(s for s in sizes if s <= largest)])
+        return lower(examples // size).compile(), size
+
+    size = sizes[-1]
+    while True:
+        try:
+            compiled = lower(examples // size).compile()
+            fixed, working = memory_of(compiled)
+            share = (budget - fixed) / max(working, 1)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):  # the TPU compiler checks for itself
+                raise
+            used = _USED_OF.search(str(error))
+            share = min(float(used[3]) / float(used[1]) / _GIBIBYTES[used[2]], 0.9) if used else 0.5
+        if share >= 1:
+            if size < examples:
+                notice(f"Batches of {examples} run as micro-batches of {size}, to fit in memory.")
+            return compiled, size
+        if size == sizes[0]:
+            raise OutOfMemory(
+                f"A step does not fit in {budget / 2**30:.1f} GiB a device, even with one example "
+                f"on each. {_SHRINK_THE_MODEL} To try all the same, set "
+                f"train.micro_batch_size={size}."
+            )
+        size = max([sizes[0], *(s for s in sizes if s <= size * share)])
+
+
+def memory_of(compiled: jax.stages.Compiled) -> tuple[int, int]:
+    """The bytes on each device of a program's arguments and results, and of its working memory."""
+    memory = compiled.memory_analysis()
+    if memory is None:
+        return 0, 0
+    fixed = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return fixed, memory.temp_size_in_bytes

@@ -1,0 +1,101 @@
+"""Accelerators: each chip's memory and peak rate, and the slices that Cloud TPU rents.
+
+This module imports nothing but the standard library and `errors`, so a launcher can use it.
+"""
+
+import dataclasses
+import math
+
+from jaxpt.utils.errors import UserError, did_you_mean
+
+_CHIPS_PER_HOST = 4
+
+_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_CUBIC = (
+    *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4"),
+    *("4x4x8", "4x8x8", "8x8x8", "8x8x16", "8x16x16"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    name: str
+    google_name: str
+    device_kinds: tuple[str, ...]  # as JAX reports them
+    memory_gib: int
+    peak_flops: float  # a second, in bfloat16
+    runtime_version: str  # the image of a TPU VM
+    cores: int  # the number in a slice's name counts these
+    topologies: tuple[str, ...]
+    most_on_one_host: int
+
+
+CHIPS = (
+    Chip("v4", "v4", ("TPU v4",), 32, 275e12, "tpu-ubuntu2204-base", 2, _CUBIC, 4),
+    Chip(
+        "v5e",
+        "v5litepod",
+        ("TPU v5 lite", "TPU v5e"),
+        16,
+        197e12,
+        "v2-alpha-tpuv5-lite",
+        1,
+        _FLAT,
+        8,
+    ),
+    Chip("v5p", "v5p", ("TPU v5", "TPU v5p"), 95, 459e12, "v2-alpha-tpuv5", 2, _CUBIC, 4),
+    Chip("v6e", "v6e", ("TPU v6 lite", "TPU v6e"), 32, 918e12, "v2-alpha-tpuv6e", 1, _FLAT, 8),
+)
+
+# By the start of the device's name. The first that matches counts.
+_GPU_PEAK_FLOPS = {
+    "NVIDIA A100": 312e12,
+    "NVIDIA H100 PCIe": 756e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator:
+    """A slice of a TPU pod. JAX sees one device per chip."""
+
+    chip: Chip
+    topology: str
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.topology.split("x")))
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.chips <= self.chip.most_on_one_host else self.chips // _CHIPS_PER_HOST
+
+    @property
+    def name(self) -> str:
+        return f"{self.chip.name}-{self.chips * self.chip.cores}"
+
+    @property
+    def google_name(self) -> str:
+        """gcloud's `--accelerator-type`."""
+        return f"{self.chip.google_name}-{self.chips * self.chip.cores}"
+
+
+ACCELERATORS = tuple(Accelerator(chip, shape) for chip in CHIPS for shape in chip.topologies)
+
+
+def find_accelerator(name: str) -> Accelerator:
+    """The slice of that name, which may be Google's, such as v5litepod-8 for v5e-8."""
+    known = {n: slice_ for slice_ in ACCELERATORS for n in (slice_.name, slice_.google_name)}
+    if name.lower() in known:
+        return known[name.lower()]
+    family = [other for other in known if other.split("-")[0] == name.lower().split("-")[0]]
+    choices = ", ".join(family or (f"{chip.name}-8" for chip in CHIPS))
+    nearest = "" if family else did_you_mean(name, known)
+    raise UserError(f"There is no accelerator {name!r}.{nearest} The choices include: {choices}.")
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """One device's peak rate in bfloat16, if it is known."""
+    rates = [chip.peak_flops for chip in CHIPS if device_kind in chip.device_kinds]
+    rates += [rate for kind, rate in _GPU_PEAK_FLOPS.items() if device_kind.startswith(kind)]
+    return rates[0] if rates else None

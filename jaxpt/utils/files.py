@@ -1,0 +1,249 @@
+"""Paths, and files that are written whole or not at all."""
+
+import bz2
+import contextlib
+import functools
+import gzip
+import importlib.util
+import json
+import lzma
+import os
+import pathlib
+import shutil
+import tempfile
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import IO, Any
+
+from etils import epath
+
+from jaxpt.utils.console import progress
+from jaxpt.utils.errors import StorageError, Unwritable, UserError, is_disk_full
+
+PathLike = str | os.PathLike[str]
+
+_ELSEWHERE = "choose another place"
+
+
+def is_local(path: PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """An absolute path, on local disk or in a bucket."""
+    name = os.fspath(path)
+    if is_local(name):
+        return epath.Path(os.path.abspath(os.path.expanduser(name)))
+    if name.startswith("gs://"):
+        _prepare_for_buckets()
+    return epath.Path(name)
+
+
+@functools.cache
+def _prepare_for_buckets() -> None:
+    import fsspec
+
+    if "gcs" not in fsspec.registry and not importlib.util.find_spec("gcsfs"):
+        raise UserError("A gs:// path needs gcsfs. In jaxpt's clone: pip install '.[gcs]'")
+    # gcsfs would remember listings for ever, while Orbax and other hosts write behind its back.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+
+
+def files_under(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path]]:
+    """Every file at any depth, with its name from the folder."""
+    for path in folder.iterdir():
+        if path == folder:  # the empty object with which some tools mark a bucket's folder
+            continue
+        if path.is_dir():
+            yield from files_under(path, f"{prefix}{path.name}/")
+        else:
+            yield prefix + path.name, path
+
+
+def files_with_prefix(source: str) -> list[str]:
+    """Such as the two languages of parallel text."""
+    path = as_path(source)
+    if not path.parent.is_dir():
+        return []
+    return sorted(
+        str(file) for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")
+    )
+
+
+def copy_file(source: PathLike, target: PathLike) -> None:
+    with as_path(source).open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy, 1 << 24)
+
+
+class LocalCopy:
+    """Stands in for a bucket's folder, for a library that appends to files."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._draft = None if is_local(folder) else tempfile.TemporaryDirectory()
+        self.path = self._draft.name if self._draft else str(folder)
+
+    def upload(self) -> None:
+        for name, path in files_under(as_path(self.path)) if self._draft else ():
+            copy_file(path, self._folder / name)
+
+    def close(self) -> None:
+        self.upload()
+        if self._draft:
+            self._draft.cleanup()
+
+
+def remove_if_empty(folder: epath.Path) -> None:
+    if is_local(folder):  # a bucket has no empty folders
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def cache_dir() -> pathlib.Path:
+    """The folder on local disk for what can be made again, such as token stores."""
+    default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxpt"
+    return pathlib.Path(os.environ.get("JAXPT_CACHE_DIR") or default).expanduser().absolute()
+
+
+def cannot_write(place: PathLike, error: OSError, remedy: str = _ELSEWHERE) -> StorageError:
+    cause = f"Cannot write {place}: {error.strerror or error}."
+    if is_disk_full(error):
+        return StorageError(f"{cause} Make room and run the same command again, or {remedy}.")
+    return Unwritable(f"{cause} Make it writable, or {remedy}.")
+
+
+@contextlib.contextmanager
+def filling(place: PathLike, remedy: str = _ELSEWHERE) -> Iterator[None]:
+    """Says which disk is full. The system's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, StorageError) or not is_disk_full(error):
+            raise
+        raise cannot_write(place, error, remedy) from error
+
+
+def filling_temporary_folder() -> contextlib.AbstractContextManager[None]:
+    return filling(f"in {tempfile.gettempdir()}", "set TMPDIR to another folder")
+
+
+def make_folder(folder: epath.Path | pathlib.Path, remedy: str = _ELSEWHERE) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cannot_write(folder, error, remedy) from error
+
+
+def require_writable(path: PathLike) -> None:
+    """Finds a read-only folder before the work whose result goes there. It leaves nothing."""
+    if is_local(path):
+        folder = next(filter(os.path.isdir, (as_path(path), *as_path(path).parents)))
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise cannot_write(path, error) from error
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Opens a file that takes the place of `path` only if the block ends without an error."""
+    target = as_path(path)
+    if target.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file.")
+    if str(target.parent) == "/dev" or (os.path.exists(target) and not os.path.isfile(target)):
+        raise UserError(f"{path} is a device or a pipe. Give the name of a file.")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file: Any = draft.open("wb")
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    try:
+        with filling(path):
+            with file:
+                yield file
+            draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def require_replaceable(path: PathLike, names: Collection[str]) -> None:
+    """Refuses all but a new or empty folder, and one with just these files, as written before."""
+    folder = as_path(path)
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise UserError(f"{path} is a file. Give the name of a folder.")
+    found = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    if found and found != set(names):
+        raise UserError(f"{path} holds other files, such as {min(found)}. Give a new folder.")
+
+
+def write_folder(path: PathLike, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
+    """Puts no file in place until all are written, and the first one last. One may be in pieces."""
+    require_replaceable(path, files)
+    folder = as_path(path)
+    is_new = not folder.exists()
+    try:
+        with progress("Writing") as bar, contextlib.ExitStack() as drafts:
+            for name, content in files.items():
+                file = drafts.enter_context(replacing(folder / name))
+                for piece in [content] if isinstance(content, bytes) else content:
+                    file.write(piece)
+                    bar.advance(len(piece) / 1e6, "MB")
+                file.flush()
+    except BaseException:
+        if is_new:
+            remove_if_empty(folder)
+        raise
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_json(path: PathLike) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        value = json.loads(as_path(path).read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore it from a copy.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
+    return value
+
+
+def read_versioned(path: PathLike, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, whose `format_version` is at most `newest`."""
+    fields = read_json(path)
+    version = fields.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by jaxpt: it has no format_version.")
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this jaxpt reads up to {newest}. "
+            "Upgrade jaxpt."
+        )
+    return fields
+
+
+_COMPRESSORS: dict[str, Any] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0),
+    ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
+    ".xz": functools.partial(lzma.LZMAFile, mode="wb", preset=1),
+}
+
+
+@contextlib.contextmanager
+def compressing(path: PathLike) -> Iterator[IO[bytes]]:
+    """`replacing`, through gzip, bzip2 or xz if the name ends in .gz, .bz2 or .xz."""
+    compress = _COMPRESSORS.get(os.path.splitext(path)[1], contextlib.nullcontext)
+    with replacing(path) as file, compress(file) as stream:
+        yield stream

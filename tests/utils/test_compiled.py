@@ -1,0 +1,68 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jaxpt.utils.process import trim
+
+# Prints the folder in use, and how many programs were found there.
+PROGRAM = """
+from jaxpt.utils.process import keep_compiled_programs
+keep_compiled_programs()
+import jax, numpy
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+assert jax.jit(lambda x: 2 * x)(numpy.float32(21)) == 42
+print(jax.config.jax_compilation_cache_dir, sum(name.endswith("/cache_hits") for name in events))
+"""
+WITHOUT_JAX = """
+from jaxpt.utils.process import keep_compiled_programs, os
+keep_compiled_programs()
+print(repr(os.environ.get("JAX_COMPILATION_CACHE_DIR")))
+"""
+
+
+def run(program, cache, **variables):
+    environment = {n: v for n, v in os.environ.items() if "_COMPIL" not in n}
+    environment |= {"JAXPT_CACHE_DIR": str(cache), **variables}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    return done.stdout.decode().split()
+
+
+def test_a_second_process_finds_the_program_and_a_damaged_one_is_replaced_quietly(tmp_path):
+    folder, hits = run(PROGRAM, tmp_path)
+    assert (hits, os.stat(folder).st_mode & 0o777) == ("0", 0o700)
+    programs = list(tmp_path.glob("*/*/jit_*"))
+    for program in programs:
+        program.write_bytes(program.read_bytes()[:100])
+    assert [int(run(PROGRAM, tmp_path)[1]) for _ in range(2)] == [0, len(programs)] != [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"JAX_COMPILATION_CACHE_DIR": ""}, ""),
+        ({"JAX_COMPILATION_CACHE_DIR": "mine"}, "mine"),
+        ({"JAXPT_DISTRIBUTED": "1"}, None),
+        ({"JAXPT_CACHE_DIR": "/dev/null/cache"}, None),
+    ],
+)
+def test_stands_aside(tmp_path, variables, expected):
+    assert run(WITHOUT_JAX, tmp_path, **variables) == [repr(expected)]
+    assert not list(tmp_path.iterdir())
+
+
+def test_trimming_keeps_the_programs_used_last(tmp_path):
+    for name, read, written in [("old", 1, 1), ("read", 4, 0), ("new", 3, 3), ("older", 0, 0)]:
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (read, written))
+    trim(tmp_path, 25)
+    assert sorted(os.listdir(tmp_path)) == ["new", "read"]
+
+
+def test_the_command_keeps_its_programs(tmp_path):
+    command = "import sys, jaxpt.cli; sys.argv[1:] = ['data', 'show', 'ptb']; jaxpt.cli.main(); "
+    report = "import os; print(os.environ['JAX_COMPILATION_CACHE_DIR'])"
+    assert run(command + report, tmp_path)[-1].startswith(f"{tmp_path}/compiled-v1/")

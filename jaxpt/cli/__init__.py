@@ -1,39 +1,51 @@
 """The `jaxpt` command.
 
-Each command is a module with `add_arguments(parser)` and `run(args)`. It imports what is heavy
-inside `run`, so that help is quick.
+A command NAME is two functions in a module of this package: `add_NAME_arguments(parser)`, and
+`run_NAME(args)`, whose docstring is its help. Heavy imports go inside `run_NAME`, after the checks
+of its arguments, so that help and mistakes are quick.
 """
 
 import argparse
 import importlib
+import inspect
 import io
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from jaxpt.cli.devices import devices_for
+from jaxpt.cli.common import devices_for
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import JaxptError, did_you_mean, is_storage_error
-from jaxpt.utils.process import share_one_heap
+from jaxpt.utils.process import keep_compiled_programs, share_one_heap
 from jaxpt.utils.signals import outlast_callbacks
 
+# Each command's module, and its line in `jaxpt --help`.
 COMMANDS = {
-    "train": "train a model, or resume its run",
-    "eval": "score a model on a task",
-    "neighbors": "show the words nearest to some words",
-    "embed": "write an encoder's features for a file",
-    "predict": "label each example of a file",
-    "generate": "continue a prompt",
-    "attention": "draw what a model attends to",
-    "export": "write a model in another tool's format",
-    "sweep": "train a config at many settings, and rank them",
-    "table": "reproduce a paper's table, beside its figures",
-    "report": "write a page about a run, a sweep or a table",
-    "plan": "see whether a config fits a TPU, without one",
-    "tokenizer": "train a subword tokenizer, or encode and decode with one",
-    "data": "look at data sets and corpora",
-    "list": "show the presets, the tasks and the tables",
+    "train": ("train", "train a model, or resume its run"),
+    "eval": ("models", "score a model on a task"),
+    "neighbors": ("models", "show the words nearest to some words"),
+    "embed": ("models", "write an encoder's features for a file"),
+    "predict": ("models", "label each example of a file"),
+    "generate": ("models", "continue a prompt"),
+    "attention": ("models", "draw what a model attends to"),
+    "export": ("models", "write a model in another tool's format"),
+    "sweep": ("sweep", "train a config at many settings, and rank them"),
+    "table": ("table", "reproduce a paper's table, beside its figures"),
+    "report": ("report", "write a page about a run, a sweep or a table"),
+    "plan": ("train", "see whether a config fits a TPU, without one"),
+    "tokenizer": ("data", "train a subword tokenizer, or encode and decode with one"),
+    "data": ("data", "look at data sets and corpora"),
+    "list": ("train", "show the presets, the tasks and the tables"),
 }
+
+
+def _define(command: argparse.ArgumentParser, name: str, module: ModuleType) -> None:
+    run = getattr(module, f"run_{name}", None) or module.run
+    command.description = inspect.getdoc(run) or module.__doc__
+    command.formatter_class = argparse.RawDescriptionHelpFormatter
+    command.set_defaults(run=run)
+    (getattr(module, f"add_{name}_arguments", None) or module.add_arguments)(command)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -43,14 +55,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         epilog="Start with: jaxpt train quickstart --workdir runs/quickstart",
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    for name, (module, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if name in arguments[:1]:
-            module = importlib.import_module(f"jaxpt.cli.{name}")
-            command.description = module.__doc__
-            command.formatter_class = argparse.RawDescriptionHelpFormatter
-            command.set_defaults(run=module.run)
-            module.add_arguments(command)
+            _define(command, name, importlib.import_module(f"jaxpt.cli.{module}"))
     for name in set(arguments[:1]) - COMMANDS.keys():
         if not name.startswith("-") and (hint := did_you_mean(name, COMMANDS)):
             parser.error(f"there is no command {name!r}.{hint}")
@@ -64,8 +72,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _own_the_process() -> None:
     """Settings that a program which calls us would not expect."""
-    from jaxpt.utils.process import keep_compiled_programs
-
     share_one_heap()
     outlast_callbacks()
     keep_compiled_programs()

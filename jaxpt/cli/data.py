@@ -1,24 +1,26 @@
-"""Looks at data sets and corpora, and cleans a corpus.
-
-A CORPUS is a file, a folder, a glob, tfds:NAME[:SPLIT] or a name from `jaxpt data list`.
-
-  jaxpt data show wikitext-2
-  jaxpt data cooccurrence text8 ice steam solid gas water fashion
-  jaxpt data phrases text8 --thresholds 200 100
-  jaxpt data clean pages/ --out clean.jsonl.gz --min-words 128 --score-field karma
-"""
+"""The commands about text and data sets: `data` and `tokenizer`."""
 
 import argparse
+import itertools
+import json
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jaxpt.cli.common import print_table
-from jaxpt.text.words import RULES, WordSplitter
+from jaxpt.utils.console import notice, printable
 from jaxpt.utils.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     import numpy as np
 
-_PAPERS_WORDS = ["ice", "steam", "solid", "gas", "water", "fashion"]
+    from jaxpt.data.corpus import Corpus
+    from jaxpt.text.bpe import Bpe
+    from jaxpt.text.wordpiece import WordPiece
+    from jaxpt.text.words import WordSplitter
+
+_GLOVE_PAPER_WORDS = ["ice", "steam", "solid", "gas", "water", "fashion"]
+_LINES_PER_CALL = 256
 
 
 def _positive(text: str) -> int:
@@ -27,7 +29,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     actions.add_parser("list", help="list the named data sets").set_defaults(action=_list)
     show = actions.add_parser("show", help="describe a named data set, or measure a corpus")
@@ -38,14 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(action=action)
         command.add_argument("corpus", metavar="CORPUS")
         command.add_argument("--text-field", default="text", help="as data.text_field")
-        command.add_argument("--words", choices=RULES, default="split", help="as data.words")
+        command.add_argument(
+            "--words", choices=("split", "whitespace"), default="split", help="as data.words"
+        )
         command.add_argument("--cased", action="store_true", help="as data.lowercase=False")
         command.add_argument("--min-count", type=_positive, default=5, help="as data.min_count")
 
     table.add_argument(
         "compared",
         nargs="*",
-        default=_PAPERS_WORDS,
+        default=_GLOVE_PAPER_WORDS,
         metavar="WORD",
         help="two words, then contexts; without contexts, the most telling ones are chosen",
     )
@@ -71,7 +75,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sentences", action="store_true", help="write a sentence a line, for BERT and ELMo")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_data(args: argparse.Namespace) -> None:
+    """Looks at data sets and corpora, and cleans a corpus.
+
+    A CORPUS is a file, a folder, a glob, tfds:NAME[:SPLIT] or a name from `jaxpt data list`.
+
+      jaxpt data show wikitext-2
+      jaxpt data cooccurrence text8 ice steam solid gas water fashion
+      jaxpt data phrases text8 --thresholds 200 100
+      jaxpt data clean pages/ --out clean.jsonl.gz --min-words 128 --score-field karma
+    """
     args.action(args)
 
 
@@ -137,12 +150,18 @@ def _describe(name: str) -> None:
     print_table(rows)
 
 
-def _measure(args: argparse.Namespace) -> None:
+def _corpus_and_splitter(args: argparse.Namespace) -> tuple["Corpus", "WordSplitter"]:
     from jaxpt.data.corpus import Corpus
+    from jaxpt.text.words import WordSplitter
+
+    return Corpus(args.corpus, args.text_field), WordSplitter(args.words, not args.cased)
+
+
+def _measure(args: argparse.Namespace) -> None:
     from jaxpt.data.word_store import word_store
 
-    corpus = Corpus(args.corpus, args.text_field)
-    store = word_store(corpus, WordSplitter(args.words, not args.cased))
+    corpus, splitter = _corpus_and_splitter(args)
+    store = word_store(corpus, splitter)
     print_table(
         {
             "files": len(corpus.parts),
@@ -162,13 +181,12 @@ def _cooccurrence(args: argparse.Namespace) -> None:
     import numpy as np
 
     from jaxpt.data.cooccurrence import cooccurrences
-    from jaxpt.data.corpus import Corpus
     from jaxpt.data.word_store import word_store
 
     if len(args.compared) < 2:
         raise UserError("Give two words to compare, such as: ice steam.")
-    corpus = Corpus(args.corpus, args.text_field)
-    store = word_store(corpus, WordSplitter(args.words, not args.cased))
+    corpus, splitter = _corpus_and_splitter(args)
+    store = word_store(corpus, splitter)
     vocabulary = store.vocabulary(args.min_count)
     words = [word if args.cased else word.lower() for word in args.compared]
     for word in words:
@@ -205,15 +223,11 @@ def _telling_contexts(counts: "np.ndarray", compared: list[int]) -> list[int]:
 
 
 def _phrases(args: argparse.Namespace) -> None:
-    from jaxpt.data.corpus import Corpus
     from jaxpt.data.word_store import check_thresholds, phrase_passes
     from jaxpt.text.words import joined
 
     check_thresholds(args.thresholds)
-    corpus, splitter = (
-        Corpus(args.corpus, args.text_field),
-        WordSplitter(args.words, not args.cased),
-    )
+    corpus, splitter = _corpus_and_splitter(args)
     passes = phrase_passes(corpus, splitter, args.thresholds, args.min_count)
     print_table(
         (
@@ -223,3 +237,110 @@ def _phrases(args: argparse.Namespace) -> None:
         ),
         ("phrase", "pass", "count", "score"),
     )
+
+
+def add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    train = actions.add_parser("train", help="learn a vocabulary from a corpus")
+    train.set_defaults(action=_train_tokenizer)
+    train.add_argument("corpus", metavar="CORPUS", nargs="+", help="as data.train")
+    train.add_argument("--out", metavar="DIR", required=True, help="the folder to write")
+    train.add_argument(
+        "--kind",
+        choices=("wordpiece", "bpe"),
+        default="wordpiece",
+        help="BERT's WordPiece (the default), or GPT-2's byte-level BPE",
+    )
+    train.add_argument("--vocab-size", metavar="N", type=int, default=30_000, help="default: 30000")
+    train.add_argument("--cased", action="store_true", help="keep case and accents, as BPE does")
+    train.add_argument("--text-field", default="text", help="as data.text_field")
+
+    encode = actions.add_parser("encode", help="print the ids of text, without markers")
+    decode = actions.add_parser("decode", help="print the text of ids")
+    for command, action, what in ((encode, _encode, "TEXT"), (decode, _decode, "ID")):
+        command.set_defaults(action=action)
+        command.add_argument("model", metavar="MODEL", help="a model, or a tokenizer's folder")
+        command.add_argument(
+            "items", metavar=what, nargs="*", help="without any, each line of standard input"
+        )
+    encode.add_argument("--pieces", action="store_true", help="print pieces instead of ids")
+
+
+def run_tokenizer(args: argparse.Namespace) -> None:
+    """Trains a subword tokenizer, or encodes and decodes with one.
+
+        jaxpt tokenizer train corpus.txt --out pieces --vocab-size 8000
+        jaxpt tokenizer encode pieces "An unaffable café" --pieces
+        jaxpt tokenizer encode openai-community/gpt2 < text.txt > ids.txt
+        jaxpt tokenizer decode openai-community/gpt2 < ids.txt
+
+    To train a model with the result, give it tokenizer.source=pieces.
+    """
+    args.action(args)
+
+
+def _train_tokenizer(args: argparse.Namespace) -> None:
+    from jaxpt.data.corpus import Corpus
+    from jaxpt.text.bpe import ByteBpe
+    from jaxpt.text.folders import FILES, tokenizer_files
+    from jaxpt.text.wordpiece import train_wordpiece
+    from jaxpt.utils.files import require_replaceable, write_folder
+
+    require_replaceable(args.out, FILES)
+    texts = Corpus(args.corpus, args.text_field).texts()
+    tokenizer = (
+        ByteBpe.train(texts, args.vocab_size)
+        if args.kind == "bpe"
+        else train_wordpiece(texts, args.vocab_size, lowercase=not args.cased)
+    )
+    write_folder(args.out, tokenizer_files(tokenizer))
+    reason = ", all that the text gives" if tokenizer.vocab_size < args.vocab_size else ""
+    notice(f"Wrote {args.out}: {tokenizer.vocab_size:,} pieces{reason}.")
+
+
+def _encode(args: argparse.Namespace) -> None:
+    tokenizer, lines = _open_tokenizer(args.model), _lines(args.items)
+    names = None
+    if args.pieces:
+        stored = json.loads(tokenizer.to_bytes())
+        names = {index: piece for piece, index in stored["model"]["vocab"].items()}
+        names |= {token["id"]: token["content"] for token in stored["added_tokens"]}
+    while group := list(itertools.islice(lines, 1 if sys.stdout.isatty() else _LINES_PER_CALL)):
+        for ids in tokenizer.encode_batch(group):
+            print(printable(" ".join(names[i] if names else str(i) for i in ids)))
+
+
+def _decode(args: argparse.Namespace) -> None:
+    tokenizer = _open_tokenizer(args.model)
+    for number, line in enumerate(_lines(args.items), 1):
+        items = line.split()
+        for item in items:
+            if not (item.isdecimal() and len(item) < 10 and int(item) < tokenizer.vocab_size):
+                place = "" if args.items else f"Standard input, line {number}: "
+                raise UserError(
+                    f"{place}{item[:40]!r} is not an id. Give whole numbers from 0 to "
+                    f"{tokenizer.vocab_size - 1}, with spaces between."
+                )
+        text = tokenizer.decode(map(int, items))
+        print(printable(text) if sys.stdout.isatty() else text)
+
+
+def _open_tokenizer(model: str) -> "WordPiece | Bpe":
+    from jaxpt.loading import tokenizer_folder
+    from jaxpt.text.folders import read_tokenizer
+
+    return read_tokenizer(tokenizer_folder(model))
+
+
+def _lines(items: list[str]) -> Iterator[str]:
+    """The arguments as one line, or else the lines of standard input."""
+    if items:
+        yield " ".join(items)
+        return
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            yield line.decode().removesuffix("\n")
+        except UnicodeDecodeError:
+            raise UserError(
+                f"Standard input, line {number}, is not UTF-8. Convert it with iconv."
+            ) from None

@@ -3,10 +3,10 @@
 import pkgutil
 import typing
 
-from jaxpt.models import Model, require
 from jaxpt.utils.errors import require_choice
 
 if typing.TYPE_CHECKING:  # `jaxpt export --help` reads the table, and should not wait for imports
+    from jaxpt.models import Model
     from jaxpt.utils.files import PathLike
 
 # Each is a function of (model, path). The annotation of `model` is the interface that it needs.
@@ -20,8 +20,10 @@ FORMATS = {
 }
 
 
-def export(model: Model, format: str, path: "PathLike") -> None:
+def export(model: "Model", format: str, path: "PathLike") -> None:
     """Writes the whole model to `path`, or leaves `path` as it was."""
+    from jaxpt.models import require
+
     require_choice("The format", format, FORMATS)
     write = pkgutil.resolve_name(FORMATS[format])
     write(require(model, typing.get_type_hints(write)["model"], f"The {format} format"), path)

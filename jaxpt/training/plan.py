@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import importlib.util
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ from jaxpt.training.flops import count_flops
 from jaxpt.training.state import abstract_state
 from jaxpt.training.step import GradientStep, OutOfMemory, examples_in, lowering, shapes_of
 from jaxpt.training.train import batch_size, check_keys, check_mesh, load_pretrained
-from jaxpt.utils.accelerators import Accelerator
+from jaxpt.utils.accelerators import Accelerator, keep_off_the_tpu
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
@@ -264,22 +263,6 @@ def steps_within(flops: float, method: BaseMethod) -> int:
             break
         steps = allowed
     return best
-
-
-def keep_off_the_tpu(accelerator: Accelerator) -> None:
-    """Before any computation: makes this process use the CPU, even on a TPU VM."""
-    # libtpu reads these when it loads. It would ask Google's metadata server for the rest.
-    os.environ.update(
-        TPU_SKIP_MDS_QUERY="1",
-        TPU_ACCELERATOR_TYPE=accelerator.google_name,
-        TPU_WORKER_ID="0",
-        TPU_WORKER_HOSTNAMES="localhost",
-        ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
-        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
-    )
-    os.environ.setdefault("TPU_LOG_DIR", "disabled")
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)  # only a TPU could load an entry
 
 
 def described_devices(accelerator: Accelerator) -> list[Any]:

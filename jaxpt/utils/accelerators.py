@@ -5,6 +5,8 @@ This module imports nothing but the standard library and `errors`, so a launcher
 
 import dataclasses
 import math
+import os
+import sys
 
 from jaxpt.utils.errors import UserError, did_you_mean
 
@@ -99,3 +101,23 @@ def peak_flops(device_kind: str) -> float | None:
     rates = [chip.peak_flops for chip in CHIPS if device_kind in chip.device_kinds]
     rates += [rate for kind, rate in _GPU_PEAK_FLOPS.items() if device_kind.startswith(kind)]
     return rates[0] if rates else None
+
+
+def keep_off_the_tpu(accelerator: Accelerator) -> None:
+    """Before any computation: makes this process use the CPU, even on a TPU VM."""
+    # libtpu reads these when it loads. It would ask Google's metadata server for the rest.
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE=accelerator.google_name,
+        TPU_WORKER_ID="0",
+        TPU_WORKER_HOSTNAMES="localhost",
+        ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    os.environ.setdefault("TPU_LOG_DIR", "disabled")
+    # The compilation cache is off because only a TPU could load an entry.
+    for option, value in {"jax_platforms": "cpu", "jax_enable_compilation_cache": False}.items():
+        if jax := sys.modules.get("jax"):
+            jax.config.update(option, value)
+        else:  # JAX reads these when it is imported
+            os.environ[option.upper()] = str(value)

@@ -24,7 +24,7 @@ class Translator(Attending):
 
 @pytest.fixture
 def draw(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxpt.cli.attention.load_model", lambda _: Translator())
+    monkeypatch.setattr("jaxpt.cli.models.load_model", lambda _: Translator())
     return lambda *arguments: cli("attention", "model", "--out", tmp_path / "a.svg", *arguments)
 
 

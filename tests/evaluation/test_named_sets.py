@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 
 import jaxpt
-from jaxpt.cli import predict
 from tests import encoders
 from tests.tasks.building import built, write_pairs
 
@@ -75,7 +74,7 @@ def test_stsb_is_scored_by_correlations_and_submitted_between_0_and_5(tmp_path, 
     assert result["spearman"] == pytest.approx(np.corrcoef(*ranks)[0, 1])
 
     assert set(np.digitize(found, [0, 5])) == {0, 1, 2}  # below, within and above the range
-    monkeypatch.setattr(predict, "load_model", lambda _: model)
+    monkeypatch.setattr("jaxpt.cli.models.load_model", lambda _: model)
     status, out, _ = cli("predict", "model", "stsb:test", "--format", "glue")
     rows = [f"{index}\t{score:.3f}" for index, score in enumerate(found.clip(0, 5))]
     assert (status, out.splitlines()) == (0, ["index\tprediction", *rows])

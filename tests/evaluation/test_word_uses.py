@@ -47,7 +47,7 @@ def test_the_nearest_uses_are_those_of_greatest_cosine(monkeypatch):
     ],
 )
 def test_the_command(cli, tmp_path, monkeypatch, arguments, status, message):
-    monkeypatch.setattr("jaxpt.cli.neighbors.load_model", lambda _: random_elmo())
+    monkeypatch.setattr("jaxpt.cli.models.load_model", lambda _: random_elmo())
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text").write_text(f"nothing\nbo saw{FILLER}\n")
     (tmp_path / "other").write_text("nothing\n")

@@ -143,7 +143,7 @@ def test_a_clients_error_is_a_message(cli, monkeypatch):
     def fail(_):
         raise OUTAGE("401")
 
-    monkeypatch.setattr("jaxpt.cli.list.run", fail)
+    monkeypatch.setattr("jaxpt.cli.train.run_list", fail)
     status, _, error = cli("list")
     assert status == 1
     assert "could not be used (401)" in error

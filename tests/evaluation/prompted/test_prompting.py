@@ -30,7 +30,7 @@ def task(tmp_path):
 
 @pytest.fixture
 def run_eval(cli, monkeypatch):
-    monkeypatch.setattr("jaxpt.cli.eval.load_model", lambda args: Echo())
+    monkeypatch.setattr("jaxpt.cli.models.load_model", lambda args: Echo())
     return lambda *arguments: cli("eval", "echo", *arguments)
 
 

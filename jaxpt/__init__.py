@@ -10,9 +10,9 @@ if TYPE_CHECKING:  # for editors and type checkers
     from jaxpt.config import base_config as base_config
     from jaxpt.data.corpus import Corpus as Corpus
     from jaxpt.encoder import Encoder as Encoder
-    from jaxpt.evaluation import evaluate as evaluate
     from jaxpt.evaluation.harness import harness_model as harness_model
     from jaxpt.evaluation.prompted.task import PromptTask as PromptTask
+    from jaxpt.evaluation.registry import evaluate as evaluate
     from jaxpt.loading import load as load
     from jaxpt.method import Dataset as Dataset
     from jaxpt.method import Method as Method
@@ -38,7 +38,7 @@ if TYPE_CHECKING:  # for editors and type checkers
 _HOMES = {
     "load": "jaxpt.loading",
     "train": "jaxpt.training.train",
-    "evaluate": "jaxpt.evaluation",
+    "evaluate": "jaxpt.evaluation.registry",
     "PromptTask": "jaxpt.evaluation.prompted.task",
     "harness_model": "jaxpt.evaluation.harness",
     "load_config": "jaxpt.presets",

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from jaxpt.data.corpus import Corpus
-    from jaxpt.text.bpe import Bpe
-    from jaxpt.text.wordpiece import WordPiece
+    from jaxpt.text.subwords import SubwordTokenizer
     from jaxpt.text.words import WordSplitter
 
 _GLOVE_PAPER_WORDS = ["ice", "steam", "solid", "gas", "water", "fashion"]
@@ -282,7 +281,7 @@ def run_tokenizer(args: argparse.Namespace) -> None:
 def _train_tokenizer(args: argparse.Namespace) -> None:
     from jaxpt.data.corpus import Corpus
     from jaxpt.text.bpe import ByteBpe
-    from jaxpt.text.folders import FILES, tokenizer_files
+    from jaxpt.text.subwords import FILES, tokenizer_files
     from jaxpt.text.wordpiece import train_wordpiece
     from jaxpt.utils.files import require_replaceable, write_folder
 
@@ -325,11 +324,24 @@ def _decode(args: argparse.Namespace) -> None:
         print(printable(text) if sys.stdout.isatty() else text)
 
 
-def _open_tokenizer(model: str) -> "WordPiece | Bpe":
+def _open_tokenizer(model: str) -> "SubwordTokenizer":
     from jaxpt.loading import tokenizer_folder
-    from jaxpt.text.folders import read_tokenizer
+    from jaxpt.text.bpe import Bpe
+    from jaxpt.text.subwords import TOKENIZER_FILE
+    from jaxpt.text.wordpiece import WordPiece
+    from jaxpt.utils.files import as_path, read_json
 
-    return read_tokenizer(tokenizer_folder(model))
+    folder = as_path(tokenizer_folder(model))
+    if (folder / TOKENIZER_FILE).exists():
+        # Older files do not name their kind, but only BPE has merges.
+        stored = read_json(folder / TOKENIZER_FILE).get("model")
+        is_bpe = isinstance(stored, dict) and "merges" in stored
+    elif not (is_bpe := (folder / "merges.txt").exists()) and not (folder / "vocab.txt").exists():
+        raise UserError(
+            f"{folder} holds no subword tokenizer. Give a BERT or a GPT, or a folder made by "
+            "`jaxpt tokenizer train`."
+        )
+    return Bpe.from_folder(folder) if is_bpe else WordPiece.from_folder(folder)
 
 
 def _lines(items: list[str]) -> Iterator[str]:

@@ -45,7 +45,7 @@ def run_eval(args: argparse.Namespace) -> None:
     TASK is a name, or a Python file that defines a `jaxpt.PromptTask`. A task's own options are
     flags too. `jaxpt list` shows the tasks and their options.
     """
-    from jaxpt.evaluation import evaluate
+    from jaxpt.evaluation.registry import evaluate
     from jaxpt.presets import parse_value
 
     options = {"data": args.data, "limit": args.limit, "seed": args.seed}
@@ -96,7 +96,7 @@ def _shown(value: Any) -> Any:
 
 def _task_options(task: str, arguments: list[str]) -> dict[str, Any]:
     """Reads `--name value`, `--name=value` and `--name` (true) by the task's signature."""
-    from jaxpt.evaluation import check_options, task_options
+    from jaxpt.evaluation.registry import check_options, task_options
     from jaxpt.presets import parse_value
 
     known, options, rest = task_options(task), {}, list(arguments)

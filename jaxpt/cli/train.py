@@ -199,7 +199,7 @@ def run_list(args: argparse.Namespace) -> None:
         print_table([(key, json.dumps(value)) for key, value in sorted(values.items())])
         return
 
-    from jaxpt.evaluation import task_names, task_needs, task_options
+    from jaxpt.evaluation.registry import task_names, task_needs, task_options
     from jaxpt.studies.tables.planning import table_files
     from jaxpt.utils.user_code import import_file
 

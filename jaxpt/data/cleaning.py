@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxpt.data.corpus import Corpus
-from jaxpt.data.parts import record_text
+from jaxpt.data.readers import record_text
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError

@@ -15,8 +15,7 @@ import numpy as np
 
 from jaxpt.data.cache import cached_folder, digest_of
 from jaxpt.data.store import map_in_threads
-from jaxpt.data.tally import Tally, sum_sorted, total
-from jaxpt.data.word_store import WordStore
+from jaxpt.data.word_store import Tally, WordStore, sum_sorted, total
 from jaxpt.text.words import Vocabulary
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError

@@ -11,13 +11,12 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jaxpt.data import catalogue, tfds
-from jaxpt.data.cache import digest_of
-from jaxpt.data.parts import Empty, Part, TextFile, file_part, part_digests
-from jaxpt.data.readers import NotText, held_whole
-from jaxpt.text.chunks import chunks
+from jaxpt.data.cache import digest_of, file_digests
+from jaxpt.data.readers import Empty, NotText, Part, TextFile, file_part, held_whole
+from jaxpt.text.words import chunks
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError, did_you_mean
-from jaxpt.utils.files import PathLike, as_path, is_local
+from jaxpt.utils.files import PathLike, as_path, cache_dir, is_local, write_bytes
 
 Source = PathLike | Sequence[PathLike]
 _PartOf = Callable[[str, str], Part]
@@ -46,7 +45,7 @@ class Corpus:
     def fingerprint(self) -> str:
         """A digest of what decides the text, which leaves out the files' names and places."""
         kinds = [p.kind if p.kind == "text" else [p.kind, self.text_field] for p in self.parts]
-        return digest_of([kinds, part_digests(self.parts)])
+        return digest_of([kinds, _part_digests(self.parts)])
 
     def chunks(self, start: tuple[int, int] = (0, 0)) -> Iterator[Chunk]:
         """The text from a chunk's `place` on, cut only where no tokenizer can tell."""
@@ -100,9 +99,15 @@ def fingerprints(source: Source) -> dict[str, str]:
     """The digest of each file of a source, by its name within the source, in reading order."""
     parts = _parts(source, _in_any_encoding)
     named: dict[str, str] = {}
-    for number, (part, digest) in enumerate(zip(parts, part_digests(parts), strict=True), 1):
+    for number, (part, digest) in enumerate(zip(parts, _part_digests(parts), strict=True), 1):
         named[f"{part.name} (file {number})" if part.name in named else part.name] = digest
     return named
+
+
+def _part_digests(parts: list[Part]) -> list[str]:
+    files = [part.files() for part in parts]
+    digests = iter(file_digests([path for paths in files for path in paths]))
+    return [p.digest([next(digests) for _ in paths]) for p, paths in zip(parts, files, strict=True)]
 
 
 def files_of(source: Source) -> list[str]:
@@ -215,3 +220,15 @@ def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartO
 
 
 _warn_once = functools.cache(warn)  # a run opens its corpus several times
+
+
+def dummy_text() -> str:
+    """The path of a made-up corpus for dry runs: a sentence a line, in several documents."""
+    path = cache_dir() / "dummy-v1.txt"
+    if not path.exists():
+        subjects = ("The farmer", "A sailor", "Her brother", "The old judge", "Our neighbour")
+        verbs = ("sold", "painted", "found", "carried", "forgot")
+        objects = ("a boat", "the red door", "some apples", "his map", "two lamps")
+        sentences = [" ".join(s) + ".\n" for s in itertools.product(subjects, verbs, objects)]
+        write_bytes(path, "\n".join(["".join(sentences)] * 20).encode())
+    return str(path)

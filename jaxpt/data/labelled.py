@@ -1,16 +1,19 @@
 """Texts and pairs of texts with a label or a score each."""
 
 import dataclasses
+import json
 import math
 import re
+import string
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from jaxpt.data import catalogue, tfds
+from jaxpt.data import readers as json_values
 from jaxpt.data.readers import open_binary
 from jaxpt.data.tables import Layout, MissingColumn, Row, read_table, require_file, table_text
-from jaxpt.utils.console import notice
+from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import UserError, require_choice
 from jaxpt.utils.files import PathLike, as_path
 
@@ -226,3 +229,200 @@ def as_number(text: str) -> float | None:
         return None
     number = float(text.replace(",", "."))
     return number if math.isfinite(number) else None
+
+
+_STORY_SENTENCES = [f"InputSentence{number}" for number in range(1, 5)]
+_ENDINGS = [f"RandomFifthSentenceQuiz{number}" for number in (1, 2)]
+_CHOICE_LAYOUTS = (
+    {"context": "context", "question": "question", "choices": "choices", "label": "label"},
+    {"article": "article", "questions": "questions", "options": "options", "label": "answers"},
+    {name: name for name in _STORY_SENTENCES + _ENDINGS} | {"label": "AnswerRightEnding"},
+)
+
+
+class Question(NamedTuple):
+    place: str
+    context: str
+    question: str  # may be empty
+    choices: tuple[str, ...]
+    answer: int | None  # None where it was not asked for
+
+
+def read_questions(source: str, *, answered: bool = True) -> list[Question]:
+    path = source if str(source).startswith(tfds.PREFIX) else catalogue.locate(source)
+    questions = []
+    for row in read_table(
+        path, _CHOICE_LAYOUTS, {"question"} if answered else {"question", "label"}
+    ):
+        for place, context, question, choices, label in _row_questions(*row, answered):
+            choices = choices_of(place, choices)
+            answer = answer_index(place, label, choices) if answered else None
+            context, question = (
+                as_text(place, "context", context),
+                as_text(place, "question", question),
+            )
+            questions.append(Question(place, context, question, choices, answer))
+    if not questions:
+        raise UserError(f"{source} has no questions. Give a file with one on each line.")
+    return questions
+
+
+def _row_questions(
+    place: str, values: Mapping[str, Any], answered: bool
+) -> Iterator[tuple[str, Any, Any, Any, Any]]:
+    """A row's questions, each as its place, context, question, choices and label."""
+    label = values.get("label")
+    if "context" in values:
+        yield place, values["context"], values.get("question"), values["choices"], label
+    elif "article" in values:
+        columns: list[Any] = [
+            values["questions"],
+            values["options"],
+            label if answered else values["options"],
+        ]
+        if not all(_is_list(column) and len(column) == len(columns[0]) for column in columns):
+            raise UserError(f"{place}: questions, options and answers must be lists of one length.")
+        for number, (question, options, letter) in enumerate(zip(*columns, strict=True), 1):
+            here = f"{place}, question {number}"
+            if answered:  # an option may itself be a letter
+                letter = as_text(here, "answer", letter)
+                letter = _letter(letter) if _letter(letter) is not None else letter
+            yield here, values["article"], question, options, letter
+    else:
+        ending = as_number(str(label))
+        if answered and ending not in (1, 2):
+            raise UserError(f"{place}: AnswerRightEnding is {label!r}. Write 1 or 2.")
+        story = " ".join(as_text(place, name, values[name]) for name in _STORY_SENTENCES)
+        yield place, story, None, [values[name] for name in _ENDINGS], int(ending == 2)
+
+
+def _is_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes | dict)
+
+
+def choices_of(place: str, choices: Any) -> tuple[str, ...]:
+    if not _is_list(choices) or len(choices) < 2:
+        raise UserError(f'{place}: the choices must be a list of two or more, like ["a", "b"].')
+    if any(choice is None for choice in choices):
+        warn(f"{place}: one of the choices is null, and is read as an empty text.")
+    return tuple(as_text(place, "choice", choice) for choice in choices)
+
+
+def _letter(label: str) -> int | None:
+    is_letter = len(label) == 1 and label in string.ascii_letters
+    return string.ascii_lowercase.index(label.lower()) if is_letter else None
+
+
+def answer_index(place: str, label: Any, choices: tuple[str, ...]) -> int:
+    text = as_text(place, "label", label)
+    if isinstance(label, str) and text and text in choices:
+        return choices.index(text)
+    index = as_number(text) if _letter(text) is None else _letter(text)
+    if index is None or index not in range(len(choices)):
+        raise UserError(
+            f"{place}: the label {label!r} is none of the {len(choices)} choices. Give the right "
+            "one's index from 0, its letter or its text. Without labels, use `jaxpt predict`."
+        )
+    return int(index)
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanQuestion:
+    id: Any
+    text: str
+    passage: str
+    answers: tuple[str, ...]  # all that count as right; none in a file without answers
+    answer_start: int  # where the file says that the first begins
+    place: str
+
+    def answer_span(self) -> tuple[int, int]:
+        """The first answer's characters. Offsets drift, so the nearest occurrence is taken."""
+        answer = self.answers[0]
+        starts = [found.start() for found in re.finditer(f"(?={re.escape(answer)})", self.passage)]
+        if not starts:
+            raise UserError(
+                f"{self.place}: the answer {answer!r} is not in the context. Copy it from there."
+            )
+        start = min(starts, key=lambda start: abs(start - self.answer_start))
+        return start, start + len(answer)
+
+
+def read_squad(path: PathLike, *, answered: bool = True) -> list[SpanQuestion]:
+    questions: list[SpanQuestion] = []
+    for place, value in _json_values(path):
+        for where, record, passage in _squad_records(place, value):
+            questions.append(_span_question(where, record, passage, len(questions), answered))
+    if not questions:
+        raise UserError(f"{path} holds no questions. Give a file in SQuAD's layout.")
+    return questions
+
+
+def _json_values(path: PathLike) -> Iterator[tuple[str, Any]]:
+    """Each JSON value in the file, and its place."""
+    text = table_text(path)
+    line, counted, end = 1, 0, 0
+    while found := re.compile(r"\S").search(text, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        place = f"{path}, line {line}"
+        try:
+            value, end = json_values.decode_from(place, text, found.start())
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON "
+                f"({error.msg}). Give SQuAD's JSON, or JSON Lines."
+            ) from None
+        yield place, value
+
+
+def _squad_records(place: str, value: Any, passage: Any = None) -> Iterator[tuple[str, Any, Any]]:
+    """The questions under a value, down through `data`, `paragraphs` and `qas`."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _squad_records(f"{place}[{index}]", item, passage)
+        return
+    if not isinstance(value, dict):
+        raise UserError(f"{place}: {value!r:.40} is not an object. Use SQuAD's layout.")
+    passage = value.get("context", passage)
+    level = next((key for key in ("data", "paragraphs", "qas") if key in value), None)
+    if level is None:
+        yield place, value, passage
+    else:
+        joint = "." if place.endswith("]") else ", "
+        yield from _squad_records(f"{place}{joint}{level}", value[level], passage)
+
+
+def _required_text(place: str, name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise UserError(f"{place}: {name} is missing, empty or not text. Fill it in.")
+    return re.sub("[\ud800-\udfff]", "\ufffd", value)  # JSON can spell half a character
+
+
+def _span_question(
+    place: str, record: dict[str, Any], passage: Any, index: int, answered: bool
+) -> SpanQuestion:
+    if "id" in record:
+        place += f" (id {record['id']})"
+    text, passage = (
+        _required_text(place, "question", record.get("question")),
+        _required_text(place, "context", passage),
+    )
+    answers, start = _answers(place, record.get("answers")) if answered else ((), 0)
+    return SpanQuestion(record.get("id", index), text, passage, answers, start, place)
+
+
+def _answers(place: str, answers: Any) -> tuple[tuple[str, ...], int]:
+    """SQuAD has a list of objects, and Hugging Face and TFDS an object of lists."""
+
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [] if value is None else [value]
+
+    entries = [entry if isinstance(entry, dict) else {"text": entry} for entry in listed(answers)]
+    texts = [text for entry in entries for text in listed(entry.get("text"))]
+    if not texts:
+        raise UserError(
+            f"{place}: the question has no answers. Give each an answer from its context, as in "
+            "SQuAD 1.1, or leave it out. `jaxpt predict` needs no answers."
+        )
+    start = as_number(str(next(iter(listed(entries[0].get("answer_start"))), 0)))
+    stripped = tuple(_required_text(place, "an answer's text", text).strip() for text in texts)
+    return stripped, int(start or 0)

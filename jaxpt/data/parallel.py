@@ -8,8 +8,7 @@ from typing import NamedTuple
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of
 from jaxpt.data.corpus import Source, fingerprints
-from jaxpt.data.parts import record_text
-from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines
+from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines, record_text
 from jaxpt.data.tables import csv_rows, header_names, is_quoted, unquoted
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import as_path

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from jaxpt.data.cache import cached_folder, read_note, write_note
 from jaxpt.data.corpus import Chunk, Corpus
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe
-from jaxpt.text.stored import StoredTokenizer
+from jaxpt.text.subwords import SubwordTokenizer
 from jaxpt.text.wordpiece import WordPiece, train_wordpiece
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
@@ -229,7 +229,7 @@ def expand(
 _VERSION = 1  # raise it when a trainer's result changes
 _FILE = "tokenizer.json"
 
-Tokenizer = TypeVar("Tokenizer", bound=StoredTokenizer)
+Tokenizer = TypeVar("Tokenizer", bound=SubwordTokenizer)
 
 
 def trained_bpe(corpus: Corpus, vocab_size: int, kind: type[ByteBpe | WordBpe] = ByteBpe) -> Bpe:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxpt.data.cache import digest_of
-from jaxpt.data.parts import Part, require_field
+from jaxpt.data.readers import Part, require_field
 from jaxpt.utils.errors import UserError, did_you_mean
 from jaxpt.utils.files import as_path, is_local
 

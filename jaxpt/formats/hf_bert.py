@@ -21,7 +21,7 @@ from jaxpt.formats.huggingface import (
 )
 from jaxpt.methods.bert import BertFeaturizer, BertModel, BertNetwork, BertSpec
 from jaxpt.sharding import AbstractModel, to_host
-from jaxpt.text.folders import stated_length, tokenizer_files
+from jaxpt.text.subwords import stated_length, tokenizer_files
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError, require_choice

@@ -21,7 +21,7 @@ from jaxpt.layers.transformer import TransformerSpec
 from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
 from jaxpt.sharding import AbstractModel, to_host
 from jaxpt.text.bpe import Bpe
-from jaxpt.text.folders import tokenizer_files
+from jaxpt.text.subwords import tokenizer_files
 from jaxpt.utils.errors import UserError, require_choice
 
 _ONLY_SUPPORTED = {

@@ -20,7 +20,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from jaxpt.config import changed, require_range
-from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
+from jaxpt.data.corpus import Corpus, dummy_text, require_corpus, training_corpus
 from jaxpt.data.datasets import shuffled_examples
 from jaxpt.data.readers import read_lines
 from jaxpt.data.store import TokenStore, trained_wordpiece, wordpiece_store
@@ -40,10 +40,9 @@ from jaxpt.layers.transformer import ACTIVATIONS, Transformer, TransformerSpec
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.models import Attending, AttentionMap, Model, Predictor
 from jaxpt.sharding import AbstractModel, constrain, weights_of
-from jaxpt.text.dummy import dummy_text, dummy_wordpiece
-from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.wordpiece import CONTINUATION, MASK, SMALLEST_VOCABULARY, WordPiece
+from jaxpt.text.wordpiece import CONTINUATION, MASK, SMALLEST_VOCABULARY, WordPiece, dummy_wordpiece
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length, padded
 
 _DEVIATION = 0.02

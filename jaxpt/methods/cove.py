@@ -29,10 +29,9 @@ from jaxpt.methods.embeddings import VectorFeaturizer, VectorTables, WordEmbeddi
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, WordVectors
 from jaxpt.sharding import Frozen
-from jaxpt.text.dummy import dummy_words
-from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.words import WordSplitter
+from jaxpt.text.words import WordSplitter, dummy_words
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import store_fields, stored_fields
 
 # CoVe for downstream tasks: a word's state is [its vector; the BiLSTM's top output].
 #

@@ -32,11 +32,10 @@ from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Te
 from jaxpt.methods.words import words_and_spans
 from jaxpt.models import LanguageModel, Model, as_list
 from jaxpt.sharding import Carry, constrain, weights_of
-from jaxpt.text.dummy import dummy_words
-from jaxpt.text.stored import store_fields, stored_fields
-from jaxpt.text.words import RULES, Vocabulary, WordSplitter
+from jaxpt.text.words import RULES, Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import bucket
 
 FORWARD, BACKWARD = DIRECTIONS = range(2)

@@ -17,9 +17,9 @@ from jaxpt.method import Assets, Batch
 from jaxpt.methods.words import words_and_spans
 from jaxpt.models import WordVectors
 from jaxpt.sharding import Frozen
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.text.words import NgramHasher, WordSplitter
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import store_fields, stored_fields
 
 # Word vectors as an encoder with one layer: a word's state is its vector, whatever surrounds it.
 #

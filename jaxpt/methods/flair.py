@@ -41,10 +41,10 @@ from jaxpt.models import (
 )
 from jaxpt.sharding import Carry, constrain
 from jaxpt.text.characters import Alphabet
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import padded
 
 DIRECTIONS = ("forward", "backward")

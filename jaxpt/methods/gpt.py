@@ -52,11 +52,10 @@ from jaxpt.models import (
     window_and_stride,
 )
 from jaxpt.sharding import constrain, shard_count
-from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe
-from jaxpt.text.dummy import dummy_bpe
-from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import store_fields, stored_fields
 
 # The GPTs' network: learned positions, causal blocks and a tied output matrix.
 #

@@ -22,8 +22,8 @@ from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, Batch, Method
 from jaxpt.methods.words import words_and_spans
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.user_code import ENCODER_CODE, import_source
 
 _DESCRIPTION, _FORMAT = "outside.json", 1

@@ -14,14 +14,13 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from jaxpt.config import base_config, require_range
-from jaxpt.data.corpus import Corpus
+from jaxpt.data.corpus import Corpus, dummy_text
 from jaxpt.data.word_store import WordStore, check_thresholds, learn_phrases, word_store
 from jaxpt.method import Assets, Pretrained, SparseMethod, State, Term
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.models import WordVectors, require
 from jaxpt.sharding import constrain, shard_count, to_host, weights_of
-from jaxpt.text.dummy import dummy_text, dummy_words
-from jaxpt.text.words import Vocabulary, WordSplitter
+from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError, require_choice
 

@@ -24,7 +24,7 @@ from jaxpt.layers.mix import LayerMix, MixSpec
 from jaxpt.method import Assets, Batch, Term
 from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.words import words_and_spans
-from jaxpt.text.stored import store_fields, stored_fields
+from jaxpt.utils.files import store_fields, stored_fields
 
 _FORMAT = 2  # 1 has no `mix`
 _PLAIN_MIX = MixSpec()

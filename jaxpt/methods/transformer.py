@@ -29,8 +29,8 @@ from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, require
 from jaxpt.sharding import constrain
 from jaxpt.text.pieces import Pieces
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import store_fields, stored_fields
 
 POSITIONS = ("sinusoidal", "learned")
 

@@ -36,8 +36,7 @@ from jaxpt.layers.basic import Keys, log_probabilities
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.models import Attending, AttentionMap, Model, Predictor, Translator, as_list
 from jaxpt.sharding import constrain, weights_of
-from jaxpt.text.bpe import ByteBpe
-from jaxpt.text.dummy import dummy_bpe
+from jaxpt.text.bpe import ByteBpe, dummy_bpe
 from jaxpt.text.pieces import Pieces, Subwords, Words
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError, require_choice

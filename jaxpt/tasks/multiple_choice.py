@@ -18,9 +18,8 @@ from flax import nnx
 from ml_collections import ConfigDict
 from scipy.special import log_softmax
 
-from jaxpt.data.choices import Question, choices_of, read_questions
 from jaxpt.data.corpus import files_of
-from jaxpt.data.labelled import set_name
+from jaxpt.data.labelled import Question, choices_of, read_questions, set_name
 from jaxpt.encoder import LinearHead, gathered
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result

@@ -24,7 +24,7 @@ from scipy.special import log_softmax
 
 from jaxpt.config import require_range
 from jaxpt.data import catalogue
-from jaxpt.data.squad import Question, read_questions
+from jaxpt.data.labelled import SpanQuestion, read_squad
 from jaxpt.encoder import LinearHead, Tokens, Window, gathered, windows
 from jaxpt.layers.basic import Keys, Linear, dropout, fold, log_probabilities, normal_param
 from jaxpt.method import Batch, Term
@@ -124,7 +124,7 @@ _HIDDEN = -1e4  # the logit of a position that cannot be chosen
 class Reading(NamedTuple):
     """A question with its passage, tokenised and cut into windows."""
 
-    question: Question
+    question: SpanQuestion
     passage: Tokens
     windows: list[Window]
 
@@ -141,7 +141,7 @@ class Reading(NamedTuple):
         ]
 
 
-class Span(Task[Question]):
+class Span(Task[SpanQuestion]):
     name = "span"
     frozen_defaults = FROZEN | {"head.dropout": 0.1}
 
@@ -160,14 +160,14 @@ class Span(Task[Question]):
         return span_config(), {}
 
     @classmethod
-    def read(cls, config: ConfigDict, source: Any) -> list[Question]:
-        return read_all(source, lambda file: read_questions(catalogue.locate(file)))
+    def read(cls, config: ConfigDict, source: Any) -> list[SpanQuestion]:
+        return read_all(source, lambda file: read_squad(catalogue.locate(file)))
 
     @classmethod
-    def stand_in_records(cls, config: ConfigDict) -> list[Question]:
-        return [Question(0, "Who?", "Ann did.", ("Ann",), 0, "a stand-in")]
+    def stand_in_records(cls, config: ConfigDict) -> list[SpanQuestion]:
+        return [SpanQuestion(0, "Who?", "Ann did.", ("Ann",), 0, "a stand-in")]
 
-    def check_records(self, records: Sequence[Question]) -> None:
+    def check_records(self, records: Sequence[SpanQuestion]) -> None:
         for question in records:
             question.answer_span()
 
@@ -175,7 +175,7 @@ class Span(Task[Question]):
     def stride(self) -> int:
         return self.config.data.stride or self.config.encoder.max_length // 3
 
-    def readings(self, records: Sequence[Question]) -> Iterator[Reading]:
+    def readings(self, records: Sequence[SpanQuestion]) -> Iterator[Reading]:
         data, max_length = self.config.data, self.config.encoder.max_length
         stride, cut = self.stride, []
         for text, group in itertools.groupby(records, lambda question: question.passage):
@@ -196,7 +196,7 @@ class Span(Task[Question]):
                 f"encoder.max_length). The first is at {cut[0]}."
             )
 
-    def encode(self, records: Sequence[Question]) -> list[Example]:
+    def encode(self, records: Sequence[SpanQuestion]) -> list[Example]:
         examples, lost = [], []
         for reading in gathered(self.readings(records), len(records)):
             targets = reading.targets()
@@ -263,12 +263,12 @@ def best_span(
     return best
 
 
-class Answerer(TaskModel[Question]):
+class Answerer(TaskModel[SpanQuestion]):
     description = "a model that answers questions"
     task: Span
 
     def _read(
-        self, records: Sequence[Question], streamed: bool = False
+        self, records: Sequence[SpanQuestion], streamed: bool = False
     ) -> Iterator[tuple[Reading, list[np.ndarray]]]:
         """Per question, the logits (positions, 2) of each window."""
         read, kept = itertools.tee(self.task.readings(records))
@@ -287,7 +287,7 @@ class Answerer(TaskModel[Question]):
         start += len(text) - len(text.lstrip())  # a unit may begin with a space
         return {"prediction": text.strip(), "answer_start": int(start)}
 
-    def measure(self, records: Sequence[Question]) -> Metrics:
+    def measure(self, records: Sequence[SpanQuestion]) -> Metrics:
         predicted, losses = [], []
         for reading, logits in self._read(records):
             predicted.append(self._answer(reading, logits)["prediction"])
@@ -300,7 +300,7 @@ class Answerer(TaskModel[Question]):
         return {**answer_scores(truth, predicted), "loss": float(np.mean(losses))}
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
-        questions = read_questions(catalogue.locate(path), answered=False)
+        questions = read_squad(catalogue.locate(path), answered=False)
         for reading, logits in self._read(questions, streamed=True):
             question = reading.question
             yield {"id": question.id, "question": question.text, **self._answer(reading, logits)}
@@ -310,7 +310,7 @@ def span(model: Answerer, data: str | None = None, limit: int | None = None) -> 
     """By default, on the run's `data.valid`."""
     data, config = data or own_data(model, "span"), model.task.config
     questions, protocol = sample_of(
-        read_questions(catalogue.locate(data, "valid")), data, "valid", limit
+        read_squad(catalogue.locate(data, "valid")), data, "valid", limit
     )
     model.task.check_records(questions)
     protocol |= {

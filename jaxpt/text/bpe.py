@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxpt.text.chunks import chunks
-from jaxpt.text.stored import StoredTokenizer
+from jaxpt.text.subwords import SubwordTokenizer
+from jaxpt.text.words import chunks, dummy_words
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, read_json
@@ -18,24 +18,19 @@ from jaxpt.utils.files import PathLike, as_path, read_json
 END_OF_TEXT = "<|endoftext|>"
 _WORD_END, _UNKNOWN, _LINE_BREAK = "</w>", "<unk>", "\n</w>"
 _SMALLEST_VOCABULARY = 257  # the bytes, and the end of text
-_NOT_UNICODE = "The text is not valid Unicode. Give strings in UTF-8."
 _PASSAGE_CHARACTERS = 1 << 13
 _TRAINING_CHARACTERS = 1 << 27
 
 
-class Bpe(StoredTokenizer):
+class Bpe(SubwordTokenizer):
     """Either kind. Opened through this class, a stored tokenizer becomes the kind that it is."""
 
     def __init__(self, tokenizer: Tokenizer, end_of_text: str) -> None:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
         super().__init__(tokenizer)
-        ids = tokenizer.get_vocab()
-        self.end_of_text: int = ids[end_of_text]
-        self.vocab_size: int = max(ids.values()) + 1
+        self.end_of_text: int = tokenizer.token_to_id(end_of_text)
 
     @classmethod
-    def _around(cls, tokenizer: Tokenizer) -> Self:
+    def _wrap(cls, tokenizer: Tokenizer) -> Self:
         kind: Any = cls
         if cls is Bpe:
             kind = WordBpe if getattr(tokenizer.model, "end_of_word_suffix", "") else ByteBpe
@@ -54,13 +49,13 @@ class Bpe(StoredTokenizer):
             )
         try:
             if whole.exists():
-                return cls._around(Tokenizer.from_buffer(whole.read_bytes()))
+                return cls._wrap(Tokenizer.from_buffer(whole.read_bytes()))
             lines = merges.read_bytes().decode().splitlines()
             pairs = [tuple(line.split()) for line in lines if line and line[:9] != "#version:"]
             ids = read_json(vocab)
             if END_OF_TEXT not in ids and any(piece.endswith(_WORD_END) for piece in ids):
-                return cls._around(_word_level(ids, pairs))
-            return cls._around(byte_level_tokenizer(models.BPE(ids, pairs)))
+                return cls._wrap(_word_level(ids, pairs))
+            return cls._wrap(byte_level_tokenizer(models.BPE(ids, pairs)))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT family."
@@ -74,23 +69,9 @@ class Bpe(StoredTokenizer):
             ids.extend(itertools.chain.from_iterable(self.encode_batch(batch)))
         return ids
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        try:
-            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
-        except (TypeError, UnicodeError):
-            raise UserError(_NOT_UNICODE) from None
-        return [encoding.ids for encoding in encodings]
-
     def aligned(self, text: str | Sequence[str]) -> Encoding:
         """Ids with their offsets and word indices. Pieces in a list are encoded apart, as words."""
-        try:
-            is_split = not isinstance(text, str)
-            return self._tokenizer.encode(text, is_pretokenized=is_split, add_special_tokens=False)
-        except (TypeError, UnicodeError):
-            raise UserError(_NOT_UNICODE) from None
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=False)
+        return self._call(self._tokenizer.encode, text, is_pretokenized=not isinstance(text, str))
 
     def decode_after(self, text: str, ids: Sequence[int]) -> str:
         """What the ids add to a text."""
@@ -99,6 +80,8 @@ class Bpe(StoredTokenizer):
 
 class ByteBpe(Bpe):
     """Any text to ids and back, exactly. Only `end_of_text` is special, and no text gives it."""
+
+    transformers_class = "GPT2Tokenizer"
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         pre_tokenizer = tokenizer.pre_tokenizer
@@ -134,7 +117,7 @@ class ByteBpe(Bpe):
         with progress("Learning the vocabulary"):
             tokenizer.train_from_iterator(_sample(texts), trainer)
         # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
-        return cls(byte_level_tokenizer(models.BPE(*_learnt(tokenizer, END_OF_TEXT))))
+        return cls(byte_level_tokenizer(models.BPE(*_vocab_and_merges(tokenizer, END_OF_TEXT))))
 
 
 class WordBpe(Bpe):
@@ -142,6 +125,8 @@ class WordBpe(Bpe):
 
     No text gives the line break of GPT's vocabulary, so that piece serves as the end of text.
     """
+
+    transformers_class = "OpenAIGPTTokenizer"
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         model = tokenizer.model
@@ -170,13 +155,13 @@ class WordBpe(Bpe):
         )
         with progress("Learning the vocabulary"):
             tokenizer.train_from_iterator(passages, trainer)
-        return cls(_word_level(*_learnt(tokenizer, _LINE_BREAK)))
+        return cls(_word_level(*_vocab_and_merges(tokenizer, _LINE_BREAK)))
 
     def decode_after(self, text: str, ids: Sequence[int]) -> str:
         return (" " if ids and text[-1:].strip() else "") + self.decode(ids)
 
 
-def _learnt(tokenizer: Tokenizer, last: str) -> tuple[dict[str, int], list[Any]]:
+def _vocab_and_merges(tokenizer: Tokenizer, last: str) -> tuple[dict[str, int], list[Any]]:
     """A trained vocabulary with one more piece, and its merges."""
     model = json.loads(tokenizer.to_str())["model"]
     return {**model["vocab"], last: len(model["vocab"])}, [tuple(p) for p in model["merges"]]
@@ -212,3 +197,13 @@ def _sample(texts: Iterable[str]) -> list[str]:
         elif (place := generator.randrange(seen)) < len(kept):
             kept[place] = passage
     return kept
+
+
+def dummy_bpe(size: int) -> ByteBpe:
+    """A made-up vocabulary of this size, for planning a run without its data."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merged = [word for word in dummy_words(size) if len(word) > 1][: size - len(alphabet) - 1]
+    ids = {token: index for index, token in enumerate([*alphabet, *merged, END_OF_TEXT])}
+    return ByteBpe(
+        byte_level_tokenizer(models.BPE(ids, [(word[:-1], word[-1]) for word in merged]))
+    )

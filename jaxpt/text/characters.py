@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import store_fields, stored_fields
 
 _FORMAT = 1
 _CODE_POINTS = sys.maxunicode + 1

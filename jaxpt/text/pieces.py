@@ -11,8 +11,8 @@ import numpy as np
 from jaxpt.encoder import Text, Tokens, joined_spans
 from jaxpt.method import Assets
 from jaxpt.text.bpe import ByteBpe
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.text.words import Vocabulary, WordSplitter
+from jaxpt.utils.files import store_fields, stored_fields
 
 _FORMAT = 1
 _BPE_FILE, _WORDS_FILE = "tokenizer.json", "pieces.json"

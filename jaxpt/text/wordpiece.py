@@ -21,7 +21,8 @@ from tokenizers import (
     processors,
 )
 
-from jaxpt.text.stored import StoredTokenizer
+from jaxpt.text.subwords import SubwordTokenizer
+from jaxpt.text.words import dummy_words
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, read_json
@@ -39,8 +40,10 @@ _CONFIG_KEYS = {
 _TOKENIZER_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
 
 
-class WordPiece(StoredTokenizer):
-    """Text to ids. No text gives a marker: a literal `[SEP]` is three pieces like any others."""
+class WordPiece(SubwordTokenizer):
+    """Text to ids. No text gives a special token: a literal `[SEP]` is three ordinary pieces."""
+
+    transformers_class = "BertTokenizer"
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not (
@@ -54,20 +57,17 @@ class WordPiece(StoredTokenizer):
             raise ValueError(f"it lacks {', '.join(missing)}")
         self.marker_ids: list[int] = [ids[marker] for marker in SPECIAL_TOKENS]
         self.pad, self.unknown, self.start, self.separator, self.mask = self.marker_ids
-        self.vocab_size: int = max(ids.values()) + 1
+        super().__init__(tokenizer)
         self.pieces = [UNKNOWN] * self.vocab_size  # a vocabulary with repeats leaves gaps
         for piece, index in ids.items():
             self.pieces[index] = piece
 
         tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
         tokenizer.encode_special_tokens = True  # which means: as plain text
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
         tokenizer.decoder = decoders.WordPiece()
         tokenizer.post_processor = processors.BertProcessing(  # for other readers of the file
             (SEPARATOR, self.separator), (START, self.start)
         )
-        super().__init__(tokenizer)
 
     @classmethod
     def from_pieces(cls, pieces: Sequence[str], *, lowercase: bool) -> "WordPiece":
@@ -111,16 +111,17 @@ class WordPiece(StoredTokenizer):
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in _run(self._tokenizer.encode_batch_fast, texts)]
-
     def align(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Per text, a row for each piece: its id, its word, and its start and end in the text."""
-        return [_rows(encoding) for encoding in _run(self._tokenizer.encode_batch, texts)]
+        return [
+            _rows(encoding) for encoding in self._call(self._tokenizer.encode_batch, list(texts))
+        ]
 
     def align_words(self, sentences: Sequence[Sequence[str]]) -> list[np.ndarray]:
         """Like `align`, of words joined by spaces. A word with nothing visible is `[UNK]`."""
-        encodings = _run(self._tokenizer.encode_batch, map(list, sentences), is_pretokenized=True)
+        encodings = self._call(
+            self._tokenizer.encode_batch, list(map(list, sentences)), is_pretokenized=True
+        )
         aligned = []
         for words, rows in zip(sentences, map(_rows, encodings), strict=True):
             sizes = np.fromiter(map(len, words), np.int32, len(words))
@@ -130,17 +131,6 @@ class WordPiece(StoredTokenizer):
             rows[:, 2:] += (np.cumsum(sizes + 1) - sizes - 1)[rows[:, 1], None]
             aligned.append(rows)
         return aligned
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """The words again. What normalisation removed, such as spacing, stays lost."""
-        return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=False)
-
-
-def _run(encode: Any, texts: Iterable[Any], **options: Any) -> list[Encoding]:
-    try:
-        return encode(list(texts), add_special_tokens=False, **options)
-    except (TypeError, UnicodeError):
-        raise UserError("The text is not valid Unicode. Give strings in UTF-8.") from None
 
 
 def _rows(encoding: Encoding) -> np.ndarray:
@@ -345,3 +335,10 @@ class Merger:
         if not count:
             del self._pair_counts[pair]
             self._users.pop(pair, None)
+
+
+def dummy_wordpiece(size: int) -> WordPiece:
+    """A made-up vocabulary of this size, for planning a run without its data."""
+    return WordPiece.from_pieces(
+        [*SPECIAL_TOKENS, *dummy_words(size - len(SPECIAL_TOKENS))], lowercase=True
+    )

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
 import re
+import string
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxpt.text.stored import store_fields, stored_fields
 from jaxpt.utils.errors import require_choice
+from jaxpt.utils.files import store_fields, stored_fields
 
 # Phrases such as `new_york` (Mikolov et al., 2013, "Distributed Representations of Words and
 # Phrases and their Compositionality"). In each pass, two neighbours a and b become one word if
@@ -227,3 +229,48 @@ class NgramHasher:
         kept[word_starts, 0] = kept[word_ends - 1, 0] = False  # a lone < or >
         kept[np.repeat([word == _END_OF_LINE for word in words], word_lengths)] = False
         return hashes[kept], np.add.reduceat(kept.sum(axis=1), word_starts)
+
+
+def dummy_words(count: int) -> list[str]:
+    """A made-up vocabulary, for planning a run without its data: a, b, ..., z, aa, ab, ..."""
+    spellings = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
+    return list(map("".join, itertools.islice(itertools.chain.from_iterable(spellings), count)))
+
+
+_LONGEST_WORD = 1 << 20
+_LAST_SPACE = re.compile(r".*\S(?=[ \t\n])", re.DOTALL)
+_NEXT_SPACE = re.compile(r"\S(?=[ \t\n])")
+_LAST_PUNCTUATION = re.compile(r".*[^\W_](?=[,.!?;:，。、！？])", re.DOTALL)
+
+
+def chunks(texts: Iterable[str], size: int) -> Iterator[str]:
+    """The concatenation of the texts, in chunks of about `size` characters.
+
+    A cut falls between a visible character and the white space after it, so it changes no
+    tokenizer's output: words end there, and GPT-2's pre-tokenizer starts a new piece there. A run
+    of blank lines stays in one chunk.
+
+    After a million characters without a space, as in Chinese on one line, the cut falls before a
+    punctuation mark instead, and failing that, anywhere.
+    """
+    rest = ""
+    for text in texts:
+        rest, start = rest + text, 0
+        while len(rest) - start > size and (stop := _cut(rest, start, size)):
+            yield rest[start:stop]
+            start = stop
+        rest = rest[start:]
+    if rest:
+        yield rest
+
+
+def _cut(text: str, start: int, size: int) -> int | None:
+    """Where the chunk that begins at `start` ends, or None if that takes more text to say."""
+    limit = start + max(size, _LONGEST_WORD)
+    space = _LAST_SPACE.match(text, start, start + size) or _NEXT_SPACE.search(text, start, limit)
+    if space:
+        return space.end()
+    if len(text) <= limit:
+        return None
+    punctuation = _LAST_PUNCTUATION.match(text, start, limit)
+    return punctuation.end() if punctuation else limit

@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from jaxpt import loading
 from jaxpt.config import base_config, changed
+from jaxpt.data.corpus import dummy_text
 from jaxpt.method import BaseMethod, Method, SparseMethod, State
 from jaxpt.sharding import (
     MESH_AXES,
@@ -31,7 +32,6 @@ from jaxpt.sharding import (
     shard_count,
     sharding,
 )
-from jaxpt.text.dummy import dummy_text
 from jaxpt.training import step as micro_batches
 from jaxpt.training.flops import count_flops
 from jaxpt.training.state import abstract_state

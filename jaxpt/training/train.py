@@ -11,10 +11,11 @@ import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxpt import evaluation, loading
+from jaxpt import loading
 from jaxpt.config import changed, check_common_keys, flatten, plain
 from jaxpt.data.cache import shared_through, withdraw
 from jaxpt.data.corpus import fingerprints, warn_of_training_split
+from jaxpt.evaluation import registry
 from jaxpt.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.models import Model, Result
 from jaxpt.presets import load_config
@@ -359,7 +360,7 @@ class Evaluators:
             options = dict(entry) if isinstance(entry, Mapping) else {"task": entry}
             task = str(options.pop("task", None))
             name = options.pop("name", task)
-            evaluation.check_options(task, options)
+            registry.check_options(task, options)
             if name in self._tasks:
                 raise UserError(f"eval.tasks has {name!r} twice. Give each its own 'name'.")
             self._tasks[name] = task, options
@@ -373,10 +374,10 @@ class Evaluators:
     def rehearse(self, model: Model) -> None:
         """Meets missing data or a wrong kind of model now, and not after hours of training."""
         for task, options in self._tasks.values():
-            evaluation.evaluate(model, task, **options | {"limit": 16})
+            registry.evaluate(model, task, **options | {"limit": 16})
 
     def __call__(self, model: Model) -> dict[str, Result]:
         return {
-            name: evaluation.evaluate(model, task, **options)
+            name: registry.evaluate(model, task, **options)
             for name, (task, options) in self._tasks.items()
         }

@@ -220,20 +220,6 @@ def read_json(path: PathLike) -> dict[str, Any]:
     return value
 
 
-def read_versioned(path: PathLike, newest: int) -> dict[str, Any]:
-    """A JSON file of ours, whose `format_version` is at most `newest`."""
-    fields = read_json(path)
-    version = fields.get("format_version")
-    if not isinstance(version, int):
-        raise UserError(f"{path} was not written by jaxpt: it has no format_version.")
-    if version > newest:
-        raise UserError(
-            f"{path} has format version {version}, and this jaxpt reads up to {newest}. "
-            "Upgrade jaxpt."
-        )
-    return fields
-
-
 _COMPRESSORS: dict[str, Any] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0),
     ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
@@ -247,3 +233,45 @@ def compressing(path: PathLike) -> Iterator[IO[bytes]]:
     compress = _COMPRESSORS.get(os.path.splitext(path)[1], contextlib.nullcontext)
     with replacing(path) as file, compress(file) as stream:
         yield stream
+
+
+# Versioned JSON. The version is `format_version` in a folder's own files, and `format` in assets.
+
+
+def read_versioned(path: PathLike, newest: int) -> dict[str, Any]:
+    """Reads a JSON file that jaxpt wrote, and refuses a format version above `newest`."""
+    fields = read_json(path)
+    if not isinstance(fields.get("format_version"), int):
+        raise UserError(f"{path} was not written by jaxpt: it has no format_version.")
+    _check_version(str(path), fields["format_version"], newest)
+    return fields
+
+
+def store_fields(version: int, **fields: Any) -> bytes:
+    """The stored form of an asset, such as a vocabulary."""
+    return json.dumps({"format": version, **fields}).encode()
+
+
+@contextlib.contextmanager
+def stored_fields(content: bytes, what: str, newest: int) -> Iterator[dict[str, Any]]:
+    """Reads what `store_fields` wrote. An error in using the fields is reported as damage."""
+    try:
+        fields = json.loads(content)
+        _check_version(f"The stored {what}", fields.pop("format"), newest)
+        yield fields
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(what, error) from None
+
+
+def damaged(what: str, error: Exception) -> UserError:
+    return UserError(f"The stored {what} is damaged ({error}). Restore the run folder from a copy.")
+
+
+def _check_version(subject: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{subject} has format version {version}, and this jaxpt reads up to {newest}. "
+            "It comes from a newer jaxpt. Upgrade jaxpt."
+        )

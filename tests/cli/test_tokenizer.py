@@ -1,8 +1,7 @@
 import io
 
 import pytest
-
-from jaxpt.text.folders import read_tokenizer
+from tokenizers import Tokenizer
 
 TEXT = "The café is open , so what ?\n" * 5
 
@@ -33,7 +32,8 @@ def test_train_encode_and_decode(cli, corpus, tmp_path, options, pieces, text):
     assert "all that the text gives" in errors
     assert cli("tokenizer", "encode", out, "The café ?", "--pieces")[1] == f"{pieces}\n"
     ids = cli("tokenizer", "encode", out, "The café ?")[1].split()
-    assert ids == [str(i) for i in read_tokenizer(out).encode("The café ?")]
+    stored = Tokenizer.from_file(f"{out}/tokenizer.json")
+    assert ids == [str(i) for i in stored.encode("The café ?", add_special_tokens=False).ids]
     assert cli("tokenizer", "decode", out, *ids)[1] == f"{text}\n"
 
 

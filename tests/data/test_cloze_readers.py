@@ -1,6 +1,11 @@
 import pytest
 
-from jaxpt.data.prompt_readers import questions_from_books, read_cbt, read_dprd, read_winograd
+from jaxpt.evaluation.prompted.readers import (
+    questions_from_books,
+    read_cbt,
+    read_dprd,
+    read_winograd,
+)
 from jaxpt.utils.errors import UserError
 
 

@@ -26,7 +26,7 @@ def test_counts_equal_the_plain_loop_however_they_are_cut(corpus_of, monkeypatch
     monkeypatch.setattr(cooccurrence, "_BLOCK_PAIRS", block_pairs)
     monkeypatch.setattr(cooccurrence, "_BLOCK_GROUPS", 8)
     monkeypatch.setattr(cooccurrence, "_PILES", 3)
-    monkeypatch.setattr("jaxpt.data.tally._ENTRIES_PER_READ", 32)
+    monkeypatch.setattr("jaxpt.data.word_store._ENTRIES_PER_READ", 32)
     random = np.random.default_rng(0)
     lines = [
         [f"w{n}" for n in random.zipf(1.2, size) % 70] for size in random.integers(40, size=30)

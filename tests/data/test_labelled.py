@@ -8,8 +8,7 @@ import pytest
 from jaxpt.data import download
 from jaxpt.data import named_sets as task_sets
 from jaxpt.data.catalogue import CATALOGUE, find
-from jaxpt.data.choices import read_questions
-from jaxpt.data.labelled import as_number, read_labelled, read_unlabelled
+from jaxpt.data.labelled import as_number, read_labelled, read_questions, read_unlabelled
 from jaxpt.tasks.classify import classify_config, layouts_of
 from jaxpt.utils.errors import UserError
 

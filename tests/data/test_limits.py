@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxpt.data import readers, squad, tables
+from jaxpt.data import labelled as squad
+from jaxpt.data import readers, tables
 from jaxpt.data.conll import read_tagged
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.labelled import as_number
 from jaxpt.data.parallel import Languages, ParallelText
-from jaxpt.data.prompt_readers import read_coqa, read_winograd
+from jaxpt.evaluation.prompted.readers import read_coqa, read_winograd
 from jaxpt.evaluation.word_vectors import read_analogies, read_rated_pairs
 from jaxpt.formats.vectors import read_vectors
 from jaxpt.utils.errors import UserError
@@ -39,7 +40,7 @@ def winograd(path):
     return list(read_winograd(path))
 
 
-JSON_READERS = [corpus, table, squad.read_questions, read_coqa]
+JSON_READERS = [corpus, table, squad.read_squad, read_coqa]
 WHOLE_READERS = [*JSON_READERS, read_tagged, read_analogies, read_rated_pairs, winograd]
 
 

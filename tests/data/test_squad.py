@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jaxpt.data.squad import read_questions
+from jaxpt.data.labelled import read_squad
 from jaxpt.utils.errors import UserError
 
 CONTEXT = "Bo met Bo's aunt."
@@ -18,7 +18,7 @@ def nested(*qas):
 def read(tmp_path):
     def read(text, **options):
         (tmp_path / "qa.json").write_text(text)
-        return read_questions(tmp_path / "qa.json", **options)
+        return read_squad(tmp_path / "qa.json", **options)
 
     return read
 

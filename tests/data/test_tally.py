@@ -1,7 +1,7 @@
 import numpy as np
 
-from jaxpt.data import tally
-from jaxpt.data.tally import sum_sorted, total
+from jaxpt.data import word_store as tally
+from jaxpt.data.word_store import sum_sorted, total
 
 
 def test_sums_survive_several_levels_of_merging(tmp_path, monkeypatch):

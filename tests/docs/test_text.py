@@ -8,7 +8,7 @@ import pytest
 import jaxpt
 from jaxpt import cli
 from jaxpt.config import flatten
-from jaxpt.evaluation import task_options
+from jaxpt.evaluation.registry import task_options
 from jaxpt.presets import preset_files
 from jaxpt.studies.tables.planning import table_files
 from tests import runs

@@ -7,7 +7,7 @@ import pytest
 
 import jaxpt
 from jaxpt.data.conll import read_tagged
-from jaxpt.data.squad import read_questions
+from jaxpt.data.labelled import read_squad
 from tests import encoders
 
 pytestmark = pytest.mark.full
@@ -45,7 +45,7 @@ def test_a_tagger_reads_each_words_first_piece(tmp_path):
 def test_an_answerer_picks_the_best_span_of_the_passage(tmp_path):
     theirs, tokenizer = saved(tmp_path, "BertForQuestionAnswering")
     data, expected = encoders.write_questions(tmp_path / "questions.json", 4), []
-    for question in read_questions(data):
+    for question in read_squad(data):
         inputs = tokenizer(question.text, question.passage, return_tensors="pt")
         outputs = theirs(**inputs)
         passage = [index for index, text in enumerate(inputs.sequence_ids()) if text == 1]

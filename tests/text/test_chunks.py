@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.text import chunks as module
-from jaxpt.text.chunks import chunks
+from jaxpt.text import words as module
+from jaxpt.text.words import chunks
 
 
 def test_cuts_fall_before_white_space():

@@ -6,9 +6,14 @@ The first two papers give the model no description, so their tasks set `describe
 import dataclasses
 import functools
 
-from jaxpt.data import prompt_readers as readers
 from jaxpt.data.named_sets import PROMPT_SETS
-from jaxpt.data.prompt_readers import questions_from_books, read_cbt, read_dprd, read_winograd
+from jaxpt.evaluation.prompted import readers
+from jaxpt.evaluation.prompted.readers import (
+    questions_from_books,
+    read_cbt,
+    read_dprd,
+    read_winograd,
+)
 from jaxpt.evaluation.prompted.task import PromptTask
 
 _COLA = PromptTask(

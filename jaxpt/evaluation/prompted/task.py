@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpt.data import catalogue
-from jaxpt.data.choices import answer_index, choices_of
 from jaxpt.data.corpus import files_of
-from jaxpt.data.labelled import as_text
-from jaxpt.data.prompt_readers import read_columns
+from jaxpt.data.labelled import answer_index, as_text, choices_of
 from jaxpt.data.tables import Row
+from jaxpt.evaluation.prompted.readers import read_columns
 from jaxpt.models import LanguageModel
 from jaxpt.utils.errors import UserError, did_you_mean, require_choice
 from jaxpt.utils.files import PathLike, as_path

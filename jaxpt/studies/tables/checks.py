@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jaxpt import evaluation, loading
+from jaxpt import loading
 from jaxpt.data import catalogue, tfds
+from jaxpt.evaluation import registry
 from jaxpt.presets import load_config
 from jaxpt.studies.tables.record import COST, Job, Record, kind_of
 from jaxpt.training.train import check_keys
@@ -66,8 +67,8 @@ def _scored_data(job: Job, record: Record) -> list[str]:
         if job.models[0] not in record.jobs:
             raise UserError(f"Only a run of the table has a cost, and {job.models[0]} is none.")
         return []
-    evaluation.check_options(task, job.options)
-    return [job.options["data"]] if "data" in job.options else evaluation.task_data(task)
+    registry.check_options(task, job.options)
+    return [job.options["data"]] if "data" in job.options else registry.task_data(task)
 
 
 def _data_source(source: str) -> Source:

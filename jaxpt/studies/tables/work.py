@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxpt import loading
 from jaxpt.data import catalogue
-from jaxpt.evaluation import evaluate
+from jaxpt.evaluation.registry import evaluate
 from jaxpt.models import Model
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.outcomes import Goal, Status

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxpt.data.squad import read_questions
+from jaxpt.data.labelled import read_squad
 from jaxpt.tasks.span import answer_scores
 
 
@@ -22,7 +22,7 @@ def test_scores(answers, prediction, exact, f1):
 def test_scores_equal_those_of_torchmetrics(real_data):
     from torchmetrics.functional.text import squad
 
-    questions = read_questions(real_data / "squad" / "dev-v1.1.json.gz")
+    questions = read_squad(real_data / "squad" / "dev-v1.1.json.gz")
     assert len(questions) == 10_570
     # It follows SQuAD 2.0 where an answer is mere punctuation, and sums in float32.
     questions = [q for q in questions[::10] if all(any(map(str.isalnum, a)) for a in q.answers)]

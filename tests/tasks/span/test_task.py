@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.squad import Question, read_questions
+from jaxpt.data.labelled import SpanQuestion, read_squad
 from jaxpt.encoder import windows
 from jaxpt.methods.stack import stacked
 from jaxpt.tasks.span import Reading, best_span
@@ -44,14 +44,14 @@ def test_frozen_vectors_learn_answers_that_depend_on_the_question(run):
 def test_predictions_point_into_the_passage(run):
     model, valid = run
     found = [(r["id"], r["prediction"], r["answer_start"]) for r in model.predict_file(valid)]
-    assert found == [(q.id, q.answers[0], q.answer_start) for q in read_questions(valid)]
+    assert found == [(q.id, q.answers[0], q.answer_start) for q in read_squad(valid)]
 
 
 @pytest.mark.parametrize("members", [["vectors"], ["gpt"], ["bert"], ["gpt", "bert"]])
 def test_targets_cover_the_answer_in_the_windows_that_hold_it(members):
     featurizer = stacked([getattr(encoders, name)() for name in members]).featurizer()
     text = "zed saw " * 4 + "(bo zed) " + "and then " * 8
-    question = Question(0, "who", text, ("bo zed",), 33, "")
+    question = SpanQuestion(0, "who", text, ("bo zed",), 33, "")
     passage, asked = featurizer.tokenize([text, "who"])
     parts = windows(featurizer, passage, 16, stride=3, after=asked)
     spelt = {
@@ -74,7 +74,7 @@ def test_truncated_questions_and_lost_answers_are_counted(tmp_path, capsys):
         "longer than a window": (2, long, "ada saw bo and then cy went"),
     }
     questions = [
-        Question(place, "who " * words, passage, (answer,), 0, place)
+        SpanQuestion(place, "who " * words, passage, (answer,), 0, place)
         for place, (words, passage, answer) in cases.items()
     ]
     capsys.readouterr()

@@ -9,8 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from jaxpt.data import readers as json_values
-from jaxpt.data.choices import choices_of, read_questions
-from jaxpt.data.labelled import LABELLED_SETS, as_text, read_labelled
+from jaxpt.data.labelled import LABELLED_SETS, as_text, choices_of, read_labelled, read_questions
 from jaxpt.data.parallel import Languages, ParallelText
 from jaxpt.data.readers import read_bytes
 from jaxpt.data.tables import Row, read_table, table_text

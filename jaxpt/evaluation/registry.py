@@ -1,0 +1,152 @@
+"""Evaluations by name. Each is a function from a model and keyword options to a `Result`."""
+
+import functools
+import inspect
+import os
+import pkgutil
+import typing
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
+from jaxpt.evaluation.prompted.run import needs_generation, run_task
+from jaxpt.evaluation.prompted.task import PromptTask
+from jaxpt.models import LanguageModel, Model, Result
+from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.user_code import split_reference
+
+Task = str | PromptTask
+
+# The annotation of a function's `model` argument is the interface that the task needs.
+TASKS = {
+    "analogy": "jaxpt.evaluation.word_vectors:analogy",
+    "similarity": "jaxpt.evaluation.word_vectors:similarity",
+    "perplexity": "jaxpt.evaluation.perplexity:perplexity",
+    "wikitext-2": "jaxpt.evaluation.perplexity:wikitext_2",
+    "ptb": "jaxpt.evaluation.perplexity:ptb",
+    "classify": "jaxpt.tasks.classify:classify",
+    **{
+        f"glue:{name}": f"jaxpt.tasks.classify:{name}"
+        for name in ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
+    },
+    "cola": "jaxpt.tasks.classify:cola",
+    "sst2": "jaxpt.tasks.classify:sst2",
+    "sst5": "jaxpt.tasks.classify:sst5",
+    "snli": "jaxpt.tasks.classify:snli",
+    "multiple_choice": "jaxpt.tasks.multiple_choice:multiple_choice",
+    "storycloze": "jaxpt.tasks.multiple_choice:storycloze",
+    "race": "jaxpt.tasks.multiple_choice:race",
+    "tag": "jaxpt.tasks.tag:tag",
+    "conll2003": "jaxpt.tasks.tag:conll2003",
+    "conll2000": "jaxpt.tasks.tag:conll2000",
+    "span": "jaxpt.tasks.span:span",
+    "squad": "jaxpt.tasks.span:squad",
+    "translate": "jaxpt.evaluation.metrics:translate",
+}
+
+
+def task_names() -> list[str]:
+    return list(TASKS | PROMPT_TASKS)
+
+
+def task_options(task: Task) -> dict[str, Any]:
+    """The type of each option that a task takes, with one kind of model or another."""
+    return {name: kind for way in _ways(task) for name, kind in way.options.items()}
+
+
+def task_data(task: str) -> list[str]:
+    """What a task reads when it is given no `data`."""
+    if task in TASKS:
+        default = inspect.signature(pkgutil.resolve_name(TASKS[task])).parameters["data"].default
+        if isinstance(default, str):
+            return [default]
+    if task not in PROMPT_TASKS:
+        return []
+    return list(filter(None, [*PROMPT_TASKS[task].sources(), PROMPT_TASKS[task].demonstrations]))
+
+
+def task_needs(task: Task) -> str:
+    return " or ".join(way.interface.description for way in _ways(task))
+
+
+def check_options(task: Task, names: Iterable[str]) -> None:
+    _check_options(_name(task), names, task_options(task))
+
+
+def evaluate(model: Model, task: Task, **options: Any) -> Result:
+    """Scores a model on a task: a name, a `PromptTask`, or a Python file that defines one.
+
+    `data` is a path or the name of a data set in the catalogue.
+    """
+    options = {name: value for name, value in options.items() if value is not None}
+    if not isinstance(model, Model):
+        raise UserError(f"evaluate needs a model, not {model!r}. Open one with jaxpt.load.")
+    way = _way_for(model, task)
+    if way is None or ("rule" not in options and _cannot_write(model, task)):
+        possible = [n for n in task_names() if _way_for(model, n) and not _cannot_write(model, n)]
+        needs = "a model that generates text" if way else task_needs(task)
+        raise UserError(
+            f"{_name(task)} needs {needs}, not {model.description}. "
+            f"This model can do: {', '.join(possible) or 'none of the tasks'}."
+        )
+    if "seed" not in way.options:
+        options.pop("seed", None)  # a task that draws nothing is the same for every seed
+    if "shots" not in way.options and options.get("shots") in (0, (0,)):
+        del options["shots"]
+    has_several = len(_ways(task)) > 1
+    who = f"With {model.description}, {_name(task)}" if has_several else _name(task)
+    _check_options(who, options, way.options)
+    if options.get("limit", 1) < 1:
+        raise UserError(f"limit must be at least 1, not {options['limit']}.")
+    return way.score(model, **options)
+
+
+class _Way(NamedTuple):
+    """How a task is scored for models with one interface."""
+
+    interface: type[Model]
+    options: dict[str, Any]
+    score: Callable[..., Result]
+
+
+def _ways(task: Task) -> list[_Way]:
+    """A model with a head for the task uses it, and a language model is prompted."""
+    if isinstance(task, PromptTask) or split_reference(os.fspath(task)):
+        return [_way(run_task, task=task if isinstance(task, PromptTask) else os.fspath(task))]
+    if task not in task_names() and os.path.isfile(task):
+        raise UserError(
+            f"{task} is a file, and not a task. Give it as the --data of a task from `jaxpt list`, "
+            "or describe it with a jaxpt.PromptTask in a Python file."
+        )
+    require_choice("The task", task, task_names())
+    ways = [_way(pkgutil.resolve_name(TASKS[task]))] if task in TASKS else []
+    return [*ways, _way(run_task, task=task)] if task in PROMPT_TASKS else ways
+
+
+def _way(function: Callable[..., Result], **given: Any) -> _Way:
+    types = typing.get_type_hints(function)
+    names = [name for name in inspect.signature(function).parameters if name not in given]
+    options = {name: types[name] for name in names if name != "model"}
+    return _Way(types["model"], options, functools.partial(function, **given))
+
+
+def _way_for(model: Model, task: Task) -> _Way | None:
+    return next((way for way in _ways(task) if isinstance(model, way.interface)), None)
+
+
+def _cannot_write(model: Model, task: Task) -> bool:
+    only_scores = isinstance(model, LanguageModel) and not model.generates
+    return only_scores and isinstance(task, str) and needs_generation(task)
+
+
+def _name(task: Task) -> str:
+    return "The task" if isinstance(task, PromptTask) else str(task)
+
+
+def _check_options(who: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UserError(
+                f"{who} has no option {name!r}.{did_you_mean(name, known)} "
+                f"Its options are: {', '.join(known)}."
+            )

@@ -1,7 +1,6 @@
-"""Seeded nonsense in the layout of each named set, so that any table can run from nothing."""
+"""Seeded dummy data in the layout of each named set, so that a table runs without real data."""
 
 import csv
-import functools
 import io
 import json
 import random
@@ -10,8 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxpt.data.catalogue import CATALOGUE
-from jaxpt.data.labelled import LABELLED_SETS
+from jaxpt.data.catalogue import CATALOGUE, DataSet, File
 from jaxpt.utils.files import write_bytes
 
 _PEOPLE = ("Ada", "Boris", "Chen", "Dana")
@@ -23,10 +21,11 @@ _EXAMPLES, _DOCUMENTS, _SENTENCES = 24, 300, 10
 
 
 class _Writer:
-    """Each public method gives the text of one file."""
+    """Each public method gives the text of one file. An entry's `generated` key names one."""
 
-    def __init__(self, seed: str) -> None:
-        self._random = random.Random(seed)
+    def __init__(self, data_set: DataSet, file: File) -> None:
+        self._data_set, self._file = data_set, file
+        self._random = random.Random(file.path)
 
     def _words(self) -> list[str]:
         person, verb, adjective, noun = map(
@@ -57,7 +56,13 @@ class _Writer:
     def lines(self) -> str:
         return self._each(self._sentence)
 
-    def analogies(self, words: Iterable[str]) -> str:
+    def word_analogies(self) -> str:
+        return self._analogies(_NOUNS)
+
+    def phrase_analogies(self) -> str:
+        return self._analogies(_PLACES)
+
+    def _analogies(self, words: Iterable[str]) -> str:
         def section() -> str:
             return self._each(lambda: " ".join(self._random.sample(joined, 4)))
 
@@ -69,8 +74,8 @@ class _Writer:
             lambda: "\t".join([*self._random.sample(_NOUNS, 2), f"{self._random.random():.2f}"])
         )
 
-    def labelled(self, name: str, is_json: bool) -> str:
-        known, rows = LABELLED_SETS[name], []
+    def labelled(self) -> str:
+        known, rows = self._data_set, []
         labels = list(known.labels) or ["0.5", "2.0", "4.5"]
         for number in range(_EXAMPLES):
             values = {
@@ -79,9 +84,17 @@ class _Writer:
                 "label": labels[number % len(labels)],
             }
             rows.append({column: values[role] for role, column in known.layouts[0].items()})
-        return "".join(f"{json.dumps(row)}\n" for row in rows) if is_json else _table(rows, "\t")
+        if self._file.path.endswith(".jsonl"):
+            return "".join(f"{json.dumps(row)}\n" for row in rows)
+        return _table(rows, "\t")
 
-    def tagged(self, columns: int) -> str:
+    def conll2003(self) -> str:
+        return self._tagged(columns=4)
+
+    def conll2000(self) -> str:
+        return self._tagged(columns=3)
+
+    def _tagged(self, columns: int) -> str:
         tags = ("NNP B-NP B-PER", "VBD B-VP O", "DT B-NP O", "JJ I-NP O", "NN I-NP O", ". O O")
 
         def sentence() -> str:
@@ -173,43 +186,13 @@ def _table(rows: list[dict[str, str]], delimiter: str) -> str:
     return text.getvalue()
 
 
-_WRITERS: dict[str, Callable[[_Writer], str]] = {
-    **dict.fromkeys(("text8", "wikitext-2", "wiki-sentences"), _Writer.corpus),
-    **dict.fromkeys(("wikitext-2-raw", "ptb", "multi30k", "wmt14-fr-en"), _Writer.lines),
-    **dict.fromkeys(
-        ("wordsim353", "simlex999", "rare-words", "mc30", "rg65", "scws"), _Writer.similarities
-    ),
-    **dict.fromkeys(("arc-easy", "arc-challenge", "openbookqa"), _Writer.science),
-    **dict.fromkeys(("arithmetic", "scrambling"), _Writer.completions),
-    "google-analogies": functools.partial(_Writer.analogies, words=_NOUNS),
-    "phrase-analogies": functools.partial(_Writer.analogies, words=_PLACES),
-    "conll2003": functools.partial(_Writer.tagged, columns=4),
-    "conll2000": functools.partial(_Writer.tagged, columns=3),
-    "squad": _Writer.squad,
-    "lambada": _Writer.lambada,
-    "cbt": _Writer.childrens_books,
-    "winograd": _Writer.winograd,
-    "dprd": _Writer.pronouns,
-    "coqa": _Writer.coqa,
-    "hellaswag": _Writer.hellaswag,
-    "race": _Writer.race,
-    "storycloze": _Writer.stories,
-}
-
-
 def is_generated(name: str) -> bool:
-    return name in _WRITERS or name in LABELLED_SETS
+    return name in CATALOGUE and bool(CATALOGUE[name].generated)
 
 
 def write_generated(folder: epath.Path, names: Iterable[str]) -> None:
-    """Makes the folder stand in for `$JAXPT_DATA_DIR`, for these sets. Files that it has stay."""
-    for name in names:
-        for file in CATALOGUE[name].splits.values():
+    """Writes these sets' missing files, so that the folder can serve as `$JAXPT_DATA_DIR`."""
+    for data_set in (CATALOGUE[name] for name in names):
+        for file in data_set.splits.values():
             if not (path := folder / file.path).exists():
-                writer, is_json = _Writer(file.path), path.suffix == ".jsonl"
-                text = (
-                    writer.labelled(name, is_json)
-                    if name in LABELLED_SETS
-                    else _WRITERS[name](writer)
-                )
-                write_bytes(path, text.encode())
+                write_bytes(path, getattr(_Writer(data_set, file), data_set.generated)().encode())

@@ -13,83 +13,15 @@ from jaxpt.data import catalogue, tfds
 from jaxpt.data import readers as json_values
 from jaxpt.data.readers import open_binary
 from jaxpt.data.tables import Layout, MissingColumn, Row, read_table, require_file, table_text
-from jaxpt.utils.console import notice, warn
+from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError, require_choice
 from jaxpt.utils.files import PathLike, as_path
 
-
-@dataclasses.dataclass(frozen=True)
-class LabelledSet:
-    layouts: tuple[Layout, ...]
-    labels: Mapping[str, str]  # as the files spell each, and as TFDS names it; none for scores
-    metrics: tuple[str, ...] = ("accuracy",)
-    scored_split: str = "valid"  # GLUE keeps its test labels secret
-
-
-def _pair(text: str, pair: str, label: str) -> tuple[Layout, ...]:
-    return ({"text": text, "pair": pair, "label": label},)
-
-
-def _binary(no: str, yes: str) -> dict[str, str]:
-    return {"0": no, "1": yes}
-
-
-def _words(*labels: str) -> dict[str, str]:
-    return {label: label for label in labels}
-
-
-_SENTENCE = {"text": "sentence", "label": "label"}
-_SENTENCES = _pair("sentence1", "sentence2", "label")
-_INFERENCE = LabelledSet(
-    _pair("sentence1", "sentence2", "gold_label") + _pair("premise", "hypothesis", "label"),
-    _words("entailment", "neutral", "contradiction"),
-)
-_ENTAILMENT = _words("entailment", "not_entailment")
-
-LABELLED_SETS = {
-    "cola": LabelledSet(
-        (_SENTENCE,),
-        _binary("unacceptable", "acceptable"),
-        ("matthews", "accuracy"),
-    ),
-    "sst2": LabelledSet((_SENTENCE,), _binary("negative", "positive")),
-    "mrpc": LabelledSet(
-        _pair("#1 String", "#2 String", "Quality") + _SENTENCES,
-        _binary("not_equivalent", "equivalent"),
-        ("accuracy", "f1"),
-    ),
-    "stsb": LabelledSet(
-        _pair("sentence1", "sentence2", "score") + _SENTENCES, {}, ("pearson", "spearman")
-    ),
-    "qqp": LabelledSet(
-        _pair("question1", "question2", "is_duplicate") + _pair("question1", "question2", "label"),
-        _binary("not_duplicate", "duplicate"),
-        ("accuracy", "f1"),
-    ),
-    "mnli": _INFERENCE,
-    "qnli": LabelledSet(_pair("question", "sentence", "label"), _ENTAILMENT),
-    "rte": LabelledSet(_SENTENCES, _ENTAILMENT),
-    "wnli": LabelledSet(_SENTENCES, _binary("not_entailment", "entailment")),
-    "sst5": LabelledSet(
-        (_SENTENCE,),
-        {
-            "0": "very negative",
-            "1": "negative",
-            "2": "neutral",
-            "3": "positive",
-            "4": "very positive",
-        },
-        scored_split="test",
-    ),
-    "snli": dataclasses.replace(_INFERENCE, scored_split="test"),
-}
-
+LABELLED_SETS = {name: one for name, one in catalogue.CATALOGUE.items() if one.layouts}
 # Every named set's layout, pairs first, because a pair's table may also fit a single text's.
 KNOWN_LAYOUTS = sorted(
     (layout for one in LABELLED_SETS.values() for layout in one.layouts), key=len, reverse=True
 )
-
-
 DEFAULT_LAYOUT = {"text": "text", "pair": "text_pair", "label": "label"}
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
@@ -304,7 +236,7 @@ def choices_of(place: str, choices: Any) -> tuple[str, ...]:
     if not _is_list(choices) or len(choices) < 2:
         raise UserError(f'{place}: the choices must be a list of two or more, like ["a", "b"].')
     if any(choice is None for choice in choices):
-        warn(f"{place}: one of the choices is null, and is read as an empty text.")
+        raise UserError(f"{place}: one of the choices is null. Fill it in, or take it out.")
     return tuple(as_text(place, "choice", choice) for choice in choices)
 
 

@@ -5,8 +5,6 @@ import tarfile
 
 import pytest
 
-from jaxpt.data import download
-from jaxpt.data import named_sets as task_sets
 from jaxpt.data.catalogue import CATALOGUE, find
 from jaxpt.data.labelled import as_number, read_labelled, read_questions, read_unlabelled
 from jaxpt.tasks.classify import classify_config, layouts_of
@@ -132,6 +130,7 @@ def test_story_cloze_counts_its_endings_from_one(file):
     [
         ({"choices": ["a", "b"], "label": 2}, "the label 2 is none of the 2 choices"),
         ({"choices": ["a", "b"], "label": -1}, "the label -1 is none.*jaxpt predict"),
+        ({"choices": ["a", None], "label": 0}, "one of the choices is null. Fill it in"),
         ({"choices": "a, b", "label": 0}, "the choices must be a list"),
         ({"choices": ["a", "b"]}, "there is no column 'label'"),
     ],
@@ -147,11 +146,11 @@ def serve(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
     served = {}
 
-    def fetched(url, sha256):
-        return contextlib.nullcontext(io.BytesIO(next(v for k, v in served.items() if k in url)))
+    def fetched(download):
+        content = next(content for word, content in served.items() if word in download.url)
+        return contextlib.nullcontext(io.BytesIO(content))
 
-    monkeypatch.setattr(download, "fetched", fetched)
-    monkeypatch.setattr(task_sets, "fetched", fetched)
+    monkeypatch.setattr("jaxpt.data.catalogue._fetched", fetched)
     return served.update
 
 
@@ -195,11 +194,3 @@ def test_real_files_have_the_published_number_of_examples(real_data, source):
     assert find(CATALOGUE[name], file)
     is_choice = name in ("storycloze", "race")
     assert len(read_questions(source) if is_choice else read_labelled(source, [])) == file.examples
-
-
-def test_a_null_choice_brings_a_warning(file, capsys):
-    [question] = read_questions(
-        file("q.jsonl", '{"context": "c", "choices": ["a", null], "label": 0}')
-    )
-    assert question.choices == ("a", "")
-    assert "line 1: one of the choices is null" in capsys.readouterr().err

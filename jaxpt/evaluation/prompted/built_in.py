@@ -6,14 +6,8 @@ The first two papers give the model no description, so their tasks set `describe
 import dataclasses
 import functools
 
-from jaxpt.data.named_sets import PROMPT_SETS
+from jaxpt.data.catalogue import CATALOGUE
 from jaxpt.evaluation.prompted import readers
-from jaxpt.evaluation.prompted.readers import (
-    questions_from_books,
-    read_cbt,
-    read_dprd,
-    read_winograd,
-)
 from jaxpt.evaluation.prompted.task import PromptTask
 
 _COLA = PromptTask(
@@ -56,7 +50,7 @@ _RACE = PromptTask(
 )
 _WINOGRAD = PromptTask(
     data="winograd:test",
-    read=read_winograd,
+    read=readers.read_winograd,
     description="In each sentence, a pronoun has been replaced by what it refers to.",
     describe=False,
     prompt="{before}",
@@ -79,7 +73,7 @@ _LAMBADA = PromptTask(
 )
 _CBT = PromptTask(
     data=("cbt:valid-cn", "cbt:valid-ne"),
-    read=read_cbt,
+    read=readers.read_cbt,
     description="Continue each story, with a word that it has used before.",
     describe=False,
     prompt="{before}",
@@ -159,7 +153,7 @@ def _science(name: str, prompt: str = "Question: {question}\nAnswer:") -> Prompt
 
 def _synthetic(name: str, kinds: int, description: str, separator: str) -> PromptTask:
     return PromptTask(
-        data=[f"{name}:{split}" for split in PROMPT_SETS[name].splits][:kinds],
+        data=[f"{name}:{split}" for split in CATALOGUE[name].splits][:kinds],
         description=description,
         prompt="{context}",
         answer="completion",
@@ -177,14 +171,14 @@ PROMPT_TASKS = {
     "glue:sst2": _SST2,
     "race": _RACE,
     "dprd": dataclasses.replace(
-        _WINOGRAD, data="dprd:test", demonstrations="dprd:train", read=read_dprd
+        _WINOGRAD, data="dprd:test", demonstrations="dprd:train", read=readers.read_dprd
     ),
     "lambada": _LAMBADA,
     "cbt": _CBT,
     "cbt:books": dataclasses.replace(
         _CBT,
         data="cbt:valid-books",
-        read=questions_from_books,
+        read=readers.questions_from_books,
         section="kind",
         caveat="not comparable with published scores: the questions are built from the books",
     ),

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NotRequired, TypedDict, TypeVar
 
@@ -98,13 +97,12 @@ class LanguageModel(Model, abc.ABC):
     ) -> list[str]:
         """The continuation of each prompt, up to and without the first of the `stop` strings.
 
-        It is greedy unless an option asks for sampling or for beam search. A subclass may leave
-        out the last three arguments; `continue_texts` allows for that.
+        It is greedy unless an option asks for sampling or for beam search.
         """
 
     def stream(self, prompt: str, max_new_tokens: int = 20, **options: Any) -> Iterator[str]:
         """`generate` for one prompt, in pieces as they are made. By default there is one piece."""
-        yield from continue_texts(self, [prompt], max_new_tokens, **options)
+        yield from self.generate([prompt], max_new_tokens, **options)
 
 
 def stop_strings(stop: Sequence[str]) -> tuple[str, ...]:
@@ -119,19 +117,6 @@ def before_stop(text: str, stop: Sequence[str]) -> str:
     """The text before the stop string that is complete first, as generation would meet them."""
     found = [(text.find(s) + len(s), text.find(s)) for s in stop_strings(stop) if s in text]
     return text[: min(found)[1]] if found else text
-
-
-def continue_texts(
-    model: LanguageModel, prompts: Sequence[str], max_new_tokens: int, **options: Any
-) -> list[str]:
-    """`model.generate`, also for a model whose own knows neither stop strings nor beams."""
-    known = inspect.signature(model.generate).parameters
-    stop = () if "stop" in known else options.pop("stop", ())
-    if "beams" not in known:
-        options.pop("length_penalty", None)
-        if options.pop("beams", 1) != 1:
-            raise UserError(f"This is {model.description} without beam search. Use one beam.")
-    return [before_stop(text, stop) for text in model.generate(prompts, max_new_tokens, **options)]
 
 
 class Translator(Model, abc.ABC):

@@ -3,6 +3,7 @@
 import re
 
 from jaxpt import LanguageModel
+from jaxpt.models import before_stop
 
 
 def tokens_of(text):
@@ -10,10 +11,7 @@ def tokens_of(text):
 
 
 class Echo(LanguageModel):
-    """A token is a word. It costs 1 if it has come before, and is then greedy; else its length.
-
-    `generate` has the arguments of the first release, without `stop`.
-    """
+    """A token is a word. It costs 1 if it has come before, and is then greedy; else its size."""
 
     def __init__(self, context_length=1000, reply=lambda prompt: " yes\nno"):
         super().__init__()
@@ -42,8 +40,7 @@ class Echo(LanguageModel):
         scored = [list(self._scores("", text))[1:] for text in texts]
         return [(sum(score for score, _ in tokens), len(tokens)) for tokens in scored]
 
-    def generate(
-        self, prompts, max_new_tokens=20, *, temperature=None, top_k=None, top_p=None, seed=0
-    ):
+    def generate(self, prompts, max_new_tokens=20, *, stop=(), **sampling):
         self.prompts += prompts
-        return ["".join(tokens_of(self.reply(prompt))[:max_new_tokens]) for prompt in prompts]
+        replies = ("".join(tokens_of(self.reply(prompt))[:max_new_tokens]) for prompt in prompts)
+        return [before_stop(reply, stop) for reply in replies]

@@ -16,9 +16,6 @@ CALLS = {
     "harness_model": "model seed",
     "load_config": "name overrides",
     "base_config": "method",
-    "PromptTask": "data prompt answer rule choices ending description demonstrations read shots "
-    "describe few_shot_prompt joiner separator related_by section sample caveat max_new_tokens "
-    "stop top_k keep_start",
     "WordVectors": "words vectors",
     "Corpus": "source text_field",
     "Term": "total count weight",
@@ -41,7 +38,7 @@ MEMBERS = {
     "Gpt": "build loss",
     "Dataset": "batch batch_size steps_for tokens validation",
 }
-OTHERS = {"Carry", "UserError", "Diverged", "Interrupted"}
+OTHERS = {"PromptTask", "Carry", "UserError", "Diverged", "Interrupted"}
 
 
 def test_the_public_names_are_these():
@@ -58,6 +55,18 @@ def test_a_type_checker_sees_the_same_names():
 def test_parameters_stay_in_their_places(name):
     promised = CALLS[name].split()
     assert list(inspect.signature(getattr(jaxpt, name)).parameters)[: len(promised)] == promised
+
+
+def test_a_prompt_task_takes_its_documented_fields_by_keyword():
+    documented = (
+        "data demonstrations prompt ending choices answer rule description shots describe read "
+        "joiner separator few_shot_prompt related_by section sample caveat max_new_tokens stop "
+        "top_k keep_start"
+    )
+    parameters = inspect.signature(jaxpt.PromptTask).parameters
+    assert {parameters[name].kind for name in documented.split()} == {
+        inspect.Parameter.KEYWORD_ONLY
+    }
 
 
 @pytest.mark.parametrize("name", MEMBERS)

@@ -5,6 +5,7 @@ its arguments first, because importing JAX and loading the model take seconds.
 """
 
 import argparse
+import glob
 import itertools
 import json
 import typing
@@ -52,6 +53,8 @@ def run_eval(args: argparse.Namespace) -> None:
     options |= _task_options(args.task, args.extra)
     if args.shots is not None:
         options["shots"] = parse_value("--shots", args.shots, tuple)
+    for source in filter(None, (args.data, options.get("demonstrations"))):
+        _require_source(source)
     for name in filter(options.get, ("records", "plot")):
         data = _input_files(options["data"], options.get("demonstrations"))
         check_output(f"--{name}", options[name], args.model, data)
@@ -71,8 +74,18 @@ def run_eval(args: argparse.Namespace) -> None:
     print_table([(f"  {key}", _shown(v)) for key, v in result["protocol"].items() if v is not None])
 
 
+def _require_source(source: str) -> None:
+    """Refuses what is no path, glob, prefix of parallel text, TFDS set or named set."""
+    from jaxpt.data import catalogue, tfds
+    from jaxpt.utils.files import files_with_prefix
+
+    is_pattern = source.startswith(tfds.PREFIX) or glob.has_magic(source)
+    if not (is_pattern or catalogue.is_named(source) or files_with_prefix(source)):
+        catalogue.locate(source)
+
+
 def _input_files(*sources: str | None) -> list[str]:
-    """What lies behind folders, globs, prefixes of parallel text and the names of data sets."""
+    """The files that folders, globs, prefixes of parallel text and named data sets stand for."""
     from jaxpt.data import catalogue
     from jaxpt.data.corpus import files_of
     from jaxpt.utils.files import files_with_prefix
@@ -120,7 +133,9 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument("--max-new-tokens", metavar="N", type=int, default=50, help="default: 50")
     parser.add_argument("--temperature", metavar="T", type=float)
-    parser.add_argument("--top-k", metavar="K", type=int, help="sample among the K likeliest")
+    parser.add_argument(
+        "--top-k", metavar="K", type=int, help="sample among the K most probable tokens"
+    )
     parser.add_argument("--top-p", metavar="P", type=float, help="sample within probability P")
     parser.add_argument("--seed", metavar="S", type=int, default=0)
     parser.add_argument(
@@ -194,6 +209,7 @@ def run_predict(args: argparse.Namespace) -> None:
 
     if args.keep and args.format not in ("jsonl", "csv"):
         raise UserError(f"--format {args.format} has no room for --keep. Use jsonl or csv.")
+    _require_source(args.file)
     kept = _columns(args.file, args.keep) if args.keep else None
     model = load_model(args)
     if not isinstance(model, Predictor):
@@ -240,13 +256,14 @@ def _write_csv(records: Records) -> None:
     for index, record in enumerate(records):
         columns: dict[str, Any] = {}
         for name, value in record.items():
-            columns |= _spread(name, value)
+            columns |= _flattened(name, value)
         if index == 0:
             print(csv_line(columns), end="")
         print(csv_line(columns.values()), end="")
 
 
-def _spread(name: str, value: Any) -> dict[str, Any]:
+def _flattened(name: str, value: Any) -> dict[str, Any]:
+    """A dictionary, such as each label's probability, becomes one column for each key."""
     return (
         {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
     )
@@ -293,7 +310,7 @@ def run_embed(args: argparse.Namespace) -> None:
     check_output("--out", args.out, args.model, [args.file])
     with filling_temporary_folder(), spooled_lines(args.file) as (lines, count):
         model = require(load_model(args), Encoder, "embed")  # type: ignore[type-abstract]
-        with stop_requests(), replacing(args.out) as file:  # SIGTERM too removes the draft
+        with stop_requests(), replacing(args.out) as file:  # SIGTERM too removes the partial file
             write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
     notice(f"Wrote the features of {count:,} lines to {args.out}")
 
@@ -318,7 +335,10 @@ def add_neighbors_arguments(parser: argparse.ArgumentParser) -> None:
     uses.add_argument("--context", metavar="SENTENCE", help="a sentence that holds the word")
     uses.add_argument("--corpus", metavar="FILE", help="the text to search, a sentence a line")
     uses.add_argument(
-        "--layer", type=int, metavar="N", help="the states to compare, from 0 (default: the top)"
+        "--layer",
+        type=int,
+        metavar="N",
+        help="the hidden states to compare, from 0 (default: the top)",
     )
 
 
@@ -344,7 +364,6 @@ def run_neighbors(args: argparse.Namespace) -> None:
 
 def _show_uses(args: argparse.Namespace) -> None:
     from jaxpt.data.readers import read_lines
-    from jaxpt.encoder import Encoder
     from jaxpt.evaluation.word_vectors import nearest_uses
     from jaxpt.models import require
 
@@ -354,6 +373,9 @@ def _show_uses(args: argparse.Namespace) -> None:
         raise UserError(
             "--context takes one WORD, and none of --minus, --sum and --plot. Quote a phrase."
         )
+
+    from jaxpt.encoder import Encoder
+
     (word,), layer = args.words, -1 if args.layer is None else args.layer
     model = require(load_model(args), Encoder, "--context")  # type: ignore[type-abstract]
     nearest = nearest_uses(model, word, args.context, read_lines(args.corpus), args.topn, layer)
@@ -364,12 +386,14 @@ def _show_uses(args: argparse.Namespace) -> None:
 
 
 def _show_words(args: argparse.Namespace) -> None:
-    from jaxpt.encoder import Encoder
     from jaxpt.formats.plots import draw_word_map, picture_format
     from jaxpt.models import WordVectors, require
 
     if args.plot:
         picture_format(args.plot)
+
+    from jaxpt.encoder import Encoder
+
     loaded = load_model(args)
     if isinstance(loaded, Encoder) and not isinstance(loaded, WordVectors):
         raise UserError(
@@ -418,7 +442,7 @@ def run_attention(args: argparse.Namespace) -> None:
         jaxpt attention google-bert/bert-base-uncased "The cat sat on it." --out heads.png
         jaxpt attention runs/en-de "A dog runs." --kind encoder --layer 0 --heads 1 3 --out a.svg
 
-    A row shows how one token shares out its attention. Layers and heads count from 0.
+    A row shows how one token distributes its attention. Layers and heads count from 0.
     """
     from jaxpt.formats.plots import draw_attention, picture_format
     from jaxpt.models import Attending, require
@@ -462,6 +486,6 @@ def run_export(args: argparse.Namespace) -> None:
     """
     check_output("--out", args.out, args.model)
     model = load_model(args)
-    with stop_requests():  # so that SIGTERM too removes the draft
+    with stop_requests():  # so that SIGTERM too removes the partial file
         export(model, args.format, args.out)
     notice(f"Wrote {args.out}")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from jaxpt.models import LanguageModel, Model, continue_texts, require
+from jaxpt.models import LanguageModel, Model, require
 from jaxpt.utils.errors import UserError
 
 
@@ -35,8 +35,7 @@ def harness_model(model: Model, *, seed: int = 0) -> Any:
                 options = {name: asked.get(name) or None for name in sampling}
                 if sampling:
                     options["temperature"] = options["temperature"] or 1.0
-                texts = continue_texts(
-                    language_model,
+                texts = language_model.generate(
                     [requests[index].args[0] for index in batch],
                     asked["max_gen_toks"],
                     stop=[text for text in asked["until"] if text],

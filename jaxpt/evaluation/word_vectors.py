@@ -1,7 +1,6 @@
 """Files of analogy questions and of rated word pairs, and the rule that matches their words."""
 
 import csv
-import functools
 import heapq
 import itertools
 import math
@@ -9,21 +8,23 @@ import re
 import statistics
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxpt.data.catalogue import check_size, locate
 from jaxpt.data.readers import read_text
 from jaxpt.data.tables import unquoted
-from jaxpt.encoder import Encoder
 from jaxpt.models import Result, WordVectors, unit_length
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError, require_choice
 from jaxpt.utils.files import PathLike
+
+if TYPE_CHECKING:  # JAX is imported late, so that a mistyped option is reported at once
+    import jax
+
+    from jaxpt.encoder import Encoder
 
 CASE_RULE = "ignored; the commonest variant gives the vector"
 
@@ -270,20 +271,26 @@ def _answer(
     vectors: np.ndarray, commonest_variant: np.ndarray, questions: np.ndarray, objective: str
 ) -> np.ndarray:
     """Per question, the row of the best answer's commonest case variant."""
+    import jax
+
+    best = jax.jit(_best, static_argnames="objective")
     table, variants = jax.device_put((unit_length(vectors), commonest_variant))
     size = int(np.clip(_SCORES_AT_ONCE // len(vectors), 64, 1024))
     padded = np.pad(questions[:, :3], ((0, -len(questions) % size), (0, 0)))
     answers = []
     with progress("Answering analogies", len(padded)) as bar:
         for batch in padded.reshape(-1, size, 3):
-            answers.append(np.asarray(_best(table, variants, batch, objective)))
+            answers.append(np.asarray(best(table, variants, batch, objective)))
             bar.advance(size)
     return np.concatenate(answers)[: len(questions)]
 
 
-@functools.partial(jax.jit, static_argnames="objective")
-def _best(table: jax.Array, variants: jax.Array, questions: jax.Array, objective: str) -> jax.Array:
-    def cosines(queries: jax.Array) -> jax.Array:
+def _best(
+    table: "jax.Array", variants: "jax.Array", questions: "jax.Array", objective: str
+) -> "jax.Array":
+    import jax.numpy as jnp
+
+    def cosines(queries: "jax.Array") -> "jax.Array":
         return jnp.einsum("qd,vd->qv", queries, table, precision="highest")
 
     a, b, c = questions.T
@@ -379,7 +386,7 @@ def uses_of(word: str, lines: Iterable[str]) -> Iterator[Use]:
                 yield Use(number, before, match[0], after)
 
 
-def _directions(model: Encoder, uses: Sequence[Use], layer: int) -> np.ndarray:
+def _directions(model: "Encoder", uses: Sequence[Use], layer: int) -> np.ndarray:
     """The unit vector of each use. That of a phrase comes from the mean of its words."""
     split = [[_SPLITTER.split(part) for part in (u.before, u.word, u.after)] for u in uses]
     embedded = model.embed([[*before, *word, *after] for before, word, after in split])
@@ -391,7 +398,7 @@ def _directions(model: Encoder, uses: Sequence[Use], layer: int) -> np.ndarray:
 
 
 def nearest_uses(
-    model: Encoder, word: str, context: str, lines: Iterable[str], topn: int, layer: int = -1
+    model: "Encoder", word: str, context: str, lines: Iterable[str], topn: int, layer: int = -1
 ) -> list[tuple[float, Use]]:
     """The uses in the lines that are nearest to the first in the context, with their cosines."""
     if isinstance(model, WordVectors):

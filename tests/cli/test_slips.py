@@ -1,5 +1,8 @@
 """What a new user types, and the way out that the message gives."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests import encoders, runs
@@ -29,6 +32,37 @@ def test_the_message_gives_the_remedy(cli, tmp_path, monkeypatch, command, remed
     status, _, error = cli(*command.split())
     assert status == 2
     assert remedy in error
+
+
+def test_a_mistyped_key_or_choice_is_reported_before_jax_is_imported():
+    slips = {
+        "train gpt2:tiny --workdir run model.dimm=8": "'model.dim'",
+        "plan gpt2:tiny --accelerator v5e-8 model.dimm=8": "'model.dim'",
+        "plan gpt2:tiny --accelerator v5e-9": "v5e-8",
+        "list gpt2:tine": "'tiny'",
+        "export model --format word2vek --out vectors.txt": "word2vec-binary",
+        "eval model analgy": "'analogy'",
+        "eval model analogy --objektive 3cosmul": "'objective'",
+        "eval model perplexity --strid 8": "'stride'",
+        "eval model lambada --promt x": "'prompt'",
+        "eval model similarity --data simlex99": "'simlex999'",
+        "eval model lambada --mesh fspd=2": "fsdp=4",
+        "predict model ssst2:test": "does not exist",
+        "neighbors model king --plot map.pgn": ".png",
+        "attention model text --out map.pgn": ".png",
+        "data show wikitex-2": "'wikitext-2'",
+    }
+    script = f"""
+import contextlib, io, sys
+from jaxpt.cli import main
+for command, remedy in {slips!r}.items():
+    with contextlib.redirect_stderr(io.StringIO()) as error, contextlib.suppress(SystemExit):
+        main(command.split())
+    assert remedy in error.getvalue(), (command, error.getvalue())
+    assert "jax" not in sys.modules, command
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=runs.ROOT)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 def test_a_misspelt_command(cli, capsys):

@@ -11,9 +11,7 @@ import numpy as np
 
 from jaxpt.evaluation.metrics import bleu, bootstrap_error, mean_error, rouge
 from jaxpt.evaluation.prompted.task import Example, PromptTask, Query
-from jaxpt.models import LanguageModel, continue_texts
-from jaxpt.tasks.classify import class_metrics
-from jaxpt.tasks.span import answer_scores
+from jaxpt.models import LanguageModel
 from jaxpt.utils.errors import UserError
 
 Record = dict[str, Any]  # what is known of one query. Its `scores` are averaged
@@ -96,13 +94,8 @@ class Generated(Rule):
 
     def score(self, queries: Sequence[Query]) -> list[Record]:
         task, prompts = self.task, [query.prompt for query in queries]
-        outputs = continue_texts(
-            self.model,
-            prompts,
-            task.max_new_tokens,
-            stop=task.stop,
-            top_k=task.top_k,
-            seed=self.seed,
+        outputs = self.model.generate(
+            prompts, task.max_new_tokens, stop=task.stop, top_k=task.top_k, seed=self.seed
         )
         return [
             {"output": output, "scores": self.compare(output.strip(), query.example.answers)}
@@ -124,6 +117,8 @@ class WordF1(Generated):
     """F1 over words with the nearest answer, without case, punctuation or articles."""
 
     def compare(self, output: str, answers: Sequence[str]) -> dict[str, float]:
+        from jaxpt.tasks.span import answer_scores
+
         scores = answer_scores([answers], [output])
         # Two texts of nothing but articles match, though they share no word.
         return {"f1": max(scores.values()), "exact_match": scores["exact_match"]}
@@ -294,4 +289,6 @@ def best_threshold(values: np.ndarray, labels: np.ndarray) -> float:
 
 def _matthews(outcomes: np.ndarray) -> float:
     """Of rows of (label, prediction)."""
+    from jaxpt.tasks.classify import class_metrics
+
     return class_metrics(outcomes[:, 0], outcomes[:, 1], 2, 1)["matthews"] or 0.0

@@ -26,33 +26,38 @@ from jaxpt.utils.user_code import import_file
 class PromptTask:
     """A task for a language model. In a template, `{name}` stands for a column of the data."""
 
+    # The data.
     data: PathLike | Sequence[PathLike]  # files, or names from the catalogue
-    prompt: str  # a template
-    answer: str  # the column of the label, or of the right text or texts
-    rule: str
-    # A column of lists; or templates; or for each label, a template.
-    choices: str | Sequence[str] | Mapping[str, str] = ()
-    ending: str = ""  # a template for the text that follows the choice
-    description: str = ""  # the task in words, put before everything else
     demonstrations: str | None = None  # by default, the other examples of the query's file
     read: Callable[[str], Iterable[Mapping[str, Any] | Row]] | None = None  # by default, a table
+    related_by: str | None = None  # a column; rows with a text in common there never share a prompt
+    sample: bool = False  # whether a limit draws by seed, since the first rows are not typical
 
-    # The task's own protocol. Any other number of shots brings the description in.
+    # The prompt, in the order in which it is written.
+    description: str = ""  # the task in words
+    prompt: str  # a template
+    few_shot_prompt: str | None = None  # takes the prompt's place where there are demonstrations
+    joiner: str = " "  # before an answer, unless the prompt is empty or ends in white space
+    # A column of lists; or templates; or for each label, a template.
+    choices: str | Sequence[str] | Mapping[str, str] = ()
+    answer: str  # the column of the label, or of the right text or texts
+    ending: str = ""  # a template for the text that follows the choice
+    separator: str = "\n\n"  # after each demonstration
+    keep_start: bool = False  # a long prompt loses what precedes its last line, not its beginning
+
+    # The task's own protocol. With any other number of shots, the description is included.
     shots: int = 0
     describe: bool = True
-    few_shot_prompt: str | None = None  # takes the prompt's place where there are demonstrations
 
-    joiner: str = " "  # before an answer, unless the prompt is empty or ends in white space
-    separator: str = "\n\n"  # after each demonstration
-    related_by: str | None = None  # a column; rows with a text in common there are kept apart
+    # Scoring.
+    rule: str
     section: str | None = None  # a column to break the scores down by, in place of the file
-    sample: bool = False  # whether a limit draws by seed, since the first rows are not typical
-    caveat: str | None = None
+    caveat: str | None = None  # a remark for the result's protocol
 
+    # Generation, for the rules that generate.
     max_new_tokens: int = 32
     stop: Sequence[str] = ("\n",)
     top_k: int | None = None
-    keep_start: bool = False  # a long prompt loses what precedes its last line, not its beginning
 
     def sources(self) -> list[str]:
         if isinstance(self.data, str | os.PathLike):

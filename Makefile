@@ -13,7 +13,8 @@ test: .venv/dev/ready
 	.venv/dev/bin/python $(PYTEST) -m 'not full'
 
 # Tests of real files run when JAXPT_DATA_DIR and JAXPT_FORMATS_DIR are set: see docs/development.md.
-test-all: .venv/peers/ready
+# The summary lists every test that was skipped, and why.
+test-all: .venv/peers/tpu
 	.venv/peers/bin/python $(PYTEST) -rs
 
 lint: .venv/dev/ready
@@ -24,10 +25,15 @@ lint: .venv/dev/ready
 
 EXTRAS_demo = demo
 EXTRAS_dev = dev,demo
-EXTRAS_peers = dev,demo,peers$(EXTRAS_$(shell uname -s)_$(shell uname -m))
-EXTRAS_Linux_x86_64 = ,tpu
+EXTRAS_peers = dev,demo,peers
 
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS_$*)]'
 	touch $@
+
+# The TPU compiler exists for Linux on x86-64 alone, and not every package index has it. After a
+# failure, the next `make test-all` tries again.
+.venv/peers/tpu: .venv/peers/ready
+	.venv/peers/bin/python -m pip install --quiet --editable '.[tpu]' && touch $@ \
+		|| echo 'libtpu could not be installed, so the tests that need it will be skipped.' >&2

@@ -26,9 +26,9 @@ if TYPE_CHECKING:  # for editors and type checkers
     from jaxpt.models import WordVectors as WordVectors
     from jaxpt.presets import load_config as load_config
     from jaxpt.sharding import Carry as Carry
-    from jaxpt.studies.tables.declared import Cell as Cell
-    from jaxpt.studies.tables.declared import Run as Run
-    from jaxpt.studies.tables.declared import Table as Table
+    from jaxpt.studies.table import Cell as Cell
+    from jaxpt.studies.table import Run as Run
+    from jaxpt.studies.table import Table as Table
     from jaxpt.training.train import train as train
     from jaxpt.utils.errors import Diverged as Diverged
     from jaxpt.utils.errors import Interrupted as Interrupted
@@ -56,9 +56,9 @@ _HOMES = {
     "Dataset": "jaxpt.method",
     "Term": "jaxpt.method",
     "Carry": "jaxpt.sharding",
-    "Table": "jaxpt.studies.tables.declared",
-    "Cell": "jaxpt.studies.tables.declared",
-    "Run": "jaxpt.studies.tables.declared",
+    "Table": "jaxpt.studies.table",
+    "Cell": "jaxpt.studies.table",
+    "Run": "jaxpt.studies.table",
     "UserError": "jaxpt.utils.errors",
     "Diverged": "jaxpt.utils.errors",
     "Interrupted": "jaxpt.utils.errors",

@@ -6,7 +6,7 @@ import pathlib
 import signal
 import time
 
-from jaxpt.studies.outcomes import claim, conclude, read_outcome
+from jaxpt.studies.jobs import claim, conclude, read_outcome
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import as_path
 

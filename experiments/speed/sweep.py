@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from experiments.speed.measure import cores, markdown_table, measure
-from jaxpt.studies.folder import SweepFolder
+from jaxpt.studies.sweep import SweepFolder
 
 _JAXPT = [sys.executable, "-m", "jaxpt"]
 _SMALL_MODEL = ["model.dim=64", "train.steps=100", "train.batch_size=8", "log.preview=[]"]
@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
         apart = sum(seconds("train", rate, f"optimizer.learning_rate={rate}") for rate in rates)
         folder = SweepFolder(scratch / "sweep")
         agreeing = sum(
-            results(Path(folder.trial(trial))) == results(scratch / rate)
+            results(Path(folder.job(trial))) == results(scratch / rate)
             for trial, rate in zip(folder.read().named(), rates, strict=True)
         )
 
@@ -63,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         (f"{len(rates)} separate commands", f"{apart:.1f}", "1.00"),
         ("one sweep", f"{swept:.1f}", f"{swept / apart:.2f}"),
     ]
-    print(markdown_table(["", "seconds", "share"], rows))
+    print(markdown_table(["", "seconds", "fraction"], rows))
     print(f"\n{agreeing} of {len(rates)} trials have the same losses and scores, bit for bit.")
     if agreeing < len(rates):
         sys.exit(1)

@@ -1,7 +1,7 @@
 """fastText: with and without n-grams, on semantic and syntactic analogies and on rare words."""
 
 from jaxpt import Cell, Run, Table
-from jaxpt.studies.tables.scales import Scale, analogies
+from jaxpt.studies.table import Scale, analogies
 
 COST = {
     "smoke": "a minute on two cores",

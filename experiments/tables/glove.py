@@ -1,7 +1,7 @@
 """GloVe: analogies and similarity against word2vec; dimension and window."""
 
 from jaxpt import Cell, Run, Table
-from jaxpt.studies.tables.scales import Scale, analogies
+from jaxpt.studies.table import Scale, analogies
 
 COST = {
     "smoke": "a minute on two cores",

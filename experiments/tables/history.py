@@ -14,7 +14,7 @@ import jaxpt
 from jaxpt import Cell, Run, Table
 from jaxpt.loading import method_class
 from jaxpt.presets import split_commas
-from jaxpt.studies.tables.scales import Scale, on_a_tpu
+from jaxpt.studies.table import Scale, on_a_tpu
 from jaxpt.tasks.base import split
 from jaxpt.utils.errors import UserError, require_choice
 

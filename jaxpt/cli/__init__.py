@@ -30,9 +30,9 @@ COMMANDS = {
     "generate": ("models", "continue a prompt"),
     "attention": ("models", "draw what a model attends to"),
     "export": ("models", "write a model in another tool's format"),
-    "sweep": ("sweep", "train a config at many settings, and rank them"),
-    "table": ("table", "reproduce a paper's table, beside its figures"),
-    "report": ("report", "write a page about a run, a sweep or a table"),
+    "sweep": ("studies", "train a config at many settings, and rank them"),
+    "table": ("studies", "reproduce a paper's table, beside its figures"),
+    "report": ("studies", "write a page about a run, a sweep or a table"),
     "plan": ("train", "see whether a config fits a TPU, without one"),
     "tokenizer": ("data", "train a subword tokenizer, or encode and decode with one"),
     "data": ("data", "look at data sets and corpora"),
@@ -41,11 +41,11 @@ COMMANDS = {
 
 
 def _define(command: argparse.ArgumentParser, name: str, module: ModuleType) -> None:
-    run = getattr(module, f"run_{name}", None) or module.run
-    command.description = inspect.getdoc(run) or module.__doc__
+    run = getattr(module, f"run_{name}")
+    command.description = inspect.getdoc(run)
     command.formatter_class = argparse.RawDescriptionHelpFormatter
     command.set_defaults(run=run)
-    (getattr(module, f"add_{name}_arguments", None) or module.add_arguments)(command)
+    getattr(module, f"add_{name}_arguments")(command)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -200,7 +200,7 @@ def run_list(args: argparse.Namespace) -> None:
         return
 
     from jaxpt.evaluation.registry import task_names, task_needs, task_options
-    from jaxpt.studies.tables.planning import table_files
+    from jaxpt.studies.table import table_files
     from jaxpt.utils.user_code import import_file
 
     presets = {name: import_file(file) for name, file in preset_files().items()}

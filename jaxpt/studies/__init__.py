@@ -1,1 +1,1 @@
-"""Many runs as one study: sweeps, and reports on them."""
+"""Many runs as one study: sweeps, tables, and reports on them."""

@@ -1,127 +1,274 @@
-"""One worker's part in a sweep: it takes whichever trial is free, until all have ended."""
+"""The worker's loop, and what it does for each kind of job: train, choose or evaluate."""
 
-import math
+import contextlib
+import dataclasses
+import gc
 import time
+import traceback
 from collections.abc import Callable
+from typing import Any
 
-from jaxpt.studies import search, space
-from jaxpt.studies.folder import Record, SweepFolder, Trial
-from jaxpt.studies.outcomes import Outcome, Scores, read_log
-from jaxpt.studies.plan import Plan
-from jaxpt.studies.summary import require_metric
-from jaxpt.studies.sweep import Request
-from jaxpt.studies.trial import attempt
+from etils import epath
+from ml_collections import ConfigDict
+
+from jaxpt import loading
+from jaxpt.data import catalogue
+from jaxpt.data.cache import withdraw
+from jaxpt.evaluation.registry import evaluate
+from jaxpt.method import BaseMethod
+from jaxpt.models import Model
+from jaxpt.storage.lease import InUse, TakenOver
+from jaxpt.storage.run_folder import RunFolder
+from jaxpt.studies.jobs import (
+    COST,
+    Goal,
+    Job,
+    Outcome,
+    Scores,
+    Status,
+    Study,
+    claim,
+    conclude,
+    kind_of,
+    outcome_file,
+    read_log,
+    read_outcome,
+)
+from jaxpt.tasks.base import TaskModel
+from jaxpt.training.plan import cost_of, steps_within
+from jaxpt.training.train import Evaluators, check_keys, load_pretrained, resolve, train_observed
 from jaxpt.utils.console import notice, printable
+from jaxpt.utils.errors import (
+    Diverged,
+    Interrupted,
+    JaxptError,
+    UserError,
+    is_disk_full,
+    is_storage_error,
+)
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_SECONDS = 1.0
+_MAX_REASON_LENGTH = 300
 
 
-def work(request: Request, announce: Callable[[str], None]) -> None:
-    """`announce` is told the folder of each trial before its training starts."""
-    _Worker(request, announce).run()
-
-
-class _Worker:
-    def __init__(self, request: Request, announce: Callable[[str], None]) -> None:
-        self._request, self._announce = request, announce
-        self._plan, self._folder = Plan(request), SweepFolder(request.workdir)
-        self._goal = self._plan.goal
-        is_search = self._plan.trials is not None
-        self._stops_early = is_search if request.early_stopping is None else request.early_stopping
-        self._curves: dict[str, list[float]] = {}  # of finished trials
+@dataclasses.dataclass
+class Worker:
+    study: Study[Any]
+    started: float  # when the command began, in seconds since 1970
+    retry_failed: bool
+    trust_code: bool
+    announce: Callable[[str], None]  # gets each job's folder when it starts, and "" when it ends
+    # The last model that was evaluated, for the next column of its row.
+    _loaded: dict[str, Model] = dataclasses.field(default_factory=dict)
 
     def run(self) -> None:
-        plan, ended, was_waiting = self._plan, set[str](), False
-        with self._folder.editing(plan.blank_record()) as record:
-            plan.join(record, self._folder)
-            if plan.trials is None:
-                plan.add(record, space.grid(plan.axes))
-            else:  # the seeds may be more than before
-                for point, _ in self._history(record):
-                    self._add_seeds(record, point)
+        """Takes whichever job is free and ready, until all have ended."""
+        study, ended, has_waited = self.study, set[str](), False
+        study.start()
         while True:
-            own = plan.own_trials(record)
-            for name, trial in own.items():
-                if name not in ended and self._attempt(name, trial, record):
+            before = len(ended)
+            for name, job in study.jobs.items():
+                is_ready = name not in ended and ended.issuperset(job.needs(study.jobs))
+                if is_ready and (self._is_blocked(name, job) or self._take(name, job)):
                     ended.add(name)
-            if plan.trials is not None:
-                record = self._extended(plan.trials)
-                if len(plan.own_trials(record)) > len(own):
-                    continue
-            if ended.issuperset(own):
+            if study.extend():
+                continue
+            if ended.issuperset(study.jobs):
                 return
-            if not was_waiting:
-                notice("Waiting for the trials that other workers have.")
-            was_waiting = True
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if len(ended) == before:
+                if not has_waited:
+                    notice(f"Waiting for the {study.job_noun}s that other workers have.")
+                has_waited = True
+                time.sleep(_POLL_SECONDS)
 
-    def _attempt(self, name: str, trial: Trial, record: Record) -> Outcome | None:
-        folder, is_trained_here = self._folder.trial(name), False
+    def _is_blocked(self, name: str, job: Job) -> bool:
+        """Whether a job cannot be done, because one that it needs did not finish."""
+        folder, needs = self.study.folder, job.needs(self.study.jobs)
+        finished = [folder.is_finished(one) for one in needs]
+        # A choice goes on without a run that diverged, but waits for a mistake to be mended.
+        if kind_of(name) == "choices" and any(finished):
+            return any(not one or one.is_mistake for one in map(folder.outcome, needs))
+        return not all(finished)
 
-        def on_start() -> None:
-            nonlocal is_trained_here
-            is_trained_here = True
-            self._announce(str(folder))
-            settings = space.as_overrides(self._plan.point(trial))
-            notice(printable(f"Trial {name}: {' '.join(settings)}"))
-
-        outcome = attempt(
-            self._plan.config(trial),
-            folder,
-            trust_code=self._request.trust_code,
-            retry_before=self._request.retry_before,
-            is_hopeless=lambda log: self._stops_early and self._is_behind(log, record),
-            on_start=on_start,
-        )
-        if outcome and is_trained_here:
-            self._announce("")
-            score = self._goal.score(outcome.metrics)
-            result = outcome.reason if score is None else f"{self._goal.metric} {score:.4f}"
-            notice(printable(f"Trial {name} {outcome.status}. {result}".rstrip()))
+    def _take(self, name: str, job: Job) -> Outcome | None:
+        """Does a job, unless it has an outcome already. None if another worker has it."""
+        folder = self.study.folder.job(name)
+        outcome, is_new = self._standing_outcome(folder), False
+        if not outcome:
+            with contextlib.suppress(InUse, TakenOver), claim(folder) as lease:
+                if not (outcome := self._standing_outcome(folder)):  # it may have just ended
+                    outcome_file(folder).unlink(missing_ok=True)
+                    self.announce(str(folder))
+                    notice(printable(self.study.describe(name)))
+                    status, reason, is_mistake = self._attempt(name, job)
+                    lease.check()
+                    withdraw(RunFolder(folder).prepared_folder)  # only a finished run has done so
+                    gc.collect()  # reference cycles would keep this run's arrays on the device
+                    outcome, is_new = conclude(folder, status, reason, is_mistake=is_mistake), True
+                    self.announce("")
         if outcome:
-            require_metric(self._goal, outcome)
+            self.study.job_ended(name, outcome, is_new)
         return outcome
 
-    def _costs(self, log: list[Scores]) -> list[float]:
-        scores = map(self._goal.score, log)
-        return [self._goal.cost(score) for score in scores if score is not None]
+    def _standing_outcome(self, folder: epath.Path) -> Outcome | None:
+        """The job's outcome, unless it is an earlier command's failure that is to be retried."""
+        outcome = read_outcome(folder)
+        if not outcome or outcome.status != "failed" or outcome.ended >= self.started:
+            return outcome
+        is_retried = self.retry_failed or (self.study.retries_mistakes and outcome.is_mistake)
+        return None if is_retried else outcome
 
-    def _is_behind(self, log: list[Scores], record: Record) -> bool:
-        for name in record.named().keys() - self._curves.keys():
-            outcome = self._folder.outcome(name)
-            if outcome and outcome.status == "finished":
-                self._curves[name] = self._costs(read_log(self._folder.trial(name)))
-        return search.is_behind(self._costs(log), list(self._curves.values()))
+    def _attempt(self, name: str, job: Job) -> tuple[Status, str, bool]:
+        """The status, the reason for a failure, and whether that was the user's mistake.
 
-    def _cost(self, name: str) -> float | None:
-        outcome = self._folder.outcome(name)
-        if outcome is None:
-            return None
-        score = self._goal.score(outcome.metrics)
-        return math.inf if score is None else self._goal.cost(score)
+        What is no fault of the job, such as a signal or a full disk, is raised instead.
+        """
+        action = {"choices": self._choose, "scores": self._evaluate}.get(kind_of(name), self._train)
+        try:
+            return action(name, job), "", False
+        except (Interrupted, InUse, TakenOver):
+            raise
+        except Exception as error:
+            if is_storage_error(error) or is_disk_full(error):
+                raise
+            if not isinstance(error, JaxptError):
+                notice(traceback.format_exc())
+            return "failed", _reason(error), isinstance(error, UserError)
 
-    def _history(self, record: Record) -> search.History:
-        points, costs = {}, dict[str, list[float | None]]()
-        for name, trial in self._plan.own_trials(record).items():
-            point = space.without_seed(self._plan.point(trial))
-            points[space.identity(point)] = point
-            costs.setdefault(space.identity(point), []).append(self._cost(name))
-        return [(points[key], search.cost_over_seeds(costs[key])) for key in points]
+    def _train(self, name: str, job: Job) -> Status:
+        self._loaded.clear()
+        config = self.study.config(job.arguments, [self._path(model) for model in job.models])
+        run = RunFolder(self.study.folder.job(name))
+        if job.models and run.has_trained():  # the study's folder may have moved since
+            config.init = run.config().init
+        if job.flops:
+            config.train.steps = self._steps_within_budget(name, job.flops, config)
+        return train_until(config, run, self.trust_code, self.study.should_stop)
 
-    def _add_seeds(self, record: Record, point: space.Point) -> None:
-        seeds = {key: axis for key, axis in self._plan.axes.items() if key == "seed"}
-        self._plan.add(record, (point | seed for seed in space.grid(seeds)))
+    def _steps_within_budget(self, name: str, flops: float, config: ConfigDict) -> int:
+        """The steps that this run or another seed of it has taken, or else those that fit."""
+        jobs = self.study.jobs
+        seeds = [one for one, job in jobs.items() if _unseeded(job) == _unseeded(jobs[name])]
+        for one in (name, *seeds):
+            run = RunFolder(self.study.folder.job(one))
+            if run.has_trained() and (steps := run.config().train.steps):
+                return steps
+        kind = check_keys(config)
+        resolved, _, assets = resolve(kind, config, load_pretrained(config, self.trust_code))
+        return steps_within(flops, loading.in_float32(kind, resolved, assets))
 
-    def _extended(self, wanted: int) -> Record:
-        """The record, with one more setting if the search is short of any."""
-        record = self._folder.read()
-        if len(self._history(record)) >= wanted:
-            return record
-        with self._folder.editing(record) as record:
-            history, axes = self._history(record), space.without_seed(self._plan.axes)
-            is_bayesian = self._request.search != "random"
-            if len(history) < wanted and (
-                point := search.propose(axes, history, bayesian=is_bayesian)
-            ):
-                self._add_seeds(record, point)
-        return record
+    def _choose(self, name: str, job: Job) -> Status:
+        """Picks a run by validation; or by the training loss, if its method holds nothing out."""
+        folder = self.study.folder
+
+        def cost(run: str) -> float:
+            outcome, keys = folder.outcome(run), RunFolder(folder.job(run)).config().checkpoint
+            assert outcome is not None
+            goal = Goal(keys.best_metric, keys.best_mode)
+            goal = goal if goal.metric in outcome.metrics else Goal("loss", "min")
+            return goal.cost(goal.score(outcome.metrics))
+
+        folder.write_result(name, {"run": min(filter(folder.is_finished, job.models), key=cost)})
+        return "finished"
+
+    def _evaluate(self, name: str, job: Job) -> Status:
+        (task,), path = job.arguments, self._path(job.models[0])
+        if task == COST:
+            result = _cost(RunFolder(path), self.trust_code)
+        else:
+            path = path if job.step is None else str(RunFolder(path).checkpoints.path(job.step))
+            if path not in self._loaded:
+                self._loaded.clear()
+                self._loaded[path] = loading.load(path, trust_code=self.trust_code)
+            model = self._loaded[path]
+            result = dict(evaluate(model, task, **job.options))
+            if isinstance(model, TaskModel) and job.needs(self.study.jobs):
+                result["trained_on"] = model.task.partial_training()
+        self.study.folder.write_result(name, result)
+        return "finished"
+
+    def _path(self, model: str) -> str:
+        """Where one of a job's models is."""
+        folder = self.study.folder
+        if model in self.study.jobs:
+            run = folder.result(model)["run"] if kind_of(model) == "choices" else model
+            return str(folder.job(run))
+        if catalogue.is_named(parts_of(model)[0]):
+            return "+".join(str(catalogue.locate(part)) for part in parts_of(model))
+        return model
+
+
+def check_run(config: ConfigDict) -> type[BaseMethod]:
+    """Finds the mistakes in a run's config that show without data or devices."""
+    kind = check_keys(config)
+    Evaluators(config.eval.tasks)
+    return kind
+
+
+def parts_of(model: str) -> list[str]:
+    """The catalogue names in `NAME+NAME`, such as CoVe's file and its vectors; or the model."""
+    parts = model.split("+")
+    return parts if all(map(catalogue.is_named, parts)) else [model]
+
+
+class _StopEarly(Exception):
+    """Makes the runner save and stop."""
+
+
+def train_until(
+    config: ConfigDict,
+    run: RunFolder,
+    trust_code: bool,
+    should_stop: Callable[[list[Scores]], bool],
+) -> Status:
+    """Trains to the end, or to the first validation at whose log `should_stop` is true."""
+    log = read_log(run.path)
+
+    def observe(step: int, scores: Scores) -> None:
+        log[:] = [*(line for line in log if line["step"] < step), {"step": step, **scores}]
+        if should_stop(log):
+            raise _StopEarly
+
+    # A worker may have been killed between the decision to stop and its record.
+    if log and (step := _step_short_of_the_end(run)):
+        validated = any(line["step"] == step and "loss" not in line for line in log)
+        if validated and log[-1]["step"] == step and should_stop(log):
+            return "stopped early"
+    try:
+        train_observed(config, run.path, trust_code, observe)
+    except _StopEarly:
+        if _step_short_of_the_end(run):
+            return "stopped early"
+        train_observed(config, run.path, trust_code, None)  # only its results were left to write
+    return "finished"
+
+
+def _step_short_of_the_end(run: RunFolder) -> int | None:
+    step = run.checkpoints.newest_sound()
+    return step if step and step < run.checkpoints.notes(step)["total_steps"] else None
+
+
+def _unseeded(job: Job) -> Job:
+    arguments = [one for one in job.arguments if not one.startswith("seed=")]
+    return dataclasses.replace(job, arguments=arguments)
+
+
+def _cost(run: RunFolder, trust_code: bool) -> dict[str, Any]:
+    config, step = run.config(), run.checkpoints.newest_sound()
+    if step is None:
+        raise UserError(f"{run.path} has no sound checkpoint. Delete it to train it again.")
+    kind = loading.stored_method(run, trust_code)
+    cost = cost_of(loading.in_float32(kind, config, loading.stored_assets(run, trust_code)))
+    notes = run.checkpoints.notes(step)
+    metrics = {"parameters": cost.parameters, "flops": cost.flops_per_step * step}
+    return {"metrics": metrics | {name: notes[name] for name in ("tokens", "seconds")}}
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Diverged):  # its advice is for a single run
+        return ". ".join(str(error).split(". ")[:2]).rstrip(".") + "."
+    if isinstance(error, JaxptError):
+        return str(error)
+    is_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    kind = "Out of memory" if is_memory else type(error).__name__
+    return f"{kind}: {error}"[:_MAX_REASON_LENGTH]

@@ -6,11 +6,11 @@ The parent outlives a worker that the system kills for its memory, and starts an
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import multiprocessing
 import multiprocessing.connection
 import os
-import pkgutil
 import shutil
 import signal
 import subprocess
@@ -19,11 +19,11 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpt.storage.lease import InUse
-from jaxpt.studies.outcomes import claim, conclude, read_outcome
+from jaxpt.studies.jobs import Study, Summary, claim, conclude, read_outcome
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import Interrupted, JaxptError, UserError, is_storage_error
@@ -31,7 +31,7 @@ from jaxpt.utils.files import as_path
 from jaxpt.utils.process import keep_compiled_programs, share_one_heap
 from jaxpt.utils.signals import outlast_callbacks, stop_requests
 
-_MAX_DEATHS = 3  # of workers on one run, before the run is taken to be the cause
+_MAX_DEATHS = 3  # of workers on one job, before the job is taken to be the cause
 _SECONDS_BETWEEN_SIGNALS = 2
 
 # The cores of one TPU chip cannot go to different processes.
@@ -42,22 +42,31 @@ print(json.dumps([jax.default_backend(), len(chips)]))
 """
 
 Environment = Mapping[str, str]
+# A worker's whole task. It tells its argument the folder of each job that it starts, and then "".
+Work = Callable[[Callable[[str], None]], None]
 
 
-@dataclasses.dataclass
-class _Worker:
-    environment: Environment
-    process: Any
-    run: str = ""  # the folder that it is training
-    has_reported: bool = False  # the end of its job
+def run_study(
+    study: Study[Summary], workers: int | None, retry_failed: bool, trust_code: bool
+) -> Summary:
+    """Does a study's unfinished jobs, and summarises it, even if it is stopped on the way."""
+    try:
+        run_workers(functools.partial(_work, study, time.time(), retry_failed, trust_code), workers)
+    except Interrupted:
+        if study.folder.has_record():
+            study.summarise()
+        raise
+    return study.summarise()
 
 
-def run_workers(job: str, argument: Any, count: int | None) -> None:
-    """Calls `job(argument, announce)`, given as `MODULE:FUNCTION`, in each of `count` workers.
+def _work(*arguments: Any) -> None:
+    from jaxpt.studies.work import Worker  # only a worker needs JAX
 
-    None means one for each device, and 0 means in this process. The job announces the folder of
-    each run that it starts to train, and "" when that is over.
-    """
+    Worker(*arguments).run()
+
+
+def run_workers(work: Work, count: int | None) -> None:
+    """Calls `work` in each of `count` processes: None is one for each device, and 0 is this one."""
     if hosts.are_named():
         raise UserError(
             "Each run of a sweep or a table runs on one host. Unset JAXPT_COORDINATOR and "
@@ -65,7 +74,7 @@ def run_workers(job: str, argument: Any, count: int | None) -> None:
         )
     if count == 0:
         with stop_requests():
-            pkgutil.resolve_name(job)(argument, lambda folder: None)
+            work(lambda folder: None)
         return
     with stop_requests() as stop, tempfile.TemporaryDirectory(prefix="jaxpt-") as scratch:
         # Runs share their programs even where no cache is kept.
@@ -76,12 +85,12 @@ def run_workers(job: str, argument: Any, count: int | None) -> None:
         compiled = {name: os.environ.get(name) or value for name, value in compiled.items()}
         devices = [{}] if count == 1 else share_devices(*_devices(), count)
         stop.deferred = True
-        pool = _Pool((job, argument, scratch))
+        pool = _Pool(work, scratch)
         try:
             for device in devices:
                 pool.start({**compiled, **device})
             while pool.workers:
-                pool.attend(is_stopping=bool(stop.received))
+                pool.poll(is_stopping=bool(stop.received))
         finally:
             pool.kill()
     if stop.received:
@@ -116,9 +125,17 @@ def share_devices(platform: str, devices: int, count: int | None) -> list[Enviro
     return [{variable: str(device), **alone} for device in visible[:count]]
 
 
+@dataclasses.dataclass
+class _Worker:
+    environment: Environment
+    process: Any
+    job: str = ""  # the folder that it is working in
+    has_reported: bool = False  # that its work is over
+
+
 class _Pool:
-    def __init__(self, task: tuple[str, Any, str]) -> None:
-        self._task = task
+    def __init__(self, work: Work, scratch: str) -> None:
+        self._work, self._scratch = work, scratch
         self.workers: dict[Any, _Worker] = {}  # by the pipe that each writes to
         self.error: Exception | None = None  # the first, which ends the others' work too
         self._deaths = collections.Counter[str]()
@@ -127,13 +144,13 @@ class _Pool:
     def start(self, environment: Environment) -> None:
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=_serve, args=(*self._task, writer))
+        process = context.Process(target=_serve, args=(self._work, self._scratch, writer))
         with environment_of(environment), writer:
             process.start()
         self.workers[reader] = _Worker(environment, process)
 
-    def attend(self, is_stopping: bool) -> None:
-        """Waits a moment for news from the workers."""
+    def poll(self, is_stopping: bool) -> None:
+        """Waits a moment for messages from the workers."""
         is_stopping = is_stopping or self.error is not None
         # Again and again, because a run that is in its last step finishes instead of stopping.
         if is_stopping and time.monotonic() - self._signalled > _SECONDS_BETWEEN_SIGNALS:
@@ -144,17 +161,17 @@ class _Pool:
         for pipe in multiprocessing.connection.wait(list(self.workers), timeout=0.2):
             worker = self.workers[pipe]
             try:
-                news = pipe.recv()
+                message = pipe.recv()
             except EOFError:
                 self.workers.pop(pipe).process.join()
                 pipe.close()
                 if not (worker.has_reported or is_stopping):
                     self._replace(worker)
                 continue
-            if isinstance(news, str):
-                worker.run = news
+            if isinstance(message, str):
+                worker.job = message
             else:
-                worker.has_reported, self.error = True, self.error or news
+                worker.has_reported, self.error = True, self.error or message
 
     def kill(self) -> None:
         for worker in self.workers.values():
@@ -164,15 +181,15 @@ class _Pool:
     def _replace(self, worker: _Worker) -> None:
         status = worker.process.exitcode
         how = f"by signal {-status}" if status < 0 else f"with status {status}"
-        self._deaths[worker.run] += 1
-        if self._deaths[worker.run] >= _MAX_DEATHS:
+        self._deaths[worker.job] += 1
+        if self._deaths[worker.job] >= _MAX_DEATHS:
             reason = f"Workers ended {_MAX_DEATHS} times, last {how}."
             if status == -signal.SIGKILL:
                 reason += " They probably ran out of memory."
-            if not worker.run:
+            if not worker.job:
                 self.error = JaxptError(reason)
                 return
-            folder = as_path(worker.run)
+            folder = as_path(worker.job)
             with contextlib.suppress(InUse), claim(folder):
                 if not read_outcome(folder):
                     conclude(folder, "failed", reason)
@@ -182,7 +199,7 @@ class _Pool:
 
 @contextlib.contextmanager
 def environment_of(values: Environment) -> Iterator[None]:
-    """JAX reads its variables when it is imported, so a process must be born with them."""
+    """JAX reads its variables when it is imported, so a process must start with them."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -193,8 +210,8 @@ def environment_of(values: Environment) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _serve(job: str, argument: Any, scratch: str, pipe: Any) -> None:
-    """A worker's life. Its last news is None, or the error that ended it."""
+def _serve(work: Work, scratch: str, pipe: Any) -> None:
+    """A worker's main function. Its last message is None, or the error that ended it."""
 
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -209,7 +226,7 @@ def _serve(job: str, argument: Any, scratch: str, pipe: Any) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         with stop_requests():
-            pkgutil.resolve_name(job)(argument, pipe.send)
+            work(pipe.send)
     except (Interrupted, OSError) as error:
         pipe.send(error)
     except JaxptError as error:  # a subclass might not survive the pipe

@@ -10,7 +10,7 @@ from jaxpt import cli
 from jaxpt.config import flatten
 from jaxpt.evaluation.registry import task_options
 from jaxpt.presets import preset_files
-from jaxpt.studies.tables.planning import table_files
+from jaxpt.studies.table import table_files
 from tests import runs
 from tests.docs import manual
 

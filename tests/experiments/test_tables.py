@@ -3,12 +3,11 @@
 import pytest
 
 from jaxpt.data import catalogue
-from jaxpt.studies.tables.making import sources_of
-from jaxpt.studies.tables.planning import plan, table_files
+from jaxpt.studies.table import TableStudy, plan, table_files
 from tests import runs
 from tests.tables import cells_of
 
-OUTSIDE = f"methods=[{runs.ROOT}/examples/next_byte.py,{runs.ROOT}/examples/replaced_tokens.py]"
+CUSTOM = f"methods=[{runs.ROOT}/examples/next_byte.py,{runs.ROOT}/examples/replaced_tokens.py]"
 
 
 @pytest.fixture(autouse=True)
@@ -30,19 +29,19 @@ def test_the_paper_scale_passes_a_dry_run_that_writes_nothing(cli, name, tmp_pat
 @pytest.mark.full
 @pytest.mark.parametrize("name", table_files())
 def test_the_small_scale_needs_no_corpus_that_must_be_prepared(name):
-    named = [s.name.partition(":")[0] for s in sources_of(plan(name, "small"))]
+    named = [s.name.partition(":")[0] for s in TableStudy(name, "small").sources]
     assert not [n for n in named if catalogue.is_named(n) and catalogue.CATALOGUE[n].preparation]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", table_files())
 def test_smoke_fills_every_cell_from_nothing_and_marks_it(cli, name, tmp_path):
-    keys = [OUTSIDE] * (name == "history")
-    record = plan(name, "smoke", keys)
-    assert {source.state for source in sources_of(record)} == {"generated"}
+    keys = [CUSTOM] * (name == "history")
+    study = TableStudy(name, "smoke", settings=keys)
+    assert {source.state for source in study.sources} == {"generated"}
     status, _, error = cli("table", name, "--scale=smoke", "--workers=0", "--trust-code", *keys)
     assert status == 0, error
-    slots = [slot for sheet in record.sheets for slot in sheet.slots]
+    slots = [slot for sheet in study.record.sheets for slot in sheet.slots]
     cells = zip(slots, cells_of(tmp_path / "runs" / f"{name}-smoke"), strict=True)
     tried = [cell for slot, cell in cells if slot.scores]
     assert [c for c in tried if not (c["ours"] and c["notes"].startswith("No result"))] == []

@@ -2,8 +2,44 @@ import math
 
 import numpy as np
 
-from jaxpt.studies.search import is_behind, propose
-from jaxpt.studies.space import Range
+import jaxpt
+from jaxpt.studies.jobs import as_overrides, values_of
+from jaxpt.studies.search import Range, grid, is_behind, propose, read_arguments
+from tests.runs import TOY
+from tests.sweeps import RATE
+
+
+def read(*arguments, declared=None):
+    return read_arguments(jaxpt.load_config(TOY), declared or {}, arguments)
+
+
+def test_values_are_read_by_their_keys_types():
+    fixed, axes = read(
+        f"{RATE}=1e-3,0.001,1",
+        "--config.optimizer.clip_norm=None,1",
+        "optimizer.no_decay=[bias,scale],[]",
+        "data.train=[a.txt,b.txt]",
+        "data.valid='a, b.txt'",
+        "train.batch_size=log:8:64",
+        "model.dropout=uniform:0:0.5",
+    )
+    assert fixed == {"data.train": ["a.txt", "b.txt"], "data.valid": "a, b.txt"}
+    assert axes == {
+        RATE: [0.001, 1.0],
+        "optimizer.clip_norm": [None, 1.0],
+        "optimizer.no_decay": [["bias", "scale"], []],
+        "train.batch_size": Range(8, 64, log=True),
+        "model.dropout": Range(0.0, 0.5, log=False),
+    }
+    for point in grid(axes):
+        values = values_of(jaxpt.load_config(TOY, as_overrides(fixed | point)))
+        assert {key: values[key] for key in fixed | point} == fixed | point
+
+
+def test_arguments_replace_what_a_file_declares():
+    declared = {"train.epochs": [3, 4], RATE: "log:0.1:1", "seed": (0, 1)}
+    fixed, axes = read("train.steps=5", f"{RATE}=1,2", declared=declared)
+    assert (fixed, axes) == ({"train.steps": 5}, {RATE: [1.0, 2.0], "seed": [0, 1]})
 
 
 def searched(axes, cost, trials, bayesian):

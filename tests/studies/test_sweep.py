@@ -15,8 +15,10 @@ from jaxpt.cli import main
 from jaxpt.config import plain
 from jaxpt.data.corpus import fingerprints
 from jaxpt.storage import lease
-from jaxpt.studies import trial, work
-from jaxpt.studies.outcomes import claim, conclude
+from jaxpt.storage.run_folder import RunFolder
+from jaxpt.studies import work
+from jaxpt.studies.jobs import claim, conclude
+from jaxpt.studies.sweep import Sweep
 from jaxpt.utils.errors import JaxptError, StorageError
 from jaxpt.utils.files import as_path
 from tests import runs
@@ -52,21 +54,75 @@ def sweep(cli, workdir):
 
 @pytest.fixture
 def pretended(monkeypatch):
-    """In place of training, a run logs its rate as its loss. The list holds their configs."""
+    """In place of training, a run logs its learning rate as its loss. Lists their configs."""
     configs = []
 
     def train(config, folder, trust_code, observe):
         configs.append(config)
-        if config.optimizer.name == "sgd":
+        if config.optimizer.name == "sgd" and config.method != "word2vec":
             raise RuntimeError("RESOURCE_EXHAUSTED: no room\nat all")
         if config.optimizer.name == "adagrad":
             raise jaxpt.UserError("A bad label.")
         line = {"step": 1, "valid/loss": config.optimizer.learning_rate}
         (folder / "metrics.jsonl").write_text(json.dumps(line))
 
-    monkeypatch.setattr(trial, "train_observed", train)
-    monkeypatch.setattr(trial.gc, "collect", lambda: None)
+    monkeypatch.setattr(work, "train_observed", train)
+    monkeypatch.setattr(work.gc, "collect", lambda: None)
     return configs
+
+
+def test_berts_grid_is_a_preset(tmp_path):
+    (data := tmp_path / "data.csv").write_text("text,label\na,0\nb,1\n")
+    settings = (f"init={tmp_path}", f"data.train={data}", f"data.valid={data}")
+    sweep = Sweep("bert_grid:cola", tmp_path / "sweep", settings)
+    sweep.start()
+    assert len(sweep.jobs) == 12
+    assert sweep.goal == ("valid/matthews", "max")
+
+
+def numbers(count):
+    return ",".join(str(number) for number in range(count))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("optimizer.lerning_rate=1,2", f"Did you mean '{RATE}'"),
+        ("train.steps=1,2,many", "must be a whole number, not 'many'"),
+        (f"seed=0,1 {RATE}=1,2,-1", f"at least 0, not -1.0. (In the trial seed=0 {RATE}=-1.0.)"),
+        ("optimizer.name=sgd,adamm", "Did you mean 'adam'"),
+        ("data.train=missing.txt,other.txt", "missing.txt"),
+        ("init=missing.bin,other.bin", "no model at 'missing.bin'"),
+        ("seed", "Write key=a,b,c"),
+        (f"seed={numbers(101)} {RATE}={numbers(100)}", "10,100 trials (101 of seed x 100 of"),
+        (f"seed=0,1 {RATE}=log:1:2 --trials 5001", "10,002 trials"),
+        (f"{RATE}=log:1:2", "--trials N"),
+        (f"{RATE}=log:0:2 --trials 3", "0 < LOW < HIGH"),
+        (f"{RATE}=uniform:2 --trials 3", "uniform:LOW:HIGH"),
+        ("optimizer.name=log:1:2 --trials 3", "for a key that is a number"),
+        ("optimizer.b1=uniform:0:1 --trials 3", "below 1"),
+        ("seed=0,1 --trials 3", "needs a key to search"),
+        (f"{RATE}=log:1:2 --trials 0", "at least 1"),
+        ("seed=0,1 --metric loss", "validation data only"),
+        ("seed=0,1 --metric valid/size", "--mode min or max"),
+        ("seed=0,1 data.valid=sst5:test", "validation data only"),
+        ("seed=0,1 data.valid=[a.txt,tfds:imdb_reviews:test]", "validation data only"),
+        ("seed=0,1 eval.tasks=[sst5] --metric sst5/accuracy", "may be a test set"),
+        ("eval.tasks=[{'task':'sst5','data':'sst5'}] --metric sst5/accuracy", "has a test set"),
+    ],
+)
+def test_a_mistake_anywhere_fails_before_anything_is_written(cli, tmp_path, arguments, message):
+    workdir = tmp_path / "sweep"
+    status, out, err = cli("sweep", TOY, "--workdir", workdir, "--workers=0", *arguments.split())
+    assert (status, out, workdir.exists()) == (2, "", False)
+    assert message in err
+
+
+def test_an_evaluator_on_validation_data_may_rank(workdir):
+    settings = ("seed=0,1", "eval.tasks=[{'task':'sst5','data':'sst5:valid','name':'dev'}]")
+    sweep = Sweep(TOY, workdir, settings, metric="dev/accuracy")
+    sweep.start()
+    assert sweep.folder.read().goal == ("dev/accuracy", "max")
 
 
 def test_a_trial_is_the_run_that_train_makes(trained, tmp_path):
@@ -131,6 +187,50 @@ def test_a_different_sweep_is_refused(copied, sweep, workdir):
     assert "is not a sweep" in sweep(*GRID)[2]
 
 
+def test_a_sweep_keeps_the_values_of_a_preset_that_has_changed(cli, pretended, workdir, preset):
+    def sweep(*arguments, config="mine"):
+        return cli("sweep", config, "--workdir", workdir, "--workers=0", *arguments)
+
+    preset(TOY, {"model.memory": 0.1, "model.dropout": 0.1, "train.steps": 4})
+    first = (f"{RATE}=0.1,0.2", "optimizer.eps=0.5")
+    shown = sweep(*first)[1]
+    assert sweep(f"{RATE}=0.1", "optimizer.eps=0.5", "model.dropout=0.1,0.2")[0] == 0
+    assert len(pretended) == 3
+
+    preset(TOY, {"model.memory": 0.3, "model.dropout": 0.3, "train.epochs": 2.0})
+    status, out, err = sweep(*first)
+    assert (status, len(pretended), "model.memory=0.1" in err) == (0, 3, True)
+    assert out.splitlines()[-1] == shown.splitlines()[-1]
+    assert sweep(*first, "seed=0,1")[0] == 0
+    expected = plain(pretended[0]) | {"seed": 1}
+    assert (len(pretended), plain(pretended[3])) == (5, expected)
+
+    for arguments, config, difference in [
+        ((*first, "model.memory=0.3"), "mine", "model.memory: 0.1 there, 0.3 now"),
+        ((*first, "train.epochs=2"), "mine", "train.steps: 4 there, null now"),
+        (first[:1], "mine", "optimizer.eps: 0.5 there"),
+        (first, "mine:other", "model.memory: 0.1 there, 0.3 now"),
+    ]:
+        status, _, err = sweep(*arguments, config=config)
+        assert (status, difference in err) == (2, True)
+
+    assert cli("report", workdir)[0] == 0
+    _, config, _, _, *overrides = Page(workdir / "report.html").commands[-1]
+    assert plain(jaxpt.load_config(config, overrides)) == expected
+
+
+def test_an_edit_of_the_users_own_config_is_refused(cli, pretended, workdir, tmp_path):
+    for status, rate in ((0, 0.1), (2, 0.2)):
+        (file := tmp_path / "own.py").write_text(
+            "import jaxpt\n"
+            f"get_config = lambda: jaxpt.load_config('word2vec:tiny', ['model.noise_power={rate}'])"
+        )
+        data = f"data.train={runs.write_corpus(tmp_path / 'corpus.txt')}"
+        result = cli("sweep", file, "--workdir", workdir, "--workers=0", "seed=0,1", data)
+        assert result[0] == status
+    assert "model.noise_power: 0.1 there, 0.2 now" in result[2]
+
+
 def test_changed_data_is_refused_and_a_sweep_is_no_part_of_it(sweep, pretended, tmp_path):
     (tmp_path / "text.txt").write_text("one")
     for _ in range(2):
@@ -163,7 +263,7 @@ def test_a_failing_disk_stops_the_sweep_and_fails_no_trial(sweep, workdir, monke
     def train(*_):
         raise error
 
-    monkeypatch.setattr(trial, "train_observed", train)
+    monkeypatch.setattr(work, "train_observed", train)
     assert sweep("seed=0,1")[0] == 1
     assert not list(workdir.glob("trials/*/outcome.json"))
 
@@ -193,13 +293,12 @@ def test_a_search_repeats_its_settings_over_seeds_and_can_grow(sweep, pretended,
 
 
 def test_a_hopeless_run_stops_where_it_did_even_if_that_went_unrecorded(tmp_path):
-    config, folder = jaxpt.load_config(TOY, [*SHORT, "eval.every_steps=2"]), as_path(tmp_path)
+    config, run = jaxpt.load_config(TOY, [*SHORT, "eval.every_steps=2"]), RunFolder(tmp_path)
     for _ in range(2):
-        outcome = trial.attempt(config, folder, is_hopeless=lambda log: True)
-        assert (outcome.status, outcome.step) == ("stopped early", 2)
-        (folder / "outcome.json").unlink()
-    outcome = trial.attempt(config, folder, is_hopeless=lambda log: log[-1]["step"] == 4)
-    assert (outcome.status, (folder / "results.json").exists()) == ("finished", True)
+        status = work.train_until(config, run, False, lambda log: True)
+        assert (status, runs.log_of(tmp_path)[-1]["step"]) == ("stopped early", 2)
+    status = work.train_until(config, run, False, lambda log: log[-1]["step"] == 4)
+    assert (status, run.results_file.exists()) == ("finished", True)
 
 
 @pytest.mark.full

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -7,11 +8,11 @@ import time
 import pytest
 
 import jaxpt
-from jaxpt.studies.outcomes import read_outcome
+from jaxpt.studies.jobs import read_outcome
 from jaxpt.studies.workers import run_workers, share_devices
 from jaxpt.utils.files import as_path
 from tests import runs
-from tests.sweeps import RATE, SHORT, summary_of
+from tests.sweeps import RATE, SHORT, job, summary_of
 
 
 def test_each_worker_sees_one_device(monkeypatch):
@@ -24,7 +25,7 @@ def test_each_worker_sees_one_device(monkeypatch):
 
 
 def work_on(tmp_path, *names):
-    run_workers("tests.sweeps:job", [str(tmp_path / name) for name in names], 1)
+    run_workers(functools.partial(job, [str(tmp_path / name) for name in names]), 1)
 
 
 @pytest.mark.full

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from jaxpt.studies.tables.pictures import picture
-from jaxpt.studies.tables.results import Entry
+from jaxpt.studies.cells import Entry
+from jaxpt.studies.plots import draw_table
 
 
 def drawn(rows, against):
@@ -21,7 +21,7 @@ def drawn(rows, against):
         rows=list(rows),
         columns=list(dict.fromkeys(column for _, column in entries)),
     )
-    image = picture(table)
+    image = draw_table(table)
     return image and ElementTree.fromstring(image)
 
 

@@ -2,6 +2,7 @@ import json
 import shutil
 import statistics
 import subprocess
+import sys
 import xml.dom.minidom
 
 import pytest
@@ -9,12 +10,14 @@ import pytest
 import jaxpt
 from jaxpt.cli import main
 from jaxpt.storage import lease
+from jaxpt.studies.table import plan
 from tests import runs
 from tests.buckets import stand_in_bucket
 from tests.tables import HOSTILE, PAIRS, cells_of, endings_of, write_table
 
 pytestmark = pytest.mark.xdist_group("tables")
 
+ONE = "{'a': {'b': score(vectors())}}"
 ROWS = f"""{{
     "one": {{"rho": score(vectors(note="Tiny."), 61.5), "tokens": Cell(vectors(), "cost/tokens")}},
     "seeds": {{"rho": score(vectors(seeds=2))}},
@@ -46,6 +49,80 @@ def spearman(made, folder, *settings):
     corpus, pairs = (made[0].parent / name for name in ("corpus.txt", "pairs.txt"))
     model = runs.train("word2vec:tiny", folder, f"data.train={corpus}", "train.steps=8", *settings)
     return 100 * jaxpt.evaluate(model, "similarity", data=str(pairs))["metrics"]["spearman"]
+
+
+def test_equal_runs_are_one_job_and_a_job_follows_those_that_it_needs(tmp_path):
+    rows = (
+        "{'a': {'b': score(vectors('model.dim=8', init=vectors())), 'c': score(vectors(note='x'))}}"
+    )
+    record = plan(str(write_table(tmp_path, rows)), "small")
+    first, second = record.of_kind("runs")
+    assert record.jobs[second].needs(record.jobs) == [first]
+    assert len(record.jobs) == 4
+
+
+@pytest.mark.parametrize(("changed", "kept"), [("corpus.txt", 0), ("pairs.txt", 1)])
+def test_a_changed_file_makes_new_jobs_of_those_that_depend_on_it(tmp_path, changed, kept):
+    file = str(write_table(tmp_path, ONE))
+    before = plan(file, "small").jobs
+    (tmp_path / changed).write_text("other words 1\n")
+    assert len(plan(file, "small").jobs.keys() & before) == kept
+
+
+@pytest.mark.parametrize("name", ["vectors.txt", "run/checkpoints/1/checksums.json", "pairs.de"])
+def test_so_does_a_changed_model_or_half_of_parallel_text(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    rows = "{'a': {'b': score(Run('cove', 'data.train=pairs', init=['run', 'vectors.txt']))}}"
+    file = str(write_table(tmp_path, rows))
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("before")
+    before = plan(file, "small").jobs
+    (tmp_path / name).write_text("and after")
+    assert not plan(file, "small").jobs.keys() & before
+
+
+def test_a_jobs_name_stays_that_of_the_folders_already_stored(tmp_path):
+    file = tmp_path / "stored.py"
+    file.write_text(
+        "from jaxpt import Cell, Run, Table\n"
+        "run = Run('glove', 'data.train=text8', search='seed=1,2')\n"
+        "get_tables = lambda scale: [Table('', {'a': {'b': Cell(run, 'analogy/accuracy')}})]"
+    )
+    assert list(plan(str(file), "small").jobs) == [
+        "runs/glove-6edf115b73",
+        "runs/glove-8dc8720356",
+        "choices/best-70294722f9",
+        "scores/analogy-dc09158964",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        (ONE, ["data.trian=x"], "Did you mean 'data.train'"),
+        (ONE, ["data.train=text9"], "The catalogue lacks 'text9'"),
+        (ONE, ["data.train=text8:dev"], "The split of text8"),
+        (ONE, ["data.train=lm1b", "--scale=smoke"], "cannot generate lm1b"),
+        ("{'a': {'b': score(vectors('model.dimm=3'))}}", [], "Did you mean 'model.dim'"),
+        ("{'a': {'b': score(vectors(search='model.dim=8,-1'))}}", [], "model.dim must be"),
+        ("{'a': {'b': score(vectors(init=vectors(seeds=2)))}}", [], "its inits just one"),
+        ("{'a': {'b': Cell(vectors(), 'accuracy')}}", [], "TASK/METRIC"),
+        ("{'a': {'b': Cell(vectors(), 'analgy/accuracy')}}", [], "Did you mean 'analogy'"),
+        ("{'a': {'b': Cell(vectors(), 'analogy/x', options={'limt': 1})}}", [], "'limit'"),
+        ("{'a': {'b': Cell('gpt2', 'cost/flops')}}", [], "Only a run of the table"),
+        ("{'a': {'b': score('vectors.txt')}}", [], "no model at 'vectors.txt'"),
+        ("{'a': {'b': score(vectors('\"', init=None))}}", [], "Cannot split the settings"),
+        ("{'a': {'b': score(vectors(), '53.3')}}", [], "a number as the paper's figure"),
+        ("{'a': {'b': score(vectors('eval.tasks=[analgy]'))}}", [], "Did you mean 'analogy'"),
+        ("{'a': {'b': 53.3}}", [], "give a jaxpt.Cell"),
+    ],
+)
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_mistakes_show_before_any_work(cli, tmp_path, rows, arguments, message, flags):
+    file, workdir = write_table(tmp_path, rows), tmp_path / "work"
+    status, _, error = cli("table", file, "--workdir", workdir, *arguments, *flags)
+    assert (status, workdir.exists()) == (2, False)
+    assert message in error
 
 
 def test_cells_are_what_train_and_evaluate_give(made, tmp_path):
@@ -140,6 +217,49 @@ def test_an_interrupted_table_resumes_in_another_place(cli, tmp_path):
     assert before.items() < endings_of(moved).items()
 
 
+def test_a_changed_preset_never_mixes_in_a_table(cli, tmp_path, preset):
+    def table(**rows):
+        cells = ", ".join(f"{row!r}: {{'rho': score({run})}}" for row, run in rows.items())
+        file = write_table(tmp_path, f"{{{cells}}}")
+        file.write_text(file.read_text().replace("word2vec:tiny", "mine"))
+        return cli("table", file, "--workdir", work, "--workers=0")
+
+    def powers():
+        configs = [json.loads(file.read_text()) for file in work.glob("runs/*/config.json")]
+        return sorted(config["model"]["noise_power"] for config in configs)
+
+    work = tmp_path / "work"
+    preset("word2vec:tiny", {})
+    assert table(a="vectors()")[0] == 0
+    endings, (before,) = endings_of(work), cells_of(work)
+    assert before["notes"] == ""
+
+    preset("word2vec:tiny", {"model.noise_power": 0.5})
+    assert table(a="vectors()")[0] == 0
+    note = "With an earlier version of mine, which had model.noise_power=0.75."
+    assert (endings_of(work), cells_of(work)) == (endings, [before | {"notes": note}])
+
+    assert table(a="vectors(seeds=2)", b="vectors('model.noise_power=1')")[0] == 0
+    assert (powers(), [cell["notes"] for cell in cells_of(work)]) == ([0.75, 0.75, 1], [note, ""])
+
+    assert table(c="vectors('seed=5')")[0] == 0  # it shares no run with the others
+    assert (powers()[0], cells_of(work)[0]["notes"]) == (0.5, "")
+    status, _, error = table(a="vectors()", c="vectors('seed=5')")
+    assert (status, "model.noise_power was 0.75 and 0.5" in error) == (2, True)
+
+
+@pytest.mark.full
+def test_seeds_within_a_budget_take_the_same_steps_whatever_the_presets_length(
+    cli, tmp_path, preset
+):
+    for seeds, steps in ((1, 3), (2, 5)):
+        preset("word2vec:tiny", {"train.steps": steps})
+        run = f"Run('mine', f'data.train={{data_train}}', seeds={seeds}, flops=1e15)"
+        file = write_table(tmp_path, f"{{'a': {{'b': Cell({run}, 'cost/flops')}}}}")
+        assert cli("table", file, "--workdir", tmp_path / "work", "--workers=0")[0] == 0
+    assert [runs.log_of(run)[-1]["step"] for run in tmp_path.glob("work/runs/*")] == [3, 3]
+
+
 @pytest.mark.full
 def test_a_budget_caps_the_steps_by_the_formulas_flops(cli, tmp_path):
     layers, dim, vocabulary, length, batch = 1, 16, 384, 8, 4
@@ -173,3 +293,8 @@ def test_a_table_in_a_bucket(made, cli, tmp_path, monkeypatch):
         assert status == 0, error
         assert cli("report", "gs://bucket/table")[0] == 0
     assert f"{float(cells_of(made[1])[0]['ours']):.1f}" in output
+
+
+def test_declaring_a_table_imports_neither_jax_nor_matplotlib():
+    code = "import jaxpt, sys; jaxpt.Table; sys.exit(bool({'jax', 'matplotlib'} & {*sys.modules}))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=runs.ROOT).returncode == 0

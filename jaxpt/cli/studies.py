@@ -1,0 +1,180 @@
+"""The commands about many runs: `sweep`, `table` and `report`."""
+
+import argparse
+import contextlib
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxpt.cli.common import join_flag_values, print_table
+from jaxpt.studies import cells
+from jaxpt.studies.jobs import Outcome
+from jaxpt.studies.sweep import Sweep
+from jaxpt.studies.table import TableStudy
+from jaxpt.studies.workers import environment_of
+from jaxpt.utils.console import notice, printable, warn
+from jaxpt.utils.errors import JaxptError, UserError
+from jaxpt.utils.files import as_path, write_bytes
+from jaxpt.utils.signals import stop_requests
+
+
+def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s CONFIG --workdir DIR [key=a,b,c ...] [options]"
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="a preset, or FILE.py[:VARIANT]")
+    add("--workdir", metavar="DIR", required=True, help="the sweep's folder")
+    add("--metric", metavar="NAME", help="rank by this; by default checkpoint.best_metric")
+    add("--mode", choices=("min", "max"), help="whether a low or a high score is better")
+    add("--trials", type=int, metavar="N", help="search N settings, instead of the whole grid")
+    add("--search", choices=("bayes", "random"), help="how to choose them; bayes by default")
+    add(
+        "--early-stopping",
+        action=argparse.BooleanOptionalAction,
+        help="stop trials that fall behind the median; by default in a search, and not in a grid",
+    )
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="trials at once, by default one per device; 1 has all devices; 0 is this process",
+    )
+    add("--retry-failed", action="store_true", help="try the trials that failed once more")
+    add("--trust-code", action="store_true", help="let init be a run of a custom method")
+    parser.set_defaults(extra=[])
+
+
+def run_sweep(args: argparse.Namespace) -> None:
+    """Trains a config at many settings, and ranks them by a validation score.
+
+        jaxpt sweep gpt2:tiny --workdir runs/grid data.train=plays.txt model.dim=64,128 seed=0,1,2
+        jaxpt sweep gpt2:tiny --workdir runs/search data.train=plays.txt \\
+            optimizer.learning_rate=log:1e-4:1e-2 schedule.warmup=uniform:0:0.2 --trials 20
+
+    Run it again to finish what is unfinished, or with more values to add their trials. The same
+    command on other machines shares the work, if they see the same folder.
+    """
+    if args.trials is not None and args.trials < 1:
+        raise UserError(f"--trials must be at least 1, not {args.trials}.")
+    options = _options(args, "trials", "early_stopping", "metric", "mode")
+    with _planning(args) as settings:
+        sweep = Sweep(args.config, args.workdir, settings, sampler=args.search, **options)
+    ranking = sweep.run(**_options(args, "workers", "retry_failed", "trust_code"))
+    header, *rows = ranking.table()
+    print_table(rows, header)
+    if all(row.status != "finished" for row in ranking.rows):
+        outcomes = [row.outcome for row in ranking.rows if row.outcome]
+        advice = "To try the same trials again, add --retry-failed."
+        raise _failure(outcomes, f"No trial succeeded. The first: {outcomes[0].reason} {advice}")
+    if ranking.best:
+        runs = " ".join(str(sweep.folder.job(row.name)) for row in ranking.best.rows)
+        print(printable(f"\nBest: {runs}"))
+    elif not any(group.values for group in ranking.groups):
+        warn(f"No trial has a {sweep.goal.metric}, so none is ranked. Give data.valid=FILE.")
+
+
+def add_table_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s NAME [--scale SCALE] [--workdir DIR] [key=value ...] [options]"
+    add = parser.add_argument
+    add("name", metavar="NAME", help="a table, or FILE.py")
+    add(
+        "--scale",
+        choices=("smoke", "small", "paper"),
+        default="small",
+        help="generated data and no result; for a CPU (the default); or the real recipe",
+    )
+    add("--workdir", metavar="DIR", help="by default runs/NAME-SCALE")
+    add("--dry-run", action="store_true", help="list the runs, the data and the cost, and stop")
+    add(
+        "--workers",
+        type=int,
+        default=1,
+        metavar="N",
+        help="jobs at once, on a device each; 1, the default, has all devices; 0 is this process",
+    )
+    add("--retry-failed", action="store_true", help="try the jobs that failed once more")
+    add("--trust-code", action="store_true", help="open the runs of a custom method")
+    parser.set_defaults(extra=[])
+
+
+def run_table(args: argparse.Namespace) -> None:
+    """Reproduces a paper's table: trains what is missing, and prints our scores beside the paper's.
+
+        jaxpt table word2vec --scale small
+        jaxpt table bert --scale paper --dry-run
+        jaxpt table glove --workdir runs/my-glove data.train=my-texts/
+
+    NAME is one from `jaxpt list`, or a Python file. Run it again to finish what is unfinished. The
+    folder also gets the table in Markdown, CSV and LaTeX.
+    """
+    with _planning(args) as settings:
+        study = TableStudy(args.name, args.scale, args.workdir, settings)
+    if not args.trust_code and study.opens_custom_code():
+        warn("A custom method will train, but its cells stay empty without --trust-code.")
+    if args.dry_run:
+        _show_plan(study)
+        return
+    tables = study.run(**_options(args, "workers", "retry_failed", "trust_code"))
+    print(cells.terminal(tables), end="")
+    folder = study.folder
+    if study.jobs and not any(one.values for table in tables for one in table.entries.values()):
+        failed = [one for one in map(folder.outcome, study.jobs) if one and one.status == "failed"]
+        first = f"The first failure: {failed[0].reason}" if failed else "The notes say why."
+        raise _failure(failed, f"No cell has a score. {first}")
+    notice(printable(f"\nMarkdown, CSV and LaTeX are in {folder.path}, for `jaxpt report` too."))
+
+
+def _show_plan(study: TableStudy) -> None:
+    record, rows = study.record, []
+    for name, job in record.of_kind("runs").items():
+        state = outcome.status if (outcome := study.folder.outcome(name)) else "to do"
+        budget = f" (at most {job.flops:.2g} FLOPs)" if job.flops else ""
+        rows.append((name, state, " ".join(job.models) or None, shlex.join(job.arguments) + budget))
+    if rows:
+        print_table(rows, ("run", "state", "init", "arguments"))
+        print()
+    print_table(study.sources, ("data and models", "state", ""))
+    counts = f"{len(rows):,} runs and {len(record.of_kind('scores')):,} evaluations"
+    print(printable(f"\n{counts}. Estimated cost: {record.estimate}."))
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="the workdir of a run, a sweep or a table")
+    parser.add_argument("--out", metavar="FILE", help="by default DIR/report.html")
+
+
+def run_report(args: argparse.Namespace) -> None:
+    """Writes one self-contained HTML page about a run, a sweep or a table, finished or not.
+
+        jaxpt report runs/grid
+
+    It has the curves, the scores, the settings that differ, and the commands that reproduce them.
+    """
+    out = args.out or as_path(args.folder) / "report.html"
+    if as_path(out).suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"A report is a web page. Give a name that ends in .html, not {out}.")
+    from jaxpt.studies.report import report
+
+    write_bytes(out, report(args.folder).encode())
+    print(printable(str(out)))
+
+
+@contextlib.contextmanager
+def _planning(args: argparse.Namespace) -> Iterator[list[str]]:
+    """Yields the command's settings, for a block that may run the user's files and import JAX.
+
+    JAX is then held to the CPU, so that an array in such a file takes no worker's device.
+    """
+    if args.workers is not None and args.workers < 0:
+        raise UserError(f"--workers must be at least 0, not {args.workers}.")
+    with stop_requests(), environment_of({} if args.workers == 0 else {"JAX_PLATFORMS": "cpu"}):
+        yield join_flag_values(args.extra)
+
+
+def _options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
+
+
+def _failure(outcomes: Sequence[Outcome], message: str) -> JaxptError:
+    """The error of a study without a result. It is the user's if all the failures were."""
+    kind = UserError if all(outcome.is_mistake for outcome in outcomes) else JaxptError
+    return kind(printable(message))

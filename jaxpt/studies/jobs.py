@@ -1,0 +1,277 @@
+"""What sweeps and tables share: jobs, their outcomes, and the folder that holds them.
+
+A study (a sweep or a table) lists jobs and summarises their results. `work.py` does the jobs, in
+the processes that `workers.py` starts. Nothing here imports JAX.
+"""
+
+import abc
+import contextlib
+import dataclasses
+import json
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from jaxpt.config import changed, flatten, plain
+from jaxpt.presets import apply_overrides, load_config
+from jaxpt.storage.lease import Lease
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, make_folder, read_versioned, write_json
+from jaxpt.utils.user_code import split_reference
+
+FORMAT_VERSION = 1  # of outcome.json, result.json, sweep.json and table.json
+COST = "cost"  # stands for a task in `cost/parameters`, `cost/tokens`, `cost/flops`, `cost/seconds`
+# Setting either unsets the other.
+OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+Point = dict[str, Any]  # values of dotted config keys, as they read back from JSON
+Scores = Mapping[str, Any]  # a line of metrics.jsonl, or the last value of each metric
+Status = Literal["finished", "stopped early", "failed"]
+Record = TypeVar("Record")
+Summary = TypeVar("Summary")
+
+
+@dataclasses.dataclass
+class Job:
+    """Work with a folder of its own. Its name is that folder, and starts with its kind.
+
+    trials/, runs/   trains `arguments` (CONFIG and overrides), starting from `models`
+    choices/         picks the best of `models`
+    scores/          evaluates its one model on the task in `arguments`, with `options`
+
+    A model is the name of a job that must end first, or else a MODEL or a catalogue name.
+    """
+
+    arguments: list[str] = dataclasses.field(default_factory=list)
+    models: list[str] = dataclasses.field(default_factory=list)
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    flops: float | None = None  # a run's budget
+    step: int | None = None  # the checkpoint to evaluate
+
+    def needs(self, jobs: Mapping[str, "Job"]) -> list[str]:
+        return [model for model in self.models if model in jobs]
+
+
+def kind_of(job: str) -> str:
+    return job.partition("/")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a job ended."""
+
+    status: Status
+    step: int
+    metrics: dict[str, float | None]  # the last value of each
+    reason: str  # why it failed
+    is_mistake: bool  # whether the failure was a UserError
+    ended: float  # in seconds since 1970
+
+
+class StudyFolder(abc.ABC, Generic[Record]):
+    """A record of what was asked, in `NAME.json`, and a folder for each job."""
+
+    noun: ClassVar[str]
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+        self.record_file = self.path / f"{self.noun}.json"
+        self._final: dict[str, Outcome] = {}
+
+    @abc.abstractmethod
+    def read(self) -> Record: ...
+
+    def write(self, record: Any) -> None:
+        _store(self.record_file, dataclasses.asdict(record))
+
+    def has_record(self) -> bool:
+        return self.record_file.exists()
+
+    def job(self, name: str) -> epath.Path:
+        return self.path / name
+
+    def outcome(self, name: str) -> Outcome | None:
+        outcome = self._final.get(name) or read_outcome(self.job(name))
+        if outcome and outcome.status != "failed":  # a failure may be retried
+            self._final[name] = outcome
+        return outcome
+
+    def is_finished(self, name: str) -> bool:
+        outcome = self.outcome(name)
+        return bool(outcome and outcome.status == "finished")
+
+    def result(self, name: str) -> dict[str, Any]:
+        """The result of a finished choice or evaluation."""
+        with stored(self.job(name) / "result.json") as fields:
+            return fields["result"]
+
+    def write_result(self, name: str, result: dict[str, Any]) -> None:
+        _store(self.job(name) / "result.json", {"result": result})
+
+
+class Study(abc.ABC, Generic[Summary]):
+    """A source of jobs. Each worker gets a pickled copy, and the copies share only the folder."""
+
+    folder: StudyFolder[Any]
+    jobs: dict[str, Job]  # each after those that it needs
+    pinned: dict[str, Point]  # by CONFIG: the values that the preset had when the study began
+    job_noun: ClassVar[str]
+    retries_mistakes: ClassVar[bool] = False  # whether a UserError is retried by every command
+
+    def start(self) -> None:
+        """Runs in each worker, before its first job."""
+
+    def extend(self) -> bool:
+        """Runs when a worker has no free job left. Returns whether it has added to `jobs`."""
+        return False
+
+    def should_stop(self, log: list[Scores]) -> bool:
+        """Whether to stop a run early, given its log up to a validation."""
+        return False
+
+    @abc.abstractmethod
+    def describe(self, name: str) -> str:
+        """The line that is printed when a job starts."""
+
+    @abc.abstractmethod
+    def job_ended(self, name: str, outcome: Outcome, is_new: bool) -> None:
+        """Runs once for each job. `is_new` says whether this worker has just done it."""
+
+    @abc.abstractmethod
+    def summarise(self) -> Summary:
+        """Writes the results so far into the folder, and returns them."""
+
+    def config(self, arguments: Sequence[str], inits: Sequence[str] = ()) -> ConfigDict:
+        """The config of `jaxpt train ARGUMENTS`, with the preset as it was when the study began."""
+        name, *overrides = arguments
+        config = changed(load_config(name), not_given(self.pinned.get(name, {}), arguments))
+        apply_overrides(config, overrides)
+        if inits:
+            config.init = inits[0] if len(inits) == 1 else list(inits)
+        return config
+
+
+def not_given(values: Point, arguments: Sequence[str]) -> Point:
+    """The values of the keys that `CONFIG key=value ...` leaves to the preset."""
+    given = {one.removeprefix("--config.").partition("=")[0] for one in arguments[1:]}
+    given |= {other for key, other in OTHER_LENGTH.items() if key in given}
+    return {key: value for key, value in values.items() if key not in given}
+
+
+def preset_values(config: str) -> Point:
+    """The values that CONFIG takes from a preset, and which a new release may therefore change."""
+    return {} if split_reference(config) else values_of(load_config(config))
+
+
+def values_of(config: ConfigDict) -> Point:
+    return flatten(plain(config))
+
+
+def as_text(value: Any) -> str:
+    """A value as it is written after `key=`."""
+    return value if isinstance(value, str) else repr(value)
+
+
+def as_overrides(point: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={as_text(value)}" for key, value in point.items()]
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of a setting that takes none, one or several."""
+    return [one for one in (value if isinstance(value, list | tuple) else [value]) if one]
+
+
+class Goal(NamedTuple):
+    """The metric that runs are ranked by."""
+
+    metric: str
+    mode: str  # min or max
+
+    def score(self, scores: Scores) -> float | None:
+        value = scores.get(self.metric)
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    def cost(self, score: float | None) -> float:
+        """The score, signed so that lower is better. No score is the worst."""
+        return math.inf if score is None else score if self.mode == "min" else -score
+
+
+@dataclasses.dataclass
+class OverSeeds:
+    values: list[float]  # one for each seed
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+    @property
+    def std(self) -> float | None:
+        return statistics.stdev(self.values) if len(self.values) > 1 else None
+
+
+def claim(folder: epath.Path) -> contextlib.AbstractContextManager[Lease]:
+    """The sole right to do a job and to record its outcome. Raises `InUse` if it is taken.
+
+    A run's own lease would not do, as it ends before the outcome is known.
+    """
+    make_folder(folder / ".claim")
+    return Lease(folder / ".claim").held()
+
+
+def conclude(
+    folder: epath.Path, status: Status, reason: str = "", *, is_mistake: bool = False
+) -> Outcome:
+    """Records how a job ended. Only the holder of its claim may."""
+    latest = last_values(read_log(folder))
+    step = latest.pop("step", 0)
+    metrics = {} if status == "failed" else latest
+    outcome = Outcome(status, step, metrics, " ".join(reason.split()), is_mistake, time.time())
+    _store(outcome_file(folder), dataclasses.asdict(outcome))
+    return outcome
+
+
+def outcome_file(folder: epath.Path) -> epath.Path:
+    return folder / "outcome.json"
+
+
+def read_outcome(folder: epath.Path) -> Outcome | None:
+    """None if the job has not ended."""
+    if not outcome_file(folder).exists():
+        return None
+    with stored(outcome_file(folder)) as fields:
+        return Outcome(**fields)
+
+
+def read_log(folder: epath.Path) -> list[Scores]:
+    """The lines of a run's metrics.jsonl, less any that a killed process left half written."""
+    file, lines = folder / "metrics.jsonl", list[Scores]()
+    for text in file.read_bytes().splitlines() if file.exists() else ():
+        with contextlib.suppress(ValueError):
+            line = json.loads(text)
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                lines.append(line)
+    return lines
+
+
+def last_values(log: list[Scores]) -> dict[str, Any]:
+    return {name: value for line in log for name, value in line.items()}
+
+
+@contextlib.contextmanager
+def stored(path: epath.Path) -> Iterator[dict[str, Any]]:
+    """The fields of one of a study's files. Whatever fails in using them is reported as damage."""
+    fields = read_versioned(path, FORMAT_VERSION)
+    del fields["format_version"]
+    try:
+        yield fields
+    except (LookupError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _store(path: epath.Path, fields: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, **fields})

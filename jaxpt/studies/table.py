@@ -1,0 +1,521 @@
+"""A table: the classes that its file is written in, and how its cells become jobs.
+
+A job is named by a digest of its arguments and of the user's files that it reads. `jaxpt.Table`
+imports this module, so it imports JAX and Matplotlib only inside functions.
+"""
+
+import dataclasses
+import glob
+import inspect
+import pathlib
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ml_collections import ConfigDict
+
+from jaxpt.config import plain
+from jaxpt.data import catalogue, tfds
+from jaxpt.data.cache import digest_of, file_digests
+from jaxpt.data.corpus import fingerprints
+from jaxpt.data.generated import is_generated, write_generated
+from jaxpt.evaluation import registry
+from jaxpt.presets import load_config, parse_value, preset_files, split_commas
+from jaxpt.studies import cells
+from jaxpt.studies.cells import Filled, Sheet, Slot, TableFolder, TableRecord
+from jaxpt.studies.jobs import (
+    COST,
+    OTHER_LENGTH,
+    Job,
+    Outcome,
+    Study,
+    as_overrides,
+    kind_of,
+    listed,
+    not_given,
+    preset_values,
+    values_of,
+)
+from jaxpt.studies.workers import environment_of, run_study
+from jaxpt.utils.accelerators import find_accelerator
+from jaxpt.utils.console import notice, printable, warn
+from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.files import PathLike, as_path, files_under, files_with_prefix, write_bytes
+from jaxpt.utils.user_code import import_file, split_reference
+
+T = TypeVar("T")
+
+_DIGITS = 10  # of a job's digest
+_FORMATS = {"table.md": cells.markdown, "table.csv": cells.csv, "table.tex": cells.latex}
+_NO_EFFECT_ON_RESULTS = ("mesh.", "log.", "profile.")
+_FEW_STEPS = "train.steps=4 checkpoint.every_steps=4 log.tensorboard=false"
+_TINY_TASK = f"{_FEW_STEPS} train.batch_size=8 data.buckets=1 head.dim=8"
+_UTILISATION = 0.4
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`jaxpt train CONFIG SETTINGS`. Equal runs are trained once, however many cells use them."""
+
+    config: str
+    settings: str = ""  # key=value arguments, quoted as for a shell
+    _: dataclasses.KW_ONLY
+    init: "Run | str | Sequence[Run | str]" = ()  # runs, or MODELs
+    seeds: int = 1  # cells show the mean and standard deviation over the seeds
+    search: str = ""  # key=a,b,c: the value with the best validation score is used
+    flops: float | None = None  # fewer steps are taken, if the settings would cost more
+    note: str = ""  # how it falls short of the paper; every cell that depends on it says so
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A model's `TASK/METRIC`. Without a model, the cell has only the paper's figure."""
+
+    model: Run | str | None = None
+    metric: str = ""
+    paper: float | None = None
+    _: dataclasses.KW_ONLY
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of `jaxpt.evaluate`
+    step: int | None = None  # a checkpoint that the run keeps, in place of its last
+    note: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Cells by row, then by column. A table's file returns a list of these from `get_tables`."""
+
+    title: str
+    rows: Mapping[str, Mapping[str, Cell]]
+    _: dataclasses.KW_ONLY
+    source: str = ""  # of the paper's figures
+    note: str = ""
+    # A picture of the scores against a column, or against a number for each column, and its axis.
+    against: str | Sequence[float] = ()
+    axis: str = ""
+
+
+class Source(NamedTuple):
+    """A data set or a model that a table reads."""
+
+    name: str
+    state: str  # on disk, download, in TFDS, generated or missing
+    remedy: str = ""
+
+
+class TableStudy(Study[list[Filled]]):
+    """The arguments are those of `jaxpt table`.
+
+    Making one finds every mistake that shows without training. It writes and downloads nothing.
+    """
+
+    folder: TableFolder
+    job_noun = "job"
+    retries_mistakes = True  # a missing file is quick to meet again, and may be there now
+
+    def __init__(
+        self, name: str, scale: str, workdir: PathLike | None = None, settings: Sequence[str] = ()
+    ) -> None:
+        self.record = plan(name, scale, settings)
+        self.jobs, self.pinned = self.record.jobs, {}
+        self.folder = TableFolder(workdir or f"runs/{as_path(name).stem}-{scale}")
+        self._require_usable_folder()
+        self._pin_presets()
+        self.sources = self._check_jobs()
+
+    def run(
+        self, *, workers: int | None = 1, retry_failed: bool = False, trust_code: bool = False
+    ) -> list[Filled]:
+        """Does what is unfinished, writes the tables in every format, and returns them."""
+        for source in self.sources:
+            if source.state == "missing":
+                warn(f"{source.name} is missing, so its cells will stay empty. {source.remedy}")
+        self.folder.write(self.record)
+        environment = {}
+        if self.record.is_smoke:
+            sets = {one.name.partition(":")[0] for one in self.sources if one.state == "generated"}
+            write_generated(self.folder.path / "generated", sets)
+            environment["JAXPT_DATA_DIR"] = str(self.folder.path / "generated")
+        with environment_of(environment):
+            return run_study(self, workers, retry_failed, trust_code)
+
+    def opens_custom_code(self) -> bool:
+        """Whether some job opens the run of a custom method."""
+        opened = {model for job in self.jobs.values() for model in job.models}
+        runs = (job for name, job in self.record.of_kind("runs").items() if name in opened)
+        return any(split_reference(self.config(job.arguments).method) for job in runs)
+
+    def describe(self, name: str) -> str:
+        job, number = self.jobs[name], list(self.jobs).index(name) + 1
+        options = [f"{key}={value}" for key, value in job.options.items()]
+        text = " ".join([*job.arguments, *options, *(f"of {model}" for model in job.models)])
+        return f"[{number}/{len(self.jobs)}] {name}: {text}"
+
+    def job_ended(self, name: str, outcome: Outcome, is_new: bool) -> None:
+        if is_new and outcome.reason:
+            notice(printable(f"{name} failed. {outcome.reason}"))
+
+    def summarise(self) -> list[Filled]:
+        from jaxpt.studies.plots import draw_table
+
+        tables = [Filled(sheet, self.record, self.folder) for sheet in self.record.sheets]
+        for name, text_of in _FORMATS.items():
+            write_bytes(self.folder.path / name, text_of(tables).encode())
+        for number, table in enumerate(tables, 1):
+            if image := draw_table(table):
+                write_bytes(self.folder.path / f"table-{number}.svg", image)
+        return tables
+
+    def _require_usable_folder(self) -> None:
+        path, here = self.folder.path, self.record
+        if self.folder.has_record():
+            there = self.folder.read()
+            if (as_path(there.name).name, there.scale) != (as_path(here.name).name, here.scale):
+                raise UserError(
+                    f"{path} holds the table {there.name} at the scale {there.scale}. "
+                    "Choose another --workdir."
+                )
+        elif path.exists():
+            names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
+            if visible := [name for name in names if not name.startswith(".")]:
+                raise UserError(
+                    f"{path} holds {min(visible)}, and is not a table's folder (it has no "
+                    "table.json). Choose another --workdir."
+                )
+
+    def _pin_presets(self) -> None:
+        """Gives new runs the preset's values that the table's trained runs had, with a note.
+
+        A job's digest has a preset's name and not its values, which a new release may change.
+        """
+        from jaxpt.storage.run_folder import RunFolder
+
+        seen: dict[tuple[str, str], tuple[Any, str]] = {}  # by CONFIG and key: a value and its run
+        for name, job in self.record.of_kind("runs").items():
+            config, run = job.arguments[0], RunFolder(self.folder.job(name))
+            if not run.has_trained():
+                continue
+            then = values_of(run.config()) | run.info()["requested"]
+            for key, today in _left_to_preset(job, preset_values(config)).items():
+                if key in then and not key.startswith(_NO_EFFECT_ON_RESULTS):
+                    value, other = seen.setdefault((config, key), (then[key], name))
+                    if value != then[key]:
+                        raise UserError(
+                            f"{self.folder.job(other)} and {run.path} were trained with different "
+                            f"versions of {config}: {key} was {value!r} and {then[key]!r}. Delete "
+                            "one with the jobs that depend on it, or choose another --workdir."
+                        )
+                    if value != today:
+                        self.pinned.setdefault(config, {})[key] = value
+        for slot in (slot for sheet in self.record.sheets for slot in sheet.slots):
+            slot.notes += dict.fromkeys(note for one in slot.scores for note in self._notes(one))
+
+    def _notes(self, name: str) -> Iterable[str]:
+        """How the runs behind a job differ from today's presets."""
+        job = self.jobs[name]
+        for needed in job.needs(self.jobs):
+            yield from self._notes(needed)
+        config = job.arguments[0] if kind_of(name) == "runs" else ""
+        if values := as_overrides(_left_to_preset(job, self.pinned.get(config, {}))):
+            yield f"With an earlier version of {config}, which had {' '.join(values)}."
+
+    def _check_jobs(self) -> list[Source]:
+        """Checks every job, and returns what they read."""
+        from jaxpt import loading
+        from jaxpt.studies.work import check_run, parts_of
+
+        data, models = list[Any](), list[str]()
+        for name, job in self.jobs.items():
+            models += (part for one in job.models if one not in self.jobs for part in parts_of(one))
+            try:
+                if kind_of(name) == "runs":
+                    check_run(config := self.config(job.arguments, job.models))
+                    data += listed(config.data.train) + listed(config.data.valid)
+                elif job.arguments == [COST] and not job.needs(self.jobs):
+                    raise UserError(
+                        f"Only a run of the table has a cost, and {job.models[0]} is none."
+                    )
+                elif kind_of(name) == "scores" and (task := job.arguments[0]) != COST:
+                    registry.check_options(task, job.options)
+                    data += listed(job.options.get("data")) or registry.task_data(task)
+            except UserError as error:
+                raise UserError(f"{error} (In {' '.join(job.arguments)}.)") from None
+        sources = [self._data_source(str(source)) for source in dict.fromkeys(data)]
+        for model in dict.fromkeys(models):
+            if catalogue.is_named(model):
+                sources.append(self._data_source(model))
+            else:
+                sources.append(
+                    Source(model, "download" if loading.is_on_the_hub(model) else "on disk")
+                )
+        return sources
+
+    def _data_source(self, source: str) -> Source:
+        if catalogue.is_named(source):
+            name, state = source.partition(":")[0], catalogue.availability(source)
+            if self.record.is_smoke:
+                if is_generated(name):
+                    return Source(source, "generated")
+                raise UserError(f"The scale smoke cannot generate {source}. Use another set there.")
+            remedy = catalogue.preparation(name) or f"See `jaxpt data show {name}`."
+            return Source(source, state, remedy if state == "missing" else "")
+        if source.startswith(tfds.PREFIX):
+            return Source(source, "in TFDS")
+        if not (as_path(source).exists() or files_with_prefix(source) or glob.has_magic(source)):
+            raise UserError(
+                f"The catalogue lacks {source!r}, and there is no such file."
+                f"{did_you_mean(source, catalogue.CATALOGUE)} Give a path, or a name from "
+                "`jaxpt data list`."
+            )
+        return Source(source, "on disk")
+
+
+def _left_to_preset(job: Job, values: dict[str, Any]) -> dict[str, Any]:
+    """The values of the keys that neither a run's arguments, nor its inits or budget, decide."""
+    decided = ["init"] * bool(job.models) + list(OTHER_LENGTH) * bool(job.flops)
+    return not_given(values, [*job.arguments, *decided])
+
+
+def table_files() -> dict[str, pathlib.Path]:
+    return preset_files("experiments/tables")
+
+
+def plan(name: str, scale: str, settings: Sequence[str] = ()) -> TableRecord:
+    """The jobs and cells of a built-in table, or of a Python file with `get_tables(scale)`."""
+    if not name.endswith(".py"):
+        require_choice("The table", name, table_files())
+    module = import_file(table_files().get(name, name))
+    if not hasattr(module, "get_tables"):
+        raise UserError(f"{name} is not a table: it must define get_tables(scale).")
+    tables = module.get_tables(scale, **_keywords(name, module.get_tables, settings))
+    if not (isinstance(tables, list | tuple) and all(isinstance(one, Table) for one in tables)):
+        raise UserError(f"get_tables in {name} must return a list of jaxpt.Table.")
+    planner = _Planner()
+    sheets = [planner.sheet(table) for table in tables]
+    estimate = getattr(module, "COST", {}).get(scale, "not stated")
+    return TableRecord(name, scale, list(settings), estimate, planner.jobs, sheets)
+
+
+def _keywords(name: str, function: Callable[..., Any], settings: Iterable[str]) -> dict[str, Any]:
+    """A key of the command is a parameter of `get_tables`, with a dot for its underscore."""
+    known = {
+        key.replace("_", ".", 1): key for key in list(inspect.signature(function).parameters)[1:]
+    }
+    keywords = {}
+    for setting in settings:
+        key, equals, text = setting.removeprefix("--config.").partition("=")
+        if not (equals and text) or key not in known:
+            raise UserError(
+                f"The table {name} cannot take {setting!r}.{did_you_mean(key, known)} "
+                f"Write key=value. Its keys are: {', '.join(known) or 'none'}."
+            )
+        keywords[known[key]] = text
+    return keywords
+
+
+class _Planner:
+    """Turns tables into sheets, and gathers the jobs that their cells need."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+
+    def sheet(self, table: Table) -> Sheet:
+        slots = [
+            self._slot(str(row), str(column), cell)
+            for row, columns in table.rows.items()
+            for column, cell in columns.items()
+        ]
+        against = table.against if isinstance(table.against, str) else list(table.against)
+        columns = {slot.column for slot in slots}
+        if against and not (
+            against in columns if isinstance(against, str) else len(against) == len(columns)
+        ):
+            raise UserError(
+                f"{table.title}: `against` must be a column's name, or a number for each column."
+            )
+        return Sheet(table.title, table.source, table.note, against, table.axis, slots)
+
+    def _slot(self, row: str, column: str, cell: Cell) -> Slot:
+        if not isinstance(cell, Cell) or not isinstance(cell.paper, int | float | None):
+            raise UserError(
+                f"{row}, {column}: give a jaxpt.Cell, with a number as the paper's figure, not "
+                f"{cell!r}."
+            )
+        task, _, metric = cell.metric.rpartition("/")
+        if cell.model and not (task and metric):
+            raise UserError(
+                f"{row}, {column}: write the metric as TASK/METRIC, such as analogy/accuracy, not "
+                f"{cell.metric!r}."
+            )
+        options = plain(ConfigDict({k: v for k, v in cell.options.items() if v is not None}))
+        scores = [
+            self._add("scores", Job([task], [model], options, step=cell.step))
+            for model in (self._models(cell.model) if cell.model else ())
+        ]
+        notes = dict.fromkeys(filter(None, [*_notes(cell.model), cell.note]))
+        return Slot(row, column, scores, metric, cell.paper, list(notes))
+
+    def _models(self, model: Run | str) -> list[str]:
+        """The job, or the MODEL, for each seed."""
+        if not isinstance(model, Run):
+            return [str(model)]
+        try:
+            settings = shlex.split(model.settings)
+        except ValueError as error:
+            raise UserError(f"Cannot split the settings {model.settings!r}: {error}.") from None
+        inits = [self._models(init) for init in listed(model.init)]
+        if any(len(seeds) != 1 for seeds in inits) or model.seeds < 1:
+            raise UserError(f"{model.config}: a run needs a seed, and each of its inits just one.")
+        key, _, values = model.search.partition("=")
+        searched = [[f"{key}={value}"] for value in split_commas(values)] or [[]]
+        models = []
+        for seed in range(model.seeds):
+            arguments = [model.config, *settings, *[f"seed={seed}"] * bool(seed)]
+            runs = [
+                self._add("runs", Job(arguments + one, [i for (i,) in inits], flops=model.flops))
+                for one in searched
+            ]
+            models.append(runs[0] if len(runs) == 1 else self._add("choices", Job(models=runs)))
+        return models
+
+    def _add(self, kind: str, job: Job) -> str:
+        # A field with its default is left out, so that a new field renames no stored job.
+        fields = {key: value for key, value in dataclasses.asdict(job).items() if value}
+        digest = digest_of([fields, _input_digests(kind, job, self.jobs)])[:_DIGITS]
+        label = re.sub(
+            r"[^a-z0-9]+", "-", (job.arguments or ["best"])[0].rpartition("/")[2].lower()
+        )
+        name = f"{kind}/{label[:40].strip('-')}-{digest}"
+        self.jobs.setdefault(name, job)
+        return name
+
+
+def _notes(model: Run | str | None) -> list[str]:
+    if not isinstance(model, Run):
+        return []
+    return [*(note for init in listed(model.init) for note in _notes(init)), model.note]
+
+
+def _input_digests(kind: str, job: Job, jobs: dict[str, Job]) -> list[list[str]]:
+    """Digests of the user's own files that a job reads, so that a changed file makes a new job."""
+    data: list[Any] = [job.options.get(name) for name in ("data", "demonstrations")]
+    models = [
+        part for model in job.models if model not in jobs for part in {model, *model.split("+")}
+    ]
+    for argument in job.arguments[1:]:
+        key, _, text = argument.partition("=")
+        if key in ("data.train", "data.valid", "init", "tokenizer.source"):
+            value = parse_value(key, text, object)
+            (data if key.startswith("data.") else models).extend(listed(value))
+    if code := job.arguments and split_reference(job.arguments[0]):
+        method = split_reference(load_config(job.arguments[0]).method) if kind == "runs" else None
+        models += [code[0], *(method or ())[:1]]
+    digests = [
+        *map(_data_digests, filter(None, data)),
+        *map(_model_digests, sorted(map(str, models))),
+    ]
+    return [found for found in digests if found]
+
+
+def _data_digests(source: Any) -> list[str]:
+    source = str(source)
+    if catalogue.is_named(source) or source.startswith(tfds.PREFIX):
+        return []
+    if as_path(source).exists() or glob.has_magic(source):
+        return list(fingerprints(source).values())
+    return file_digests(files) if (files := files_with_prefix(source)) else []
+
+
+def _model_digests(name: str) -> list[str]:
+    path = as_path(name)
+    if catalogue.is_named(name) or not path.exists():
+        return []
+    files = sorted(str(file) for _, file in files_under(path)) if path.is_dir() else [str(path)]
+    # A run's checkpoints decide it, and a report or a log beside them does not.
+    return file_digests([file for file in files if file.endswith("/checksums.json")] or files)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """What the built-in tables share at a scale: corpora, run lengths and sample sizes."""
+
+    name: str
+    own_corpus: str | None = None  # the command's data.train
+
+    @property
+    def is_paper(self) -> bool:
+        return self.name == "paper"
+
+    def pick(self, smoke: T, small: T, paper: T) -> T:
+        return {"smoke": smoke, "small": small, "paper": paper}[self.name]
+
+    def corpus(self, paper: str) -> str:
+        """The small corpus cannot be downloaded, so WikiText-2 replaces it where it is missing."""
+        is_here = self.name == "small" and catalogue.availability("wiki-sentences") == "on disk"
+        return self.own_corpus or self.pick(
+            "wikitext-2", "wiki-sentences" if is_here else "wikitext-2", paper
+        )
+
+    def pretrained(
+        self,
+        presets: tuple[str, str, str],
+        settings: str = "",
+        *,
+        on: str,
+        note: str = "",
+        **keys: Any,
+    ) -> Run:
+        """`presets` has one for each scale. `on` and `note` are the paper scale's."""
+        corpus = self.corpus(on)
+        if not self.is_paper:
+            note = f"Smaller than the paper's model, and trained on {corpus}."
+        elif self.own_corpus:
+            note = f"Trained on {corpus}."
+        settings = (
+            f"{shlex.quote(f'data.train={corpus}')} {self.pick(_FEW_STEPS, '', '')} {settings}"
+        )
+        return Run(self.pick(*presets), settings, note=note, **keys)
+
+    def translator(
+        self, presets: tuple[str, str, str], settings: str = "", *, note: str = "", **keys: Any
+    ) -> Run:
+        """From English to German, on WMT14 or Multi30k."""
+        data = "wmt14-de-en" if self.is_paper else "multi30k"
+        pairs = f"data.train={data} data.valid={data} data.source=en data.target=de"
+        short = self.pick(f"{_FEW_STEPS} train.batch_size=8 data.buckets=1", "", "")
+        note = note if self.is_paper else "Smaller than the paper's model, and on Multi30k."
+        return Run(self.pick(*presets), f"{pairs} {short} {settings}", note=note, **keys)
+
+    def task(
+        self, preset: str, init: Any, settings: str = "", examples: int = 5000, **keys: Any
+    ) -> Run:
+        """At `small`, on so many examples, and with one validation."""
+        small = f"data.train_examples={examples} data.buckets=2 checkpoint.every_steps=100000"
+        return Run(preset, f"{self.pick(_TINY_TASK, small, '')} {settings}", init=init, **keys)
+
+    def limit(self, small: int) -> int | None:
+        return self.pick(4, small, None)
+
+
+def analogies(scale: Scale, model: Run | str | None, *papers: float | None) -> dict[str, Cell]:
+    """The semantic, syntactic and total accuracy. The papers search the whole vocabulary."""
+    names = {
+        "semantic": "semantic_accuracy",
+        "syntactic": "syntactic_accuracy",
+        "total": "accuracy",
+    }
+    options = {"restrict_vocab": 0} if scale.is_paper else {}
+    note = "" if scale.is_paper else "Among the 30,000 commonest words."
+    return {
+        column: Cell(model, f"analogy/{metric}", paper, options=options, note=note)
+        for (column, metric), paper in zip(names.items(), papers or [None] * 3, strict=False)
+    }
+
+
+def on_a_tpu(flops: float) -> str:
+    """An estimate for a table's `COST`."""
+    slice_ = find_accelerator("v5e-8")
+    hours = flops / (_UTILISATION * slice_.chip.peak_flops * slice_.chips) / 3600
+    return (
+        f"{flops:.0e} FLOPs, or {hours:,.0f} hours of a TPU v5e-8 at {_UTILISATION:.0%} of its peak"
+    )

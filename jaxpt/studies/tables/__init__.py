@@ -1,1 +1,0 @@
-"""`jaxpt table`: from a file of rows and columns, by way of its jobs, to scores."""

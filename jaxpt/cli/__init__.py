@@ -71,7 +71,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _own_the_process() -> None:
-    """Settings that a program which calls us would not expect."""
+    """Applies process-wide settings, which a program that calls `main` would not expect."""
     share_one_heap()
     outlast_callbacks()
     keep_compiled_programs()

@@ -24,7 +24,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_argument(
         "--trust-code",
         action="store_true",
-        help="run the code stored in a run of an outside method",
+        help="run the code stored in a run of a custom method",
     )
     loading.add_argument(
         "--mesh", metavar="SIZES", help="shard the model and its batches, as in fsdp=4,model=2"
@@ -76,7 +76,7 @@ def _mesh_sizes(text: str) -> dict[str, Any]:
 
 
 def check_output(flag: str, name: str, model: str, inputs: Iterable[str] = ()) -> None:
-    """Refuses, before any work, a name that cannot be written or that would cost an input."""
+    """Refuses, before any work, an output that cannot be written or would replace an input."""
     from jaxpt.storage.run_folder import RunFolder
     from jaxpt.utils.files import as_path, require_writable
 

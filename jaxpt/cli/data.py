@@ -214,9 +214,9 @@ def _telling_contexts(counts: "np.ndarray", compared: list[int]) -> list[int]:
     """Three contexts that favour each of the two words, and the commonest one."""
     import numpy as np
 
-    # A few counts are lent to every context, or those seen once would have the extreme ratios.
-    lent = 5 * counts.sum(axis=1, keepdims=True) / max(counts.sum(), 1) + 1e-9
-    order = np.argsort((counts + lent)[1] / (counts + lent)[0], kind="stable")
+    # Additive smoothing, or the contexts that were seen once would have the extreme ratios.
+    smoothing = 5 * counts.sum(axis=1, keepdims=True) / max(counts.sum(), 1) + 1e-9
+    order = np.argsort((counts + smoothing)[1] / (counts + smoothing)[0], kind="stable")
     seen = [i for i in order.tolist() if counts[:, i].any() and i not in compared]
     return list(dict.fromkeys([*seen[:3], *seen[-3:], int(counts.sum(axis=0).argmax())]))
 
@@ -254,7 +254,9 @@ def add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_argument("--cased", action="store_true", help="keep case and accents, as BPE does")
     train.add_argument("--text-field", default="text", help="as data.text_field")
 
-    encode = actions.add_parser("encode", help="print the ids of text, without markers")
+    encode = actions.add_parser(
+        "encode", help="print the token ids of text, without special tokens"
+    )
     decode = actions.add_parser("decode", help="print the text of ids")
     for command, action, what in ((encode, _encode, "TEXT"), (decode, _decode, "ID")):
         command.set_defaults(action=action)

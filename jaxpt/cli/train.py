@@ -25,7 +25,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a preset, or FILE.py[:VARIANT]")
     parser.add_argument("--workdir", metavar="DIR", required=True, help="the run folder")
     parser.add_argument(
-        "--trust-code", action="store_true", help="let init be a run of an outside method"
+        "--trust-code", action="store_true", help="let init be a run of a custom method"
     )
     parser.set_defaults(extra=[])
 
@@ -57,7 +57,7 @@ def run_train(args: argparse.Namespace) -> None:
 
 
 def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
-    """Shows what the model has learnt, and what to try next."""
+    """Shows what the model has learned, and what to try next."""
     from jaxpt.models import LanguageModel, Translator, WordVectors
     from jaxpt.tasks.base import TaskModel
 
@@ -114,13 +114,13 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         "--utilisation",
         type=float,
         default=0.4,
-        metavar="SHARE",
-        help="the share of the peak rate that the hours assume (default: %(default)s)",
+        metavar="FRACTION",
+        help="the fraction of peak FLOP/s (MFU) that the hours assume (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled program there, as text")
     parser.add_argument(
-        "--trust-code", action="store_true", help="let init be a run of an outside method"
+        "--trust-code", action="store_true", help="let init be a run of a custom method"
     )
     parser.set_defaults(extra=[])
 
@@ -134,7 +134,7 @@ def run_plan(args: argparse.Namespace) -> None:
     """
     accelerator = find_accelerator(args.accelerator)
     if not 0 < args.utilisation <= 1:
-        raise UserError(f"--utilisation is a share above 0 and up to 1, not {args.utilisation}.")
+        raise UserError(f"--utilisation is a fraction above 0 and up to 1, not {args.utilisation}.")
 
     from jaxpt.presets import load_config
 

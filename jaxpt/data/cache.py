@@ -1,4 +1,7 @@
-"""The cache: folders that are named after their recipe, made once and checked when opened."""
+"""The cache of derived data, such as token stores, and the digests that name its folders.
+
+A folder is named after the digest of its recipe. It is built once, and checked when it is opened.
+"""
 
 import contextlib
 import contextvars
@@ -34,94 +37,12 @@ from jaxpt.utils.files import (
 )
 
 _MANIFEST = "manifest.json"
-# Within this time of a change, a second one may leave the file's clock as it is.
+# A file's timestamps may miss a second change within this time, so its digest is not kept yet.
 _SETTLING_SECONDS = 2
-_QUIET_SECONDS = 2  # of waiting for another process
+_QUIET_SECONDS = 2  # a longer wait for another process brings a notice
 _ELSEWHERE = "set JAXPT_CACHE_DIR to another folder on a local disk"
 
 _exchange = contextvars.ContextVar[epath.Path | None]("exchange", default=None)
-
-
-def digest_of(value: Any) -> str:
-    """The SHA-256 of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def write_note(path: PathLike, note: dict[str, Any]) -> None:
-    """For what spares work, and would mislead if it were garbled."""
-    write_json(path, {"note": note, "sha256": digest_of(note)})
-
-
-def read_note(path: PathLike) -> dict[str, Any]:
-    """Empty, if it is missing or damaged."""
-    stored = _read_or_empty(path)
-    return stored["note"] if stored.get("sha256") == digest_of(stored.get("note")) else {}
-
-
-def file_digests(paths: Sequence[PathLike]) -> list[str]:
-    """The SHA-256 of each file, remembered for as long as its size and times stay the same."""
-    names = [os.fspath(path) for path in paths]
-    memo = cache_dir() / "digests-v2" / f"{digest_of(names)[:32]}.json"
-    known = read_note(memo)
-    digests, settled = [], {}
-    with progress("Fingerprinting", len(names)) as bar:
-        for name in names:
-            stamp, changed = _stamp(name)
-            is_settled = time.time() - changed > _SETTLING_SECONDS
-            digests.append(known.get(stamp) or _sha256(name, bar))
-            if is_settled:
-                settled[stamp] = digests[-1]
-            bar.advance()
-    if settled != known:
-        with contextlib.suppress(UserError, OSError):  # a read-only cache is only slower
-            write_note(memo, settled)
-    return digests
-
-
-def _stamp(name: str) -> tuple[str, float]:
-    if is_local(name):
-        local = os.stat(name)
-        return f"{name} {local.st_size} {local.st_mtime_ns} {local.st_ctime_ns}", local.st_ctime
-    remote = as_path(name).stat()
-    return f"{name} {remote.length} {remote.mtime}", remote.mtime
-
-
-def _sha256(name: str, bar: Progress) -> str:
-    digest, size = hashlib.sha256(), 0
-    with open_raw(name) as file:
-        while block := file.read(1 << 18):
-            digest.update(block)
-            size += len(block)
-            bar.advance(0, f"{size / 1e6:,.0f} MB into a file")
-    return digest.hexdigest()
-
-
-def _read_or_empty(path: PathLike) -> dict[str, Any]:
-    try:
-        return read_json(path)
-    except (UserError, OSError):
-        return {}
-
-
-@contextlib.contextmanager
-def shared_through(exchange: epath.Path) -> Iterator[None]:
-    """Within this, the leader alone makes cached folders, and the other hosts copy them.
-
-    The copies in `exchange` also serve a job that goes on on new machines.
-    """
-    token = _exchange.set(exchange)
-    try:
-        yield
-    finally:
-        _exchange.reset(token)
-
-
-def withdraw(exchange: epath.Path) -> None:
-    """Deletes the copies that were shared, and nothing else that may be there."""
-    for copy in list(exchange.iterdir()) if exchange.is_dir() else []:
-        if re.fullmatch(r".+-[0-9a-f]{32}", copy.name):
-            copy.rmtree()
-            remove_if_empty(exchange)
 
 
 def cached_folder(
@@ -147,47 +68,22 @@ def cached_folder(
             raise UserError(f"{copy} is damaged. Run the command again, to have it replaced.")
 
     hosts.on_leader(lambda: _make(folder, recipe, fetch_or_build), folder.name)
-    is_lacking = hosts.gathered(not (hosts.is_leader() or _is_sound(folder)), folder.name)
+    is_lacking = hosts.gathered(not (hosts.is_leader() or _is_intact(folder)), folder.name)
     if any(is_lacking) or not is_local(exchange):
-        hosts.on_leader(lambda: _offer(folder, copy), folder.name)
+        hosts.on_leader(lambda: _share(folder, copy), folder.name)
     if not hosts.is_leader():
         _make(folder, recipe, fetch)
     return folder
 
 
-def _offer(folder: pathlib.Path, copy: epath.Path) -> None:
-    manifest = read_json(folder / _MANIFEST)
-    if _read_or_empty(copy / _MANIFEST) != manifest:
-        for name in (*manifest["sha256"], _MANIFEST):
-            copy_file(folder / name, copy / name)
-
-
-def _fetch(copy: epath.Path, draft: pathlib.Path) -> bool:
-    """Fills the draft from a copy, if there is a sound one."""
-    expected = _read_or_empty(copy / _MANIFEST).get("sha256")
-    if not expected:
-        return False
-    notice(f"Copying prepared data from {copy}.")
-    shutil.rmtree(draft)
-    draft.mkdir()
-    with contextlib.suppress(FileNotFoundError):
-        for name in expected:
-            copy_file(copy / name, draft / os.path.basename(name))
-    if _contents(draft) == expected:
-        return True
-    shutil.rmtree(draft)
-    draft.mkdir()
-    (copy / _MANIFEST).unlink(missing_ok=True)  # so that it is offered anew
-    return False
-
-
 def _make(
     folder: pathlib.Path, recipe: dict[str, Any], build: Callable[[pathlib.Path], None]
 ) -> None:
-    if _is_sound(folder):
+    """Builds the folder under a lock, unless it is there and intact."""
+    if _is_intact(folder):
         return
     with _locked(folder), filling(folder, _ELSEWHERE):
-        if _is_sound(folder):
+        if _is_intact(folder):
             return
         draft = folder.with_suffix(".partial")
         make_folder(draft, _ELSEWHERE)
@@ -204,7 +100,7 @@ def _contents(folder: pathlib.Path) -> dict[str, str]:
     return dict(zip((path.name for path in files), file_digests(files), strict=True))
 
 
-def _is_sound(folder: pathlib.Path) -> bool:
+def _is_intact(folder: pathlib.Path) -> bool:
     expected = _read_or_empty(folder / _MANIFEST).get("sha256")
     try:
         return expected is not None and expected == _contents(folder)
@@ -214,7 +110,7 @@ def _is_sound(folder: pathlib.Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: pathlib.Path) -> Iterator[None]:
-    """The system drops the lock when its owner dies."""
+    """Locks a cached folder between processes. The system drops the lock if its owner dies."""
     lock = filelock.FileLock(folder.parent / "locks" / folder.name)
     try:
         (folder.parent / "locks").mkdir(parents=True, exist_ok=True)
@@ -229,3 +125,119 @@ def _locked(folder: pathlib.Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+# Several hosts.
+
+
+@contextlib.contextmanager
+def shared_through(exchange: epath.Path) -> Iterator[None]:
+    """Within this block, only the leader builds cached folders. Other hosts copy them.
+
+    The copies in `exchange` also serve a job that resumes on new machines.
+    """
+    token = _exchange.set(exchange)
+    try:
+        yield
+    finally:
+        _exchange.reset(token)
+
+
+def withdraw(exchange: epath.Path) -> None:
+    """Deletes the copies that `shared_through` made, and nothing else in that folder."""
+    for copy in list(exchange.iterdir()) if exchange.is_dir() else []:
+        if re.fullmatch(r".+-[0-9a-f]{32}", copy.name):
+            copy.rmtree()
+            remove_if_empty(exchange)
+
+
+def _share(folder: pathlib.Path, copy: epath.Path) -> None:
+    """Copies a cached folder to where other hosts can fetch it, the manifest last."""
+    manifest = read_json(folder / _MANIFEST)
+    if _read_or_empty(copy / _MANIFEST) != manifest:
+        for name in (*manifest["sha256"], _MANIFEST):
+            copy_file(folder / name, copy / name)
+
+
+def _fetch(copy: epath.Path, draft: pathlib.Path) -> bool:
+    """Fills the draft from a shared copy. Returns False if there is no intact one."""
+    expected = _read_or_empty(copy / _MANIFEST).get("sha256")
+    if not expected:
+        return False
+    notice(f"Copying prepared data from {copy}.")
+    shutil.rmtree(draft)
+    draft.mkdir()
+    with contextlib.suppress(FileNotFoundError):
+        for name in expected:
+            copy_file(copy / name, draft / os.path.basename(name))
+    if _contents(draft) == expected:
+        return True
+    shutil.rmtree(draft)
+    draft.mkdir()
+    (copy / _MANIFEST).unlink(missing_ok=True)  # so that the leader shares it again
+    return False
+
+
+# Digests.
+
+
+def digest_of(value: Any) -> str:
+    """The SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digests(paths: Sequence[PathLike]) -> list[str]:
+    """The SHA-256 of each file, remembered for as long as its size and times stay the same."""
+    names = [os.fspath(path) for path in paths]
+    memo = cache_dir() / "digests-v2" / f"{digest_of(names)[:32]}.json"
+    known = read_checksummed(memo)
+    digests, settled = [], {}
+    with progress("Fingerprinting", len(names)) as bar:
+        for name in names:
+            stamp, changed = _stamp(name)
+            is_settled = time.time() - changed > _SETTLING_SECONDS
+            digests.append(known.get(stamp) or _sha256(name, bar))
+            if is_settled:
+                settled[stamp] = digests[-1]
+            bar.advance()
+    if settled != known:
+        with contextlib.suppress(UserError, OSError):  # a read-only cache is only slower
+            write_checksummed(memo, settled)
+    return digests
+
+
+def _stamp(name: str) -> tuple[str, float]:
+    """A key that changes whenever the file does, and the time of its last change."""
+    if is_local(name):
+        local = os.stat(name)
+        return f"{name} {local.st_size} {local.st_mtime_ns} {local.st_ctime_ns}", local.st_ctime
+    remote = as_path(name).stat()
+    return f"{name} {remote.length} {remote.mtime}", remote.mtime
+
+
+def _sha256(name: str, bar: Progress) -> str:
+    digest, size = hashlib.sha256(), 0
+    with open_raw(name) as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+            size += len(block)
+            bar.advance(0, f"{size / 1e6:,.0f} MB into a file")
+    return digest.hexdigest()
+
+
+def write_checksummed(path: PathLike, fields: dict[str, Any]) -> None:
+    """Writes JSON with its checksum, for cached values that must not be trusted if corrupted."""
+    write_json(path, {"note": fields, "sha256": digest_of(fields)})
+
+
+def read_checksummed(path: PathLike) -> dict[str, Any]:
+    """Reads what `write_checksummed` wrote, or {} if it is missing or corrupted."""
+    stored = _read_or_empty(path)
+    return stored["note"] if stored.get("sha256") == digest_of(stored.get("note")) else {}
+
+
+def _read_or_empty(path: PathLike) -> dict[str, Any]:
+    try:
+        return read_json(path)
+    except (UserError, OSError):
+        return {}

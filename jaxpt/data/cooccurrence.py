@@ -5,7 +5,7 @@ and windows stop at the ends of lines.
 
 X is symmetric, so each pair is stored once, under its rarer word. A word's pairs are cut into
 groups of a fixed size, and the groups are shuffled. Training then reads and writes that word's
-row once for a whole group, and the other rows are common ones, which the processor has at hand.
+row once for a whole group, and the other rows are common ones, which stay in the processor's cache.
 """
 
 import pathlib
@@ -58,6 +58,8 @@ class Cooccurrences:
 
 
 def cooccurrences(store: WordStore, vocabulary: Vocabulary, window: int) -> Cooccurrences:
+    """Counts the co-occurrences within `window` words, or takes them from the cache."""
+
     def build(folder: pathlib.Path) -> None:
         for leftover in folder.iterdir():
             leftover.unlink()
@@ -102,7 +104,7 @@ def _blocks(
 
 
 def _count(words: np.ndarray, lines: np.ndarray, repeated: int, size: int, window: int) -> Tally:
-    """Keys are `rarer word * size + commoner word`."""
+    """Sums 1/distance over a block's pairs. A key is `rarer word * size + commoner word`."""
     bits = window.bit_length()  # the distance rides in the low bits, as sorting bare keys is fast
     found = [np.zeros(0, np.int64)]
     for distance in range(1, min(window + 1, len(words))):
@@ -120,14 +122,15 @@ def _count(words: np.ndarray, lines: np.ndarray, repeated: int, size: int, windo
 
 
 def _grouped(tally: Tally, size: int) -> np.ndarray:
+    """Packs each word's pairs into `GROUP` records."""
     words, contexts = np.divmod(tally.keys, size)
     pairs = np.bincount(words - words[0])  # of each word
-    shares = -(-pairs // GROUP_SIZE)
-    groups = np.zeros(shares.sum(), GROUP)
-    # Dealt like cards, so that each of a word's groups has both common and rare contexts.
+    group_counts = -(-pairs // GROUP_SIZE)
+    groups = np.zeros(group_counts.sum(), GROUP)
+    # Round-robin, so that each of a word's groups has both common and rare contexts.
     place = np.arange(len(words)) - np.repeat(np.cumsum(pairs) - pairs, pairs)
-    slot, group = np.divmod(place, np.repeat(shares, pairs))
-    group += np.repeat(np.cumsum(shares) - shares, pairs)
+    slot, group = np.divmod(place, np.repeat(group_counts, pairs))
+    group += np.repeat(np.cumsum(group_counts) - group_counts, pairs)
     groups["word"][group] = words
     groups["contexts"][group, slot] = contexts
     groups["counts"][group, slot] = np.where(words == contexts, 2, 1) * tally.sums
@@ -137,7 +140,7 @@ def _grouped(tally: Tally, size: int) -> np.ndarray:
 def _shuffled(
     blocks: Iterable[np.ndarray], scratch: pathlib.Path, generator: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Deals the groups to piles on disk, and shuffles each pile: in memory once it fits there."""
+    """An out-of-core shuffle: scatters the groups to random piles on disk, then shuffles each."""
     piles = [scratch.with_name(f"{scratch.name}-{number}") for number in range(_PILES)]
     for block in blocks:
         cuts = np.cumsum(generator.multinomial(len(block), [1 / _PILES] * _PILES))[:-1]

@@ -28,7 +28,7 @@ _SOURCES = "a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`
 class Chunk(NamedTuple):
     text: str
     ends_document: bool
-    place: tuple[int, int]  # where reading goes on after it: the part, and its chunks to skip
+    place: tuple[int, int]  # where reading resumes after it: the part, and its chunks to skip
 
 
 class Corpus:
@@ -48,7 +48,7 @@ class Corpus:
         return digest_of([kinds, _part_digests(self.parts)])
 
     def chunks(self, start: tuple[int, int] = (0, 0)) -> Iterator[Chunk]:
-        """The text from a chunk's `place` on, cut only where no tokenizer can tell."""
+        """The text from a chunk's `place` on, cut only where that changes no token."""
         first, skipped = start
         for index, part in enumerate(self.parts[first:], first):
             found = itertools.chain.from_iterable(map(_cut, part.documents(self.text_field)))
@@ -79,7 +79,7 @@ def require_corpus(source: Source | None) -> None:
 
 
 def training_corpus(data: ConfigDict) -> Corpus:
-    """It opens `data.valid` too, so that a fault there shows before the long work."""
+    """Opens `data.train`, and `data.valid` too, so that a fault there shows before training."""
     corpus = Corpus(data.train, data.text_field)
     if data.valid:
         Corpus(data.valid, data.text_field)
@@ -87,12 +87,24 @@ def training_corpus(data: ConfigDict) -> Corpus:
 
 
 def warn_of_training_split(source: Source) -> None:
-    """For data that should be held out. A set's name alone stands for its training split."""
+    """Warns if held-out data is a set's bare name, which means its training split."""
     for one in _listed(source):
         splits = catalogue.CATALOGUE[one].splits if one in catalogue.CATALOGUE else {}
         is_bare = catalogue.is_named(one) and len(splits) > 1 and next(iter(splits)) == "train"
         if is_bare or tfds.lacks_split(one):
             warn(f"{one} is the set's training split. For held-out data, write {one}:SPLIT.")
+
+
+def dummy_text() -> str:
+    """The path of a made-up corpus for dry runs: a sentence a line, in several documents."""
+    path = cache_dir() / "dummy-v1.txt"
+    if not path.exists():
+        subjects = ("The farmer", "A sailor", "Her brother", "The old judge", "Our neighbour")
+        verbs = ("sold", "painted", "found", "carried", "forgot")
+        objects = ("a boat", "the red door", "some apples", "his map", "two lamps")
+        sentences = [" ".join(s) + ".\n" for s in itertools.product(subjects, verbs, objects)]
+        write_bytes(path, "\n".join(["".join(sentences)] * 20).encode())
+    return str(path)
 
 
 def fingerprints(source: Source) -> dict[str, str]:
@@ -122,8 +134,11 @@ def files_of(source: Source) -> list[str]:
     return files
 
 
+# From a source to its parts.
+
+
 def _in_any_encoding(name: str, path: str) -> Part:
-    """A table may be in Windows-1252. Its reader will say if it is damaged."""
+    """`file_part` that accepts a table in Windows-1252. Its reader will say if it is damaged."""
     try:
         return file_part(name, path)
     except (NotText, Empty):
@@ -174,7 +189,7 @@ def _matches(root: epath.Path, pattern: str) -> Iterator[str]:
 
 
 def _files_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """A file itself, or all in a folder that are not hidden. Strings are quicker than paths."""
+    """A file itself, or a folder's files that are not hidden. Strings are quicker than paths."""
     if not (os.path.isdir(path) if is_local(path) else as_path(path).is_dir()):
         yield path
     elif (real := os.path.realpath(path)) not in above:  # a link may lead back to a parent
@@ -199,7 +214,7 @@ def _outside_workdirs(root: epath.Path, files: Iterable[str]) -> list[str]:
 
 
 def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartOf) -> list[Part]:
-    """The parts among many files. One image should not stop a folder from being read."""
+    """The parts of many files. It skips binary ones, so that one image does not stop a folder."""
     prefix = len(str(root).rstrip("/")) + 1
     parts, binary = [], []
     for path in sorted(set(_outside_workdirs(root, files))):
@@ -220,15 +235,3 @@ def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartO
 
 
 _warn_once = functools.cache(warn)  # a run opens its corpus several times
-
-
-def dummy_text() -> str:
-    """The path of a made-up corpus for dry runs: a sentence a line, in several documents."""
-    path = cache_dir() / "dummy-v1.txt"
-    if not path.exists():
-        subjects = ("The farmer", "A sailor", "Her brother", "The old judge", "Our neighbour")
-        verbs = ("sold", "painted", "found", "carried", "forgot")
-        objects = ("a boat", "the red door", "some apples", "his map", "two lamps")
-        sentences = [" ".join(s) + ".\n" for s in itertools.product(subjects, verbs, objects)]
-        write_bytes(path, "\n".join(["".join(sentences)] * 20).encode())
-    return str(path)

@@ -1,4 +1,9 @@
-"""Texts and pairs of texts with a label or a score each."""
+"""Reads labelled examples for three kinds of task.
+
+- Classification and regression: a table of texts or pairs, each with a label or a score.
+- Multiple choice: a user's JSON Lines, Story Cloze's CSV, or RACE's articles.
+- Answer spans: SQuAD's JSON, or JSON Lines with a question on each line.
+"""
 
 import dataclasses
 import json
@@ -10,8 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from jaxpt.data import catalogue, tfds
-from jaxpt.data import readers as json_values
-from jaxpt.data.readers import open_binary
+from jaxpt.data.readers import decode_json_from, open_binary
 from jaxpt.data.tables import Layout, MissingColumn, Row, read_table, require_file, table_text
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError, require_choice
@@ -26,6 +30,17 @@ DEFAULT_LAYOUT = {"text": "text", "pair": "text_pair", "label": "label"}
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
 _TREE = re.compile(r"\((\d) (.*)\)\s*")
+
+_STORY_SENTENCES = [f"InputSentence{number}" for number in range(1, 5)]
+_STORY_ENDINGS = [f"RandomFifthSentenceQuiz{number}" for number in (1, 2)]
+_CHOICE_LAYOUTS = (
+    {"context": "context", "question": "question", "choices": "choices", "label": "label"},
+    {"article": "article", "questions": "questions", "options": "options", "label": "answers"},
+    {name: name for name in _STORY_SENTENCES + _STORY_ENDINGS} | {"label": "AnswerRightEnding"},
+)
+
+
+# Classification and regression.
 
 
 class Labelled(NamedTuple):
@@ -137,7 +152,7 @@ def _examples(source: PathLike, rows: Sequence[Row]) -> list[Labelled]:
 
 
 def as_text(place: str, role: str, value: Any) -> str:
-    """A cell as a text file would give it."""
+    """A cell's value as stripped text, whatever the file's format."""
     if isinstance(value, Sized) and not isinstance(value, str | bytes):
         raise UserError(f"{place}: the {role} has several parts. Give a single value.")
     if isinstance(value, bool):
@@ -163,13 +178,7 @@ def as_number(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-_STORY_SENTENCES = [f"InputSentence{number}" for number in range(1, 5)]
-_ENDINGS = [f"RandomFifthSentenceQuiz{number}" for number in (1, 2)]
-_CHOICE_LAYOUTS = (
-    {"context": "context", "question": "question", "choices": "choices", "label": "label"},
-    {"article": "article", "questions": "questions", "options": "options", "label": "answers"},
-    {name: name for name in _STORY_SENTENCES + _ENDINGS} | {"label": "AnswerRightEnding"},
-)
+# Multiple choice.
 
 
 class Question(NamedTuple):
@@ -181,6 +190,7 @@ class Question(NamedTuple):
 
 
 def read_questions(source: str, *, answered: bool = True) -> list[Question]:
+    """The multiple-choice questions of a file or a named set."""
     path = source if str(source).startswith(tfds.PREFIX) else catalogue.locate(source)
     questions = []
     for row in read_table(
@@ -225,7 +235,7 @@ def _row_questions(
         if answered and ending not in (1, 2):
             raise UserError(f"{place}: AnswerRightEnding is {label!r}. Write 1 or 2.")
         story = " ".join(as_text(place, name, values[name]) for name in _STORY_SENTENCES)
-        yield place, story, None, [values[name] for name in _ENDINGS], int(ending == 2)
+        yield place, story, None, [values[name] for name in _STORY_ENDINGS], int(ending == 2)
 
 
 def _is_list(value: Any) -> bool:
@@ -233,6 +243,7 @@ def _is_list(value: Any) -> bool:
 
 
 def choices_of(place: str, choices: Any) -> tuple[str, ...]:
+    """Checks a question's choices, and returns them as text."""
     if not _is_list(choices) or len(choices) < 2:
         raise UserError(f'{place}: the choices must be a list of two or more, like ["a", "b"].')
     if any(choice is None for choice in choices):
@@ -246,6 +257,7 @@ def _letter(label: str) -> int | None:
 
 
 def answer_index(place: str, label: Any, choices: tuple[str, ...]) -> int:
+    """The index of the right choice, from a label that is its text, its letter or its index."""
     text = as_text(place, "label", label)
     if isinstance(label, str) and text and text in choices:
         return choices.index(text)
@@ -256,6 +268,9 @@ def answer_index(place: str, label: Any, choices: tuple[str, ...]) -> int:
             "one's index from 0, its letter or its text. Without labels, use `jaxpt predict`."
         )
     return int(index)
+
+
+# Answer spans.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -280,6 +295,7 @@ class SpanQuestion:
 
 
 def read_squad(path: PathLike, *, answered: bool = True) -> list[SpanQuestion]:
+    """The questions about passages in a file."""
     questions: list[SpanQuestion] = []
     for place, value in _json_values(path):
         for where, record, passage in _squad_records(place, value):
@@ -297,7 +313,7 @@ def _json_values(path: PathLike) -> Iterator[tuple[str, Any]]:
         line, counted = line + text.count("\n", counted, found.start()), found.start()
         place = f"{path}, line {line}"
         try:
-            value, end = json_values.decode_from(place, text, found.start())
+            value, end = decode_json_from(place, text, found.start())
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON "
@@ -338,11 +354,11 @@ def _span_question(
         _required_text(place, "question", record.get("question")),
         _required_text(place, "context", passage),
     )
-    answers, start = _answers(place, record.get("answers")) if answered else ((), 0)
+    answers, start = _span_answers(place, record.get("answers")) if answered else ((), 0)
     return SpanQuestion(record.get("id", index), text, passage, answers, start, place)
 
 
-def _answers(place: str, answers: Any) -> tuple[tuple[str, ...], int]:
+def _span_answers(place: str, answers: Any) -> tuple[tuple[str, ...], int]:
     """SQuAD has a list of objects, and Hugging Face and TFDS an object of lists."""
 
     def listed(value: Any) -> list[Any]:

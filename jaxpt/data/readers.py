@@ -1,4 +1,7 @@
-"""Users' files as bytes and as text, whatever their compression, Unicode form and line ends."""
+"""Reads users' files as bytes, text, JSON values and the records of a corpus.
+
+It handles compression, Unicode encodings and line ends, and keeps to limits on size and nesting.
+"""
 
 import abc
 import bz2
@@ -31,7 +34,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
-_MARKS = {  # UTF-32's come first, because one of them starts with UTF-16's
+_BYTE_ORDER_MARKS = {  # UTF-32's come first, because one of them starts with UTF-16's
     codecs.BOM_UTF32_LE: "UTF-32-LE",
     codecs.BOM_UTF32_BE: "UTF-32-BE",
     codecs.BOM_UTF16_LE: "UTF-16-LE",
@@ -45,6 +48,11 @@ _CONTAINERS = {
     rb"%PDF-\d": "a PDF. Extract its text first",
 }
 
+_MAX_JSON_DEPTH = 100
+_DECODER = json.JSONDecoder(strict=False)  # people leave tabs and line breaks in strings
+
+_HEAD_BYTES = 1 << 14
+
 
 class NotText(UserError):
     """A file that is binary, and not merely text in a wrong encoding."""
@@ -54,8 +62,12 @@ class TooLarge(UserError):
     """Input beyond one of the limits on size and nesting, which the message states."""
 
 
+class Empty(UserError):
+    """A file with nothing in it but white space."""
+
+
 def open_raw(path: PathLike) -> Any:
-    """A file's bytes as they lie. Making an epath would cost more than reading a small file."""
+    """Opens a file without decompressing it. An epath would cost more than a small file's read."""
     return open(os.path.expanduser(path), "rb") if is_local(path) else as_path(path).open("rb")
 
 
@@ -135,10 +147,10 @@ def read_blocks(path: PathLike, block_bytes: int = _BLOCK_BYTES) -> Iterator[str
     """A file's text in bounded blocks, with `\\n` for every line end and no byte-order mark."""
     with open_binary(path) as file:
         block = file.read(max(block_bytes, 512))
-        mark = next((mark for mark in _MARKS if block.startswith(mark)), b"")
+        mark = next((mark for mark in _BYTE_ORDER_MARKS if block.startswith(mark)), b"")
         if not mark:
             _require_text(path, block)
-        encoding = _MARKS.get(mark, "UTF-8")
+        encoding = _BYTE_ORDER_MARKS.get(mark, "UTF-8")
         decoder = codecs.getincrementaldecoder(encoding)()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         block, line = block[len(mark) :], 1
@@ -212,7 +224,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def held_whole(path: PathLike, blocks: Iterable[AnyStr]) -> Iterator[AnyStr]:
-    """The blocks of a file, for a caller that keeps them all."""
+    """Passes a file's blocks on, and refuses more than a caller may hold in memory."""
     size = 0
     for block in blocks:
         require_room(path, size := size + len(block))
@@ -228,25 +240,21 @@ def require_room(path: PathLike, size: int) -> None:
 
 
 def _require_stored_size(path: PathLike) -> None:
-    """Saves reading up to the limit. What is wrong with a missing file is said on opening it."""
+    """Refuses a file that is too large before reading it. A missing one is reported on opening."""
     if os.path.isfile(name := os.path.expanduser(path)):
         require_room(path, os.path.getsize(name))
 
 
-_DEEPEST = 100
-_DECODER = json.JSONDecoder(strict=False)  # people leave tabs and line breaks in strings
-
-
-def decode(place: str, text: str) -> Any:
-    """The one value in a text. Bad syntax is a JSONDecodeError, which the caller explains."""
-    value, end = decode_from(place, text, len(text) - len(text.lstrip()))
+def decode_json(place: str, text: str) -> Any:
+    """The one JSON value in a text. Bad syntax is a JSONDecodeError, which the caller explains."""
+    value, end = decode_json_from(place, text, len(text) - len(text.lstrip()))
     if rest := text[end:].lstrip():
         raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
     return value
 
 
-def decode_from(place: str, text: str, start: int) -> tuple[Any, int]:
-    """The value that begins at `start`, and where it ends."""
+def decode_json_from(place: str, text: str, start: int) -> tuple[Any, int]:
+    """The JSON value that begins at `start`, and where it ends."""
     try:
         value, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError:
@@ -259,7 +267,7 @@ def decode_from(place: str, text: str, start: int) -> tuple[Any, int]:
             "which is the limit. Put it in quotation marks."
         ) from None
     level = [value]
-    for _ in range(_DEEPEST + 1):
+    for _ in range(_MAX_JSON_DEPTH + 1):
         groups = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
         if not groups:
             return value, end
@@ -269,20 +277,18 @@ def decode_from(place: str, text: str, start: int) -> tuple[Any, int]:
 
 def _too_deep(place: str) -> TooLarge:
     return TooLarge(
-        f"{place}: the JSON is nested more than {_DEEPEST} levels deep, which is the limit. "
+        f"{place}: the JSON is nested more than {_MAX_JSON_DEPTH} levels deep, which is the limit. "
         "Flatten or remove the record."
     )
 
 
-_HEAD_BYTES = 1 << 14
-
-
-class Empty(UserError):
-    """A file with nothing in it but white space."""
+# The parts of a corpus: text files, and files of records with a text field.
 
 
 @dataclasses.dataclass(frozen=True)
 class Part(abc.ABC):
+    """One file of a corpus, or one split of a TFDS data set."""
+
     name: str  # the same wherever the corpus lies
     path: str
 
@@ -323,7 +329,7 @@ class JsonLines(Part):
                 continue
             place = f"{self.path}, line {number}"
             try:
-                record = decode(place, line)
+                record = decode_json(place, line)
             except json.JSONDecodeError as error:
                 raise UserError(
                     f"{place} is not JSON ({error.msg}). JSON Lines has one "
@@ -365,6 +371,26 @@ class Parquet(Part):
                 ) from None
 
 
+def file_part(name: str, path: str) -> Part:
+    """The part for a file, by the start of its content and, for JSON Lines, its name."""
+    if is_local(path) and not os.path.isfile(path):
+        raise NotText(
+            f"{path} is a pipe, a device or a dead link, and a corpus is read more than once. "
+            "Save the text to a file first."
+        )
+    with open_binary(path) as file:
+        if file.read(5) == b"PAR1\x15":
+            return Parquet(name, path)
+    head = next((block for block in read_blocks(path, _HEAD_BYTES) if not block.isspace()), None)
+    if head is None:
+        raise Empty(f"{path} is empty. Give a file with text in it.")
+    suffixes = set(os.path.basename(path).lower().split(".")[1:])
+    is_named_json = suffixes & {"jsonl", "ndjson", "json"}
+    if "txt" not in suffixes and (is_named_json or re.match(r'\s*\{\s*"[^"\n]*"\s*:', head)):
+        return JsonLines(name, path)
+    return TextFile(name, path)
+
+
 def require_field(place: str, text_field: str, fields: Iterable[str]) -> None:
     if text_field not in fields:
         raise UserError(
@@ -388,23 +414,3 @@ def record_text(place: str, text_field: str, value: Any) -> str:
             f"{place}: {text_field!r} is not valid UTF-8 ({error}). Mend or remove the record."
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-
-
-def file_part(name: str, path: str) -> Part:
-    """The part for a file, by the start of its content and, for JSON Lines, its name."""
-    if is_local(path) and not os.path.isfile(path):
-        raise NotText(
-            f"{path} is a pipe, a device or a dead link, and a corpus is read more than once. "
-            "Save the text to a file first."
-        )
-    with open_binary(path) as file:
-        if file.read(5) == b"PAR1\x15":
-            return Parquet(name, path)
-    head = next((block for block in read_blocks(path, _HEAD_BYTES) if not block.isspace()), None)
-    if head is None:
-        raise Empty(f"{path} is empty. Give a file with text in it.")
-    suffixes = set(os.path.basename(path).lower().split(".")[1:])
-    is_named_json = suffixes & {"jsonl", "ndjson", "json"}
-    if "txt" not in suffixes and (is_named_json or re.match(r'\s*\{\s*"[^"\n]*"\s*:', head)):
-        return JsonLines(name, path)
-    return TextFile(name, path)

@@ -1,4 +1,7 @@
-"""The token store: a corpus tokenised once, as flat arrays on local disk."""
+"""The token store: a corpus that is tokenised once, and kept as flat arrays on local disk.
+
+Writing one is parallel, and resumes after an interruption.
+"""
 
 import collections
 import functools
@@ -15,52 +18,37 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxpt.data.cache import cached_folder, read_note, write_note
+from jaxpt.data.cache import cached_folder, read_checksummed, write_checksummed
 from jaxpt.data.corpus import Chunk, Corpus
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe
-from jaxpt.text.subwords import SubwordTokenizer
+from jaxpt.text.subwords import TOKENIZER_FILE, SubwordTokenizer
 from jaxpt.text.wordpiece import WordPiece, train_wordpiece
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Shard = TypeVar("Shard")
+Tokenizer = TypeVar("Tokenizer", bound=SubwordTokenizer)
 
 _MAX_THREADS = 8  # each holds an item's working memory
 
-
-def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`. Unlike `Executor.map`, it reads only as far ahead as it has threads."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS)
-    pending: collections.deque[Future[Result]] = collections.deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        # The garbage collector closes an abandoned stream in any thread, where a wait can deadlock.
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 FORMAT = 1
-
-Shard = TypeVar("Shard")
 
 _SHARD_CHARACTERS = 1 << 22
 _BLOCK_TOKENS = 1 << 22
 _JOURNAL = ".journal.json"
 _ENDS = ("line_ends.int64", "document_ends.int64")
 
+_TRAINER_VERSION = 1  # raise it when a trainer's result changes
 
-def map_array(path: pathlib.Path) -> np.ndarray:
-    """A raw array, whose type is its file's suffix, as a read-only memory map."""
-    dtype = path.suffix[1:]
-    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
+_BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
+_END = b"\xff"  # stands for the end of a document, as it is no part of UTF-8
+_BATCH_PIECES = 4096
+
+# The last byte of every kind of white space is among these.
+_MAY_END_SPACE = np.zeros(256, bool)
+_MAY_END_SPACE[[*range(0x21), *range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = True
 
 
 class TokenStore:
@@ -105,8 +93,157 @@ class TokenStore:
         return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
 
 
+def map_array(path: pathlib.Path) -> np.ndarray:
+    """A raw array, whose type is its file's suffix, as a read-only memory map."""
+    dtype = path.suffix[1:]
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
+
+
+# Subword tokenizers, and their stores.
+
+
+def trained_bpe(corpus: Corpus, vocab_size: int, kind: type[ByteBpe | WordBpe] = ByteBpe) -> Bpe:
+    """A BPE tokenizer trained on the corpus, from the cache if it is there."""
+    return _trained(kind, kind.train, corpus, vocab_size=vocab_size)
+
+
+def trained_wordpiece(corpus: Corpus, vocab_size: int, *, lowercase: bool) -> WordPiece:
+    """A WordPiece tokenizer trained on the corpus, from the cache if it is there."""
+    return _trained(WordPiece, train_wordpiece, corpus, vocab_size=vocab_size, lowercase=lowercase)
+
+
+def _trained(
+    kind: type[Tokenizer], train: Callable[..., Tokenizer], corpus: Corpus, **options: Any
+) -> Tokenizer:
+    def build(folder: pathlib.Path) -> None:
+        (folder / TOKENIZER_FILE).write_bytes(train(corpus.texts(), **options).to_bytes())
+
+    recipe = {
+        "version": _TRAINER_VERSION,
+        "kind": kind.__name__,
+        "corpus": corpus.fingerprint(),
+        **options,
+    }
+    return kind.from_bytes(
+        (cached_folder("tokenizer", recipe, build) / TOKENIZER_FILE).read_bytes()
+    )
+
+
+def subword_store(
+    corpus: Corpus, tokenizer: Bpe, *, blank_lines_end_documents: bool = False
+) -> TokenStore:
+    """The corpus as BPE token ids, with the end-of-text token after each document.
+
+    With `blank_lines_end_documents`, that token also takes the place of blank lines.
+    """
+
+    def build(folder: pathlib.Path) -> None:
+        writer = StoreWriter(folder, _dtype(tokenizer))
+        ids = range(tokenizer.vocab_size)
+        ends_line = np.array(["\n" in tokenizer.decode([i]) for i in ids])
+        ends_line[tokenizer.end_of_text] = True
+
+        def save(tokens: np.ndarray) -> None:
+            # A document that is empty, such as the one after a file's last blank line, is dropped.
+            is_end = tokens == tokenizer.end_of_text
+            tokens = tokens[~(is_end & np.append(writer.is_between_documents, is_end[:-1]))]
+            document_ends = np.flatnonzero(tokens == tokenizer.end_of_text) + 1
+            writer.append(tokens, np.flatnonzero(ends_line[tokens]) + 1, document_ends)
+
+        encode = functools.partial(_encode_subwords, tokenizer, blank_lines_end_documents)
+        tokenise(corpus, writer, encode, save)
+
+    recipe = tokenizer.to_bytes() + bytes([blank_lines_end_documents])
+    return TokenStore(cached_store("subwords", corpus, recipe, build))
+
+
+def _encode_subwords(
+    tokenizer: Bpe, blank_lines_end_documents: bool, chunks: list[Chunk]
+) -> np.ndarray:
+    parts = []
+    for chunk in chunks:
+        texts = _BLANK_LINES.split(chunk.text) if blank_lines_end_documents else [chunk.text]
+        parts.append((b"\n" + _END).join(text.encode() for text in texts))
+        parts.append(_END * chunk.ends_document)
+    pieces = _split_before_spaces(b"".join(parts)).dictionary_encode()
+
+    distinct = pieces.dictionary.to_pylist()
+    encoded = _encode_each(tokenizer, [piece.decode(errors="ignore") for piece in distinct])
+    if _END in distinct:
+        encoded[distinct.index(_END)] = [tokenizer.end_of_text]
+    return expand(pieces.indices.to_numpy(), *_flattened(encoded))[0]
+
+
+def _split_before_spaces(text: bytes) -> pa.Array:
+    """The text cut around each `_END`, and before white space that follows something visible."""
+    codes = np.frombuffer(text, np.uint8)
+    before, after = codes[:-1], codes[1:]
+    is_cut = ((after == ord(" ")) | (after == ord("\n"))) & ~_MAY_END_SPACE[before]
+    is_cut |= (before == _END[0]) | (after == _END[0])
+    offsets = np.concatenate([[0], np.flatnonzero(is_cut) + 1, [len(text)]]).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
+def wordpiece_store(corpus: Corpus, tokenizer: WordPiece) -> TokenStore:
+    """The corpus as WordPiece token ids. A blank line, a record or a file ends a document."""
+
+    def build(folder: pathlib.Path) -> None:
+        writer = StoreWriter(folder, _dtype(tokenizer))
+        encode = functools.partial(_encode_wordpieces, tokenizer)
+        tokenise(corpus, writer, encode, lambda shard: writer.append(*shard))
+
+    return TokenStore(cached_store("wordpieces", corpus, tokenizer.to_bytes(), build))
+
+
+def _encode_wordpieces(tokenizer: WordPiece, chunks: list[Chunk]) -> tuple[np.ndarray, ...]:
+    """Tokens, line ends and document ends. Each distinct run between spaces is encoded once."""
+    lines = pc.split_pattern(split_lines(chunks), " ")
+    runs = lines.values.dictionary_encode()
+    encoded = _encode_each(tokenizer, runs.dictionary.to_pylist())
+    tokens, offsets = expand(runs.indices.to_numpy(), *_flattened(encoded))
+    return tokens, *line_and_document_ends(lines, offsets)
+
+
+def _dtype(tokenizer: SubwordTokenizer) -> str:
+    return "uint16" if tokenizer.vocab_size <= 1 << 16 else "int32"
+
+
+def _encode_each(tokenizer: SubwordTokenizer, pieces: list[str]) -> list[list[int]]:
+    batches = (pieces[at : at + _BATCH_PIECES] for at in range(0, len(pieces), _BATCH_PIECES))
+    return [ids for batch in batches for ids in tokenizer.encode_batch(batch)]
+
+
+def _flattened(encoded: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """The token ids end to end, and the length of each list."""
+    tokens = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
+    return tokens, np.fromiter(map(len, encoded), np.int32)
+
+
+# Writing a store of any kind.
+
+
+def cached_store(
+    kind: str, corpus: Corpus, tokenizer: bytes, build: Callable[[pathlib.Path], None]
+) -> pathlib.Path:
+    """The cached folder of a corpus's store. `tokenizer` is the tokenizer's stored form."""
+    fingerprint = corpus.fingerprint()
+
+    def checked_build(draft: pathlib.Path) -> None:
+        try:
+            build(draft)
+        finally:
+            if corpus.fingerprint() != fingerprint:
+                (draft / _JOURNAL).unlink(missing_ok=True)
+                raise UserError(f"{corpus.name} changed while it was read. Run the command again.")
+
+    digest = hashlib.sha256(tokenizer).hexdigest()
+    recipe = {"format": FORMAT, "corpus": fingerprint, "tokenizer": digest}
+    return cached_folder(kind, recipe, checked_build)
+
+
 class StoreWriter:
-    """Appends to a draft store, and goes on from its last checkpoint if the files bear it out."""
+    """Appends to an unfinished store. It resumes from its last checkpoint if that is intact."""
 
     def __init__(self, folder: pathlib.Path, dtype: str, extra_files: Iterable[str] = ()) -> None:
         self.folder = folder
@@ -114,7 +251,7 @@ class StoreWriter:
         self._names = [f"tokens.{dtype}", *_ENDS, *extra_files]
         self._journal = folder / _JOURNAL
         try:
-            self._restore(read_note(self._journal))
+            self._restore(read_checksummed(self._journal))
         except (ValueError, KeyError):
             nothing = [0, hashlib.sha256().hexdigest()]
             self._restore({"place": [0, 0], "files": dict.fromkeys(self._names, nothing)})
@@ -156,26 +293,7 @@ class StoreWriter:
             name: [(self.folder / name).stat().st_size, digest.hexdigest()]
             for name, digest in self._digests.items()
         }
-        write_note(self._journal, {"place": place, "files": files})
-
-
-def cached_store(
-    kind: str, corpus: Corpus, tokenizer: bytes, build: Callable[[pathlib.Path], None]
-) -> pathlib.Path:
-    """The folder of a corpus's store under a tokenizer, given in its stored form."""
-    fingerprint = corpus.fingerprint()
-
-    def checked_build(draft: pathlib.Path) -> None:
-        try:
-            build(draft)
-        finally:
-            if corpus.fingerprint() != fingerprint:
-                (draft / _JOURNAL).unlink(missing_ok=True)
-                raise UserError(f"{corpus.name} changed while it was read. Run the command again.")
-
-    digest = hashlib.sha256(tokenizer).hexdigest()
-    recipe = {"format": FORMAT, "corpus": fingerprint, "tokenizer": digest}
-    return cached_folder(kind, recipe, checked_build)
+        write_checksummed(self._journal, {"place": place, "files": files})
 
 
 def tokenise(
@@ -186,7 +304,7 @@ def tokenise(
 ) -> None:
     """Encodes shards of the corpus on several threads, and saves them in order on this one."""
     if writer.length:
-        notice(f"Tokenising {corpus.name}: going on after {writer.length:,} tokens.")
+        notice(f"Tokenising {corpus.name}: resuming after {writer.length:,} tokens.")
     shards = _shards(corpus.chunks(writer.place))
     with progress("Tokenising") as bar:
         for shard, place in map_in_threads(lambda s: (encode(s), s[-1].place), shards):
@@ -215,7 +333,7 @@ def expand(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tokens of a text, and the offset in them of each piece's start and of the end.
 
-    Text repeats itself, so both stores tokenise only its distinct pieces. `pieces` indexes those,
+    Text repeats itself, so only its distinct pieces are tokenised. `pieces` indexes those,
     and `tokens` holds theirs end to end, `lengths` of them for each.
     """
     counts = lengths.astype(np.int32)[pieces]
@@ -226,130 +344,32 @@ def expand(
     return tokens[shifts + np.arange(len(shifts), dtype=np.int32)], offsets
 
 
-_VERSION = 1  # raise it when a trainer's result changes
-_FILE = "tokenizer.json"
-
-Tokenizer = TypeVar("Tokenizer", bound=SubwordTokenizer)
-
-
-def trained_bpe(corpus: Corpus, vocab_size: int, kind: type[ByteBpe | WordBpe] = ByteBpe) -> Bpe:
-    return _trained(kind, kind.train, corpus, vocab_size=vocab_size)
-
-
-def trained_wordpiece(corpus: Corpus, vocab_size: int, *, lowercase: bool) -> WordPiece:
-    return _trained(WordPiece, train_wordpiece, corpus, vocab_size=vocab_size, lowercase=lowercase)
-
-
-def _trained(
-    kind: type[Tokenizer], train: Callable[..., Tokenizer], corpus: Corpus, **options: Any
-) -> Tokenizer:
-    def build(folder: pathlib.Path) -> None:
-        (folder / _FILE).write_bytes(train(corpus.texts(), **options).to_bytes())
-
-    recipe = {"version": _VERSION, "kind": kind.__name__, "corpus": corpus.fingerprint(), **options}
-    return kind.from_bytes((cached_folder("tokenizer", recipe, build) / _FILE).read_bytes())
-
-
-_BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
-_END = b"\xff"  # stands for the end of a document, as it is no part of UTF-8
-_BATCH_PIECES = 4096
-
-# The last byte of every kind of white space is among these.
-_MAY_END_SPACE = np.zeros(256, bool)
-_MAY_END_SPACE[[*range(0x21), *range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = True
-
-
-def subword_store(
-    corpus: Corpus, tokenizer: Bpe, *, blank_lines_end_documents: bool = False
-) -> TokenStore:
-    """With `blank_lines_end_documents`, the end of text takes the place of blank lines."""
-
-    def build(folder: pathlib.Path) -> None:
-        writer = StoreWriter(folder, "uint16" if tokenizer.vocab_size <= 1 << 16 else "int32")
-        ids = range(tokenizer.vocab_size)
-        ends_line = np.array(["\n" in tokenizer.decode([i]) for i in ids])
-        ends_line[tokenizer.end_of_text] = True
-
-        def save(tokens: np.ndarray) -> None:
-            # A document that is empty, such as the one after a file's last blank line, is dropped.
-            is_end = tokens == tokenizer.end_of_text
-            tokens = tokens[~(is_end & np.append(writer.is_between_documents, is_end[:-1]))]
-            document_ends = np.flatnonzero(tokens == tokenizer.end_of_text) + 1
-            writer.append(tokens, np.flatnonzero(ends_line[tokens]) + 1, document_ends)
-
-        tokenise(
-            corpus,
-            writer,
-            functools.partial(_encode_subwords, tokenizer, blank_lines_end_documents),
-            save,
-        )
-
-    recipe = tokenizer.to_bytes() + bytes([blank_lines_end_documents])
-    return TokenStore(cached_store("subwords", corpus, recipe, build))
-
-
-def _encode_subwords(
-    tokenizer: Bpe, blank_lines_end_documents: bool, chunks: list[Chunk]
-) -> np.ndarray:
-    parts = []
-    for chunk in chunks:
-        texts = _BLANK_LINES.split(chunk.text) if blank_lines_end_documents else [chunk.text]
-        parts.append((b"\n" + _END).join(text.encode() for text in texts))
-        parts.append(_END * chunk.ends_document)
-    pieces = _pieces(b"".join(parts)).dictionary_encode()
-
-    distinct = pieces.dictionary.to_pylist()
-    encoded: list[list[int]] = []
-    for start in range(0, len(distinct), _BATCH_PIECES):
-        batch = distinct[start : start + _BATCH_PIECES]
-        encoded += tokenizer.encode_batch([piece.decode(errors="ignore") for piece in batch])
-    if _END in distinct:
-        encoded[distinct.index(_END)] = [tokenizer.end_of_text]
-    tokens = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
-    return expand(pieces.indices.to_numpy(), tokens, np.fromiter(map(len, encoded), np.int32))[0]
-
-
-def _pieces(text: bytes) -> pa.Array:
-    """The text cut around each `_END`, and before white space that follows something visible."""
-    codes = np.frombuffer(text, np.uint8)
-    before, after = codes[:-1], codes[1:]
-    is_cut = ((after == ord(" ")) | (after == ord("\n"))) & ~_MAY_END_SPACE[before]
-    is_cut |= (before == _END[0]) | (after == _END[0])
-    offsets = np.concatenate([[0], np.flatnonzero(is_cut) + 1, [len(text)]]).astype(np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
-    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
-
-
-_BATCH_RUNS = 4096
-
-
-def wordpiece_store(corpus: Corpus, tokenizer: WordPiece) -> TokenStore:
-    def build(folder: pathlib.Path) -> None:
-        writer = StoreWriter(folder, "uint16" if tokenizer.vocab_size <= 1 << 16 else "int32")
-        tokenise(
-            corpus,
-            writer,
-            functools.partial(_encode_wordpieces, tokenizer),
-            lambda s: writer.append(*s),
-        )
-
-    return TokenStore(cached_store("wordpieces", corpus, tokenizer.to_bytes(), build))
-
-
-def _encode_wordpieces(tokenizer: WordPiece, chunks: list[Chunk]) -> tuple[np.ndarray, ...]:
-    """Tokens, line ends and document ends. Each distinct run between spaces is encoded once."""
+def split_lines(chunks: list[Chunk]) -> pa.Array:
+    """A shard's lines, with a blank one after each document."""
     text = "".join(c.text + "\n\n" if c.ends_document else c.text for c in chunks)
-    lines = pc.split_pattern(pc.split_pattern(pa.array([text]), "\n").values, " ")
-    runs = lines.values.dictionary_encode()
-    distinct = runs.dictionary.to_pylist()
-    encoded: list[list[int]] = []
-    for start in range(0, len(distinct), _BATCH_RUNS):
-        encoded += tokenizer.encode_batch(distinct[start : start + _BATCH_RUNS])
-    tokens, offsets = expand(
-        runs.indices.to_numpy(),
-        np.fromiter(itertools.chain.from_iterable(encoded), np.int32),
-        np.fromiter(map(len, encoded), np.int32),
-    )
+    return pc.split_pattern(pa.array([text]), "\n").values
+
+
+def line_and_document_ends(lines: pa.Array, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From each line's list of pieces, and the pieces' offsets that `expand` gives."""
     # The first line may have begun in the last shard, and the last goes on in the next.
     line_ends = offsets[lines.offsets.to_numpy()[1:-1]]
-    return tokens, line_ends, line_ends[1:][np.diff(line_ends) == 0]
+    return line_ends, line_ends[1:][np.diff(line_ends) == 0]
+
+
+def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """A parallel `map`. Unlike `Executor.map`, it reads only as far ahead as it has threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS)
+    pending: collections.deque[Future[Result]] = collections.deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # The garbage collector closes an abandoned stream in any thread, where a wait can deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -14,9 +14,16 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxpt.data import readers as json_values
 from jaxpt.data import tfds
-from jaxpt.data.readers import NotText, TooLarge, open_binary, read_bytes, read_text, require_room
+from jaxpt.data.readers import (
+    NotText,
+    TooLarge,
+    decode_json_from,
+    open_binary,
+    read_bytes,
+    read_text,
+    require_room,
+)
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, is_local
@@ -54,22 +61,22 @@ def read_table(
 
     If the table may be `titled`, its header is looked for below the first line too.
     """
-    wanted = _Wanted(layouts, optional)
+    finder = _ColumnFinder(layouts, optional)
     if str(source).startswith(tfds.PREFIX):
-        return wanted.pick(tfds.labelled_records(str(source)))
+        return finder.pick(tfds.labelled_records(str(source)))
     require_file(source)
     with open_binary(source) as file:
         if file.read(5) == b"PAR1\x15":
-            return wanted.pick(_parquet_records(source))
+            return finder.pick(_parquet_records(source))
     text = table_text(source)
     is_json = re.match(r'\s*(\[\s*)?\{\s*"', text) or ".jsonl" in as_path(source).suffixes
     if is_json:
-        return wanted.pick(json_records(source, text))
-    return _delimited(source, text.split("\n"), wanted, _LINES_ABOVE_HEADER if titled else 0)
+        return finder.pick(json_records(source, text))
+    return _delimited(source, text.split("\n"), finder, _LINES_ABOVE_HEADER if titled else 0)
 
 
 def require_file(path: PathLike) -> None:
-    """A table's start is read first, to find its format, and a pipe would lose that."""
+    """Refuses a pipe: a table's start is read twice, the first time to find its format."""
     if is_local(path) and as_path(path).exists() and not os.path.isfile(as_path(path)):
         raise UserError(f"{path} is a folder, a pipe or a device. Give a file.")
 
@@ -112,7 +119,9 @@ def _key(name: object) -> str:
     return re.sub(r"[\s_-]+", " ", str(name).casefold()).strip()
 
 
-class _Wanted(NamedTuple):
+class _ColumnFinder(NamedTuple):
+    """Finds the columns of the first layout that a header or a record has."""
+
     layouts: Sequence[Layout]
     optional: Collection[str]
 
@@ -163,7 +172,7 @@ def json_records(path: PathLike, text: str) -> Iterator[tuple[str, dict[str, Any
         line += text.count("\n", start, gap.end())
         start, place = gap.end(), f"{path}, line {line}"
         try:
-            record, end = json_values.decode_from(place, text, start)
+            record, end = decode_json_from(place, text, start)
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{place} is not JSON ({error.msg}). Mend or remove the record."
@@ -196,9 +205,11 @@ def _parquet_records(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((f"{path}, row {number}", record) for number, record in enumerate(records, 1))
 
 
-def _delimited(path: PathLike, lines: list[str], wanted: _Wanted, most_above: int) -> list[Row]:
+def _delimited(
+    path: PathLike, lines: list[str], finder: _ColumnFinder, max_above: int
+) -> list[Row]:
     csv.field_size_limit(2**31 - 1)
-    delimiter, header_line, columns, width = _find_header(path, lines, wanted, most_above)
+    delimiter, header_line, columns, width = _find_header(path, lines, finder, max_above)
     if width > _MAX_COLUMNS:
         raise TooLarge(
             f"{path} has more than {_MAX_COLUMNS:,} columns, which is the limit. Give each "
@@ -230,20 +241,20 @@ def _first_row(lines: Iterable[str], delimiter: str) -> list[str]:
 
 
 def _find_header(
-    path: PathLike, lines: list[str], wanted: _Wanted, most_above: int
+    path: PathLike, lines: list[str], finder: _ColumnFinder, max_above: int
 ) -> tuple[str, int, dict[str, int], int]:
     """The delimiter, the header's line number (0 for none), each role's column, and the width."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     candidates = [
         (number, delimiter, _first_row([line], delimiter))
-        for number, line in itertools.islice(filled, most_above + 1)
+        for number, line in itertools.islice(filled, max_above + 1)
         for delimiter in _DELIMITERS
     ]
-    named = [one for one in wanted.layouts if not all(map(str.isdecimal, one.values()))]
+    named = [one for one in finder.layouts if not all(map(str.isdecimal, one.values()))]
     matches = [
         (number, delimiter, columns, len(names))
         for number, delimiter, names in candidates
-        if (columns := wanted._replace(layouts=named).match(f"{path}, line {number}", names))
+        if (columns := finder._replace(layouts=named).match(f"{path}, line {number}", names))
     ]
     if matches:
         number, delimiter, columns, width = max(matches, key=lambda m: (len(m[2]), -m[0], m[3]))
@@ -251,7 +262,7 @@ def _find_header(
             notice(f"{path}: the header is on line {number}. Skipped the {above} line(s) above.")
         return delimiter, number, columns, width
 
-    for layout in (one for one in wanted.layouts if one not in named):
+    for layout in (one for one in finder.layouts if one not in named):
         columns = {role: int(name) - 1 for role, name in layout.items()}
         for number, delimiter, cells in candidates[: len(_DELIMITERS)]:
             if delimiter != "\t":  # a quoted cell may go on in the next line
@@ -263,7 +274,7 @@ def _find_header(
     number, _, names = max(
         candidates, key=lambda c: (len(known & set(map(_key, c[2]))), -c[0], len(c[2]))
     )
-    raise wanted.missing(f"{path}, line {number}", names)
+    raise finder.missing(f"{path}, line {number}", names)
 
 
 def _cells(

@@ -31,7 +31,7 @@ class TfdsSplit(Part):
 
     @property
     def records(self) -> Iterator[dict[str, Any]]:
-        """By shard. TFDS's data source keeps every file open, and ignores slices of Parquet."""
+        """Reads shard by shard. TFDS's data source keeps all open, and ignores Parquet slices."""
         import pyarrow
 
         for shard in self.shards:
@@ -83,7 +83,10 @@ def lacks_split(source: str) -> bool:
 
 @contextlib.contextmanager
 def _without_metadata_server() -> Iterator[None]:
-    """Only for a while, and not for a user's bucket, whose credentials may come from there."""
+    """Stops Google's libraries from asking the metadata server, within the block.
+
+    The exception is data in a user's bucket, whose credentials may come from there.
+    """
     if _NO_METADATA in os.environ or not is_local(_data_dir() or "."):
         yield
         return
@@ -96,6 +99,7 @@ def _without_metadata_server() -> Iterator[None]:
 
 @_without_metadata_server()
 def tfds_part(source: str) -> TfdsSplit:
+    """The split that `tfds:NAME[:SPLIT]` names."""
     match = _SOURCE.fullmatch(source)
     if not match:
         raise UserError(f"{source} names no data set. Write tfds:NAME or tfds:NAME:SPLIT.")
@@ -124,7 +128,7 @@ def _data_dir() -> str | None:
 
 
 def _import_offline() -> Any:
-    """TFDS, kept from its public bucket."""
+    """Imports TFDS, and stops it from contacting its public bucket."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import visibility
     from tensorflow_datasets.core.utils import gcs_utils
@@ -146,7 +150,7 @@ def _builder(tfds: Any, name: str) -> Any:
 
 
 def _choose_format(info: Any) -> bool:
-    """Whether there is one that we read. `tfds convert_format` adds formats beside the first."""
+    """Selects a file format that needs no TensorFlow, and returns whether there is one."""
     stored = info.as_proto
     readable = sorted(_READERS.keys() & {stored.file_format, *stored.alternative_file_formats})
     if readable and stored.file_format not in readable:
@@ -155,7 +159,7 @@ def _choose_format(info: Any) -> bool:
 
 
 def _has_downloads(builder: Any) -> bool:
-    """Some of TFDS's own builders list none, and fetch files all the same."""
+    """Whether preparing it needs the network. Some of TFDS's own builders list no URLs, and do."""
     is_their_own = type(builder).__module__.startswith("tensorflow_datasets.")
     return bool(builder.url_infos) or (is_their_own and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS)
 

@@ -1,4 +1,7 @@
-"""A corpus as word ids, over all of its distinct words, so that one store serves any vocabulary."""
+"""A corpus as word ids, and the counting of word pairs for phrases and co-occurrences.
+
+The ids cover all of the corpus's distinct words, so one store serves any vocabulary.
+"""
 
 import collections
 import dataclasses
@@ -22,8 +25,10 @@ from jaxpt.data.store import (
     TokenStore,
     cached_store,
     expand,
+    line_and_document_ends,
     map_array,
     map_in_threads,
+    split_lines,
     tokenise,
 )
 from jaxpt.text.words import Pairs, Vocabulary, WordSplitter, can_join, joined
@@ -34,13 +39,19 @@ from jaxpt.utils.files import read_json, write_json
 WORDS = "words.txt"
 _COUNTS = "counts.int64"
 
+_BLOCK_TOKENS = 1 << 21
+
+_RUNS_PER_MERGE = 32
+_ENTRIES_PER_READ = 1 << 14  # from each run, so a merge holds about half a million
+_ENTRY = np.dtype([("key", np.int64), ("sum", np.float64)])
+
 
 class WordStore(TokenStore):
-    """A line is a sentence. A blank line, a record or a file ends a document."""
+    """A store of word ids. A line is a sentence. A blank line, record or file ends a document."""
 
     @functools.cached_property
     def words(self) -> list[str]:
-        """By store id."""
+        """The word of each store id."""
         return _read_words(self.folder)
 
     @property
@@ -65,7 +76,7 @@ class WordStore(TokenStore):
 
 
 def word_store(corpus: Corpus, splitter: WordSplitter) -> WordStore:
-    """The words that `splitter.split` gives for the corpus."""
+    """The cached store of the words that `splitter.split` gives for the corpus."""
     if splitter.phrases:
         earlier = dataclasses.replace(splitter, phrases=splitter.phrases[:-1])
         return join_pairs(word_store(corpus, earlier), splitter.phrases[-1])
@@ -84,7 +95,7 @@ def word_store(corpus: Corpus, splitter: WordSplitter) -> WordStore:
 
 
 class WordWriter(StoreWriter):
-    """Also numbers the words, in the order in which it meets them."""
+    """A store's writer that also numbers the words, in the order in which it meets them."""
 
     def __init__(self, folder: pathlib.Path) -> None:
         super().__init__(folder, "int32", [WORDS])
@@ -119,14 +130,11 @@ class _Shard(NamedTuple):
 
 def _split(splitter: WordSplitter, chunks: list[Chunk]) -> _Shard:
     """Arrow cuts the text at ASCII spaces, and the splitter sees each distinct piece once."""
-    text = "".join(c.text + "\n\n" if c.ends_document else c.text for c in chunks)
-    lines = pc.ascii_split_whitespace(pc.split_pattern(pa.array([text]), "\n").values)
+    lines = pc.ascii_split_whitespace(split_lines(chunks))
     pieces = lines.values.dictionary_encode()
     words, indices, lengths = _words_of(splitter, pieces.dictionary)
     tokens, offsets = expand(pieces.indices.to_numpy(), indices, lengths)
-    # The first line may have begun in the last shard, and the last goes on in the next.
-    line_ends = offsets[lines.offsets.to_numpy()[1:-1]]
-    return _Shard(words, tokens, line_ends, line_ends[1:][np.diff(line_ends) == 0])
+    return _Shard(words, tokens, *line_and_document_ends(lines, offsets))
 
 
 def _words_of(splitter: WordSplitter, pieces: pa.Array) -> tuple[list[str], np.ndarray, np.ndarray]:
@@ -145,7 +153,7 @@ def _words_of(splitter: WordSplitter, pieces: pa.Array) -> tuple[list[str], np.n
     return words, indices, lengths
 
 
-_BLOCK_TOKENS = 1 << 21
+# Phrases, such as new_york. text/words.py gives the score.
 
 
 class Phrase(NamedTuple):
@@ -226,7 +234,7 @@ def _neighbours(store: WordStore, start: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def join_pairs(store: WordStore, pairs: Pairs) -> WordStore:
-    """The store after one pass of `text.phrases.join_phrases`."""
+    """The store after one pass of `text.words.join_phrases`."""
 
     def build(folder: pathlib.Path) -> None:
         ids = {word: i for i, word in enumerate(store.words)}
@@ -243,7 +251,7 @@ def join_pairs(store: WordStore, pairs: Pairs) -> WordStore:
             while start < len(store):
                 tokens, neighbours = _neighbours(store, start)
                 places = np.searchsorted(keys, neighbours)
-                firsts = _from_the_left(np.flatnonzero(keys[places] == neighbours))
+                firsts = _non_overlapping(np.flatnonzero(keys[places] == neighbours))
                 tokens[firsts] = phrase_ids[places[firsts]]
                 # The token after the block belongs to it only as the second word of a phrase.
                 length = max(min(len(tokens), _BLOCK_TOKENS), firsts.max(initial=-1) + 2)
@@ -260,18 +268,18 @@ def join_pairs(store: WordStore, pairs: Pairs) -> WordStore:
     return WordStore(cached_folder("words", recipe, build))
 
 
-def _from_the_left(starts: np.ndarray) -> np.ndarray:
+def _non_overlapping(starts: np.ndarray) -> np.ndarray:
     """Of each chain of overlapping pairs, the first, the third and so on."""
     chain_starts = np.maximum.accumulate(np.where(np.diff(starts, prepend=-2) > 1, starts, 0))
     return starts[(starts - chain_starts) % 2 == 0]
 
 
-_RUNS_PER_MERGE = 32
-_ENTRIES_PER_READ = 1 << 14  # from each run, so a merge holds about half a million
-_ENTRY = np.dtype([("key", np.int64), ("sum", np.float64)])
+# Sums by key, over more keys than memory holds: sorted runs on disk, merged a block at a time.
 
 
 class Tally(NamedTuple):
+    """A sum for each key."""
+
     keys: np.ndarray  # int64, strictly rising
     sums: np.ndarray  # float64
 

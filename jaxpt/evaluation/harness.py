@@ -32,7 +32,7 @@ def harness_model(model: Model, *, seed: int = 0) -> Any:
             for settings, batch in batches.items():
                 asked = normalize_gen_kwargs(json.loads(settings))
                 sampling = ("temperature", "top_k", "top_p") if asked["do_sample"] else ()
-                options = {name: asked.get(name) or None for name in sampling}
+                options: dict[str, Any] = {name: asked.get(name) or None for name in sampling}
                 if sampling:
                     options["temperature"] = options["temperature"] or 1.0
                 texts = language_model.generate(
@@ -50,7 +50,7 @@ def harness_model(model: Model, *, seed: int = 0) -> Any:
 
 
 def _whole_texts(model: LanguageModel, texts: Sequence[str]) -> list[float]:
-    """The harness scores every token, the first of them after the start token."""
+    """Each text's log-probability as the harness wants it: with its first token scored too."""
     if model.rolling_rule:  # it has no windows, and leaves no token out
         return [score for score, _ in model.rolling_loglikelihood(texts)]
     window = model.context_length

@@ -1,4 +1,4 @@
-"""Corpus BLEU as sacreBLEU computes it (Post, 2018), on untokenised text, from 0 to 100."""
+"""Standard errors, BLEU and ROUGE, and the `translate` evaluation."""
 
 import collections
 import re
@@ -14,13 +14,16 @@ from jaxpt.utils.errors import UserError
 
 _RESAMPLES = 1000
 
+Words = Sequence[str]
+
 
 def mean_error(values: Sequence[float]) -> float | None:
+    """The standard error of the mean."""
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
 
 
 def bootstrap_error(rows: np.ndarray, score: Callable[[np.ndarray], float]) -> float | None:
-    """For a score that is not a mean over the examples, which are the rows."""
+    """The bootstrap standard error of a score that is not a mean. Each row is an example."""
     if len(rows) < 2:
         return None
     random = np.random.default_rng(0)
@@ -35,6 +38,7 @@ class Bleu(NamedTuple):
 
 
 def bleu(translations: Sequence[str], references: Sequence[str]) -> Bleu:
+    """Corpus BLEU as sacreBLEU computes it (Post, 2018), on untokenised text, from 0 to 100."""
     from sacrebleu.metrics import BLEU
 
     # Without `force`, sacreBLEU warns of tokenised output in words that name its own flags.
@@ -51,11 +55,8 @@ def bleu(translations: Sequence[str], references: Sequence[str]) -> Bleu:
     return Bleu(score, bootstrap_error(counts, resampled), str(corpus.get_signature()))
 
 
-Words = Sequence[str]
-
-
 def rouge(summary: Sequence[str], reference: Sequence[str]) -> dict[str, float]:
-    """Both are lists of sentences. `rougeL` is the summary-level one, also called ROUGE-Lsum."""
+    """ROUGE F1 of two lists of sentences. `rougeL` is the summary-level one, or ROUGE-Lsum."""
     ours, theirs = (
         [re.findall(r"[^\W_]+", s.lower()) for s in text] for text in (summary, reference)
     )
@@ -83,7 +84,7 @@ def _ngrams(words: Words, n: int) -> collections.Counter[tuple[str, ...]]:
 
 
 def _common_subsequence(a: Words, b: Words) -> list[int]:
-    """The positions in `a` of a longest one."""
+    """The positions in `a` of a longest common subsequence."""
     longest = [[0] * (len(b) + 1) for _ in range(len(a) + 1)]
     for i, x in enumerate(a, 1):
         above, row = longest[i - 1], longest[i]

@@ -54,11 +54,13 @@ def perplexity(
     window = None if model.rolling_rule else window or model.context_length
     totals = np.array([(loss, n, _unscored(n, window, stride), *sizes) for loss, n, *sizes in rows])
     losses, lines = _losses(totals), documents.lines
-    errors = [_error(totals, unit) for unit in range(len(losses))]
+    errors = [_standard_error(totals, unit) for unit in range(len(losses))]
     names = ("perplexity", "word_perplexity", "byte_perplexity")
     # Text without spaces has so few words that the result may not fit in a float.
     metrics = {n: math.exp(x) if x < 700 else None for n, x in zip(names, losses, strict=True)}
-    spreads = {n: _product(metrics[n], error) for n, error in zip(names, errors, strict=True)}
+    standard_errors = {
+        n: _product(metrics[n], error) for n, error in zip(names, errors, strict=True)
+    }
     return {
         "task": "perplexity",
         "protocol": {
@@ -74,7 +76,8 @@ def perplexity(
         },
         "examples": lines,
         "metrics": metrics | {"bits_per_byte": losses[2] / math.log(2)},
-        "standard_errors": spreads | {"bits_per_byte": _product(errors[2], 1 / math.log(2))},
+        "standard_errors": standard_errors
+        | {"bits_per_byte": _product(errors[2], 1 / math.log(2))},
     }
 
 
@@ -86,7 +89,7 @@ def wikitext_2(
     window: int | None = None,
     stride: int | None = None,
 ) -> Result:
-    """GPT-2's protocol, whose figure is the one per word."""
+    """Perplexity by GPT-2's protocol for WikiText-2, whose published figure is per word."""
     found = perplexity(
         model, data=data, limit=limit, window=window, stride=stride, detokenize="wikitext"
     )
@@ -101,6 +104,7 @@ def ptb(
     window: int | None = None,
     stride: int | None = None,
 ) -> Result:
+    """Perplexity on the de-tokenised Penn Treebank."""
     found = perplexity(
         model, data=data, limit=limit, window=window, stride=stride, detokenize="ptb"
     )
@@ -123,8 +127,8 @@ def _losses(totals: np.ndarray) -> list[float]:
     return [mean, whole / words if words else math.inf, whole / size]
 
 
-def _error(totals: np.ndarray, unit: int) -> float | None:
-    """Over documents, so one long text has none."""
+def _standard_error(totals: np.ndarray, unit: int) -> float | None:
+    """A loss's standard error over documents, so one long text has none."""
     return bootstrap_error(totals, lambda rows: _losses(rows)[unit])
 
 

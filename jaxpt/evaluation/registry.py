@@ -51,7 +51,7 @@ def task_names() -> list[str]:
 
 def task_options(task: Task) -> dict[str, Any]:
     """The type of each option that a task takes, with one kind of model or another."""
-    return {name: kind for way in _ways(task) for name, kind in way.options.items()}
+    return {name: kind for scorer in _scorers(task) for name, kind in scorer.options.items()}
 
 
 def task_data(task: str) -> list[str]:
@@ -66,10 +66,12 @@ def task_data(task: str) -> list[str]:
 
 
 def task_needs(task: Task) -> str:
-    return " or ".join(way.interface.description for way in _ways(task))
+    """The kinds of model that a task can score, in words."""
+    return " or ".join(scorer.interface.description for scorer in _scorers(task))
 
 
 def check_options(task: Task, names: Iterable[str]) -> None:
+    """Refuses an unknown task or option, without a model."""
     _check_options(_name(task), names, task_options(task))
 
 
@@ -81,27 +83,29 @@ def evaluate(model: Model, task: Task, **options: Any) -> Result:
     options = {name: value for name, value in options.items() if value is not None}
     if not isinstance(model, Model):
         raise UserError(f"evaluate needs a model, not {model!r}. Open one with jaxpt.load.")
-    way = _way_for(model, task)
-    if way is None or ("rule" not in options and _cannot_write(model, task)):
-        possible = [n for n in task_names() if _way_for(model, n) and not _cannot_write(model, n)]
-        needs = "a model that generates text" if way else task_needs(task)
+    scorer = _scorer_for(model, task)
+    if scorer is None or ("rule" not in options and _cannot_generate(model, task)):
+        possible = [
+            n for n in task_names() if _scorer_for(model, n) and not _cannot_generate(model, n)
+        ]
+        needs = "a model that generates text" if scorer else task_needs(task)
         raise UserError(
             f"{_name(task)} needs {needs}, not {model.description}. "
             f"This model can do: {', '.join(possible) or 'none of the tasks'}."
         )
-    if "seed" not in way.options:
-        options.pop("seed", None)  # a task that draws nothing is the same for every seed
-    if "shots" not in way.options and options.get("shots") in (0, (0,)):
+    if "seed" not in scorer.options:
+        options.pop("seed", None)  # a task without randomness is the same for every seed
+    if "shots" not in scorer.options and options.get("shots") in (0, (0,)):
         del options["shots"]
-    has_several = len(_ways(task)) > 1
+    has_several = len(_scorers(task)) > 1
     who = f"With {model.description}, {_name(task)}" if has_several else _name(task)
-    _check_options(who, options, way.options)
+    _check_options(who, options, scorer.options)
     if options.get("limit", 1) < 1:
         raise UserError(f"limit must be at least 1, not {options['limit']}.")
-    return way.score(model, **options)
+    return scorer.score(model, **options)
 
 
-class _Way(NamedTuple):
+class _Scorer(NamedTuple):
     """How a task is scored for models with one interface."""
 
     interface: type[Model]
@@ -109,32 +113,32 @@ class _Way(NamedTuple):
     score: Callable[..., Result]
 
 
-def _ways(task: Task) -> list[_Way]:
-    """A model with a head for the task uses it, and a language model is prompted."""
+def _scorers(task: Task) -> list[_Scorer]:
+    """A task's scorers, best first: one for a model with a head for it, then one that prompts."""
     if isinstance(task, PromptTask) or split_reference(os.fspath(task)):
-        return [_way(run_task, task=task if isinstance(task, PromptTask) else os.fspath(task))]
+        return [_scorer(run_task, task=task if isinstance(task, PromptTask) else os.fspath(task))]
     if task not in task_names() and os.path.isfile(task):
         raise UserError(
             f"{task} is a file, and not a task. Give it as the --data of a task from `jaxpt list`, "
             "or describe it with a jaxpt.PromptTask in a Python file."
         )
     require_choice("The task", task, task_names())
-    ways = [_way(pkgutil.resolve_name(TASKS[task]))] if task in TASKS else []
-    return [*ways, _way(run_task, task=task)] if task in PROMPT_TASKS else ways
+    scorers = [_scorer(pkgutil.resolve_name(TASKS[task]))] if task in TASKS else []
+    return [*scorers, _scorer(run_task, task=task)] if task in PROMPT_TASKS else scorers
 
 
-def _way(function: Callable[..., Result], **given: Any) -> _Way:
+def _scorer(function: Callable[..., Result], **given: Any) -> _Scorer:
     types = typing.get_type_hints(function)
     names = [name for name in inspect.signature(function).parameters if name not in given]
     options = {name: types[name] for name in names if name != "model"}
-    return _Way(types["model"], options, functools.partial(function, **given))
+    return _Scorer(types["model"], options, functools.partial(function, **given))
 
 
-def _way_for(model: Model, task: Task) -> _Way | None:
-    return next((way for way in _ways(task) if isinstance(model, way.interface)), None)
+def _scorer_for(model: Model, task: Task) -> _Scorer | None:
+    return next((scorer for scorer in _scorers(task) if isinstance(model, scorer.interface)), None)
 
 
-def _cannot_write(model: Model, task: Task) -> bool:
+def _cannot_generate(model: Model, task: Task) -> bool:
     only_scores = isinstance(model, LanguageModel) and not model.generates
     return only_scores and isinstance(task, str) and needs_generation(task)
 

@@ -23,11 +23,11 @@ _TRAINING_CHARACTERS = 1 << 27
 
 
 class Bpe(SubwordTokenizer):
-    """Either kind. Opened through this class, a stored tokenizer becomes the kind that it is."""
+    """A BPE tokenizer. `from_bytes` and `from_folder` give a `ByteBpe` or a `WordBpe`."""
 
     def __init__(self, tokenizer: Tokenizer, end_of_text: str) -> None:
         super().__init__(tokenizer)
-        self.end_of_text: int = tokenizer.token_to_id(end_of_text)
+        self.end_of_text: int = tokenizer.get_vocab()[end_of_text]
 
     @classmethod
     def _wrap(cls, tokenizer: Tokenizer) -> Self:
@@ -55,7 +55,7 @@ class Bpe(SubwordTokenizer):
             ids = read_json(vocab)
             if END_OF_TEXT not in ids and any(piece.endswith(_WORD_END) for piece in ids):
                 return cls._wrap(_word_level(ids, pairs))
-            return cls._wrap(byte_level_tokenizer(models.BPE(ids, pairs)))
+            return cls._wrap(_byte_level(models.BPE(ids, pairs)))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT family."
@@ -70,16 +70,16 @@ class Bpe(SubwordTokenizer):
         return ids
 
     def aligned(self, text: str | Sequence[str]) -> Encoding:
-        """Ids with their offsets and word indices. Pieces in a list are encoded apart, as words."""
+        """Token ids with their offsets and word indices. A list is taken as split words."""
         return self._call(self._tokenizer.encode, text, is_pretokenized=not isinstance(text, str))
 
     def decode_after(self, text: str, ids: Sequence[int]) -> str:
-        """What the ids add to a text."""
+        """Decodes ids that continue a text, with the space that they need before them."""
         return self.decode(ids)
 
 
 class ByteBpe(Bpe):
-    """Any text to ids and back, exactly. Only `end_of_text` is special, and no text gives it."""
+    """GPT-2's byte-level BPE, which is lossless. No text gives the special token `end_of_text`."""
 
     transformers_class = "GPT2Tokenizer"
 
@@ -108,7 +108,7 @@ class ByteBpe(Bpe):
                 f"A byte-level vocabulary needs at least {_SMALLEST_VOCABULARY} entries, one for "
                 f"each byte and the end of text, not {vocab_size}."
             )
-        tokenizer = byte_level_tokenizer(models.BPE())
+        tokenizer = _byte_level(models.BPE())
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size - 1,
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
@@ -117,11 +117,11 @@ class ByteBpe(Bpe):
         with progress("Learning the vocabulary"):
             tokenizer.train_from_iterator(_sample(texts), trainer)
         # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
-        return cls(byte_level_tokenizer(models.BPE(*_vocab_and_merges(tokenizer, END_OF_TEXT))))
+        return cls(_byte_level(models.BPE(*_vocab_and_merges(tokenizer, END_OF_TEXT))))
 
 
 class WordBpe(Bpe):
-    """Lower-cased words and punctuation, each ending in a marked piece. Spacing is lost.
+    """GPT's BPE within lower-cased words, whose last pieces end in `</w>`. Spacing is lost.
 
     No text gives the line break of GPT's vocabulary, so that piece serves as the end of text.
     """
@@ -161,8 +161,16 @@ class WordBpe(Bpe):
         return (" " if ids and text[-1:].strip() else "") + self.decode(ids)
 
 
+def dummy_bpe(size: int) -> ByteBpe:
+    """A made-up vocabulary of this size, for planning a run without its data."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merged = [word for word in dummy_words(size) if len(word) > 1][: size - len(alphabet) - 1]
+    ids = {token: index for index, token in enumerate([*alphabet, *merged, END_OF_TEXT])}
+    return ByteBpe(_byte_level(models.BPE(ids, [(word[:-1], word[-1]) for word in merged])))
+
+
 def _vocab_and_merges(tokenizer: Tokenizer, last: str) -> tuple[dict[str, int], list[Any]]:
-    """A trained vocabulary with one more piece, and its merges."""
+    """A trained tokenizer's vocabulary, with the token `last` appended, and its merges."""
     model = json.loads(tokenizer.to_str())["model"]
     return {**model["vocab"], last: len(model["vocab"])}, [tuple(p) for p in model["merges"]]
 
@@ -177,7 +185,7 @@ def _word_level(vocab: dict[str, int], merges: list[Any]) -> Tokenizer:
     return tokenizer
 
 
-def byte_level_tokenizer(model: models.BPE) -> Tokenizer:
+def _byte_level(model: models.BPE) -> Tokenizer:
     tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -185,7 +193,7 @@ def byte_level_tokenizer(model: models.BPE) -> Tokenizer:
 
 
 def _sample(texts: Iterable[str]) -> list[str]:
-    """A reservoir of passages. The trainer keeps every distinct word, so its input is bounded."""
+    """A reservoir sample of passages, since the trainer keeps every distinct word in memory."""
     generator = random.Random(0)
     kept: list[str] = []
     characters = 0
@@ -197,13 +205,3 @@ def _sample(texts: Iterable[str]) -> list[str]:
         elif (place := generator.randrange(seen)) < len(kept):
             kept[place] = passage
     return kept
-
-
-def dummy_bpe(size: int) -> ByteBpe:
-    """A made-up vocabulary of this size, for planning a run without its data."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merged = [word for word in dummy_words(size) if len(word) > 1][: size - len(alphabet) - 1]
-    ids = {token: index for index, token in enumerate([*alphabet, *merged, END_OF_TEXT])}
-    return ByteBpe(
-        byte_level_tokenizer(models.BPE(ids, [(word[:-1], word[-1]) for word in merged]))
-    )

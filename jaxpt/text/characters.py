@@ -11,7 +11,7 @@ from jaxpt.utils.files import store_fields, stored_fields
 
 _FORMAT = 1
 _CODE_POINTS = sys.maxunicode + 1
-_WORRYING_UNKNOWN_SHARE = 0.01
+_MAX_UNKNOWN_FRACTION = 0.01  # more brings a warning
 
 
 def _code_points(text: str) -> np.ndarray:
@@ -40,9 +40,9 @@ class Alphabet:
             raise UserError("There is no text to learn characters from. Give a corpus with words.")
         seen = np.flatnonzero(counts)
         kept, left = np.split(seen[np.argsort(-counts[seen], kind="stable")], [size - 3])
-        if (share := counts[left].sum() / total) > _WORRYING_UNKNOWN_SHARE:
+        if (fraction := counts[left].sum() / total) > _MAX_UNKNOWN_FRACTION:
             warn(
-                f"{share:.1%} of the text is outside the {size:,} characters kept. "
+                f"{fraction:.1%} of the text is outside the {size:,} characters kept. "
                 f"tokenizer.vocab_size={len(seen) + 3} would keep them all."
             )
         return cls(["<unk>", "\n", " ", *map(chr, kept)])

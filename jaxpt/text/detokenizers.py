@@ -1,4 +1,4 @@
-"""Undoing the tokenisation of standard corpora, for models that learnt from text as it is written.
+"""Undoes the tokenisation of standard corpora, for models that were trained on raw text.
 
 GPT-2's own de-tokenisers were not released. WikiText's follows the rules that reproductions share.
 """

@@ -65,7 +65,7 @@ def tokenizer_files(tokenizer: SubwordTokenizer, **settings: Any) -> dict[str, b
 
 
 def stated_length(path: PathLike, context: int) -> int | None:
-    """Where the tokenizer truncates, if short of the context. No limit is written as 10³⁰."""
+    """The tokenizer's `model_max_length`, if it is below the context. No limit is written 10³⁰."""
     file = as_path(path) / CONFIG_FILE
     length = read_json(file).get("model_max_length") if file.exists() else None
     return length if isinstance(length, int) and 0 < length < context else None

@@ -3,6 +3,15 @@
 Text is cleaned, lower-cased and stripped of accents if the vocabulary is uncased, and split at
 white space, punctuation and CJK characters. Each word is then cut into the longest pieces that
 match, from the left; all but the first begin with `##`. A word that cannot be cut is `[UNK]`.
+
+Training (Schuster and Nakajima, 2012) starts from single characters, and repeatedly merges the
+pair of neighbours with the highest
+
+    count(ab) / (count(a) count(b))
+
+That score alone prefers the rarest pairs, and would fill the vocabulary before it has made "the".
+So a pair must also reach a minimum count, the floor, which falls whenever no such pair is left.
+Encoding needs no history of merges, so the vocabulary is the pieces that are most used at the end.
 """
 
 import collections
@@ -39,6 +48,13 @@ _CONFIG_KEYS = {
 }
 _TOKENIZER_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
 
+SMALLEST_VOCABULARY = 64
+_MAX_WORDS = 1 << 20  # distinct ones; past that, the rarest are forgotten
+_CHARACTERS_AT_ONCE = 1 << 26
+_FLOOR_STEP = 0.8
+
+Pair = tuple[int, int]
+
 
 class WordPiece(SubwordTokenizer):
     """Text to ids. No text gives a special token: a literal `[SEP]` is three ordinary pieces."""
@@ -53,9 +69,9 @@ class WordPiece(SubwordTokenizer):
         ):
             raise ValueError("it is not BERT's kind of WordPiece")
         ids = tokenizer.get_vocab()
-        if missing := [marker for marker in SPECIAL_TOKENS if marker not in ids]:
+        if missing := [token for token in SPECIAL_TOKENS if token not in ids]:
             raise ValueError(f"it lacks {', '.join(missing)}")
-        self.marker_ids: list[int] = [ids[marker] for marker in SPECIAL_TOKENS]
+        self.marker_ids: list[int] = [ids[token] for token in SPECIAL_TOKENS]
         self.pad, self.unknown, self.start, self.separator, self.mask = self.marker_ids
         super().__init__(tokenizer)
         self.pieces = [UNKNOWN] * self.vocab_size  # a vocabulary with repeats leaves gaps
@@ -113,9 +129,7 @@ class WordPiece(SubwordTokenizer):
 
     def align(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Per text, a row for each piece: its id, its word, and its start and end in the text."""
-        return [
-            _rows(encoding) for encoding in self._call(self._tokenizer.encode_batch, list(texts))
-        ]
+        return list(map(_alignment, self._call(self._tokenizer.encode_batch, list(texts))))
 
     def align_words(self, sentences: Sequence[Sequence[str]]) -> list[np.ndarray]:
         """Like `align`, of words joined by spaces. A word with nothing visible is `[UNK]`."""
@@ -123,7 +137,7 @@ class WordPiece(SubwordTokenizer):
             self._tokenizer.encode_batch, list(map(list, sentences)), is_pretokenized=True
         )
         aligned = []
-        for words, rows in zip(sentences, map(_rows, encodings), strict=True):
+        for words, rows in zip(sentences, map(_alignment, encodings), strict=True):
             sizes = np.fromiter(map(len, words), np.int32, len(words))
             for word in np.flatnonzero(np.bincount(rows[:, 1], minlength=len(words)) == 0):
                 place = np.searchsorted(rows[:, 1], word)
@@ -133,7 +147,14 @@ class WordPiece(SubwordTokenizer):
         return aligned
 
 
-def _rows(encoding: Encoding) -> np.ndarray:
+def dummy_wordpiece(size: int) -> WordPiece:
+    """A made-up vocabulary of this size, for planning a run without its data."""
+    return WordPiece.from_pieces(
+        [*SPECIAL_TOKENS, *dummy_words(size - len(SPECIAL_TOKENS))], lowercase=True
+    )
+
+
+def _alignment(encoding: Encoding) -> np.ndarray:
     columns = np.array([encoding.ids, encoding.word_ids], np.int32).T
     return np.hstack([columns, np.array(encoding.offsets, np.int32).reshape(-1, 2)])
 
@@ -157,31 +178,12 @@ def _from_vocabulary_file(content: bytes, settings: Mapping[str, Any]) -> Tokeni
     return _assemble(pieces, lowercase=not any(p.isascii() and p.istitle() for p in pieces))
 
 
-# Learns a WordPiece vocabulary (Schuster and Nakajima, 2012).
-#
-# From single characters, it merges again and again the neighbours with the highest
-#
-#     count(ab) / (count(a) count(b))
-#
-# Alone, that score prefers the rarest pairs, and fills the vocabulary before it has made "the". So
-# a pair must also reach a floor on its count, which falls whenever no such pair is left. Encoding
-# needs no history of merges, so the vocabulary is the pieces that are most used at the end.
-
-
-SMALLEST_VOCABULARY = 64
-_MAX_WORDS = 1 << 20  # distinct ones; past that, the rarest are forgotten
-_CHARACTERS_AT_ONCE = 1 << 26
-_FLOOR_STEP = 0.8
-
-Pair = tuple[int, int]
-
-
 def train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -> WordPiece:
-    """The vocabulary comes out smaller than asked when the texts run out of pairs to merge."""
+    """Trains a vocabulary. It is smaller than asked if the texts run out of pairs to merge."""
     if vocab_size < SMALLEST_VOCABULARY:
         raise UserError(
-            f"A WordPiece vocabulary needs at least {SMALLEST_VOCABULARY} entries, for its markers "
-            f"and an alphabet, not {vocab_size}."
+            f"A WordPiece vocabulary needs at least {SMALLEST_VOCABULARY} entries, for its special "
+            f"tokens and an alphabet, not {vocab_size}."
         )
     words = count_words(texts, lowercase)
     if not words:
@@ -203,12 +205,12 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -
             if floor == 1 or sum(n >= floor for n in merger.counts[characters:]) >= room:
                 break
             floor = max(int(floor * _FLOOR_STEP), 1)
-    learnt = merger.commonest(range(characters, len(merger.pieces)))[:room]
-    return WordPiece.from_pieces([*SPECIAL_TOKENS, *sorted(alphabet), *learnt], lowercase=lowercase)
+    merged = merger.commonest(range(characters, len(merger.pieces)))[:room]
+    return WordPiece.from_pieces([*SPECIAL_TOKENS, *sorted(alphabet), *merged], lowercase=lowercase)
 
 
 def count_words(texts: Iterable[str], lowercase: bool) -> Mapping[str, int]:
-    """The words that the tokenizer will see. Each distinct run of text is normalised once."""
+    """Counts the words that the tokenizer will see. Each distinct string is normalised once."""
     normalise = normalizers.BertNormalizer(lowercase=lowercase).normalize_str
     split = pre_tokenizers.BertPreTokenizer().pre_tokenize_str
     words: collections.Counter[str] = collections.Counter()
@@ -269,7 +271,7 @@ class Merger:
         return self._counts[: len(self.pieces)]
 
     def commonest(self, ids: Iterable[int]) -> list[str]:
-        """Ties stay in the given order."""
+        """The pieces of these ids, most used first. Ties stay in the given order."""
         return [self.pieces[i] for i in sorted(ids, key=lambda i: -self._counts[i])]
 
     def set_floor(self, floor: int) -> None:
@@ -280,7 +282,10 @@ class Merger:
             self._update_row(pair)
 
     def merge_best(self) -> str | None:
-        """The piece made, if a pair reaches the floor. Of equal pairs, the oldest pieces win."""
+        """Merges the best pair that reaches the floor, if any, and returns the new piece.
+
+        Ties go to the oldest pieces.
+        """
         if not self._rows:
             return None
         left, right, together = self._table[:, : len(self._rows)]
@@ -335,10 +340,3 @@ class Merger:
         if not count:
             del self._pair_counts[pair]
             self._users.pop(pair, None)
-
-
-def dummy_wordpiece(size: int) -> WordPiece:
-    """A made-up vocabulary of this size, for planning a run without its data."""
-    return WordPiece.from_pieces(
-        [*SPECIAL_TOKENS, *dummy_words(size - len(SPECIAL_TOKENS))], lowercase=True
-    )

@@ -1,4 +1,15 @@
-"""Text to words, by a rule that a run stores and applies to downstream text too."""
+"""Word-level text: the splitter and its phrases, vocabularies, and fastText's n-gram hashing.
+
+A run stores its splitter, and applies it to downstream text too.
+
+Phrases such as `new_york` follow Mikolov et al. (2013), "Distributed Representations of Words and
+Phrases and their Compositionality". In each pass, two neighbours a and b become one word if
+
+    (count(a b) - min_count) * words in the corpus / (count(a) * count(b)) > threshold.
+
+The paper leaves out the factor that makes the score independent of the corpus's size; its code
+has it. A word that has just been joined starts no other pair in the same pass.
+"""
 
 import dataclasses
 import functools
@@ -13,48 +24,11 @@ import numpy as np
 from jaxpt.utils.errors import require_choice
 from jaxpt.utils.files import store_fields, stored_fields
 
-# Phrases such as `new_york` (Mikolov et al., 2013, "Distributed Representations of Words and
-# Phrases and their Compositionality"). In each pass, two neighbours a and b become one word if
-#
-#     (count(a b) - min_count) * words in the corpus / (count(a) * count(b)) > threshold.
-#
-# The paper leaves out the factor that makes the score independent of the corpus's size; its code
-# has it. A word that has just been joined starts no other pair in the same pass.
-
-
 Pairs = frozenset[tuple[str, str]]  # what one pass joins
 Span = tuple[int, int]
 
-
-def can_join(word: str) -> bool:
-    """Punctuation is never part of a phrase."""
-    return any(map(str.isalnum, word))
-
-
-def joined(first: str, second: str) -> str:
-    return f"{first}_{second}"
-
-
-def join_phrases(
-    text: str, words: Iterable[tuple[str, Span]], passes: Sequence[Pairs]
-) -> list[tuple[str, Span]]:
-    """A text's words and their spans after the passes. No phrase crosses the end of a line."""
-    result = list(words)
-    for pairs in passes:
-        before, result, is_free = result, [], False
-        for word, (start, stop) in before:
-            if is_free and (result[-1][0], word) in pairs:
-                last, (last_start, last_stop) = result[-1]
-                if not {"\n", "\r"}.intersection(text[last_stop:start]):
-                    result[-1], is_free = (joined(last, word), (last_start, stop)), False
-                    continue
-            result.append((word, (start, stop)))
-            is_free = True
-    return result
-
-
 RULES = ("split", "whitespace")
-_FORMAT = 1
+_SPLITTER_FORMAT = _VOCABULARY_FORMAT = 1
 
 # Han and hiragana are written without spaces, so each character is a word.
 _IDEOGRAPHS = (
@@ -66,20 +40,17 @@ _JOINERS = "\u00ad\u200c\u200d\u2060\U0001f3fb-\U0001f3ff\U000e0020-\U000e01ef"
 # Controls, zero-width spaces and direction marks: they behave as spaces.
 _INVISIBLE = "\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff"
 
+# fastText's hash of an n-gram.
+_FNV_START = 2166136261
+_FNV_PRIME = np.uint32(16777619)
+_END_OF_LINE = "</s>"  # fastText's own token, which has no n-grams
+_WORDS_AT_ONCE = 1 << 15
 
-@functools.cache
-def _pattern(rule: str) -> re.Pattern[str]:
-    if rule == "whitespace":
-        return re.compile(r"\S+", re.ASCII)
-    # `\w` leaves out combining marks, and so would cut Hindi or Thai at every vowel.
-    marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
-    mark = rf"(?:(?![\x00-\x7f])[{marks}{_JOINERS}])"  # the look-ahead only saves time
-    letter = rf"[^\W{_IDEOGRAPHS}{_KATAKANA}]"
-    return re.compile(
-        rf"{letter}+(?:{mark}+{letter}*)*"
-        rf"|[{_KATAKANA}]+(?:{mark}+[{_KATAKANA}]*)*"
-        rf"|[^\s{_INVISIBLE}]{mark}*(?:(?<=\u200d)[^\w\s{_INVISIBLE}]{mark}*)*"  # joined emoji too
-    )
+# Where a long text may be cut into chunks.
+_LONGEST_WORD = 1 << 20
+_LAST_SPACE = re.compile(r".*\S(?=[ \t\n])", re.DOTALL)
+_NEXT_SPACE = re.compile(r"\S(?=[ \t\n])")
+_LAST_PUNCTUATION = re.compile(r".*[^\W_](?=[,.!?;:，。、！？])", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,20 +94,61 @@ class WordSplitter:
 
     def to_bytes(self) -> bytes:
         phrases = [sorted(pairs) for pairs in self.phrases]
-        return store_fields(_FORMAT, rule=self.rule, lowercase=self.lowercase, phrases=phrases)
+        return store_fields(
+            _SPLITTER_FORMAT, rule=self.rule, lowercase=self.lowercase, phrases=phrases
+        )
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "WordSplitter":
-        with stored_fields(content, "word splitter", _FORMAT) as fields:
+        with stored_fields(content, "word splitter", _SPLITTER_FORMAT) as fields:
             phrases = tuple(frozenset((a, b) for a, b in pairs) for pairs in fields["phrases"])
             return cls(fields["rule"], fields["lowercase"], phrases)
 
 
-_VOCABULARY_FORMAT = 1
+@functools.cache
+def _pattern(rule: str) -> re.Pattern[str]:
+    if rule == "whitespace":
+        return re.compile(r"\S+", re.ASCII)
+    # `\w` leaves out combining marks, and so would cut Hindi or Thai at every vowel.
+    marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
+    mark = rf"(?:(?![\x00-\x7f])[{marks}{_JOINERS}])"  # the look-ahead only saves time
+    letter = rf"[^\W{_IDEOGRAPHS}{_KATAKANA}]"
+    return re.compile(
+        rf"{letter}+(?:{mark}+{letter}*)*"
+        rf"|[{_KATAKANA}]+(?:{mark}+[{_KATAKANA}]*)*"
+        rf"|[^\s{_INVISIBLE}]{mark}*(?:(?<=\u200d)[^\w\s{_INVISIBLE}]{mark}*)*"  # joined emoji too
+    )
+
+
+def can_join(word: str) -> bool:
+    """Whether a word may be part of a phrase. Punctuation may not."""
+    return any(map(str.isalnum, word))
+
+
+def joined(first: str, second: str) -> str:
+    return f"{first}_{second}"
+
+
+def join_phrases(
+    text: str, words: Iterable[tuple[str, Span]], passes: Sequence[Pairs]
+) -> list[tuple[str, Span]]:
+    """A text's words and their spans after the passes. No phrase crosses the end of a line."""
+    result = list(words)
+    for pairs in passes:
+        before, result, is_free = result, [], False
+        for word, (start, stop) in before:
+            if is_free and (result[-1][0], word) in pairs:
+                last, (last_start, last_stop) = result[-1]
+                if not {"\n", "\r"}.intersection(text[last_stop:start]):
+                    result[-1], is_free = (joined(last, word), (last_start, stop)), False
+                    continue
+            result.append((word, (start, stop)))
+            is_free = True
+    return result
 
 
 class Vocabulary:
-    """A word's id is its place in `words`."""
+    """Words and their counts. A word's id is its index in `words`."""
 
     def __init__(self, words: Sequence[str], counts: np.ndarray) -> None:
         self.words = list(words)
@@ -148,7 +160,7 @@ class Vocabulary:
     def by_count(
         cls, words: Sequence[str], counts: np.ndarray, max_words: int | None = None
     ) -> "Vocabulary":
-        """Commonest first, and ties in code point order, so that the text's order has no say."""
+        """Sorts by falling count, then by code point, so that the text's order does not matter."""
         order = np.array(sorted(range(len(words)), key=words.__getitem__), np.int64)
         order = order[np.argsort(-counts[order], kind="stable")][:max_words]
         return cls([words[i] for i in order], counts[order])
@@ -169,10 +181,10 @@ class Vocabulary:
             return cls(**fields)
 
 
-_FNV_START = 2166136261
-_FNV_PRIME = np.uint32(16777619)
-_END_OF_LINE = "</s>"  # fastText's own token, which has no n-grams
-_WORDS_AT_ONCE = 1 << 15
+def dummy_words(count: int) -> list[str]:
+    """A made-up vocabulary, for planning a run without its data: a, b, ..., z, aa, ab, ..."""
+    spellings = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
+    return list(map("".join, itertools.islice(itertools.chain.from_iterable(spellings), count)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,18 +243,6 @@ class NgramHasher:
         return hashes[kept], np.add.reduceat(kept.sum(axis=1), word_starts)
 
 
-def dummy_words(count: int) -> list[str]:
-    """A made-up vocabulary, for planning a run without its data: a, b, ..., z, aa, ab, ..."""
-    spellings = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
-    return list(map("".join, itertools.islice(itertools.chain.from_iterable(spellings), count)))
-
-
-_LONGEST_WORD = 1 << 20
-_LAST_SPACE = re.compile(r".*\S(?=[ \t\n])", re.DOTALL)
-_NEXT_SPACE = re.compile(r"\S(?=[ \t\n])")
-_LAST_PUNCTUATION = re.compile(r".*[^\W_](?=[,.!?;:，。、！？])", re.DOTALL)
-
-
 def chunks(texts: Iterable[str], size: int) -> Iterator[str]:
     """The concatenation of the texts, in chunks of about `size` characters.
 
@@ -256,7 +256,7 @@ def chunks(texts: Iterable[str], size: int) -> Iterator[str]:
     rest = ""
     for text in texts:
         rest, start = rest + text, 0
-        while len(rest) - start > size and (stop := _cut(rest, start, size)):
+        while len(rest) - start > size and (stop := _chunk_end(rest, start, size)):
             yield rest[start:stop]
             start = stop
         rest = rest[start:]
@@ -264,8 +264,8 @@ def chunks(texts: Iterable[str], size: int) -> Iterator[str]:
         yield rest
 
 
-def _cut(text: str, start: int, size: int) -> int | None:
-    """Where the chunk that begins at `start` ends, or None if that takes more text to say."""
+def _chunk_end(text: str, start: int, size: int) -> int | None:
+    """Where the chunk that begins at `start` ends, or None if more text is needed to tell."""
     limit = start + max(size, _LONGEST_WORD)
     space = _LAST_SPACE.match(text, start, start + size) or _NEXT_SPACE.search(text, start, limit)
     if space:

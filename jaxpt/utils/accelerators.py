@@ -1,4 +1,4 @@
-"""Accelerators: each chip's memory and peak rate, and the slices that Cloud TPU rents.
+"""Accelerators: each chip's memory and peak FLOP/s, and the slices that Cloud TPU rents.
 
 This module imports nothing but the standard library and `errors`, so a launcher can use it.
 """
@@ -25,11 +25,11 @@ class Chip:
     google_name: str
     device_kinds: tuple[str, ...]  # as JAX reports them
     memory_gib: int
-    peak_flops: float  # a second, in bfloat16
+    peak_flops: float  # per second, in bfloat16
     runtime_version: str  # the image of a TPU VM
     cores: int  # the number in a slice's name counts these
     topologies: tuple[str, ...]
-    most_on_one_host: int
+    max_single_host_chips: int
 
 
 CHIPS = (
@@ -70,7 +70,7 @@ class Accelerator:
 
     @property
     def hosts(self) -> int:
-        return 1 if self.chips <= self.chip.most_on_one_host else self.chips // _CHIPS_PER_HOST
+        return 1 if self.chips <= self.chip.max_single_host_chips else self.chips // _CHIPS_PER_HOST
 
     @property
     def name(self) -> str:
@@ -97,14 +97,14 @@ def find_accelerator(name: str) -> Accelerator:
 
 
 def peak_flops(device_kind: str) -> float | None:
-    """One device's peak rate in bfloat16, if it is known."""
-    rates = [chip.peak_flops for chip in CHIPS if device_kind in chip.device_kinds]
-    rates += [rate for kind, rate in _GPU_PEAK_FLOPS.items() if device_kind.startswith(kind)]
-    return rates[0] if rates else None
+    """One device's peak FLOP/s in bfloat16, if it is known."""
+    peaks = [chip.peak_flops for chip in CHIPS if device_kind in chip.device_kinds]
+    peaks += [peak for kind, peak in _GPU_PEAK_FLOPS.items() if device_kind.startswith(kind)]
+    return peaks[0] if peaks else None
 
 
 def keep_off_the_tpu(accelerator: Accelerator) -> None:
-    """Before any computation: makes this process use the CPU, even on a TPU VM."""
+    """Makes this process use the CPU, even on a TPU VM. Call it before any computation."""
     # libtpu reads these when it loads. It would ask Google's metadata server for the rest.
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",

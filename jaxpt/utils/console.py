@@ -1,4 +1,7 @@
-"""Notices and progress, on standard error: a bar on a terminal, and plain lines elsewhere."""
+"""Console output: notices and progress on standard error, and safe formatting of users' text.
+
+Progress is a bar on a terminal, and plain lines elsewhere.
+"""
 
 import contextlib
 import csv
@@ -16,6 +19,13 @@ from typing import Any
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_TICKS = 1
+
+# Terminal controls but for tab and newline, overrides of direction, and halves of characters.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FORMULA = re.compile(r"\s*[=+@-]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+Rows = Iterable[Sequence[Any]]
 
 
 def notice(message: str) -> None:
@@ -133,12 +143,7 @@ def _bar(description: str) -> Iterator[Callable[[Progress], None]]:
             bars.stop()
 
 
-# Terminal controls but for tab and newline, overrides of direction, and halves of characters.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_FORMULA = re.compile(r"\s*[=+@-]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-
-Rows = Iterable[Sequence[Any]]
+# Text for terminals, JSON and spreadsheets.
 
 
 def printable(text: str) -> str:

@@ -39,13 +39,13 @@ class Unwritable(UserError, StorageError):
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """By the message, because libraries wrap the system's error in their own."""
+    """Whether a disk is full. It goes by the message, because libraries wrap the system's error."""
     numbers = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return any(os.strerror(number) in str(error) for number in numbers)
 
 
 def is_storage_error(error: BaseException) -> bool:
-    """A fault of a disk or a bucket, and not of the work. A bucket's client has its own types."""
+    """Whether a disk or a bucket failed, and not the work. A bucket's client has its own types."""
     clients = ("gcsfs", "google.auth", "google.api_core", "aiohttp")
     return isinstance(error, OSError) or type(error).__module__.startswith(clients)
 

@@ -1,4 +1,4 @@
-"""Paths, and files that are written whole or not at all."""
+"""Paths on disk and in buckets, atomic writes, and versioned JSON."""
 
 import bz2
 import contextlib
@@ -23,6 +23,12 @@ from jaxpt.utils.errors import StorageError, Unwritable, UserError, is_disk_full
 PathLike = str | os.PathLike[str]
 
 _ELSEWHERE = "choose another place"
+
+_COMPRESSORS: dict[str, Any] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0),
+    ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
+    ".xz": functools.partial(lzma.LZMAFile, mode="wb", preset=1),
+}
 
 
 def is_local(path: PathLike) -> bool:
@@ -61,7 +67,7 @@ def files_under(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epa
 
 
 def files_with_prefix(source: str) -> list[str]:
-    """Such as the two languages of parallel text."""
+    """The files named `source`.*, such as the two languages of parallel text."""
     path = as_path(source)
     if not path.parent.is_dir():
         return []
@@ -76,7 +82,7 @@ def copy_file(source: PathLike, target: PathLike) -> None:
 
 
 class LocalCopy:
-    """Stands in for a bucket's folder, for a library that appends to files."""
+    """A local folder that is uploaded to a bucket, for a library that appends to files."""
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
@@ -114,7 +120,7 @@ def cannot_write(place: PathLike, error: OSError, remedy: str = _ELSEWHERE) -> S
 
 @contextlib.contextmanager
 def filling(place: PathLike, remedy: str = _ELSEWHERE) -> Iterator[None]:
-    """Says which disk is full. The system's own error names no file."""
+    """Turns a full disk into an error that names the place. The system's own names no file."""
     try:
         yield
     except OSError as error:
@@ -135,7 +141,7 @@ def make_folder(folder: epath.Path | pathlib.Path, remedy: str = _ELSEWHERE) -> 
 
 
 def require_writable(path: PathLike) -> None:
-    """Finds a read-only folder before the work whose result goes there. It leaves nothing."""
+    """Refuses a read-only folder before the work whose result goes there. It leaves nothing."""
     if is_local(path):
         folder = next(filter(os.path.isdir, (as_path(path), *as_path(path).parents)))
         try:
@@ -146,7 +152,7 @@ def require_writable(path: PathLike) -> None:
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` only if the block ends without an error."""
+    """Writes a file atomically: it replaces `path` only if the block ends without an error."""
     target = as_path(path)
     if target.is_dir():
         raise UserError(f"{path} is a folder. Give the name of a file.")
@@ -185,7 +191,7 @@ def require_replaceable(path: PathLike, names: Collection[str]) -> None:
 
 
 def write_folder(path: PathLike, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
-    """Puts no file in place until all are written, and the first one last. One may be in pieces."""
+    """Writes all files before it puts any in place, the first one last. Content may be streamed."""
     require_replaceable(path, files)
     folder = as_path(path)
     is_new = not folder.exists()
@@ -218,13 +224,6 @@ def read_json(path: PathLike) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
     return value
-
-
-_COMPRESSORS: dict[str, Any] = {
-    ".gz": lambda file: gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0),
-    ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
-    ".xz": functools.partial(lzma.LZMAFile, mode="wb", preset=1),
-}
 
 
 @contextlib.contextmanager

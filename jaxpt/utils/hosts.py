@@ -87,7 +87,7 @@ def join() -> None:
 
 
 def _client() -> Any:
-    """None unless other hosts take part in what this thread does."""
+    """The coordinator's client, or None if no other host takes part in what this thread does."""
     distributed = sys.modules.get("jax._src.distributed")  # as Orbax does: there is no public way
     if distributed is None or distributed.global_state.num_processes == 1:
         return None
@@ -117,7 +117,7 @@ def _read(client: Any, key: str) -> str | None:
 
 
 def gathered(value: Any = None, topic: str = "main") -> list[Any]:
-    """Every host's value, which JSON must hold, once all have given one.
+    """An all-gather of JSON values: every host's, once all have given one.
 
     Hosts must make the calls of a topic in the same order.
     """
@@ -164,7 +164,7 @@ def on_leader(work: Callable[[], Any], topic: str = "main") -> Any:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """For a whole process: joins the hosts, and ends all with the status of one that fails."""
+    """Joins the hosts for the whole block. If one fails, all exit with its status."""
     join()
     if (client := _client()) is None:
         yield
@@ -185,7 +185,7 @@ def together() -> Iterator[None]:
 
 
 def _follow_a_failure(client: Any, leaving: threading.Event) -> None:
-    """The main thread may be waiting in a collective, which nothing interrupts."""
+    """Exits if another host fails. The main thread may be in a collective, which nothing stops."""
     import jax
 
     text = None

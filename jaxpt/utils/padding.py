@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 _SHORTEST = 16
-# Another shape is compiled only if it spares this share of the positions, and this many.
-_WORTHWHILE_SHARE, _WORTHWHILE_POSITIONS = 0.03, 4096
+# Another shape is compiled only if it saves this fraction of the positions, and this many.
+_MIN_SAVED_FRACTION, _MIN_SAVED_POSITIONS = 0.03, 4096
 
 
 def bucket(size: int, smallest: int = _SHORTEST) -> int:
-    """The next of 16, 24, 32, 48, 64, ...: at most a third of it is padding."""
+    """Rounds a size up to the next of 16, 24, 32, 48, 64, ..., so at most a third is padding."""
     power = max(1 << (size - 1).bit_length(), smallest)
     return power * 3 // 4 if smallest <= power * 3 // 4 >= size else power
 
@@ -23,13 +23,14 @@ def by_length(
     start = 0
     while start < len(order):
         length = min(bucket(lengths[order[start]]), longest)
-        most_rows = max(tokens // length, 1)
-        group = order[start : start + most_rows]
-        yield group, (min(bucket(len(group), smallest=1), most_rows), length)
+        max_rows = max(tokens // length, 1)
+        group = order[start : start + max_rows]
+        yield group, (min(bucket(len(group), smallest=1), max_rows), length)
         start += len(group)
 
 
 def padded(rows: Sequence[Sequence[int]], shape: tuple[int, int]) -> np.ndarray:
+    """The rows as an int32 array of this shape, padded with zeros."""
     array = np.zeros(shape, np.int32)
     for index, row in enumerate(rows):
         array[index, : len(row)] = row
@@ -56,8 +57,8 @@ def padded_lengths(
             )
             for last, size in enumerate(sizes)
         ]
-        spared = plans[-1][0] - finer[-1][0]
-        if spared < max(_WORTHWHILE_SHARE * plans[-1][0], _WORTHWHILE_POSITIONS):
+        saved = plans[-1][0] - finer[-1][0]
+        if saved < max(_MIN_SAVED_FRACTION * plans[-1][0], _MIN_SAVED_POSITIONS):
             break
         plans = finer
     chosen = np.array(plans[-1][1])

@@ -24,7 +24,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def immediate(self) -> Iterator[None]:
-        """Work that may be abandoned, in the midst of work that may not."""
+        """Within this block, a signal interrupts at once even if it is otherwise deferred."""
         deferred, self.deferred = self.deferred, False
         try:
             self.raise_if_due()
@@ -33,7 +33,7 @@ class StopRequest:
             self.deferred = deferred
 
     def raise_if_due(self) -> None:
-        """A library may have swallowed the error that the signal itself raised."""
+        """Raises for a signal that has come. A library may have swallowed the handler's error."""
         if self.received and not self.deferred:
             raise self.error(_STOPPED)
 
@@ -46,6 +46,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[StopRequest]:
+    """Within this block, SIGTERM and Ctrl-C raise `Interrupted`, or are noted for later."""
     request = StopRequest()
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
@@ -64,10 +65,10 @@ def stop_requests() -> Iterator[StopRequest]:
 
 
 def outlast_callbacks() -> None:
-    """For a process that is ours alone.
+    """Keeps a signal from being lost in a garbage collector's callback, such as JAX's.
 
-    JAX has the garbage collector call it. A signal's error that is raised there would be printed
-    and dropped, so it is raised again at the next call of a function.
+    Python would print and drop an error that is raised there, so it is raised again at the next
+    function call. Only the `jaxpt` command applies this.
     """
     report = sys.unraisablehook
 

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxpt
-from jaxpt.data.cleaning import resembled, signature
+from jaxpt.data.cleaning import near_duplicates, signature
 
 
 def words(seed, count=300):
@@ -37,7 +37,7 @@ def test_a_document_goes_only_for_one_that_stays():
     text = words(0, 3000)
     a, b, c = (text[start : start + 1000] for start in (0, 130, 260))
     assert jaccard(a, c) < 0.6 < 0.75 < jaccard(b, c)
-    assert resembled(np.stack([signature(w) for w in (a, b, c)]), 0.68).tolist() == [0, 0, 2]
+    assert near_duplicates(np.stack([signature(w) for w in (a, b, c)]), 0.68).tolist() == [0, 0, 2]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])

@@ -14,9 +14,11 @@ from jaxpt.evaluation.prompted.task import Example, PromptTask, Query
 from jaxpt.models import LanguageModel
 from jaxpt.utils.errors import UserError
 
-Record = dict[str, Any]  # what is known of one query. Its `scores` are averaged
+Record = dict[str, Any]  # one query's prompt and outcome. Its `scores` are averaged
 
 _SUMMARY_SENTENCES = 3
+
+_UNCONDITIONAL_PROMPT = "Answer:"
 
 
 class Estimate(NamedTuple):
@@ -25,21 +27,21 @@ class Estimate(NamedTuple):
 
 
 class Rule(abc.ABC):
-    """One is made for each evaluation."""
+    """Scores the queries of one evaluation."""
 
     needs_choices = False
-    learns = False  # whether `fit` must see training examples first
+    needs_fit = False  # whether `fit` must see training examples first
 
     def __init__(self, model: LanguageModel, task: PromptTask, seed: int) -> None:
         self.model, self.task, self.seed = model, task, seed
         self.protocol: dict[str, Any] = {}
 
-    def solved(self, example: Example) -> str:
+    def demonstration(self, example: Example) -> str:
         """The example as a demonstration."""
         return example.prompt + example.joiner + example.answers[0] + example.ending
 
-    def room(self, example: Example) -> int:
-        """The tokens that must fit after the prompt."""
+    def answer_tokens(self, example: Example) -> int:
+        """How many tokens must fit in the context after the prompt."""
         texts = example.choices or example.answers[:1]
         return max(self.model.count_tokens([example.joiner + t + example.ending for t in texts]))
 
@@ -54,8 +56,143 @@ class Rule(abc.ABC):
         return {name: Estimate(float(np.mean(v)), mean_error(v)) for name, v in columns.items()}
 
 
+# Rules that compare the log-probabilities of given texts.
+
+
+class BestChoice(Rule):
+    """The choice with the highest log-probability."""
+
+    needs_choices = True
+
+    def pairs(self, query: Query) -> Iterable[tuple[str, str]]:
+        """Each choice's context, and the text that is scored after it."""
+        example = query.example
+        if not example.joiner and not all(choice + example.ending for choice in example.choices):
+            raise UserError(f"{example.place}: a choice is empty, so it cannot be scored.")
+        return [(query.prompt, example.joiner + c + example.ending) for c in example.choices]
+
+    def choice_scores(self, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
+        """Each pair's score under the task's rule, and under those that cost no more."""
+        tokens = self.model.token_loglikelihoods(pairs)
+        sums = np.array([sum(score for score, _ in scores) for scores in tokens])
+        return {
+            "sum": sums,
+            "per_token": sums / [max(len(scores), 1) for scores in tokens],
+            "per_character": sums / [max(len(text.removeprefix(" ")), 1) for _, text in pairs],
+        }
+
+    def score(self, queries: Sequence[Query]) -> list[Record]:
+        by_rule = self.choice_scores([pair for query in queries for pair in self.pairs(query)])
+        bounds = itertools.accumulate((len(q.example.choices) for q in queries), initial=0)
+        records = []
+        for query, (start, end) in zip(queries, itertools.pairwise(bounds), strict=True):
+            picks = {name: int(values[start:end].argmax()) for name, values in by_rule.items()}
+            prediction, label = picks[self.task.rule], query.example.label
+            scores = {"accuracy": prediction == label}
+            if len(picks) > 1:
+                scores |= {f"accuracy_{name}": pick == label for name, pick in picks.items()}
+            own = by_rule[self.task.rule][start:end].tolist()
+            records.append({"choice_scores": own, "prediction": prediction, "scores": scores})
+        return records
+
+
+class PerToken(BestChoice):
+    """The choice with the highest log-probability per token."""
+
+
+class PerCharacter(BestChoice):
+    """The choice with the highest log-probability per character."""
+
+
+class Unconditional(BestChoice):
+    """The choice with the highest log P(choice | prompt) - log P(choice | "Answer:")."""
+
+    def choice_scores(self, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
+        by_rule = super().choice_scores(pairs)
+        texts = list(dict.fromkeys(text for _, text in pairs))
+        scores = self.model.loglikelihood([(_UNCONDITIONAL_PROMPT, text) for text in texts])
+        alone = {text: score for text, (score, _) in zip(texts, scores, strict=True)}
+        return by_rule | {"unconditional": by_rule["sum"] - [alone[text] for _, text in pairs]}
+
+
+class Ending(BestChoice):
+    """The choice after which the rest of the text has the highest log-probability."""
+
+    def pairs(self, query: Query) -> Iterable[tuple[str, str]]:
+        example = query.example
+        if not example.ending.strip():
+            raise UserError(
+                f"{example.place}: no text follows the choice, so there is no ending to score. "
+                "Add some, or use the rule sum."
+            )
+        return [(query.prompt + example.joiner + c, example.ending) for c in example.choices]
+
+    def choice_scores(self, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
+        return {"ending": super().choice_scores(pairs)["sum"]}
+
+
+class Threshold(Rule):
+    """The second of two choices if the ending's mean log-probability is above a threshold."""
+
+    needs_choices = needs_fit = True
+
+    def demonstration(self, example: Example) -> str:
+        return f"{example.answers[0]}: {example.ending}"
+
+    def answer_tokens(self, example: Example) -> int:
+        return self.model.count_tokens([example.joiner + example.ending])[0]
+
+    def fit(self, queries: Sequence[Query]) -> None:
+        """Takes the threshold with the best Matthews correlation."""
+        means, labels = self._means(queries), np.array([query.example.label for query in queries])
+        self.protocol = {
+            "threshold": best_threshold(means, labels),
+            "threshold_examples": len(queries),
+        }
+
+    def score(self, queries: Sequence[Query]) -> list[Record]:
+        records = []
+        for query, mean in zip(queries, self._means(queries).tolist(), strict=True):
+            prediction = int(mean > self.protocol["threshold"])
+            scores = {"accuracy": prediction == query.example.label}
+            records.append({"mean": mean, "prediction": prediction, "scores": scores})
+        return records
+
+    def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
+        outcomes = np.array([(record["label"], record["prediction"]) for record in records])
+        matthews = Estimate(_matthews(outcomes), bootstrap_error(outcomes, _matthews))
+        return {"matthews": matthews, **super().summarise(records)}
+
+    def _means(self, queries: Sequence[Query]) -> np.ndarray:
+        for example in (query.example for query in queries):
+            if len(example.choices) != 2 or not example.ending.strip():
+                raise UserError(f"{example.place}: a threshold needs two labels and a text.")
+        pairs = [(query.prompt, query.example.joiner + query.example.ending) for query in queries]
+        scored = self.model.token_loglikelihoods(pairs)
+        return np.array([np.mean([score for score, _ in tokens]) for tokens in scored])
+
+
+def best_threshold(values: np.ndarray, labels: np.ndarray) -> float:
+    """The lowest of the midpoints between values that predict labels 0 and 1 best, by Matthews."""
+    distinct, order = np.unique(values), np.argsort(values)
+    between = (distinct[1:] + distinct[:-1]) / 2 if len(distinct) > 1 else distinct
+    below = np.searchsorted(values[order], between, side="right")
+    ones_among_lowest = np.cumsum([0, *labels[order]], dtype=float)
+    total, ones = len(values), ones_among_lowest[-1]
+    covariance = ones * below - total * ones_among_lowest[below]
+    spread = np.sqrt(ones * (total - ones) * (below * (total - below)))
+    return float(between[np.argmax(covariance / np.maximum(spread, 1))])
+
+
+def _matthews(outcomes: np.ndarray) -> float:
+    """Of rows of (label, prediction)."""
+    from jaxpt.tasks.classify import class_metrics
+
+    return class_metrics(outcomes[:, 0], outcomes[:, 1], 2, 1)["matthews"] or 0.0
+
+
 class Greedy(Rule):
-    """The answer is right if each of its tokens is the likeliest. Perplexity is per answer."""
+    """The answer is right if each of its tokens is the argmax. Perplexity is per answer."""
 
     def score(self, queries: Sequence[Query]) -> list[Record]:
         pairs = [(q.prompt, q.example.joiner + q.example.answers[0]) for q in queries]
@@ -78,6 +215,9 @@ class Greedy(Rule):
         return means | {"perplexity": Estimate(math.exp(loss), error and math.exp(loss) * error)}
 
 
+# Rules that score generated text.
+
+
 class Generated(Rule):
     """The model writes its answer, and `compare` scores that against the right ones."""
 
@@ -89,7 +229,7 @@ class Generated(Rule):
             "stop": task.stop if isinstance(task.stop, str) else list(task.stop),
         }
 
-    def room(self, example: Example) -> int:
+    def answer_tokens(self, example: Example) -> int:
         return min(self.task.max_new_tokens, self.model.context_length // 2)
 
     def score(self, queries: Sequence[Query]) -> list[Record]:
@@ -159,136 +299,18 @@ class Bleu(Generated):
         return {"bleu": Estimate(found.score, found.standard_error)}
 
 
-_NO_QUESTION = "Answer:"
-
-
-class Likeliest(Rule):
-    """The choice with the highest log-probability."""
-
-    needs_choices = True
-
-    def pairs(self, query: Query) -> Iterable[tuple[str, str]]:
-        """Each choice's context, and the text that is scored after it."""
-        example = query.example
-        if not example.joiner and not all(choice + example.ending for choice in example.choices):
-            raise UserError(f"{example.place}: a choice is empty, so it cannot be scored.")
-        return [(query.prompt, example.joiner + c + example.ending) for c in example.choices]
-
-    def measures(self, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
-        """Each pair's score under the task's rule, and under those that cost no more."""
-        tokens = self.model.token_loglikelihoods(pairs)
-        sums = np.array([sum(score for score, _ in scores) for scores in tokens])
-        return {
-            "sum": sums,
-            "per_token": sums / [max(len(scores), 1) for scores in tokens],
-            "per_character": sums / [max(len(text.removeprefix(" ")), 1) for _, text in pairs],
-        }
-
-    def score(self, queries: Sequence[Query]) -> list[Record]:
-        measures = self.measures([pair for query in queries for pair in self.pairs(query)])
-        bounds = itertools.accumulate((len(q.example.choices) for q in queries), initial=0)
-        records = []
-        for query, (start, end) in zip(queries, itertools.pairwise(bounds), strict=True):
-            picks = {name: int(values[start:end].argmax()) for name, values in measures.items()}
-            prediction, label = picks[self.task.rule], query.example.label
-            scores = {"accuracy": prediction == label}
-            if len(picks) > 1:
-                scores |= {f"accuracy_{name}": pick == label for name, pick in picks.items()}
-            own = measures[self.task.rule][start:end].tolist()
-            records.append({"choice_scores": own, "prediction": prediction, "scores": scores})
-        return records
-
-
-class PerToken(Likeliest):
-    """The choice with the highest log-probability per token."""
-
-
-class PerCharacter(Likeliest):
-    """The choice with the highest log-probability per character."""
-
-
-class Unconditional(Likeliest):
-    """The choice with the highest log P(choice | prompt) - log P(choice | "Answer:")."""
-
-    def measures(self, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
-        measures = super().measures(pairs)
-        texts = list(dict.fromkeys(text for _, text in pairs))
-        scores = self.model.loglikelihood([(_NO_QUESTION, text) for text in texts])
-        alone = {text: score for text, (score, _) in zip(texts, scores, strict=True)}
-        return measures | {"unconditional": measures["sum"] - [alone[text] for _, text in pairs]}
-
-
-class Ending(Likeliest):
-    """The choice after which the rest of the text has the highest log-probability."""
-
-    def pairs(self, query: Query) -> Iterable[tuple[str, str]]:
-        example = query.example
-        if not example.ending.strip():
-            raise UserError(
-                f"{example.place}: no text follows the choice, so there is no ending to score. "
-                "Add some, or use the rule sum."
-            )
-        return [(query.prompt + example.joiner + c, example.ending) for c in example.choices]
-
-    def measures(self, pairs: Sequence[tuple[str, str]]) -> dict[str, np.ndarray]:
-        return {"ending": super().measures(pairs)["sum"]}
-
-
-class Threshold(Rule):
-    """The second of two choices if the ending's mean log-probability is above a threshold."""
-
-    needs_choices = learns = True
-
-    def solved(self, example: Example) -> str:
-        return f"{example.answers[0]}: {example.ending}"
-
-    def room(self, example: Example) -> int:
-        return self.model.count_tokens([example.joiner + example.ending])[0]
-
-    def fit(self, queries: Sequence[Query]) -> None:
-        """Takes the threshold with the best Matthews correlation."""
-        means, labels = self._means(queries), np.array([query.example.label for query in queries])
-        self.protocol = {
-            "threshold": best_threshold(means, labels),
-            "threshold_examples": len(queries),
-        }
-
-    def score(self, queries: Sequence[Query]) -> list[Record]:
-        records = []
-        for query, mean in zip(queries, self._means(queries).tolist(), strict=True):
-            prediction = int(mean > self.protocol["threshold"])
-            scores = {"accuracy": prediction == query.example.label}
-            records.append({"mean": mean, "prediction": prediction, "scores": scores})
-        return records
-
-    def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
-        outcomes = np.array([(record["label"], record["prediction"]) for record in records])
-        matthews = Estimate(_matthews(outcomes), bootstrap_error(outcomes, _matthews))
-        return {"matthews": matthews, **super().summarise(records)}
-
-    def _means(self, queries: Sequence[Query]) -> np.ndarray:
-        for example in (query.example for query in queries):
-            if len(example.choices) != 2 or not example.ending.strip():
-                raise UserError(f"{example.place}: a threshold needs two labels and a text.")
-        pairs = [(query.prompt, query.example.joiner + query.example.ending) for query in queries]
-        scored = self.model.token_loglikelihoods(pairs)
-        return np.array([np.mean([score for score, _ in tokens]) for tokens in scored])
-
-
-def best_threshold(values: np.ndarray, labels: np.ndarray) -> float:
-    """The lowest of the midpoints between values that predict labels 0 and 1 best, by Matthews."""
-    distinct, order = np.unique(values), np.argsort(values)
-    between = (distinct[1:] + distinct[:-1]) / 2 if len(distinct) > 1 else distinct
-    below = np.searchsorted(values[order], between, side="right")
-    ones_among_lowest = np.cumsum([0, *labels[order]], dtype=float)
-    total, ones = len(values), ones_among_lowest[-1]
-    covariance = ones * below - total * ones_among_lowest[below]
-    spread = np.sqrt(ones * (total - ones) * (below * (total - below)))
-    return float(between[np.argmax(covariance / np.maximum(spread, 1))])
-
-
-def _matthews(outcomes: np.ndarray) -> float:
-    """Of rows of (label, prediction)."""
-    from jaxpt.tasks.classify import class_metrics
-
-    return class_metrics(outcomes[:, 0], outcomes[:, 1], 2, 1)["matthews"] or 0.0
+# A rule's docstring is its `scoring` in a result's protocol.
+RULES: dict[str, type[Rule]] = {
+    "sum": BestChoice,
+    "per_token": PerToken,
+    "per_character": PerCharacter,
+    "unconditional": Unconditional,
+    "ending": Ending,
+    "threshold": Threshold,
+    "greedy": Greedy,
+    "exact_match": ExactMatch,
+    "f1": WordF1,
+    "coqa": CoqaF1,
+    "rouge": Rouge,
+    "bleu": Bleu,
+}

@@ -1,4 +1,4 @@
-"""A task with the user's options: one number of shots or several, records and a plot."""
+"""Runs a prompted task at one or several numbers of shots, and writes its records and plot."""
 
 import contextlib
 import dataclasses
@@ -11,17 +11,15 @@ from typing import IO, Any
 import numpy as np
 
 from jaxpt.data import catalogue
-from jaxpt.evaluation.prompted import rules
-from jaxpt.evaluation.prompted import rules as choice_rules
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
-from jaxpt.evaluation.prompted.rules import Generated, Record, Rule
+from jaxpt.evaluation.prompted.rules import RULES, Generated, Record
 from jaxpt.evaluation.prompted.task import (
     Example,
     PromptTask,
     Query,
     Reader,
-    draw,
-    fitted,
+    draw_demonstrations,
+    fit_to_context,
     task_in_file,
 )
 from jaxpt.formats.plots import picture_format
@@ -33,25 +31,111 @@ from jaxpt.utils.user_code import split_reference
 
 RECORD_FORMAT = 1
 
-# A rule's docstring is its entry in the protocol.
-RULES: dict[str, type[Rule]] = {
-    "sum": choice_rules.Likeliest,
-    "per_token": choice_rules.PerToken,
-    "per_character": choice_rules.PerCharacter,
-    "unconditional": choice_rules.Unconditional,
-    "ending": choice_rules.Ending,
-    "threshold": choice_rules.Threshold,
-    "greedy": rules.Greedy,
-    "exact_match": rules.ExactMatch,
-    "f1": rules.WordF1,
-    "coqa": rules.CoqaF1,
-    "rouge": rules.Rouge,
-    "bleu": rules.Bleu,
-}
+_BY_SHOTS = ("shots", "mean_shots", "dropped_demonstrations", "truncated_prompts")
 
 
-class Trial:
-    """Making one reads and checks the data. `task.shots` and `describe` are taken as they are."""
+def run_task(
+    model: LanguageModel,
+    task: str | PromptTask,
+    *,
+    data: str | None = None,
+    limit: int | None = None,
+    shots: tuple | int | None = None,
+    seed: int = 0,
+    demonstrations: str | None = None,
+    describe: bool | None = None,
+    prompt: str | None = None,
+    rule: str | None = None,
+    max_new_tokens: int | None = None,
+    records: str | None = None,
+    plot: str | None = None,
+) -> Result:
+    """Scores a language model on a prompted task.
+
+    With several numbers of `shots`, each is a section, and the metrics are those of the largest.
+    """
+    name, task = (task, _task_named(task)) if isinstance(task, str) else ("custom", task)
+    counts = _shot_counts(task.shots if shots is None else shots)
+    demonstrations = task.demonstrations if demonstrations is None else demonstrations
+    given: dict[str, Any] = {
+        "data": _sources(name, task, data),
+        "demonstrations": demonstrations and os.fspath(demonstrations),
+        "describe": (task.describe or counts != [task.shots]) if describe is None else describe,
+        "prompt": prompt,
+        "few_shot_prompt": prompt,
+        "rule": rule,
+        "max_new_tokens": max_new_tokens,
+    }
+    task = dataclasses.replace(task, **{k: v for k, v in given.items() if v is not None})
+    code, _ = split_reference(name) or (None, None)
+    _refuse_overwriting([*task.sources(), task.demonstrations, code], records, plot)
+    kind = plot and picture_format(plot)
+    reader = Reader(task)
+    evaluations = [
+        _Evaluation(model, dataclasses.replace(task, shots=k), reader, limit, seed) for k in counts
+    ]
+
+    with contextlib.ExitStack() as files:  # opened first, so that a wrong path costs no scoring
+        record_file, plot_file = (
+            files.enter_context(replacing(path)) if path else None for path in (records, plot)
+        )
+        rows = []
+        for evaluation in evaluations:
+            result, found = evaluation.run(name)
+            metric, value = next(iter(result["metrics"].items()))
+            row = {key: result["protocol"][key] for key in _BY_SHOTS}
+            rows.append(row | {metric: value, "standard_error": result["standard_errors"][metric]})
+            if record_file:
+                record_file.write("".join(f"{json.dumps(one)}\n" for one in found).encode())
+        if plot_file and kind:
+            title = f"{name}, {result['examples']:,} examples"
+            _plot_against_shots(plot_file, kind, title, metric, rows)
+    if len(rows) > 1:
+        result["sections"] = rows
+    return result
+
+
+def needs_generation(name: str) -> bool:
+    """Whether a built-in task's own rule generates text."""
+    return name in PROMPT_TASKS and issubclass(RULES[PROMPT_TASKS[name].rule], Generated)
+
+
+def _task_named(name: str) -> PromptTask:
+    file = split_reference(name)
+    return task_in_file(*file) if file else PROMPT_TASKS[name]
+
+
+def _shot_counts(shots: Sequence[Any] | int) -> list[int]:
+    counts: list[Any] = list(shots) if isinstance(shots, list | tuple) else [shots]
+    if not counts or not all(type(count) is int and count >= 0 for count in counts):
+        raise UserError(f"shots must be whole numbers from 0, such as 5 or 0,1,8, not {counts}.")
+    return sorted(set(counts))
+
+
+def _sources(name: str, task: PromptTask, data: str | None) -> list[str]:
+    """A set's name without a split stands for the task's own splits of it."""
+    own = task.sources()
+    if data is None:
+        if not own:
+            raise UserError(f"Say what to score on: jaxpt eval MODEL {name} --data FILE.")
+        return own
+    data = os.fspath(data)
+    splits = [source for source in own if source.startswith(f"{data}:")]
+    return splits if splits and catalogue.is_named(data) else [data]
+
+
+def _refuse_overwriting(inputs: Sequence[str | None], *outputs: str | None) -> None:
+    taken = {os.path.realpath(as_path(path)) for path in inputs if path and as_path(path).exists()}
+    for output in filter(None, outputs):
+        path = os.path.realpath(as_path(output))
+        is_in_data = os.path.exists(path) and any(path.startswith(f"{one}/") for one in taken)
+        if path in taken or is_in_data:
+            raise UserError(f"{output} is already read or written here. Give another name.")
+        taken.add(path)
+
+
+class _Evaluation:
+    """A task at one number of shots. Its constructor reads the data and checks it."""
 
     def __init__(
         self, model: LanguageModel, task: PromptTask, reader: Reader, limit: int | None, seed: int
@@ -59,7 +143,7 @@ class Trial:
         require_choice("The rule", task.rule, RULES)
         if RULES[task.rule].needs_choices and not task.choices:
             raise UserError(f"The rule {task.rule} compares choices, and this task has none.")
-        if RULES[task.rule].learns and not task.demonstrations:
+        if RULES[task.rule].needs_fit and not task.demonstrations:
             raise UserError(f"The rule {task.rule} is fitted on --demonstrations FILE. Give one.")
         self.model, self.task, self.limit, self.seed = model, task, limit, seed
         self.rule = RULES[task.rule](model, task, seed)
@@ -68,7 +152,7 @@ class Trial:
         self.queries = self._queries(self._limited(self.examples, task.sample))
 
     def run(self, name: str) -> tuple[Result, list[Record]]:
-        if self.rule.learns and self.task.demonstrations:
+        if self.rule.needs_fit and self.task.demonstrations:
             training = self._read(self.task.demonstrations)
             self.rule.fit(self._queries(self._limited(training, sample=True)))
         scored = zip(self.queries, self.rule.score(self.queries), strict=True)
@@ -98,14 +182,16 @@ class Trial:
         task, queries = self.task, []
         for example in examples:
             pool = self._read(task.demonstrations or example.source) if task.shots else []
-            solved = [self.rule.solved(one) for one in draw(example, pool, task.shots, self.seed)]
-            room = self.rule.room(example)
-            if room > self.model.context_length:
+            drawn = draw_demonstrations(example, pool, task.shots, self.seed)
+            demonstrations = list(map(self.rule.demonstration, drawn))
+            answer_tokens = self.rule.answer_tokens(example)
+            if answer_tokens > self.model.context_length:
                 raise UserError(
-                    f"{example.place}: an answer of {room:,} tokens is longer than the model's "
-                    f"context of {self.model.context_length:,}. Shorten or remove the example."
+                    f"{example.place}: an answer of {answer_tokens:,} tokens is longer than the "
+                    f"model's context of {self.model.context_length:,}. Shorten or remove the "
+                    "example."
                 )
-            queries.append(fitted(self.model, task, example, solved, room))
+            queries.append(fit_to_context(self.model, task, example, demonstrations, answer_tokens))
         return queries
 
     def _section(self, name: str, records: Sequence[Record]) -> dict[str, Any]:
@@ -144,7 +230,7 @@ class Trial:
             **self.rule.protocol,
             "shots": task.shots,
             "seed": self.seed,
-            "demonstrations": pool if task.shots or self.rule.learns else None,
+            "demonstrations": pool if task.shots or self.rule.needs_fit else None,
             "separator": task.separator if task.shots else None,
             "mean_shots": fitting / len(queries),
             "dropped_demonstrations": dropped,
@@ -171,7 +257,7 @@ def _record(query: Query, shots: int) -> Record:
     }
 
 
-def plot_against_shots(
+def _plot_against_shots(
     file: IO[bytes], kind: str, title: str, metric: str, rows: Sequence[Mapping[str, Any]]
 ) -> None:
     from matplotlib.figure import Figure
@@ -193,101 +279,3 @@ def plot_against_shots(
 def _tick(row: Mapping[str, Any]) -> str:
     fitted = f"\n({row['mean_shots']:.1f} fit)" if row["dropped_demonstrations"] else ""
     return f"{row['shots']}{fitted}"
-
-
-_BY_SHOTS = ("shots", "mean_shots", "dropped_demonstrations", "truncated_prompts")
-
-
-def run_task(
-    model: LanguageModel,
-    task: str | PromptTask,
-    *,
-    data: str | None = None,
-    limit: int | None = None,
-    shots: tuple | int | None = None,
-    seed: int = 0,
-    demonstrations: str | None = None,
-    describe: bool | None = None,
-    prompt: str | None = None,
-    rule: str | None = None,
-    max_new_tokens: int | None = None,
-    records: str | None = None,
-    plot: str | None = None,
-) -> Result:
-    """With several numbers of `shots`, each is a section, and the metrics are the largest's."""
-    name, task = (task, _named(task)) if isinstance(task, str) else ("custom", task)
-    counts = _counts(task.shots if shots is None else shots)
-    demonstrations = task.demonstrations if demonstrations is None else demonstrations
-    given: dict[str, Any] = {
-        "data": _sources(name, task, data),
-        "demonstrations": demonstrations and os.fspath(demonstrations),
-        "describe": (task.describe or counts != [task.shots]) if describe is None else describe,
-        "prompt": prompt,
-        "few_shot_prompt": prompt,
-        "rule": rule,
-        "max_new_tokens": max_new_tokens,
-    }
-    task = dataclasses.replace(task, **{k: v for k, v in given.items() if v is not None})
-    code, _ = split_reference(name) or (None, None)
-    _keep_inputs([*task.sources(), task.demonstrations, code], records, plot)
-    kind = plot and picture_format(plot)
-    reader = Reader(task)
-    trials = [Trial(model, dataclasses.replace(task, shots=k), reader, limit, seed) for k in counts]
-
-    with contextlib.ExitStack() as files:  # opened first, so that a wrong path costs no scoring
-        record_file, plot_file = (
-            files.enter_context(replacing(path)) if path else None for path in (records, plot)
-        )
-        rows = []
-        for trial in trials:
-            result, found = trial.run(name)
-            metric, value = next(iter(result["metrics"].items()))
-            row = {key: result["protocol"][key] for key in _BY_SHOTS}
-            rows.append(row | {metric: value, "standard_error": result["standard_errors"][metric]})
-            if record_file:
-                record_file.write("".join(f"{json.dumps(one)}\n" for one in found).encode())
-        if plot_file and kind:
-            title = f"{name}, {result['examples']:,} examples"
-            plot_against_shots(plot_file, kind, title, metric, rows)
-    if len(rows) > 1:
-        result["sections"] = rows
-    return result
-
-
-def needs_generation(name: str) -> bool:
-    """Whether a built-in task's own rule has the model write."""
-    return name in PROMPT_TASKS and issubclass(RULES[PROMPT_TASKS[name].rule], Generated)
-
-
-def _named(name: str) -> PromptTask:
-    file = split_reference(name)
-    return task_in_file(*file) if file else PROMPT_TASKS[name]
-
-
-def _counts(shots: Sequence[Any] | int) -> list[int]:
-    counts: list[Any] = list(shots) if isinstance(shots, list | tuple) else [shots]
-    if not counts or not all(type(count) is int and count >= 0 for count in counts):
-        raise UserError(f"shots must be whole numbers from 0, such as 5 or 0,1,8, not {counts}.")
-    return sorted(set(counts))
-
-
-def _sources(name: str, task: PromptTask, data: str | None) -> list[str]:
-    """A set's name without a split stands for the task's own splits of it."""
-    own = task.sources()
-    if data is None:
-        if not own:
-            raise UserError(f"Say what to score on: jaxpt eval MODEL {name} --data FILE.")
-        return own
-    data = os.fspath(data)
-    splits = [source for source in own if source.startswith(f"{data}:")]
-    return splits if splits and catalogue.is_named(data) else [data]
-
-
-def _keep_inputs(inputs: Sequence[str | None], *outputs: str | None) -> None:
-    taken = {os.path.realpath(as_path(path)) for path in inputs if path and as_path(path).exists()}
-    for output in filter(None, outputs):
-        path = os.path.realpath(as_path(output))
-        is_in_data = os.path.exists(path) and any(path.startswith(f"{one}/") for one in taken)
-        if path in taken or is_in_data:
-            raise UserError(f"{output} is already read or written here. Give another name.")
-        taken.add(path)

@@ -1,4 +1,4 @@
-"""What a task is, and how a user's file gives one."""
+"""`PromptTask`, and the way from its data to examples, demonstrations and prompts."""
 
 import bisect
 import dataclasses
@@ -75,14 +75,14 @@ class PromptTask:
     def columns(self) -> list[str]:
         """All that the task reads of a row."""
         templates = [self.prompt, self.few_shot_prompt or "", self.ending, *self.choice_templates()]
-        names = [name for template in templates for _, name in pieces(template)]
+        names = [name for template in templates for _, name in _parse_template(template)]
         names += [self.choices if isinstance(self.choices, str) else None]
         names += [self.answer, self.related_by, self.section]
         return list(dict.fromkeys(filter(None, names)))
 
 
 @functools.cache
-def pieces(template: str) -> list[tuple[str, str | None]]:
+def _parse_template(template: str) -> list[tuple[str, str | None]]:
     """Each run of plain text, and the column that follows it."""
     try:
         parsed = list(string.Formatter().parse(template))
@@ -119,6 +119,8 @@ def task_in_file(file: str, name: str) -> PromptTask:
 
 
 class Example(NamedTuple):
+    """One row of the data, with the task's templates filled in."""
+
     place: str
     source: str
     number: int  # in its file, which with the seed decides its demonstrations
@@ -222,12 +224,12 @@ def _label(task: PromptTask, place: str, label: Any, choices: tuple[str, ...]) -
 def _filled(template: str, row: Row) -> str:
     return "".join(
         text + (_text(row.place, name, row.values[name]) if name else "")
-        for text, name in pieces(template)
+        for text, name in _parse_template(template)
     )
 
 
 def _text(place: str, name: str, value: Any) -> str:
-    """A reader's white space is kept, because it is part of the prompt."""
+    """A cell as text. Its white space is kept, because it is part of the prompt."""
     checked = as_text(place, name, value)
     return value if isinstance(value, str) else checked
 
@@ -239,14 +241,18 @@ def _texts(row: Row, name: str) -> tuple[str, ...]:
 
 
 class Query(NamedTuple):
+    """An example with its whole prompt."""
+
     example: Example
     prompt: str
     shots: int  # the demonstrations that fitted
     truncated: bool  # whether it was too long even with none
 
 
-def draw(query: Example, pool: Sequence[Example], shots: int, seed: int) -> list[Example]:
-    """The query's demonstrations. Those for fewer shots are the first of those for more."""
+def draw_demonstrations(
+    query: Example, pool: Sequence[Example], shots: int, seed: int
+) -> list[Example]:
+    """Draws a query's demonstrations. Those for fewer shots are a prefix of those for more."""
     if not shots:
         return []
     order = np.random.default_rng([seed % 2**32, 1, query.number]).permutation(len(pool))
@@ -260,31 +266,35 @@ def draw(query: Example, pool: Sequence[Example], shots: int, seed: int) -> list
     return drawn
 
 
-def fitted(
-    model: LanguageModel, task: PromptTask, example: Example, solved: Sequence[str], room: int
+def fit_to_context(
+    model: LanguageModel,
+    task: PromptTask,
+    example: Example,
+    demonstrations: Sequence[str],
+    answer_tokens: int,
 ) -> Query:
-    """The query after as many `solved` examples as leave `room` tokens for its answer."""
+    """Builds the prompt, with as many demonstrations as leave room for the answer."""
     opening = f"{task.description}\n\n" if task.describe and task.description else ""
 
     def prompt(shots: int) -> str:
-        return opening + task.separator.join([*reversed(solved[:shots]), example.prompt])
+        return opening + task.separator.join([*reversed(demonstrations[:shots]), example.prompt])
 
     def fits(text: str) -> bool:
-        return model.count_tokens([text])[0] <= max(model.context_length - room, 1)
+        return model.count_tokens([text])[0] <= max(model.context_length - answer_tokens, 1)
 
-    shots = _most(len(solved), lambda count: fits(prompt(count)))
+    shots = _largest_fitting(len(demonstrations), lambda count: fits(prompt(count)))
     if shots >= 0:
         return Query(example, prompt(shots), shots, truncated=False)
     text = prompt(0)
     start, newline, last_line = text.rpartition("\n")
     if task.keep_start and fits(newline + last_line):
-        kept = _most(len(start), lambda size: fits(start[:size] + newline + last_line))
+        kept = _largest_fitting(len(start), lambda size: fits(start[:size] + newline + last_line))
         return Query(example, start[:kept] + newline + last_line, 0, truncated=True)
-    kept = _most(len(text), lambda size: fits(text[len(text) - size :]))
+    kept = _largest_fitting(len(text), lambda size: fits(text[len(text) - size :]))
     return Query(example, text[len(text) - kept :], 0, truncated=True)
 
 
-def _most(limit: int, fits: Callable[[int], bool]) -> int:
+def _largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
     """The largest number up to the limit that fits, or -1 if not even 0 does."""
     if fits(limit):
         return limit

@@ -338,7 +338,7 @@ class MaskedPairs(Dataset):
     ) -> None:
         super().__init__(config)
         self._tokenizer, self._starts_word = tokenizer, word_starts(tokenizer)
-        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.marker_ids)
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
         self._objective = config.objective.to_dict()  # a ConfigDict is slow to read
         self._left_to_right, self._short_share = config.model.left_to_right, config.data.short_share
 
@@ -548,7 +548,7 @@ class BertModel(Encoder, Predictor, Attending):
                 [[len(rows[i]) for i in group], [places[i] for i in group]], (2, shape[0])
             )
             ids = padded([rows[i] for i in group], shape)
-            best = _likeliest(self.module, ids, lengths, positions, tuple(tokenizer.marker_ids))
+            best = _likeliest(self.module, ids, lengths, positions, tuple(tokenizer.special_ids))
             for index, chances, pieces in zip(group, *map(np.asarray, best), strict=False):
                 names = (tokenizer.pieces[piece] for piece in pieces[chances >= 0])
                 found[index] = list(zip(names, chances.tolist(), strict=False))

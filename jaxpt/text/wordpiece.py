@@ -71,8 +71,8 @@ class WordPiece(SubwordTokenizer):
         ids = tokenizer.get_vocab()
         if missing := [token for token in SPECIAL_TOKENS if token not in ids]:
             raise ValueError(f"it lacks {', '.join(missing)}")
-        self.marker_ids: list[int] = [ids[token] for token in SPECIAL_TOKENS]
-        self.pad, self.unknown, self.start, self.separator, self.mask = self.marker_ids
+        self.special_ids: list[int] = [ids[token] for token in SPECIAL_TOKENS]
+        self.pad, self.unknown, self.start, self.separator, self.mask = self.special_ids
         super().__init__(tokenizer)
         self.pieces = [UNKNOWN] * self.vocab_size  # a vocabulary with repeats leaves gaps
         for piece, index in ids.items():

@@ -106,11 +106,11 @@ def test_masking_is_the_papers(dataset):
     batch = gathered(dataset())
     scored, targets = batch["scored"], batch["targets"][batch["scored"]]
     assert scored.sum(1).tolist() == [max(1, round(0.15 * n)) for n in batch["length"].tolist()]
-    assert not np.isin(targets, TOKENIZER.marker_ids).any()
+    assert not np.isin(targets, TOKENIZER.special_ids).any()
     shown = np.take_along_axis(batch["ids"], batch["positions"], 1)[scored]
     assert (shown == TOKENIZER.mask).mean() == pytest.approx(0.8, abs=0.02)
     assert (shown == targets).mean() == pytest.approx(0.1, abs=0.015)
-    assert not np.isin(shown[shown != TOKENIZER.mask], TOKENIZER.marker_ids).any()
+    assert not np.isin(shown[shown != TOKENIZER.mask], TOKENIZER.special_ids).any()
     assert TOKENIZER.mask not in restored(batch)
     assert (batch["length"] < 20).mean() == pytest.approx(0.05, abs=0.03)  # half the short tenth
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests import runs
 
-# Stands in for Python in the Makefile. It logs its arguments, and fails if they hold $REFUSED.
+# Replaces Python in the Makefile. It logs its arguments, and fails if they hold $REFUSED.
 FAKE_PYTHON = """#!/bin/bash
 echo "$*" >>calls
 if [ "$2" = venv ]; then mkdir -p "$3/bin" && cp "$0" "$3/bin/python"; fi

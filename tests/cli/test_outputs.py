@@ -7,7 +7,6 @@ import pytest
 
 from jaxpt.cli.common import check_output
 from jaxpt.formats import features
-from jaxpt.formats import word2vec as text_vectors
 from jaxpt.storage.run_folder import RunFolder
 from tests import encoders
 from tests.disks import contents, read_only, room_for
@@ -54,7 +53,7 @@ def test_a_signal_leaves_the_old_file(cli, tmp_path, monkeypatch, command, numbe
     def interrupted(*_):
         signal.raise_signal(number)
 
-    monkeypatch.setattr(text_vectors, "slices_with_progress", interrupted)
+    monkeypatch.setattr("jaxpt.formats.word2vec.slices_with_progress", interrupted)
     monkeypatch.setattr(features, "_parts", interrupted)
     before = contents(tmp_path)
     assert cli(*command.split())[0] == status

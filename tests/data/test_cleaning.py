@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxpt
-from jaxpt.data.cleaning import near_duplicates, signature
+from jaxpt.data.cleaning import near_duplicates, sentences, signature
 
 
 def words(seed, count=300):
@@ -103,3 +103,19 @@ def test_documents_are_rewritten_with_a_sentence_on_each_line(cli, tmp_path):
     cli("data", "clean", source, "--out", tmp_path / "out", "--sentences")
     record = json.loads((tmp_path / "out").read_text())
     assert record == {"text": "It rained.\nWe left.\nThe end", "id": 7}
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        ["It rained.", "Did it?", '"Yes!"', "Émile knew (or guessed).", "So did I"],
+        ["Dr. Watson met J. R. Smith in the U.S. Army.", "They paid 3.5 pounds, i.e. little."],
+        ["It fell in 1918.", "World War 1.", "Then peace."],
+    ],
+)
+def test_sentences_are_found_again(expected):
+    assert sentences("  ".join(expected)) == expected
+
+
+def test_a_lines_end_ends_a_sentence_and_blank_lines_go():
+    assert sentences("A heading\n\n one. two\n") == ["A heading", "one. two"]

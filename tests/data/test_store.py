@@ -2,13 +2,20 @@ import concurrent.futures
 import pathlib
 import re
 import shutil
+import threading
 import tracemalloc
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from jaxpt.data import word_store as module
 from jaxpt.data.corpus import Corpus
+from jaxpt.data.store import map_in_threads, subword_store, trained_bpe, trained_wordpiece
 from jaxpt.data.word_store import word_store
+from jaxpt.text.bpe import END_OF_TEXT, ByteBpe
+from jaxpt.text.wordpiece import train_wordpiece
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import cache_dir
@@ -138,3 +145,69 @@ def test_one_long_line_is_streamed(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 10e6  # half of the file
     finally:
         tracemalloc.stop()
+
+
+PIECES = [*"at1!é東 \n\t\x1c\x85\xa0\u2003\u2028\u3000", "'s", "  ", " \n", "\n\n", "cat"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """Has a merge for any two pieces that the pre-tokenizer leaves together."""
+    return ByteBpe.train([a + b for a in PIECES for b in PIECES], 1000)
+
+
+@given(texts=st.lists(st.lists(st.sampled_from(PIECES), max_size=30), min_size=1, max_size=2))
+@settings(deadline=None, max_examples=60)
+def test_each_document_is_encoded_as_if_whole(corpus_of, tokenizer, texts):
+    texts = ["x" + "".join(pieces) for pieces in texts]
+    library = Tokenizer.from_buffer(tokenizer.to_bytes())
+    expected = [i for text in texts for i in [*library.encode(text).ids, tokenizer.end_of_text]]
+    store = subword_store(corpus_of(*texts), tokenizer)
+    assert store.read(0, len(store)).tolist() == expected
+
+
+def test_documents_and_lines(corpus_of, tokenizer):
+    corpus = corpus_of("a cat\nsat\n \n\nthen left\n\n", f"one {END_OF_TEXT} more")
+
+    def cut(store, ends):
+        spans = zip([0, *ends], ends, strict=False)
+        return [tokenizer.decode(store.read(a, b)).removesuffix(END_OF_TEXT) for a, b in spans]
+
+    store = subword_store(corpus, tokenizer)
+    assert cut(store, store.document_ends) == list(corpus.documents())
+    store = subword_store(corpus, tokenizer, blank_lines_end_documents=True)
+    expected = ["a cat\nsat\n", "then left\n", f"one {END_OF_TEXT} more"]
+    assert cut(store, store.document_ends) == expected
+    assert cut(store, store.line_ends)[:2] == ["a cat\n", "sat\n"]
+
+
+def test_a_vocabulary_is_trained_once_for_its_text_and_options(tmp_path, monkeypatch):
+    (file := tmp_path / "text.txt").write_text("Low lower lowest\n" * 9)
+    bpe = ByteBpe.train(Corpus(file).texts(), 260).to_bytes()
+    assert trained_bpe(Corpus(file), 260).to_bytes() == bpe
+    for lowercase in (True, False):
+        plain = train_wordpiece(Corpus(file).texts(), 300, lowercase=lowercase)
+        trained = trained_wordpiece(Corpus(file), 300, lowercase=lowercase)
+        assert trained.to_bytes() == plain.to_bytes()
+    with monkeypatch.context() as patch:
+        patch.delattr(Corpus, "texts")
+        assert trained_bpe(Corpus(file), 260).to_bytes() == bpe
+    file.write_text("new newer newest\n" * 9)
+    assert trained_bpe(Corpus(file), 260).to_bytes() != bpe
+
+
+def test_closing_a_stream_does_not_wait_for_its_threads():
+    begun, released, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def work(item):
+        if item:
+            begun.set()
+            released.wait(20)
+            ended.set()
+
+    stream = map_in_threads(work, range(100))
+    next(stream)
+    assert begun.wait(20)
+    stream.close()
+    assert not ended.is_set()
+    released.set()

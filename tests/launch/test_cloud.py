@@ -17,7 +17,7 @@ UNTIL_STOPPED = "trap 'echo saved >$BUCKET/saved; exit 75' TERM; while :; do sle
 
 @pytest.fixture
 def cloud(tmp_path, monkeypatch, program):
-    """The stand-in's TPUs, a folder each. A test says what `jaxpt` does on their hosts."""
+    """The fake gcloud's TPUs, a folder each. A test says what `jaxpt` does on their hosts."""
     checkout = tmp_path / "checkout"
     (checkout / "launch").mkdir(parents=True)
     (checkout / "launch/host.sh").write_bytes((runs.ROOT / "launch/host.sh").read_bytes())
@@ -29,8 +29,8 @@ def cloud(tmp_path, monkeypatch, program):
     monkeypatch.setenv("STAND_IN_CLOUD", str(tmp_path / "cloud"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("BUCKET", str(tmp_path))
-    stand_in = pathlib.Path(__file__).with_name("stand_in_gcloud.py")
-    program("gcloud", f'exec {shlex.join([sys.executable, "-IS", str(stand_in)])} "$@"')
+    fake = pathlib.Path(__file__).with_name("fake_gcloud.py")
+    program("gcloud", f'exec {shlex.join([sys.executable, "-IS", str(fake)])} "$@"')
     program("uv", "true")
     program("ssh-add", "exit 2")
     return tmp_path / "cloud"

@@ -1,9 +1,13 @@
+import itertools
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.text.words import WordSplitter
+from jaxpt.text.words import NgramHasher, Vocabulary, WordSplitter, chunks
 from jaxpt.utils.errors import UserError
+from tests.vector_files import fnv, ngrams
 
 
 @pytest.mark.parametrize(
@@ -63,3 +67,78 @@ def test_the_first_stored_format_still_opens():
 def test_a_bad_stored_splitter_is_refused(stored, cause):
     with pytest.raises(UserError, match=cause):
         WordSplitter.from_bytes(stored)
+
+
+def test_commonest_first_and_ties_in_code_point_order():
+    vocabulary = Vocabulary.by_count(["d", "é", "b", "a", "c"], np.array([2, 2, 2, 1, 7]), 4)
+    stored = Vocabulary.from_bytes(vocabulary.to_bytes())
+    assert stored.index == {"c": 0, "b": 1, "d": 2, "é": 3}
+    assert stored.counts.tolist() == [7, 2, 2, 2]
+
+
+WORDS = ["where", "a", "", "</s>", "команда", "札幌", "🙂ok", "<a>", "naïve", "x" * 40]
+
+
+def listed(hasher, words):
+    ids, offsets = hasher.buckets_of(words)
+    return [ids[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
+
+
+@pytest.mark.parametrize("lengths", [(3, 6), (1, 1), (0, 3), (5, 5), (2, 60)])
+def test_buckets_equal_the_plain_formula(lengths, monkeypatch):
+    monkeypatch.setattr("jaxpt.text.words._WORDS_AT_ONCE", 3)
+    expected = [[fnv(ngram) % 2_000_000 for ngram in ngrams(word, *lengths)] for word in WORDS]
+    assert listed(NgramHasher(*lengths, 2_000_000), WORDS) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "known"), [("asteroid", 1988297200), ("команда", 1725507386), ("札幌", 3909947444)]
+)
+def test_hashes_equal_the_original_programs(text, known):
+    buckets = 2**31 - 1
+    assert listed(NgramHasher(len(text), len(text), buckets), [text])[0][1] == known % buckets
+
+
+@pytest.mark.parametrize(
+    "hasher", [NgramHasher(3, 6, 0), NgramHasher(0, 0, 9), NgramHasher(4, 3, 9)]
+)
+def test_ngrams_can_be_switched_off(hasher):
+    assert listed(hasher, ["where", "a"]) == [[], []]
+
+
+def test_no_words_have_no_buckets():
+    assert listed(NgramHasher(3, 6, 10), []) == []
+
+
+@pytest.mark.full
+def test_ngrams_equal_the_original_programs_listing(real_formats):
+    listing = (real_formats / "fasttext/fb-ngrams.txt").read_text("utf-8")
+    entries = [entry.split("\n<end>")[0].split("\n") for entry in listing.split("<start>\n")[1:]]
+    assert len(entries) > 3
+    for word, *lines in entries:
+        shown = [line.rsplit(" ", 6)[0] for line in lines]
+        shown = shown[1:] if shown[0] == word else shown
+        assert listed(NgramHasher(3, 6, 2**31 - 1), [word]) == [
+            [fnv(n) % (2**31 - 1) for n in shown]
+        ]
+
+
+def test_cuts_fall_before_white_space():
+    texts = ["one tw", "o \n\n three extraordinarily four"]
+    assert list(chunks(texts, 9)) == ["one two", " \n\n three", " extraordinarily", " four"]
+
+
+@pytest.mark.parametrize("text", ["你好吗。" * 100, "x" * 400, " " * 400])
+def test_text_without_spaces_is_bounded_too(text, monkeypatch):
+    monkeypatch.setattr("jaxpt.text.words._LONGEST_WORD", 50)
+    found = list(chunks(text, 10))
+    assert "".join(found) == text
+    assert max(map(len, found)) <= 50
+    assert all(chunk[0] == text[-1] for chunk in found[1:])
+
+
+@given(texts=st.lists(st.text("ab \n\t\u00a0")), size=st.integers(1, 9))
+def test_chunks_add_up_to_the_text_and_cut_no_word(texts, size):
+    found, whole = list(chunks(texts, size)), "".join(texts)
+    assert "".join(found) == whole
+    assert [word for chunk in found for word in chunk.split()] == whole.split()

@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 
@@ -66,3 +67,30 @@ def test_the_command_keeps_its_programs(tmp_path):
     command = "import sys, jaxpt.cli; sys.argv[1:] = ['data', 'show', 'ptb']; jaxpt.cli.main(); "
     report = "import os; print(os.environ['JAX_COMPILATION_CACHE_DIR'])"
     assert run(command + report, tmp_path)[-1].startswith(f"{tmp_path}/compiled-v1/")
+
+
+# Counts the pages that a thread faults in when it fills a large block for the second time.
+ALLOCATING = """
+import resource, sys, threading
+from jaxpt.utils import process
+process._MAX_CORES = 10**6
+if sys.argv[1] == "keep":
+    process.share_one_heap()
+    process.keep_freed_blocks(2**28)
+def fill():
+    for _ in range(2):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        b"x" * 2**27
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+threading.Thread(target=fill).start()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+def test_a_freed_block_is_used_again_without_page_faults():
+    env = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
+    kept, usual = (
+        int(subprocess.check_output([sys.executable, "-c", ALLOCATING, mode], env=env))
+        for mode in ("keep", "usual")
+    )
+    assert kept < usual / 10

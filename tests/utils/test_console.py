@@ -7,7 +7,7 @@ import types
 import pytest
 
 from jaxpt.utils import console as module
-from jaxpt.utils.console import notice, progress
+from jaxpt.utils.console import notice, printable, progress
 from tests.disks import room_for
 
 
@@ -77,3 +77,9 @@ def test_a_line_is_one_write_so_that_workers_do_not_mix_theirs(monkeypatch):
     monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=writes.append, flush=list))
     notice("[1/2] a job")
     assert list(filter(None, writes)) == ["[1/2] a job\n"]
+
+
+def test_only_control_characters_are_spelt_out():
+    ordinary = "Quoi\xa0?\tمی\u200cروم\u3000👩\u200d🔬\n"
+    assert printable(ordinary) == ordinary
+    assert printable("\x1b[2J\r\u202e") == r"\x1b[2J\r\u202e"

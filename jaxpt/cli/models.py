@@ -301,13 +301,15 @@ def run_embed(args: argparse.Namespace) -> None:
     A line's words are what lies between its spaces. In a .npz, line 1 has the name "0". A name that
     ends in .jsonl gives JSON Lines.
     """
-    from jaxpt.encoder import Encoder
     from jaxpt.formats.features import features_of, spooled_lines, writer_for
     from jaxpt.models import require
     from jaxpt.utils.files import filling_temporary_folder, replacing
 
     write = writer_for(args.out, args.pooled)
     check_output("--out", args.out, args.model, [args.file])
+
+    from jaxpt.encoder import Encoder
+
     with filling_temporary_folder(), spooled_lines(args.file) as (lines, count):
         model = require(load_model(args), Encoder, "embed")  # type: ignore[type-abstract]
         with stop_requests(), replacing(args.out) as file:  # SIGTERM too removes the partial file

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of, file_digests
 from jaxpt.data.readers import Empty, NotText, Part, TextFile, file_part, held_whole
-from jaxpt.text.words import chunks
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError, did_you_mean
 from jaxpt.utils.files import PathLike, as_path, cache_dir, is_local, write_bytes
@@ -69,6 +68,9 @@ class Corpus:
 
 
 def _cut(document: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """A document's chunks, each with whether it is the last."""
+    from jaxpt.text.words import chunks  # it imports NumPy, which `--help` should not wait for
+
     texts = itertools.chain(chunks(document, _CHUNK_CHARACTERS), [""])
     return ((text, not following) for text, following in itertools.pairwise(texts))
 

@@ -9,15 +9,17 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from jaxpt.data.readers import read_lines
-from jaxpt.encoder import Encoder
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike
+
+if TYPE_CHECKING:  # it imports JAX, and a mistyped output name is reported before that
+    from jaxpt.encoder import Encoder
 
 Entries = Iterable[tuple[str, np.ndarray]]  # a line, and its features
 Writer = Callable[[IO[bytes], Entries, int], None]
@@ -38,7 +40,7 @@ def spooled_lines(path: PathLike) -> Iterator[tuple[Iterator[str], int]]:
 
 
 def features_of(
-    model: Encoder, lines: Iterable[str], count: int, pooled: bool, all_layers: bool
+    model: "Encoder", lines: Iterable[str], count: int, pooled: bool, all_layers: bool
 ) -> Entries:
     featurizer = model.featurizer()
     most_words = _MAX_NUMBERS // (featurizer.layer_count * featurizer.dim)

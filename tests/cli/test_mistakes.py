@@ -48,6 +48,7 @@ def test_a_mistyped_key_or_choice_is_reported_before_jax_is_imported():
         "eval model similarity --data simlex99": "'simlex999'",
         "eval model lambada --mesh fspd=2": "fsdp=4",
         "predict model ssst2:test": "does not exist",
+        "embed model lines.txt --out features.npp": ".npz",
         "neighbors model king --plot map.pgn": ".png",
         "attention model text --out map.pgn": ".png",
         "data show wikitex-2": "'wikitext-2'",

@@ -34,6 +34,7 @@ COMMANDS = {
     "table": ("studies", "reproduce a paper's table, beside its figures"),
     "report": ("studies", "write a page about a run, a sweep or a table"),
     "plan": ("train", "see whether a config fits a TPU, without one"),
+    "bench": ("bench", "check that training is right on this device, and time it"),
     "tokenizer": ("data", "train a subword tokenizer, or encode and decode with one"),
     "data": ("data", "look at data sets and corpora"),
     "list": ("train", "show the presets, the tasks and the tables"),

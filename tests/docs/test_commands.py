@@ -103,6 +103,8 @@ def test_the_manuals_commands_run(cli, tmp_path, monkeypatch):
             arguments, files = manual.redirected(command)
             if set(arguments) & set(NEEDS_PUBLISHED_FILES):
                 continue
+            if arguments[0] == "bench":  # it takes minutes, and has a test of its own
+                continue
             if arguments[0] == "plan":  # it chooses its devices before JAX starts
                 if importlib.util.find_spec("libtpu"):
                     small = [*arguments, "model.layers=1"]

@@ -9,7 +9,6 @@ size of Turc et al. (2019).
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from jaxpt import base_config
 
@@ -26,41 +25,7 @@ VARIANTS = {
 def get_config(variant: str = "base") -> ConfigDict:
     layers, dim, heads = VARIANTS[variant]
     config = base_config("bert")
-    config.model.update(
-        layers=layers,
-        dim=dim,
-        heads=heads,
-        mlp_dim=placeholder(int),  # 4 x dim
-        context=512,
-        segments=2,
-        left_to_right=False,
-        activation="gelu",
-        norm_eps=1e-12,
-        dropout=0.1,
-        attention_dropout=0.1,
-        scan=False,
-        remat=False,
-    )
-    config.tokenizer = ConfigDict(
-        {"source": placeholder(str), "vocab_size": 30522, "lowercase": True}
-    )
-    config.objective = ConfigDict(
-        {
-            "mask_rate": 0.15,
-            "mask_share": 0.8,
-            "random_share": 0.1,
-            "whole_words": False,
-            "next_sentence": True,
-        }
-    )
-    config.data.update(
-        length=128,
-        final_length=placeholder(int),  # the context
-        final_share=0.1,
-        short_share=0.1,
-        valid_share=0.01,
-        valid_limit=1024,
-    )
+    config.model.update(layers=layers, dim=dim, heads=heads)
     config.train.update(batch_size=256, steps=1_000_000)
     config.optimizer.update(
         learning_rate=1e-4, eps=1e-6, bias_correction=False, weight_decay=0.01, clip_norm=1.0

@@ -8,8 +8,8 @@ Twelve trials, ranked by the task's own metric on its development set. The rates
 
 from ml_collections import ConfigDict
 
+from jaxpt import load_config
 from jaxpt.data.labelled import LABELLED_SETS
-from jaxpt.tasks.classify import classify_config
 
 VARIANTS = ("mrpc", "cola", "sst2", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 
@@ -21,7 +21,7 @@ SWEEP = {
 
 
 def get_config(variant: str = "mrpc") -> ConfigDict:
-    config = classify_config(variant)
+    config = load_config(f"glue:{variant}").unlock()
     metric = LABELLED_SETS[variant].metrics[0]
     config.checkpoint.update(best_metric=f"valid/{metric}", best_mode="max")
     return config

@@ -8,8 +8,8 @@ the other settings. Frozen word vectors take 30 seconds of CPU time for 1,000 se
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify import classify_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    return classify_config()
+    return base_config("classify")

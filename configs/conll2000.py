@@ -7,12 +7,12 @@ The set has no development part, so a tenth of the training sentences is held ou
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.tag import tag_config
+from jaxpt import base_config
 
 VARIANTS = {"chunk": None, "pos": 2}  # the column
 
 
 def get_config(variant: str = "chunk") -> ConfigDict:
-    config = tag_config()
+    config = base_config("tag")
     config.data.update(train="conll2000:train", tag_column=VARIANTS[variant])
     return config

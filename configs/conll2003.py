@@ -9,7 +9,7 @@ SGD schedule of Akbik, Blythe and Vollgraf (2018), for init=[GLOVE,FLAIR].
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.tag import tag_config
+from jaxpt import base_config
 
 VARIANTS = {"ner": None, "chunk": 3, "pos": 2, "flair": None}  # the column
 
@@ -17,7 +17,7 @@ _BATCHES_PER_EPOCH = 439
 
 
 def get_config(variant: str = "ner") -> ConfigDict:
-    config = tag_config()
+    config = base_config("tag")
     config.data.update(
         train="conll2003:train", valid="conll2003:valid", tag_column=VARIANTS[variant]
     )

@@ -8,7 +8,7 @@
 
 from ml_collections import ConfigDict
 
-from jaxpt.methods.translation import translation_config
+from jaxpt import base_config
 
 VARIANTS = {"paper": 300, "tiny": 128}  # cells in each direction
 
@@ -17,8 +17,8 @@ _TOKENS_PER_SENTENCE = 14
 
 
 def get_config(variant: str = "paper") -> ConfigDict:
-    config = translation_config("cove")
-    config.model.update(dim=VARIANTS[variant], layers=2, dropout=0.2)
+    config = base_config("cove")
+    config.model.dim = VARIANTS[variant]
     config.data.update(max_length=128, buckets=5)
     config.train.batch_tokens = 1024
     if variant == "tiny":

@@ -54,24 +54,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def get_config(variant: str = "original") -> ConfigDict:
     config = base_config("elmo")
-    config.model.update(
-        layers=2,
-        dim=512,
-        cells=4096,
-        filters=((1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024)),
-        highways=2,
-        character_dim=16,
-        max_characters=50,
-        activation="relu",
-        cell_clip=3.0,
-        projection_clip=3.0,
-        skip_connections=True,
-        dropout=0.1,
-    )
-    config.objective = ConfigDict({"negatives": 8192})
-    config.data.update(
-        words="split", min_count=3, max_words=793_468, length=20, valid_share=0.01, valid_limit=1024
-    )
     config.train.update(batch_size=384, epochs=10.0)
     # The original multiplies the loss by 20, and has an accumulator of 1 and a clip of 10.
     config.optimizer.update(

@@ -13,7 +13,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxpt.methods.word2vec import word2vec_config
+from jaxpt import base_config
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "skipgram": {},
@@ -28,9 +28,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def get_config(variant: str = "skipgram") -> ConfigDict:
-    config = word2vec_config("fasttext")
-    config.model.update(min_ngram=3, max_ngram=6, buckets=2_000_000, noise_power=0.5)
-    config.train.ngram_updates = "deferred"
+    config = base_config("fasttext")
+    config.schedule.update(name="linear", final_share=1e-4)
     config.optimizer.learning_rate = 0.05
     config.update_from_flattened_dict(VARIANTS[variant])
     return config

@@ -8,7 +8,6 @@ a zero state at each step.
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from jaxpt import base_config
 
@@ -23,24 +22,10 @@ VARIANTS = {
 def get_config(variant: str = "paper") -> ConfigDict:
     dim, embedding_dim, characters, batch_size, length, steps = VARIANTS[variant]
     config = base_config("flair")
-    config.model.update(
-        dim=dim,
-        layers=1,
-        embedding_dim=embedding_dim,
-        embedding_deviation=0.1 / 3**0.5 if variant == "paper" else 2.0,
-        output_dim=placeholder(int),
-        dropout=0.0,
-        directions=("forward", "backward"),
-    )
-    config.tokenizer = ConfigDict({"vocab_size": characters})
-    config.data.update(
-        length=length,
-        spaced_share=0.5 if variant == "small" else 0.0,
-        recased_share=0.02,
-        valid_share=0.01,
-        valid_limit=1024,
-    )
-    config.train.update(batch_size=batch_size, steps=steps, reset_share=0.0)
+    config.model.update(dim=dim, embedding_dim=embedding_dim)
+    config.tokenizer.vocab_size = characters
+    config.data.update(length=length, spaced_share=0.5 if variant == "small" else 0.0)
+    config.train.update(batch_size=batch_size, steps=steps)
     if variant == "paper":
         config.model.dropout = 0.25
         # Flair clips each model's gradient at 0.25, and this norm is that of the two together.
@@ -49,6 +34,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
         config.checkpoint.every_steps = config.eval.every_steps = 1000
         config.log.every_steps = 100
     else:
+        config.model.embedding_deviation = 2.0
         config.train.reset_share = 0.2
         config.data.valid_limit = 512
         rate = 5e-3 if variant == "small" else 1e-2

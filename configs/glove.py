@@ -14,7 +14,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxpt.methods.glove import glove_config
+from jaxpt import base_config
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -31,6 +31,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def get_config(variant: str = "default") -> ConfigDict:
-    config = glove_config()
+    config = base_config("glove")
+    config.train.epochs = 15.0
+    config.optimizer.update(name="adagrad", learning_rate=0.35)
+    config.schedule.name = "linear"
     config.update_from_flattened_dict(VARIANTS[variant])
     return config

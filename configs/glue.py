@@ -8,10 +8,12 @@ With BERT this is its paper's recipe, for which its authors report a development
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify import classify_config
+from jaxpt import base_config
 
 VARIANTS = ("mrpc", "cola", "sst2", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 
 
 def get_config(variant: str = "mrpc") -> ConfigDict:
-    return classify_config(variant)
+    config = base_config("classify")
+    config.data.update(set=variant, train=f"{variant}:train", valid=f"{variant}:valid")
+    return config

@@ -9,7 +9,6 @@ optimizer settings, so they are those of the GPT-3 model nearest in size. Their 
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from jaxpt import base_config
 
@@ -26,34 +25,8 @@ VARIANTS = {
 def get_config(variant: str = "124m") -> ConfigDict:
     layers, dim, heads, learning_rate = VARIANTS[variant]
     config = base_config("gpt")
-    config.model.update(
-        layers=layers,
-        dim=dim,
-        heads=heads,
-        mlp_dim=placeholder(int),  # 4 x dim
-        context=1024,
-        pre_norm=True,
-        window=placeholder(int),  # no banded layers
-        activation="gelu_tanh",
-        norm_eps=1e-5,
-        dropout=0.0,
-        attention_dropout=0.0,
-        scan=False,
-        remat=False,
-    )
-    config.tokenizer = ConfigDict(
-        {"source": placeholder(str), "kind": "bytes", "vocab_size": 50257}
-    )
-    config.data.update(
-        weights=(),  # of the entries of data.train; without them, they are one corpus
-        length=placeholder(int),  # the context
-        blank_lines_end_documents=False,
-        valid_share=0.01,
-        valid_limit=1024,
-    )
-    config.train.update(
-        batch_size=512, steps=100_000, first_batch_size=placeholder(int), ramp_steps=0
-    )
+    config.model.update(layers=layers, dim=dim, heads=heads)
+    config.train.update(batch_size=512, steps=100_000)
     config.optimizer.update(learning_rate=learning_rate, b2=0.95, weight_decay=0.1, clip_norm=1.0)
     config.schedule.update(name="cosine", warmup=0.007, final_share=0.1)
     if variant == "tiny":

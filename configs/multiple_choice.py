@@ -7,8 +7,8 @@ Each line has `context`, `choices` and `label`. The encoder reads the context on
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.config import task_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    return task_config("multiple_choice")
+    return base_config("multiple_choice")

@@ -7,13 +7,13 @@ It needs no download, takes under a minute on two cores, and ends with some word
 
 from ml_collections import ConfigDict
 
-from jaxpt.methods.word2vec import word2vec_config
+from jaxpt import load_config
 
 VARIANTS = ("sotu",)
 
 
 def get_config(variant: str = "sotu") -> ConfigDict:
-    config = word2vec_config("word2vec")
+    config = load_config("word2vec:skipgram").unlock()
     config.data.train = "sotu"
     config.train.epochs = 10.0
     config.optimizer.learning_rate = 0.05

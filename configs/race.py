@@ -8,11 +8,11 @@ GPT's paper reports a test accuracy of 59.0.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.config import task_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    config = task_config("multiple_choice")
+    config = base_config("multiple_choice")
     config.data.train = ["race:train-middle", "race:train-high"]
     config.data.valid = ["race:valid-middle", "race:valid-high"]
     return config

@@ -8,8 +8,10 @@ accuracy of 89.9.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify import classify_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    return classify_config("snli")
+    config = base_config("classify")
+    config.data.update(set="snli", train="snli:train", valid="snli:valid")
+    return config

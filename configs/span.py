@@ -7,8 +7,8 @@ The encoder's recipe sets the rest.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.span import span_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    return span_config()
+    return base_config("span")

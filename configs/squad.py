@@ -8,10 +8,10 @@ an accelerator: two epochs are about 30 million positions.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.span import span_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    config = span_config()
+    config = base_config("span")
     config.data.update(train="squad:train", valid="squad:valid")
     return config

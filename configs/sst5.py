@@ -8,8 +8,10 @@ accuracy of 54.7, under the head that head.kind=biattentive gives.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.classify import classify_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    return classify_config("sst5")
+    config = base_config("classify")
+    config.data.update(set="sst5", train="sst5:train", valid="sst5:valid")
+    return config

@@ -8,10 +8,10 @@ does, and holds a fifth of that out. The paper reports a test accuracy of 86.5.
 
 from ml_collections import ConfigDict
 
-from jaxpt.tasks.config import task_config
+from jaxpt import base_config
 
 
 def get_config() -> ConfigDict:
-    config = task_config("multiple_choice")
+    config = base_config("multiple_choice")
     config.data.update(train="storycloze:valid", valid_share=0.2)
     return config

@@ -9,9 +9,8 @@ data.
 """
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
-from jaxpt.methods.translation import translation_config
+from jaxpt import base_config
 
 # layers, dim, heads, dropout
 VARIANTS = {
@@ -24,20 +23,9 @@ VARIANTS = {
 
 def get_config(variant: str = "base") -> ConfigDict:
     layers, dim, heads, dropout = VARIANTS[variant]
-    config = translation_config("transformer")
-    config.model.update(
-        layers=layers,
-        dim=dim,
-        heads=heads,
-        mlp_dim=placeholder(int),  # 4 x dim
-        key_size=placeholder(int),  # dim / heads
-        positions="sinusoidal",
-        pre_norm=variant in ("tiny", "multi30k"),  # it bears their higher rates
-        dropout=dropout,
-        attention_dropout=0.0,
-        scan=False,
-        remat=False,
-    )
+    config = base_config("transformer")
+    config.model.update(layers=layers, dim=dim, heads=heads, dropout=dropout)
+    config.model.pre_norm = variant in ("tiny", "multi30k")  # it bears their higher learning rates
     config.optimizer.update(name="adam", b2=0.98, eps=1e-9)
     config.schedule.update(name="inverse_sqrt", warmup=4000)
     if variant == "tiny":
@@ -57,7 +45,6 @@ def get_config(variant: str = "base") -> ConfigDict:
         config.checkpoint.update(every_steps=100, keep=10, average=10)
         config.eval.every_steps = 500
     else:
-        config.optimizer.learning_rate = None  # the paper's, from dim and the warm-up
         steps, average = (100_000, 5) if variant == "base" else (300_000, 20)
         # The paper saves every ten minutes, at 0.4 and 1 seconds a step.
         every_steps = 1500 if variant == "base" else 600

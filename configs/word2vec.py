@@ -18,7 +18,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxpt.methods.word2vec import word2vec_config
+from jaxpt import base_config
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "skipgram": {},
@@ -48,6 +48,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def get_config(variant: str = "skipgram") -> ConfigDict:
-    config = word2vec_config("word2vec")
+    config = base_config("word2vec")
+    config.schedule.update(name="linear", final_share=1e-4)
     config.update_from_flattened_dict(VARIANTS[variant])
     return config

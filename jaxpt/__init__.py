@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from jaxpt.config import base_config as base_config
     from jaxpt.data.corpus import Corpus as Corpus
     from jaxpt.encoder import Encoder as Encoder
+    from jaxpt.encoder import EncoderMethod as EncoderMethod
     from jaxpt.evaluation.harness import harness_model as harness_model
     from jaxpt.evaluation.prompted.task import PromptTask as PromptTask
     from jaxpt.evaluation.registry import evaluate as evaluate
@@ -19,11 +19,11 @@ if TYPE_CHECKING:  # for editors and type checkers
     from jaxpt.method import Term as Term
     from jaxpt.methods.bert import Bert as Bert
     from jaxpt.methods.gpt import Gpt as Gpt
-    from jaxpt.methods.outside import EncoderMethod as EncoderMethod
     from jaxpt.models import LanguageModel as LanguageModel
     from jaxpt.models import Model as Model
     from jaxpt.models import Translator as Translator
     from jaxpt.models import WordVectors as WordVectors
+    from jaxpt.presets import base_config as base_config
     from jaxpt.presets import load_config as load_config
     from jaxpt.sharding import Carry as Carry
     from jaxpt.studies.table import Cell as Cell
@@ -42,7 +42,7 @@ _HOMES = {
     "PromptTask": "jaxpt.evaluation.prompted.task",
     "harness_model": "jaxpt.evaluation.harness",
     "load_config": "jaxpt.presets",
-    "base_config": "jaxpt.config",
+    "base_config": "jaxpt.presets",
     "Model": "jaxpt.models",
     "LanguageModel": "jaxpt.models",
     "WordVectors": "jaxpt.models",
@@ -50,7 +50,7 @@ _HOMES = {
     "Translator": "jaxpt.models",
     "Corpus": "jaxpt.data.corpus",
     "Method": "jaxpt.method",
-    "EncoderMethod": "jaxpt.methods.outside",
+    "EncoderMethod": "jaxpt.encoder",
     "Bert": "jaxpt.methods.bert",
     "Gpt": "jaxpt.methods.gpt",
     "Dataset": "jaxpt.method",

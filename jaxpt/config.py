@@ -1,23 +1,215 @@
-"""The keys that every config has, and the checks on their values."""
+"""Typed, frozen configs: the base class of a section, and the keys that every config has.
 
-import copy
+A key is a field of a dataclass. Its annotation gives its type and its bounds or choices. Presets
+and overrides work on a `ConfigDict` (`Config.editable`), which `Config.of` freezes.
+
+This module and the methods' own dataclasses import no JAX, so that a mistake is reported at once.
+"""
+
+import dataclasses
+import functools
 import json
 import math
+import numbers
 import os
-from collections.abc import Mapping
-from typing import Any
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections import ConfigDict, FieldReference
 
-from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.errors import UserError, require_choice
 
-_RUNNER_SECTIONS = ("optimizer.", "schedule.", "eval.", "checkpoint.", "log.", "mesh.", "profile.")
+T = TypeVar("T")
 
 
-class _TrainKeys(ConfigDict):
-    """Of `steps` and `epochs`, the one that is set last wins."""
+@dataclass(frozen=True)
+class Range:
+    """The bounds of a number, as in `Annotated[int, Range(at_least=2)]`."""
 
+    at_least: float = -math.inf
+    above: float = -math.inf
+    at_most: float = math.inf
+    below: float = math.inf
+
+    def require(self, key: str, value: float | None) -> None:
+        """Refuses a number outside the bounds. None passes."""
+        if value is None or (
+            self.at_least <= value <= self.at_most and self.above < value < self.below
+        ):
+            return
+        bounds = [(name.replace("_", " "), bound) for name, bound in vars(self).items()]
+        wanted = [f"{name} {bound:,}" for name, bound in bounds if math.isfinite(bound)]
+        raise UserError(f"{key} must be {' and '.join(wanted) or 'finite'}, not {value}.")
+
+
+Count = Annotated[int, Range(at_least=1)]
+Natural = Annotated[int, Range(at_least=0)]
+Positive = Annotated[float, Range(above=0)]
+NonNegative = Annotated[float, Range(at_least=0)]
+Fraction = Annotated[float, Range(at_least=0, at_most=1)]
+BelowOne = Annotated[float, Range(at_least=0, below=1)]
+Source = Any  # a path or a name, or a list of them
+
+# A key that may be left unset, for `Method.resolve` to fill in. Training always sees a value.
+AUTO: Any = None
+Auto = Annotated[T, "auto"]
+
+TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+LENGTH_KEYS = ("train.steps", "train.epochs")  # of these, the one that is set last wins
+
+_ACCEPTED: dict[type, Any] = {
+    int: numbers.Integral,
+    float: numbers.Real,
+    str: (str, os.PathLike),
+    bool: bool,
+}
+
+
+class _Key(NamedTuple):
+    """What a field's annotation says."""
+
+    kind: type
+    optional: bool = False
+    bounds: Range | None = None
+    choices: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(hint: Any) -> "_Key":
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if origin is Annotated:
+            key = _Key.of(arguments[0])
+            bounds = next((note for note in arguments if isinstance(note, Range)), key.bounds)
+            return key._replace(bounds=bounds, optional=key.optional or "auto" in arguments)
+        if origin in (typing.Union, types.UnionType):
+            first, *others = (one for one in arguments if one is not types.NoneType)
+            return _Key(object, True) if others else _Key.of(first)._replace(optional=True)
+        if origin is Literal:
+            return _Key(type(arguments[0]), choices=arguments)
+        return _Key(object, True) if hint is Any else _Key(origin or hint)
+
+    def require(self, name: str, value: Any) -> None:
+        if value is None and self.optional:
+            return
+        if self.choices and self.kind is str:
+            require_choice(name, value, self.choices)
+        elif self.kind in _ACCEPTED and not isinstance(value, _ACCEPTED[self.kind]):
+            raise UserError(f"{name} must be {TYPE_NAMES[self.kind]}, not {value!r}.")
+        elif self.bounds:
+            self.bounds.require(name, value)
+
+
+@functools.cache
+def _keys_of(section: Any) -> dict[str, _Key]:
+    hints = typing.get_type_hints(section, include_extras=True)
+    names = [field.name for field in dataclasses.fields(section)]
+    return {n: _Key.of(hints[n]) for n in names if n not in ("extras", *section.unused)}
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A group of keys. It also reads like a dictionary. Keys that a user added are its `extras`."""
+
+    unused: ClassVar[tuple[str, ...]] = ()  # inherited keys that do not apply
+
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+
+    @classmethod
+    def _declared(cls) -> dict[str, _Key]:
+        return _keys_of(typing.cast(Any, cls))
+
+    @classmethod
+    def of(cls, values: "Section | ConfigDict | Mapping[str, Any]") -> Self:
+        """The frozen form of some values. A key that is absent takes its default."""
+        if isinstance(values, cls):
+            return values
+        keys, declared, extras = cls._declared(), {}, {}
+        for name, value in values.items():
+            is_section = isinstance(value, Section | ConfigDict | Mapping)
+            if name not in keys:
+                extras[name] = Section.of(value) if is_section else value
+            elif issubclass(kind := keys[name].kind, Section):
+                if not is_section:
+                    raise UserError(f"{name} is a section of keys, and cannot be {value!r}.")
+                declared[name] = kind.of(value)
+            else:
+                declared[name] = _as_tuples(value) if kind is tuple else value
+        return cls(extras=extras, **declared)
+
+    def replace(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values for some dotted keys."""
+        nested = self.to_dict()
+        for key, value in values.items():
+            *path, name = key.split(".")
+            section = functools.reduce(lambda outer, part: outer.setdefault(part, {}), path, nested)
+            if key in LENGTH_KEYS and value is not None:
+                section.update(steps=None, epochs=None)
+            section[name] = value
+        return self.of(nested)
+
+    def editable(self) -> ConfigDict:
+        """A `ConfigDict` with the same values, which knows each key's type."""
+        keys, values = self._declared(), {}
+        for name, value in self.items():
+            if isinstance(value, Section):
+                value = value.editable()
+            elif name in keys:
+                value = float(value) if keys[name].kind is float and type(value) is int else value
+                value = os.fspath(value) if isinstance(value, os.PathLike) else value
+                if keys[name].optional:
+                    value = FieldReference(value, field_type=keys[name].kind)
+            values[name] = value
+        return (_LastLengthWins if isinstance(self, Train) else ConfigDict)(values)
+
+    def validate(self, prefix: str = "") -> None:
+        """Refuses a value of the wrong type, outside its bounds or not among its choices."""
+        for name, key in self._declared().items():
+            if isinstance(value := getattr(self, name), Section):
+                value.validate(f"{prefix}{name}.")
+            else:
+                key.require(prefix + name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {n: v.to_dict() if isinstance(v, Section) else v for n, v in self.items()}
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [*((n, getattr(self, n)) for n in self._declared()), *self.extras.items()]
+
+    def keys(self) -> list[str]:
+        return [*self._declared(), *self.extras]
+
+    def values(self) -> list[Any]:
+        return [value for _, value in self.items()]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def __getitem__(self, key: str) -> Any:
+        name, _, rest = key.partition(".")
+        value = getattr(self, name) if name in self._declared() else self.extras[name]
+        return value[rest] if rest else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    if not TYPE_CHECKING:  # so that mypy still finds a misspelt key
+
+        def __getattr__(self, name: str) -> Any:
+            if name in vars(self).get("extras", ()):
+                return self.extras[name]
+            raise AttributeError(f"The config's section {type(self).__name__} has no key {name!r}.")
+
+
+class _LastLengthWins(ConfigDict):
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
         other = {"steps": "epochs", "epochs": "steps"}.get(key)
@@ -25,148 +217,141 @@ class _TrainKeys(ConfigDict):
             super().__setitem__(other, None)
 
 
-def base_config(method: str) -> ConfigDict:
-    """The keys that mean the same everywhere; docs/configs.md describes them.
-
-    `method` is a built-in method's name, or `FILE.py:CLASS` for one outside the package.
-    """
-    return ConfigDict(
-        {
-            "method": method,
-            "seed": 0,
-            "init": placeholder(object),
-            "precision": "auto",
-            "data": {
-                "train": placeholder(object),
-                "valid": placeholder(object),
-                "text_field": "text",
-            },
-            "model": {},
-            "train": _TrainKeys(
-                {
-                    "steps": placeholder(int),
-                    "epochs": placeholder(float),
-                    "batch_size": placeholder(int),
-                    "micro_batch_size": placeholder(int),
-                }
-            ),
-            "optimizer": {
-                "name": "adamw",
-                "learning_rate": 1e-3,
-                "momentum": 0.0,
-                "initial_accumulator": 0.1,
-                "b1": 0.9,
-                "b2": 0.999,
-                "eps": 1e-8,
-                "bias_correction": True,
-                "weight_decay": 0.0,
-                "no_decay": ("bias", "scale"),
-                "clip_norm": placeholder(float),
-            },
-            "schedule": {
-                "name": "constant",
-                "warmup": 0.0,
-                "final_share": 0.0,
-                "decay_end": 1.0,
-                "plateau_factor": 1.0,
-                "plateau_patience": 0,
-            },
-            "eval": {"tasks": (), "every_steps": placeholder(int)},
-            "checkpoint": {
-                "every_steps": placeholder(int),
-                "keep": 3,
-                "average": 1,
-                "best_metric": "valid/loss",
-                "best_mode": "min",
-            },
-            "log": {"every_steps": placeholder(int), "tensorboard": True, "preview": ()},
-            "mesh": {"data": -1, "fsdp": 1, "model": 1},
-            "profile": {"steps": placeholder(int)},
-        }
-    )
+@dataclass(frozen=True, kw_only=True)
+class Data(Section):
+    train: Source = None
+    valid: Source = None
+    text_field: str = "text"
 
 
-def flatten(config: ConfigDict | dict[str, Any], prefix: str = "") -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class Train(Section):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Auto[Count] = AUTO  # over all devices
+    micro_batch_size: Count | None = None  # unset: the largest that fits in memory
+
+
+OptimizerName = Literal["sgd", "adagrad", "adam", "adamw"]
+ScheduleName = Literal["constant", "linear", "cosine", "linear_from_start", "inverse_sqrt"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer(Section):
+    name: OptimizerName = "adamw"
+    learning_rate: NonNegative = 1e-3  # the schedule's peak
+    momentum: BelowOne = 0.0
+    initial_accumulator: NonNegative = 0.1
+    b1: BelowOne = 0.9
+    b2: BelowOne = 0.999
+    eps: NonNegative = 1e-8
+    bias_correction: bool = True
+    weight_decay: NonNegative = 0.0
+    no_decay: tuple[str, ...] = ("bias", "scale")  # parts of weights' names
+    clip_norm: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule(Section):
+    name: ScheduleName = "constant"
+    warmup: NonNegative = 0.0  # steps or, below 1, a fraction of the run
+    final_share: Fraction = 0.0  # of the peak learning rate
+    decay_end: Annotated[float, Range(above=0, at_most=1)] = 1.0
+    plateau_factor: Annotated[float, Range(above=0, at_most=1)] = 1.0
+    plateau_patience: Natural = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Section):
+    tasks: tuple[Any, ...] = ()
+    every_steps: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Section):
+    every_steps: Count | None = None
+    keep: Count = 3
+    average: Count = 1
+    best_metric: str = "valid/loss"
+    best_mode: Literal["min", "max"] = "min"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Log(Section):
+    every_steps: Count | None = None
+    tensorboard: bool = True
+    preview: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh(Section):
+    data: int = -1
+    fsdp: int = 1
+    model: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile(Section):
+    steps: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    """The keys that every config has. A method's own dataclass extends it."""
+
+    method: Any = None  # a built-in method's name, FILE.py:CLASS, or a class
+    seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
+    init: Source = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    data: Data = Data()
+    model: Section = Section()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    mesh: Mesh = Mesh()
+    profile: Profile = Profile()
+
+    def check(self) -> None:
+        """Refuses keys that cannot be trained with together. Each is valid by itself."""
+        if isinstance(dim := self.model.get("dim"), int):
+            Range(at_least=1).require("model.dim", dim)
+        if self.checkpoint.average > self.checkpoint.keep:
+            raise UserError(
+                f"checkpoint.average={self.checkpoint.average} needs as many checkpoints, and "
+                f"checkpoint.keep is {self.checkpoint.keep}. Make the two the same."
+            )
+
+
+def flatten(config: Section | ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The config's values by dotted key."""
     flat = {}
     for key, value in config.items():
-        if isinstance(value, ConfigDict | dict):
+        if isinstance(value, Section | ConfigDict | dict):
             flat.update(flatten(value, f"{prefix}{key}."))
         else:
             flat[f"{prefix}{key}"] = value
     return flat
 
 
-def plain(config: ConfigDict) -> dict[str, Any]:
+def plain(config: Section | ConfigDict) -> dict[str, Any]:
     """The config as it reads back from JSON."""
 
-    def as_text(value: Any) -> str:
+    def as_json(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         raise UserError(f"A config holds only numbers, text, paths and lists, not {value!r}.")
 
-    return json.loads(json.dumps(config.to_dict(), default=as_text))
+    return json.loads(json.dumps(config.to_dict(), default=as_json))
 
 
-def changed(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
-    """A copy of the config, with other values for some dotted keys."""
-    result = copy.deepcopy(config)
-    with result.ignore_type():
-        for key, value in values.items():
-            section, _, name = key.rpartition(".")
-            (result[section] if section else result)[name] = value
-    return result
+def changed(config: Any, values: Mapping[str, Any]) -> Any:  # TRANSITION
+    frozen = Config.of(config).replace(values)
+    return frozen if isinstance(config, Section) else frozen.editable()
 
 
-def require_range(
-    config: ConfigDict,
-    *keys: str,
-    at_least: float = -math.inf,
-    above: float = -math.inf,
-    at_most: float = math.inf,
-    below: float = math.inf,
-) -> None:
-    """Refuses a number outside the bounds. Keys that are unset or absent pass."""
-    values = flatten(config)
+def require_range(config: Any, *keys: str, **bounds: float) -> None:  # TRANSITION
     for key in keys:
-        value = values.get(key)
-        if value is not None and not (at_least <= value <= at_most and above < value < below):
-            bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-            wanted = [f"{name} {bound:,}" for name, bound in bounds.items() if math.isfinite(bound)]
-            raise UserError(f"{key} must be {' and '.join(wanted) or 'finite'}, not {value}.")
-
-
-def check_common_keys(config: ConfigDict) -> None:
-    known = flatten(base_config(config.method))
-    for key in sorted(flatten(config).keys() - known.keys()):
-        if key.startswith(_RUNNER_SECTIONS):
-            raise UserError(
-                f"The config has a key {key!r}, which nothing reads.{did_you_mean(key, known)} "
-                "A method's own keys go under model, data or train, or in a new section."
-            )
-    require_choice("precision", config.precision, ("auto", "float32", "bfloat16"))
-    require_choice("checkpoint.best_mode", config.checkpoint.best_mode, ("min", "max"))
-    require_range(config, "seed", at_least=0, below=2**32)
-    require_range(
-        config,
-        *("train.steps", "train.batch_size", "train.micro_batch_size", "model.dim"),
-        *("eval.every_steps", "log.every_steps", "checkpoint.every_steps", "checkpoint.keep"),
-        at_least=1,
-    )
-    require_range(config, "train.epochs", "optimizer.clip_norm", above=0)
-    require_range(
-        config,
-        *("optimizer.learning_rate", "optimizer.weight_decay", "optimizer.eps"),
-        *("optimizer.initial_accumulator", "schedule.warmup"),
-        at_least=0,
-    )
-    require_range(config, "optimizer.momentum", "optimizer.b1", "optimizer.b2", at_least=0, below=1)
-    require_range(config, "schedule.final_share", at_least=0, at_most=1)
-    require_range(config, "schedule.decay_end", "schedule.plateau_factor", above=0, at_most=1)
-    require_range(config, "schedule.plateau_patience", at_least=0)
-    require_range(config, "checkpoint.average", "profile.steps", at_least=1)
-    if config.checkpoint.average > config.checkpoint.keep:
-        raise UserError(
-            f"checkpoint.average={config.checkpoint.average} needs as many checkpoints, and "
-            f"checkpoint.keep is {config.checkpoint.keep}. Make the two the same."
-        )
+        Range(**bounds).require(key, flatten(config).get(key))

@@ -1,47 +1,53 @@
-"""The `Encoder` interface, which downstream tasks are written against."""
+"""Encoders: how a method's network turns text into hidden states, for tasks and for `embed`.
+
+On the host, a text becomes tokens, and one text or a pair is packed into arrays. A pure function of
+the network then gives the states. Truncation and sliding windows work on tokens, between the two
+host steps, so they are the same for every encoder.
+"""
 
 import abc
 import dataclasses
 import functools
 import itertools
+import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.method import Assets, Batch, Term
+from jaxpt import registry
+from jaxpt.config import plain
+from jaxpt.layers.mix import mean_pooled
+from jaxpt.method import Assets, BaseMethod, Batch, Method, Term
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, to_host, weights_of
+from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length
 
-# How an encoder turns text into states, apart from its weights.
-#
-# On the host, a text becomes units (subwords or words), and one text or a pair is packed into
-# arrays. Then a pure function gives the states. Truncation and sliding windows work on units,
-# between the two host steps, so they are the same for every encoder.
-
-
 Text = str | Sequence[str]  # running text, or words that are already split
+Item = TypeVar("Item")
 
-
-def joined_spans(words: Sequence[str]) -> list[tuple[int, int]]:
-    """Where each word starts and stops, once spaces join them."""
-    stops = itertools.accumulate(len(word) + 1 for word in words)
-    return [(stop - 1 - len(word), stop - 1) for word, stop in zip(words, stops, strict=True)]
+DESCRIPTION_FILE, CODE_FILE = "encoder.json", "encoder.py"  # among the assets of a task's run
+_FORMAT = 1
+_POSITIONS_PER_CALL = 2048  # also the window of an encoder that has no limit of its own
+_TEXTS_AT_ONCE = 4096
+_INPUTS_PER_ADVANCE = 256
+_CASED = WordSplitter("split", lowercase=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """One text, tokenised. Given words, each has at least one unit, and spaces join them."""
+    """One text, tokenised. Given words, each has at least one token, and spaces join them."""
 
-    values: np.ndarray  # (units, ...): the featurizer's own business, such as ids
-    spans: np.ndarray  # (units, 2): character offsets into the text
-    words: np.ndarray  # (units,): the index of the word that each unit is part of
+    values: np.ndarray  # (tokens, ...): the method's own business, such as ids
+    spans: np.ndarray  # (tokens, 2): character offsets into the text
+    words: np.ndarray  # (tokens,): the index of the word that each token is part of
 
     def __len__(self) -> int:
         return len(self.words)
@@ -52,11 +58,11 @@ class Tokens:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """One example. Its states will have one position per unit, and one per marker like `[SEP]`."""
+    """One example. Its states have a position for each token, special ones like `[SEP]` too."""
 
     arrays: Mapping[str, np.ndarray]  # a batch pads the first axis of each with zeros
     length: int  # positions
-    starts: tuple[int, ...]  # per text, the position of its first unit; the others follow it
+    starts: tuple[int, ...]  # per text, the position of its first token; the others follow it
 
 
 class States(NamedTuple):
@@ -68,68 +74,311 @@ class States(NamedTuple):
     auxiliary: Mapping[str, Term] = {}  # losses that are trained along with a task's
 
 
-class Featurizer(abc.ABC):
-    """An encoder without its weights. A task's run stores it as assets."""
+class BaseEncoderMethod(BaseMethod):
+    """A method whose network is an encoder. A task stores its config and assets, and builds it."""
 
-    name: ClassVar[str]  # its key in `jaxpt.methods.FEATURIZERS`
-
-    contextual: bool = True  # false for a look-up, whose states are not worth storing
-
-    dim: int
-    layer_count: int  # of `States.layers`
-    max_positions: int | None
-
-    def recipe(self, task: str) -> Mapping[str, Any]:
-        """Values for the config keys that a task's user left unset, such as `encoder.frozen`."""
-        return {"encoder.frozen": True}
+    max_positions: int | None = None
+    """The most tokens in a row. Longer texts are cut, or read in windows."""
+    contextual: bool = True  # false for a look-up, whose states are not worth caching
+    fine_tuning_keys: ClassVar[Mapping[str, Any]] = {}  # config keys that differ under a task
 
     @abc.abstractmethod
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]: ...
-
-    def word_units(self, text: Tokens) -> np.ndarray:
-        """Per word, the index of the unit whose state stands for it: the first, as in BERT."""
-        return np.flatnonzero(np.diff(text.words, prepend=-1))
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Each text's tokens, with their character offsets and the words that they belong to."""
 
     @abc.abstractmethod
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
-        """Adds the same number of markers whatever the units, even none, and truncates nothing."""
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
+        """One text or a pair as arrays. It adds a fixed number of special tokens, and cuts none."""
 
     @abc.abstractmethod
-    def build(self, rngs: nnx.Rngs, precision: str) -> nnx.Module:
-        """The network, with random weights."""
-
-    @abc.abstractmethod
-    def apply(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
         """The states of padded `Packed.arrays`, with each example's positions under `length`.
 
         Padding changes no real position's state, and a row of zeros gives finite states. Without
         keys there is no dropout.
         """
 
+    def encoder_network(self, model: Any) -> nnx.Module:
+        """The part of the built network that tasks keep, and that `encoder_states` is given."""
+        return model
+
+    def word_tokens(self, text: Tokens) -> np.ndarray:
+        """Per word, the index of the token whose state stands for it: the first, as in BERT."""
+        return np.flatnonzero(np.diff(text.words, prepend=-1))
+
+    def task_recipe(self, task: str) -> Mapping[str, Any]:
+        """Values for the config keys that a task's user left unset, such as `encoder.frozen`."""
+        return {"encoder.frozen": True}
+
     def fixed_states(self, network: Any, batch: Batch, depth: int) -> dict[str, jax.Array]:
-        """What a task stores of the top `depth` layers when frozen, as (batch, positions, ...).
+        """What a task caches of the top `depth` layers when frozen, as (batch, positions, ...).
 
         A network with weights that are `always_trained` stops short of them here, and applies
         them in `layers_from`.
         """
-        return {"layers": jnp.moveaxis(self.apply(network, batch, None).layers[-depth:], 0, 2)}
+        layers = self.encoder_states(network, batch, None).layers
+        return {"layers": jnp.moveaxis(layers[-depth:], 0, 2)}
 
     def layers_from(self, network: Any, fixed: Batch) -> jax.Array:
         """Those layers of `States.layers`. Each position is computed from its own arrays alone."""
         return jnp.moveaxis(fixed["layers"], 2, 0)
 
-    @abc.abstractmethod
-    def to_assets(self) -> Assets: ...
+    def publish(self, model: Any) -> Model:
+        return Encoder(model, self)
 
-    @classmethod
-    @abc.abstractmethod
-    def from_assets(cls, assets: Assets) -> Self: ...
+    def build_encoder(self, rngs: nnx.Rngs) -> nnx.Module:
+        return self.encoder_network(self.build(rngs))
+
+    @property
+    def state_dim(self) -> int:
+        return self.state_shapes().layers.shape[-1]
+
+    @property
+    def layer_count(self) -> int:
+        return self.state_shapes().layers.shape[0]
+
+    def state_shapes(self, texts: int = 1) -> States:
+        """The shapes of the states of one text or a pair. The network is traced once for each."""
+        known = vars(self).setdefault("_state_shapes", {})
+        if texts not in known:
+            packed = self.pack_tokens(*self.tokenize_texts([""] * texts))
+            known[texts] = jax.eval_shape(
+                lambda batch: self.encoder_states(self.build_encoder(nnx.Rngs(0)), batch, None),
+                pad([packed], (1, min(packed.length + 2, self.max_positions or 2**31))),
+            )
+        return known[texts]
+
+    def to_assets(self) -> Assets:
+        """The method as files: its assets, its config, and a custom one's code."""
+        kind = type(self)
+        config = self.config_class.of(self.config).replace({"method": registry.method_name(kind)})
+        code = {CODE_FILE: source} if (source := registry.source_of(kind)) else {}
+        return {**self.assets, DESCRIPTION_FILE: store_fields(_FORMAT, **plain(config)), **code}
 
 
-Item = TypeVar("Item")
+def stored_encoder(assets: Assets, precision: str) -> BaseEncoderMethod:
+    """The method that `to_assets` stored, as a task uses it. It runs any code among the assets."""
+    with stored_fields(assets.get(DESCRIPTION_FILE, b""), "encoder", _FORMAT) as fields:
+        name = fields["method"]
+    if name == "featurizer":  # TRANSITION
+        from_assets = pkgutil.resolve_name(FEATURIZERS[fields["name"]]).from_assets
+        old = from_assets(assets)
+        old.precision = precision
+        return old
+    kind = registry.method_class(
+        name, (assets[CODE_FILE], CODE_FILE) if CODE_FILE in assets else None
+    )
+    config = kind.config_class.of(fields).replace({"precision": precision, **kind.fine_tuning_keys})
+    return kind(config, {n: a for n, a in assets.items() if n not in (DESCRIPTION_FILE, CODE_FILE)})
 
-_TEXTS_AT_ONCE = 4096
-_INPUTS_PER_ADVANCE = 256
+
+FEATURIZERS = {  # TRANSITION
+    "vectors": "jaxpt.methods.embeddings:VectorFeaturizer",
+    "cove": "jaxpt.methods.cove:CoveFeaturizer",
+    "elmo": "jaxpt.methods.elmo:ElmoFeaturizer",
+    "flair": "jaxpt.methods.flair:FlairFeaturizer",
+    "transformer": "jaxpt.methods.transformer:TransformerFeaturizer",
+    "bert": "jaxpt.methods.bert:BertFeaturizer",
+    "gpt": "jaxpt.methods.gpt:GptFeaturizer",
+}
+
+
+class Featurizer(BaseEncoderMethod):  # TRANSITION
+    name: ClassVar[str]
+    precision = "float32"
+    dim: int
+    layer_count: int = 0
+    build_network: Any
+    spec_assets: Any
+
+    def build(self, rngs: nnx.Rngs) -> nnx.Module:
+        return self.build_network(rngs, self.precision)
+
+    @property
+    def state_dim(self) -> int:
+        return self.dim
+
+    def to_assets(self) -> Assets:
+        return {
+            **self.spec_assets(),
+            DESCRIPTION_FILE: store_fields(1, method="featurizer", name=self.name),
+        }
+
+
+class EncoderMethod(BaseEncoderMethod, Method):
+    """A `Method` whose runs can be any task's `init`. Define `word_ids` and `states`.
+
+    A pair is then one row, with no special token between its texts, and the pooled vector is the
+    top layer's mean. For anything else, override the hooks that are written in terms of those two.
+    """
+
+    def word_ids(self, word: str) -> Sequence[int]:
+        """One id or more. The state at the last of them stands for the word."""
+        raise UserError(f"To be an encoder, {type(self).__name__} must define word_ids.")
+
+    def states(
+        self, model: Any, ids: jax.Array, lengths: jax.Array, keys: jax.Array | None
+    ) -> Sequence[jax.Array]:
+        """Each layer's (batch, positions, dim), the top one last, for ids padded on the right.
+
+        Padding must not change a real position's state. Without keys there is no dropout.
+        """
+        raise UserError(f"To be an encoder, {type(self).__name__} must define states.")
+
+    def check_network(self, model: Any) -> None:
+        if registry.is_custom(registry.method_name(type(self))):
+            self.tokenize_texts(["a"])
+            self.state_shapes()
+
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
+        ids_of, tokenized = functools.cache(self._checked_ids), []
+        for words, spans in map(words_and_spans, texts):
+            ids = [ids_of(word) for word in words]
+            owners = np.repeat(np.arange(len(words), dtype=np.int32), [len(own) for own in ids])
+            values = np.fromiter(itertools.chain.from_iterable(ids), np.int32)
+            tokenized.append(Tokens(values, spans[owners], owners))
+        return tokenized
+
+    def _checked_ids(self, word: str) -> Sequence[int]:
+        if len(ids := self.word_ids(word)) == 0:
+            raise UserError(
+                f"{type(self).__name__}.word_ids gave no id for {word!r}. Give every word one or "
+                "more."
+            )
+        return ids
+
+    def word_tokens(self, text: Tokens) -> np.ndarray:
+        """Per word, the index of its last token, which has read all of it in a causal network."""
+        return np.flatnonzero(np.diff(text.words, append=-1))
+
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
+        if second is None:
+            return Packed({"ids": first.values}, len(first), (0,))
+        ids = np.concatenate([first.values, second.values])
+        return Packed({"ids": ids}, len(ids), (0, len(first)))
+
+    def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
+        ids, lengths = batch["ids"], jnp.maximum(batch["length"], 1)  # a spare row has none
+        found = self.states(network, ids, lengths, keys)
+        shapes = {x.shape for x in found} if isinstance(found, list | tuple) else set()
+        if len(shapes) != 1 or shapes.pop()[:-1] != ids.shape:
+            raise UserError(
+                f"{type(self).__name__}.states must return a list of arrays, each of one shape "
+                f"(batch, positions, dim). For ids of shape {ids.shape} it gave "
+                f"{jax.tree.map(jnp.shape, found)}."
+            )
+        layers = jnp.stack(found)
+        return States(layers[-1], layers, mean_pooled(layers[-1], batch["length"], None))
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearHead:
+    """A task's output layer, in the form that other tools share: one matrix on the top layer."""
+
+    task: str  # classify and multiple_choice read the pooled vector; tag and span, each position
+    labels: tuple[str, ...]  # one per output; empty for regression, choices and spans
+    kernel: np.ndarray  # (dim, outputs)
+    bias: np.ndarray
+    max_length: int | None = None  # the positions that it was trained with, if that is known
+
+
+class Encoder(Model):
+    """A model that gives each word of a text a vector."""
+
+    description = "an encoder"
+
+    def as_encoder(self) -> tuple[BaseEncoderMethod, nnx.Module]:
+        """The encoder's method, and the network that its `encoder_states` reads."""
+        if type(self).featurizer is not Encoder.featurizer:  # TRANSITION
+            if "_old" not in vars(self):
+                old, given = self.featurizer(), self.encoder_weights()
+                built = AbstractModel(old.build)
+                self._old = old, built.merge({n: jnp.asarray(given[n]) for n in built.names()})
+            return self._old
+        return self.method, self.method.encoder_network(self.module)
+
+    def featurizer(self) -> Any:  # TRANSITION
+        return self.as_encoder()[0]
+
+    def encoder_weights(self) -> Mapping[str, Any]:
+        return weights_of(self.as_encoder()[1])
+
+    def linear_head(self) -> LinearHead | None:
+        """The output layer of a fine-tuned model, if it has that form."""
+        return None
+
+    def embed(self, sentences: Sequence[Text]) -> list[np.ndarray]:
+        """Per sentence, the hidden states as an array (layers, words, dim), the top layer last.
+
+        A sentence is a list of words, or a string that is split at white space. One that is too
+        long for the model is read in overlapping windows.
+        """
+        (method, network), split = self.as_encoder(), split_words(sentences)
+        packed, places = [], []
+        for sentence, tokens in enumerate(method.tokenize_texts(split)):
+            for window in word_windows(method, tokens, method.max_positions or _POSITIONS_PER_CALL):
+                packed.append(window.packed)
+                places.append((sentence, window))
+        layers, dim = method.layer_count, method.state_dim
+        embedded = [np.empty((layers, len(words), dim), np.float32) for words in split]
+        for index, states in self._run(method, network, packed, "layers"):
+            sentence, (_, seen, positions, owned) = places[index]
+            embedded[sentence][:, seen][:, owned] = states[:, positions[owned]]
+        return embedded
+
+    def pool(self, texts: Sequence[Text]) -> np.ndarray:
+        """One vector per text, as an array (texts, size).
+
+        A text that is too long for the model gets the mean of its parts, weighted by length.
+        """
+        method, network = self.as_encoder()
+        longest = method.max_positions or _POSITIONS_PER_CALL
+        parts = [
+            (text, window.packed, len(window.seen) / len(tokens) if len(tokens) else 1)
+            for text, tokens in enumerate(method.tokenize_texts(_checked(texts)))
+            for window in windows(method, tokens, longest, stride=longest)
+        ]
+        pooled = np.zeros((len(texts), method.state_shapes().pooled.shape[-1]), np.float32)
+        for index, vector in self._run(method, network, [one for _, one, _ in parts], "pooled"):
+            text, _, fraction = parts[index]
+            pooled[text] += fraction * vector
+        return pooled
+
+    def _run(
+        self, method: BaseEncoderMethod, network: nnx.Module, examples: Sequence[Packed], field: str
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each example's index and that field of its `States`, in float32 and without dropout."""
+        if "_compiled" not in vars(self):
+
+            @functools.partial(jax.jit, static_argnames="field")
+            @jax.default_matmul_precision("highest")
+            def states(network: nnx.Module, batch: Batch, field: str) -> jax.Array:
+                return getattr(method.encoder_states(network, batch, None), field)
+
+            self._compiled = states
+        longest = method.max_positions or _POSITIONS_PER_CALL
+        for group, batch in batches(examples, longest, _POSITIONS_PER_CALL):
+            found = to_host(self._compiled(network, batch, field))
+            yield from zip(
+                group, found.swapaxes(0, 1) if field == "layers" else found, strict=False
+            )
+
+
+def joined_spans(words: Sequence[str]) -> list[tuple[int, int]]:
+    """Where each word starts and stops, once spaces join them."""
+    stops = itertools.accumulate(len(word) + 1 for word in words)
+    return [(stop - 1 - len(word), stop - 1) for word, stop in zip(words, stops, strict=True)]
+
+
+def words_and_spans(
+    text: Text, splitter: WordSplitter = _CASED
+) -> tuple[Sequence[str], np.ndarray]:
+    """A text's words, and their (words, 2) offsets. Words that are already split stay so."""
+    if isinstance(text, str):
+        words, spans = splitter.split(text), splitter.spans(text)
+    else:
+        words, spans = list(text), joined_spans(text)
+    return words, np.array(spans, np.int32).reshape(-1, 2)
 
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -138,10 +387,10 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield group
 
 
-def tokenised(featurizer: Featurizer, texts: Iterable[Text]) -> Iterator[Tokens]:
+def tokenised(method: BaseEncoderMethod, texts: Iterable[Text]) -> Iterator[Tokens]:
     """A group at a time, as they are asked for: a tokenizer takes far more room than its result."""
     for group in in_groups(texts, _TEXTS_AT_ONCE):
-        yield from featurizer.tokenize(group)
+        yield from method.tokenize_texts(group)
 
 
 def gathered(inputs: Iterable[Item], count: int) -> list[Item]:
@@ -154,35 +403,37 @@ def gathered(inputs: Iterable[Item], count: int) -> list[Item]:
     return found
 
 
-def room(featurizer: Featurizer, texts: Sequence[Tokens], max_length: int) -> int:
-    """How many units of a text or pair fit in `max_length` positions, beside the markers."""
-    markers = featurizer.pack(*(units[:0] for units in texts)).length
-    if max_length < markers + len(texts):
+def room(method: BaseEncoderMethod, texts: Sequence[Tokens], max_length: int) -> int:
+    """How many tokens of a text or pair fit in `max_length`, beside the special tokens."""
+    special = method.pack_tokens(*(tokens[:0] for tokens in texts)).length
+    if max_length < special + len(texts):
         raise UserError(
             f"encoder.max_length={max_length} leaves no room for text. "
-            f"Use at least {markers + len(texts)}."
+            f"Use at least {special + len(texts)}."
         )
-    return max_length - markers
+    return max_length - special
 
 
 def pack_truncated(
-    featurizer: Featurizer, examples: Sequence[Sequence[Text]], max_length: int
+    method: BaseEncoderMethod, examples: Sequence[Sequence[Text]], max_length: int
 ) -> Iterator[tuple[Packed, bool]]:
     """Packs examples of one text or two, and tells of each whether it was cut.
 
-    A pair loses units from the end of whichever text is longer, and of the second on a tie.
+    A pair loses tokens from the end of whichever text is longer, and of the second on a tie.
     """
-    every = tokenised(featurizer, itertools.chain.from_iterable(examples))
+    every = tokenised(method, itertools.chain.from_iterable(examples))
     for example in examples:
         texts = [next(every) for _ in example]
-        packed = featurizer.pack(*texts)
+        packed = method.pack_tokens(*texts)
         if is_cut := packed.length > max_length:
-            sizes = _shares([len(units) for units in texts], room(featurizer, texts, max_length))
-            packed = featurizer.pack(*(u[:size] for u, size in zip(texts, sizes, strict=True)))
+            sizes = _truncated_sizes(
+                [len(tokens) for tokens in texts], room(method, texts, max_length)
+            )
+            packed = method.pack_tokens(*(u[:size] for u, size in zip(texts, sizes, strict=True)))
         yield packed, is_cut
 
 
-def _shares(sizes: Sequence[int], total: int) -> tuple[int, ...]:
+def _truncated_sizes(sizes: Sequence[int], total: int) -> tuple[int, ...]:
     if len(sizes) == 1:
         return (total,)
     second = min(sizes[1], max(total // 2, total - sizes[0]))
@@ -191,43 +442,43 @@ def _shares(sizes: Sequence[int], total: int) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """A stretch of a text. Both ranges count units from the start of the whole text."""
+    """A stretch of a text. Both ranges count tokens from the start of the whole text."""
 
     packed: Packed
     seen: range
-    owned: range  # the units that have more context here than in any other window
-    before: int  # how many units of another text come first
+    owned: range  # the tokens that have more context here than in any other window
+    before: int  # how many tokens of another text come first
 
     @property
     def offset(self) -> int:
-        """What to add to a unit's index in the text, for its position in this window."""
+        """What to add to a token's index in the text, for its position in this window."""
         return self.packed.starts[-1] - self.seen.start
 
 
 def windows(
-    featurizer: Featurizer,
+    method: BaseEncoderMethod,
     text: Tokens,
     max_length: int,
     *,
     stride: int | None = None,
     after: Tokens | None = None,
 ) -> list[Window]:
-    """Windows `stride` units apart, by default half a window. Exactly one owns each unit.
+    """Windows `stride` tokens apart, by default half a window. Exactly one owns each token.
 
     Each is packed as a pair with `after`, such as a question, if that is given. It keeps at most
     half of the room when the two do not fit together.
     """
     before = [] if after is None else [after]
-    size = room(featurizer, [*before, text], max_length)
+    size = room(method, [*before, text], max_length)
     if after is not None:
         before = [after[: max(size // 2, size - len(text))]]
         size -= len(before[0])
     step = max(min(stride or size // 2, size), 1)
     starts = range(0, max(len(text) - size, 0) + step, step)
     seen = [range(start, min(start + size, len(text))) for start in starts]
-    # Two windows share their overlap equally, so a unit goes where its nearer edge is furthest.
+    # Two windows share their overlap equally, so a token goes where its nearer edge is furthest.
     borders = [0, *(start + (size - step) // 2 for start in starts[1:]), len(text)]
-    packed = [featurizer.pack(*[*before, text[part.start : part.stop]]) for part in seen]
+    packed = [method.pack_tokens(*[*before, text[part.start : part.stop]]) for part in seen]
     owned = itertools.starmap(range, itertools.pairwise(borders))
     return [Window(*each, sum(map(len, before))) for each in zip(packed, seen, owned, strict=True)]
 
@@ -239,13 +490,13 @@ class WordWindow(NamedTuple):
     owned: slice  # of the words seen
 
 
-def word_windows(featurizer: Featurizer, text: Tokens, max_length: int) -> list[WordWindow]:
+def word_windows(method: BaseEncoderMethod, text: Tokens, max_length: int) -> list[WordWindow]:
     """Windows in terms of words. Together they own every word once, in order."""
-    units, found = featurizer.word_units(text), []
-    for window in windows(featurizer, text, max_length):
+    tokens, found = method.word_tokens(text), []
+    for window in windows(method, text, max_length):
         edges = window.seen.start, window.seen.stop, window.owned.start, window.owned.stop
-        start, stop, first, last = np.searchsorted(units, edges).tolist()
-        positions, owned = units[start:stop] + window.offset, slice(first - start, last - start)
+        start, stop, first, last = np.searchsorted(tokens, edges).tolist()
+        positions, owned = tokens[start:stop] + window.offset, slice(first - start, last - start)
         found.append(WordWindow(window.packed, slice(start, stop), positions, owned))
     return found
 
@@ -278,78 +529,6 @@ def batches(
         yield group, pad([examples[index] for index in group], shape)
 
 
-_POSITIONS_PER_CALL = 2048  # also the window of an encoder that has no limit of its own
-
-
-@dataclasses.dataclass(frozen=True)
-class LinearHead:
-    """A task's output layer, in the form that other tools share: one matrix on the top layer."""
-
-    task: str  # classify and multiple_choice read the pooled vector; tag and span, each position
-    labels: tuple[str, ...]  # one per output; empty for regression, choices and spans
-    kernel: np.ndarray  # (dim, outputs)
-    bias: np.ndarray
-    max_length: int | None = None  # the positions that it was trained with, if that is known
-
-
-class Encoder(Model, abc.ABC):
-    """A model that gives each word of a text a vector."""
-
-    description = "an encoder"
-
-    @abc.abstractmethod
-    def featurizer(self) -> Featurizer: ...
-
-    @abc.abstractmethod
-    def encoder_weights(self) -> Mapping[str, Any]:
-        """The weights of the featurizer's network, by name."""
-
-    def linear_head(self) -> LinearHead | None:
-        """The output layer of a fine-tuned model, if it has that form."""
-        return None
-
-    def embed(self, sentences: Sequence[Text]) -> list[np.ndarray]:
-        """Per sentence, an array (layers, words, dim), with the top layer last.
-
-        A sentence is a list of words, or a string that is split at white space. One that is too
-        long for the model is read in overlapping windows.
-        """
-        run = self._forward
-        split = split_words(sentences)
-        packed, places = [], []
-        for sentence, units in enumerate(run.featurizer.tokenize(split)):
-            for window in word_windows(run.featurizer, units, run.max_length):
-                packed.append(window.packed)
-                places.append((sentence, window))
-        layers, dim = run.featurizer.layer_count, run.featurizer.dim
-        embedded = [np.empty((layers, len(words), dim), np.float32) for words in split]
-        for index, states in run.layers(packed):
-            sentence, (_, seen, positions, owned) = places[index]
-            embedded[sentence][:, seen][:, owned] = states[:, positions[owned]]
-        return embedded
-
-    def pool(self, texts: Sequence[Text]) -> np.ndarray:
-        """One vector per text, as an array (texts, size).
-
-        A text that is too long for the model gets the mean of its parts, weighted by length.
-        """
-        run = self._forward
-        parts = [
-            (text, window.packed, len(window.seen) / len(units) if len(units) else 1)
-            for text, units in enumerate(run.featurizer.tokenize(_checked(texts)))
-            for window in windows(run.featurizer, units, run.max_length, stride=run.max_length)
-        ]
-        pooled = np.zeros((len(texts), run.pooled_size), np.float32)
-        for index, vector in run.pooled([packed for _, packed, _ in parts]):
-            text, _, share = parts[index]
-            pooled[text] += share * vector
-        return pooled
-
-    @functools.cached_property
-    def _forward(self) -> "_Forward":
-        return _Forward(self.featurizer(), self.encoder_weights())
-
-
 def split_words(sentences: Sequence[Text]) -> list[Sequence[str]]:
     """A caller's sentences as lists of words."""
     return [text.split() if isinstance(text, str) else text for text in _checked(sentences)]
@@ -362,43 +541,3 @@ def _checked(texts: Sequence[Text]) -> Sequence[Text]:
         if not isinstance(text, Iterable) or not all(isinstance(word, str) for word in text):
             raise UserError(f"Text {number} is neither a string nor a list of strings.")
     return texts
-
-
-class _Forward:
-    """An encoder's network, compiled for full float32 and without dropout."""
-
-    def __init__(self, featurizer: Featurizer, given: Mapping[str, Any]) -> None:
-        self.featurizer = featurizer
-        self.max_length = featurizer.max_positions or _POSITIONS_PER_CALL
-        build = functools.partial(featurizer.build, precision="float32")
-        abstract_model = AbstractModel(build)
-        # Unlike `device_put`, this leaves alone an array that spans several hosts.
-        self._weights = {n: jnp.asarray(given[n]) for n in abstract_model.names() if n in given}
-
-        @functools.partial(jax.jit, static_argnames="field")
-        @jax.default_matmul_precision("highest")
-        def states(weights: Mapping[str, jax.Array], batch: Batch, field: str) -> jax.Array:
-            # Weights that the encoder lacks start as in training; the compiler drops the others.
-            lacking = len(weights) < len(abstract_model.names())
-            first = weights_of(build(nnx.Rngs(0))) if lacking else {}
-            network = abstract_model.merge({**first, **weights})
-            return getattr(featurizer.apply(network, batch, None), field)
-
-        self._states = states
-
-    @functools.cached_property
-    def pooled_size(self) -> int:
-        empty = self.featurizer.pack(*self.featurizer.tokenize([""]))
-        _, batch = next(batches([empty], self.max_length))
-        return self._states.eval_shape(self._weights, batch, "pooled").shape[-1]
-
-    def layers(self, examples: Sequence[Packed]) -> Iterator[tuple[int, np.ndarray]]:
-        """Each example's index, and its (layers, positions, dim)."""
-        for group, batch in batches(examples, self.max_length, _POSITIONS_PER_CALL):
-            layers = to_host(self._states(self._weights, batch, "layers"))
-            yield from zip(group, layers.swapaxes(0, 1), strict=False)
-
-    def pooled(self, examples: Sequence[Packed]) -> Iterator[tuple[int, np.ndarray]]:
-        for group, batch in batches(examples, self.max_length, _POSITIONS_PER_CALL):
-            pooled = to_host(self._states(self._weights, batch, "pooled"))
-            yield from zip(group, pooled, strict=False)

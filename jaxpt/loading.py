@@ -1,26 +1,22 @@
 """MODEL to model: a run folder, a Hugging Face id or folder, or another tool's file."""
 
-import pkgutil
 import re
 
 from etils import epath
-from ml_collections import ConfigDict
 
-from jaxpt.config import changed
+from jaxpt import registry
+from jaxpt.encoder import CODE_FILE, DESCRIPTION_FILE
 from jaxpt.formats import huggingface
 from jaxpt.formats.elmo import is_elmo, read_elmo
 from jaxpt.formats.torch_files import is_torch_file
 from jaxpt.method import Assets, BaseMethod
-from jaxpt.methods import METHODS
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, Frozen
 from jaxpt.storage.checkpoints import find_damage, stored_weights
 from jaxpt.storage.run_folder import RunFolder
-from jaxpt.tasks import TASK_METHODS
 from jaxpt.tasks.base import with_its_head
-from jaxpt.utils.errors import UserError, require_choice
-from jaxpt.utils.files import PathLike, as_path
-from jaxpt.utils.user_code import ENCODER_CODE, import_file, split_reference
+from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike, as_path, stored_fields
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
@@ -36,7 +32,7 @@ def load(
     """Opens a model, recognised by its content.
 
     A run folder gives its newest checkpoint, and `RUN/checkpoints/STEP` gives that one. The run of
-    a method from outside the package holds code, which runs only with `trust_code`. `max_words`
+    a custom method holds code, which runs only with `trust_code`. `max_words`
     and `lenient` (accept words that are not UTF-8) apply to vector files. Weights are sharded over
     the current mesh, if there is one, and over all devices if one has no room for them.
     CoVe's state file is given with the word vectors that it reads, as `FILE+VECTORS`.
@@ -117,53 +113,53 @@ def is_on_the_hub(model: PathLike) -> bool:
     return True
 
 
-def method_class(name: str, code: PathLike | None = None) -> type[BaseMethod]:
-    """The class that a config's `method` names. `code` stands in for an outside method's file."""
-    outside = split_reference(name)
-    if outside is None:
-        built_in = METHODS | TASK_METHODS
-        require_choice("method", name, built_in)
-        return pkgutil.resolve_name(built_in[name])
-    file, class_name = outside
-    found = getattr(import_file(code or file), class_name, None)
-    if not (isinstance(found, type) and issubclass(found, BaseMethod)):
-        raise UserError(
-            f"{file} defines no subclass of jaxpt.Method named {class_name!r}. "
-            "Set method to FILE.py:CLASS."
-        )
-    return found
-
-
-def in_float32(method: type[BaseMethod], config: ConfigDict, assets: Assets) -> BaseMethod:
-    """The method as it is scored and published, whatever precision it trained in."""
-    return method(changed(config, {"precision": "float32"}), assets)
-
-
-def stored_method(run: RunFolder, trust_code: bool) -> type[BaseMethod]:
-    name = run.config().method
-    if split_reference(name) and not trust_code:
-        raise _untrusted(run, "was trained by a method", run.code_file)
-    return method_class(name, run.code_file)
+def stored_method(run: RunFolder, trust_code: bool) -> BaseMethod:
+    """A run's method as it is scored and published: in float32, whatever it trained in."""
+    config, code = run.config(), None
+    if registry.runs_code(config.method):
+        code = _trusted_code(run, config.method, "was trained by a custom method", trust_code)
+    kind = registry.method_class(config.method, (code, run.code_file) if code else None)
+    return kind(config.replace({"precision": "float32"}), stored_assets(run, trust_code))
 
 
 def stored_assets(run: RunFolder, trust_code: bool) -> Assets:
-    """Those of a task's run hold the code of its encoder, if that is from outside the package."""
-    assets = run.assets()
-    if not trust_code and (code := next((n for n in assets if n.endswith(ENCODER_CODE)), None)):
-        raise _untrusted(run, "has an encoder", run.assets_folder / code)
+    """A run's assets. Those of a task hold the code of its encoder, if that is a custom one."""
+    assets = dict(run.assets())
+    for name in [name for name in assets if name.endswith(DESCRIPTION_FILE)]:
+        with stored_fields(assets[name], "encoder", 1) as fields:
+            if not registry.runs_code(method := fields["method"]):
+                continue
+        code = name.removesuffix(DESCRIPTION_FILE) + CODE_FILE
+        if code in assets:
+            _require_trust(run, "has a custom encoder", run.assets_folder / code, trust_code)
+        elif source := _trusted_code(run, method, "has a custom encoder", trust_code):
+            assets[code] = source
     return assets
 
 
-def _untrusted(run: RunFolder, what: str, code: PathLike) -> UserError:
-    return UserError(
-        f"{run.path} {what} from outside jaxpt, and opening it runs {code}. "
-        "If you trust that code, pass --trust-code (trust_code=True)."
-    )
+def _trusted_code(run: RunFolder, method: str, what: str, trust_code: bool) -> bytes | None:
+    """The run's method.py. None if the class is to be imported from an installed module."""
+    if run.code_file.exists():
+        _require_trust(run, what, run.code_file, trust_code)
+        return run.code_file.read_bytes()
+    if ".py:" in method:
+        raise UserError(f"{run.code_file} is missing. Restore it from a copy of {method}.")
+    if method.startswith("__main__:") or not trust_code:
+        raise UserError(registry.missing_class(method, run.path))
+    return None
+
+
+def _require_trust(run: RunFolder, what: str, code: PathLike, trust_code: bool) -> None:
+    if not trust_code:
+        raise UserError(
+            f"{run.path} {what}, and opening it runs {code}. "
+            "If you trust that code, pass --trust-code (trust_code=True)."
+        )
 
 
 def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
-    config, kind = run.config(), stored_method(run, trust_code)
-    average = config.checkpoint.average if step is None else 1
+    method = stored_method(run, trust_code)
+    average = method.config.checkpoint.average if step is None else 1
     if step is None:
         step = run.checkpoints.newest_sound()
         if step is None:
@@ -171,9 +167,8 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     elif damage := find_damage(run.checkpoints.path(step)):
         raise UserError(f"{run.checkpoints.path(step)} is damaged: {damage}. Use another step.")
 
-    method = in_float32(kind, config, stored_assets(run, trust_code))
     abstract_model = AbstractModel(method.build)
     wanted = abstract_model.placed_for_use()
     weights = run.read_frozen({name: wanted.pop(name) for name in abstract_model.names(Frozen)})
     weights |= stored_weights(run.checkpoints, step, wanted, average)
-    return method.publish(abstract_model.merge(weights))
+    return method.as_model(abstract_model.merge(weights), run.checkpoints.notes(step)["metrics"])

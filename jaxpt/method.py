@@ -1,29 +1,35 @@
 """What the runner asks of a pre-training method or a downstream task.
 
-A method is made in two stages. `prepare` runs once, when a run folder is created, and reads the
-data to make assets such as a vocabulary. From then on the config and the assets alone make the
-method, which is why a run folder opens without its data.
+A method is made in two stages. `resolve` runs once, when a run folder is created: it reads the
+data, makes assets such as a vocabulary, and fills in the config. From then on the config and the
+assets alone make the method, which is why a run folder opens without its data.
 """
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
+import optax
 from etils import epath
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
+from jaxpt import registry
+from jaxpt.config import Config, flatten
+from jaxpt.data.datasets import Batch as Batch
+from jaxpt.data.datasets import Dataset as Dataset
 from jaxpt.models import Model
-from jaxpt.sharding import Weights
+from jaxpt.optimizers import make_optimizer
+from jaxpt.sharding import AbstractModel, Weights
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import PathLike
 
 Assets = Mapping[str, bytes]  # file name to content, stored in the run's `tokenizer/`
-Batch = Mapping[str, Any]  # arrays whose first axis is the example
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +53,7 @@ class Pretrained:
 
     inits: tuple[Model, ...] = ()  # `init=MODEL`, or `init=[A,B]`
     tokenizer: epath.Path | None = None  # the folder of `tokenizer.source`'s files
+    dry_run: bool = False  # in `jaxpt plan`: make dummy assets of the config's sizes, without data
 
     @property
     def init(self) -> Model | None:
@@ -67,38 +74,63 @@ class Context:
 class BaseMethod(abc.ABC):
     """The part of the contract that does not depend on how weights are updated."""
 
-    # Config keys that runs of an earlier release lack, with the values that those runs imply.
-    newer_keys: ClassVar[Mapping[str, Any]] = {}
+    config_class: ClassVar[type[Config]] = Config
+    """The frozen dataclass of the method's keys. Without one, `self.config` is a `ConfigDict`."""
 
-    def __init__(self, config: ConfigDict, assets: Assets) -> None:
-        self.config = config
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        registry.register(cls)
+
+    def __init__(self, config: Config | ConfigDict, assets: Assets) -> None:
+        frozen = self.config_class.of(config)
+        self.config: Any = frozen.editable() if self.config_class is Config else frozen
         self.assets = assets
 
+    def with_keys(self, values: Mapping[str, Any]) -> Self:
+        """The same method and assets, with other values for some dotted keys."""
+        return type(self)(self.config_class.of(self.config).replace(values), self.assets)
+
     @classmethod  # noqa: B027 (an optional hook)
-    def check(cls, config: ConfigDict) -> None:
+    def check(cls, config: Any) -> None:
         """Raises `UserError` for a value that cannot work, before any data is read."""
 
     @classmethod
-    def sources(cls, config: ConfigDict) -> dict[str, Any]:
+    def sources(cls, config: Any) -> dict[str, Any]:
         """The data that training reads, by config key. A run refuses to resume if it changes."""
         return {f"data.{key}": config.data[key] for key in ("train", "valid") if config.data[key]}
 
     @classmethod
+    def resolve(cls, config: Any, pretrained: Pretrained) -> tuple[Config, Assets]:
+        """A new config, with what follows from the data and from `init`, and the assets."""
+        return config, {}
+
+    @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        """Makes the assets, and fills in the config keys that follow from the data or `init`."""
-        return {}
+        """`resolve` for a `ConfigDict`: returns the assets, and fills in the keys in place."""
+        given = cls.config_class.of(config)
+        resolved, assets = cls.resolve(given, pretrained)
+        before = flatten(given)
+        with config.ignore_type():
+            for key, value in flatten(resolved).items():
+                if (key, value) not in before.items():
+                    config[key] = value
+        return assets
 
     @classmethod
     def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        """For `jaxpt plan`: `prepare` without the data. Sizes are the config's, content is made up.
+        """`prepare` for `jaxpt plan`. If the config names no data, `data.train` is a short text."""
+        return cls.prepare(config, dataclasses.replace(pretrained, dry_run=True))
 
-        If the config names no data, `data.train` is a short text, which may do for `prepare`.
-        """
-        return cls.prepare(config, pretrained)
+    @classmethod
+    def has_own_optimizer(cls) -> bool:
+        return getattr(cls, "optimizer", None) not in (None, Method.optimizer)
 
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
-        """The model, with random weights."""
+        """The network, with random weights. Training, evaluation and tasks all call this one."""
+
+    def check_network(self, model: Any) -> None:  # noqa: B027 (an optional hook)
+        """Raises `UserError` if the network lacks something. It is traced before the first step."""
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         """The weights, by name, that are taken from `init`. The others start at random."""
@@ -119,47 +151,46 @@ class BaseMethod(abc.ABC):
         """Wraps the trained module in the interfaces that it offers."""
         return Model(model)
 
+    def as_model(self, module: nnx.Module, metrics: Mapping[str, Any] | None = None) -> Model:
+        """`publish`, with the module in evaluation mode, and with what it needs to be saved."""
+        module.eval()
+        model = self.publish(module)
+        if getattr(model, "module", None) is None:
+            model.module = module
+        model.method, model.metrics = self, dict(metrics or {})
+        model._whole = None if model.module is module else module
+        return model
 
-class Dataset(abc.ABC):
-    """Batches as a function of the seed and the step, so that resuming needs no iterator."""
+    def save(self, module: nnx.Module, path: PathLike) -> None:
+        """Writes a run folder that holds these weights, and no training state."""
+        from jaxpt.storage.run_folder import RunFolder  # Orbax takes a second to import
 
-    examples: int  # in one epoch
-
-    def __init__(self, config: ConfigDict) -> None:
-        self.config = config
-
-    def batch_size(self, step: int) -> int:
-        """The examples in the global batch. It may change with the step, as may shapes."""
-        return self.config.train.batch_size
-
-    def steps_for(self, epochs: float) -> int:
-        return int(np.ceil(epochs * self.examples / self.config.train.batch_size))
-
-    @abc.abstractmethod
-    def batch(self, step: int, rows: range) -> Batch:
-        """This host's rows of the global batch of a step, counted from 0."""
-
-    def tokens(self, batch: Batch) -> int:
-        """The number of tokens in a batch, for the speed in the log."""
-        return max(np.size(array) for array in batch.values())
-
-    def validation(self) -> Iterable[Batch]:
-        """Whole batches of held-out data, the same on every host."""
-        return ()
+        config = self.config_class.of(self.config).replace({"checkpoint.average": 1})
+        code = registry.source_of(type(self))
+        RunFolder(path).write_model(config, self.assets, code, AbstractModel(self.build), module)
 
 
 class Method(BaseMethod):
     """A method that is trained by the gradient of a loss, with the config's optimizer."""
 
     @abc.abstractmethod
-    def dataset(self) -> Dataset: ...
+    def dataset(self) -> Dataset:
+        """The training and validation batches."""
 
     @abc.abstractmethod
     def loss(self, model: Any, batch: Batch, context: Context) -> dict[str, Term]:
         """The named terms of the loss. Changes to the model's other variables are kept."""
 
+    def optimizer(self, learning_rate: jax.Array) -> optax.GradientTransformation:
+        """Any optax transformation, given the schedule's value at the step.
+
+        The default is the config's. It is made inside the compiled step, and sees the weights as a
+        flat dictionary, by their names in checkpoints.
+        """
+        return make_optimizer(self.config.optimizer, learning_rate)
+
     def scalars(self) -> dict[str, float]:
-        """Numbers that reach `loss` at run time, so that a sweep over them compiles once."""
+        """Hyperparameters that reach `loss` as `context.scalars`, so that a sweep compiles once."""
         return {}
 
     def stand_in_batch(self) -> Batch:
@@ -194,12 +225,14 @@ class Update(abc.ABC):
     def init(self, weights: Weights) -> Any:
         """The optimizer's first state: a tree of arrays. It must also work under `jax.jit`."""
 
-    def reach(self, step: int) -> int:
+    def steps_per_call(self, step: int) -> int:
         """The most steps that one call takes from `step`. Signals wait for a call to end."""
         return 1
 
     @abc.abstractmethod
-    def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
+    def advance(
+        self, state: State, step: int, learning_rates: np.ndarray
+    ) -> tuple[State, Measures]:
         """Takes one step per learning rate, from `step`, and may give up the state's arrays.
 
         The result must not depend on how the runner cuts the steps into calls.
@@ -209,9 +242,9 @@ class Update(abc.ABC):
         """The loss on held-out data, if there is any."""
         return {}
 
-    def stand_in_step(self) -> tuple[Callable[[State, Any], State], Any]:
+    def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
         """For `jaxpt plan`: one step as a function of the state and some data, and such data."""
-        raise UserError(f"To be planned, {type(self).__name__} must define stand_in_step.")
+        raise UserError(f"To be planned, {type(self).__name__} must define dummy_step.")
 
 
 class SparseMethod(BaseMethod):

@@ -2,12 +2,14 @@
 
 import abc
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 
 from jaxpt.utils.errors import UserError, did_you_mean
+from jaxpt.utils.files import PathLike
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,14 +23,36 @@ class Model:
 
     description: ClassVar[str] = "a model"
 
-    def __init__(self, module: Any = None) -> None:
-        self.module = module  # the NNX module, where the model has one
+    module: Any = None
+    """The NNX module that was trained. Every call sees its current weights."""
+    metrics: Mapping[str, float | None] = MappingProxyType({})
+    """The last value of each metric that its run had logged by the checkpoint."""
+    method: Any = None  # the `Method` that builds the module
+    _whole: Any = None  # what that built, if `module` is only a part of it
+
+    def __init__(self, module: Any = None, method: Any = None) -> None:
+        self.module, self.method = module, method
+
+    @property
+    def config(self) -> Any:
+        """The config that builds the module, with all that was filled in. None if there is none."""
+        return vars(self).get("config", self.method and self.method.config)
+
+    @config.setter
+    def config(self, value: Any) -> None:  # a subclass may keep its own
+        vars(self)["config"] = value
 
     def weights(self) -> dict[str, Any]:
         """The module's arrays, under their names in checkpoints."""
         from jaxpt.sharding import weights_of
 
         return {} if self.module is None else weights_of(self.module)
+
+    def save(self, path: PathLike) -> None:
+        """Writes the model with its current weights to a new folder, for `jaxpt.load` or `init`."""
+        if self.method is None:
+            raise UserError(f"This is {self.description} that no method built. Use jaxpt export.")
+        self.method.save(self.module if self._whole is None else self._whole, path)
 
 
 def require(model: Model, interface: type[Interface], purpose: str) -> Interface:

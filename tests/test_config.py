@@ -5,10 +5,8 @@ import optax
 import pytest
 
 import jaxpt
-from jaxpt.config import check_common_keys
-from jaxpt.loading import method_class
-from jaxpt.presets import preset_files
-from jaxpt.training.optimizers import learning_rates
+from jaxpt.optimizers import learning_rates
+from jaxpt.presets import checked, preset_files
 from jaxpt.utils.user_code import import_file
 
 
@@ -68,8 +66,7 @@ def test_every_variant_of_every_preset_passes_its_checks():
             config = jaxpt.load_config(f"{name}:{variant}", ["data.train=text"])
             if "encoder" in config:
                 config.init = "model"
-            check_common_keys(config)
-            method_class(config.method).check(config)
+            checked(config)
 
 
 STEPS = np.arange(100)

@@ -12,8 +12,8 @@ import pytest
 import jaxpt
 from jaxpt import sharding as weights
 from jaxpt.formats.export import export
-from jaxpt.loading import method_class
 from jaxpt.method import Pretrained
+from jaxpt.registry import method_class
 from jaxpt.sharding import bytes_per_device, make_mesh
 from jaxpt.training.state import abstract_state
 from jaxpt.training.step import GradientStep

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxpt.data.parallel import Languages
 from jaxpt.methods.cove import CoveFeaturizer, CoveNetwork, CoveTranslator
+from jaxpt.methods.pieces import Words
 from jaxpt.methods.transformer import (
     TransformerFeaturizer,
     TransformerNetwork,
@@ -14,7 +15,6 @@ from jaxpt.methods.transformer import (
     TranslatorSpec,
 )
 from jaxpt.sharding import AbstractModel
-from jaxpt.text.pieces import Words
 from tests import encoders
 
 LANGUAGES = Languages("en", "xx")

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 import jaxpt
-from jaxpt.loading import method_class
 from jaxpt.method import Pretrained
 from jaxpt.models import unit_length
+from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel, make_mesh
 from jaxpt.training.state import StateLayout
 
@@ -47,7 +47,7 @@ class Trainer:
         stop = self.step + (steps or self.update.steps_for(config.train.epochs))
         with jax.set_mesh(self.mesh):
             while self.step < stop:
-                count = min(self.update.reach(self.step), stop - self.step)
+                count = min(self.update.steps_per_call(self.step), stop - self.step)
                 rates = np.full(count, config.optimizer.learning_rate)
                 self.state, measures = self.update.advance(self.state, self.step, rates)
                 term = jax.device_get(measures.terms["loss"])

@@ -25,7 +25,7 @@ import numpy as np
 
 import jaxpt
 from experiments.speed.measure import cores, markdown_table, measure
-from jaxpt.loading import method_class
+from jaxpt.registry import method_class
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.tasks.batches import inference_batches
 

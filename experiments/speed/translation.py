@@ -44,7 +44,7 @@ def reopened(workdir: Path) -> tuple[Any, list[Any]]:
     run = RunFolder(workdir)
     config = run.config()
     dataset = Transformer(config, run.assets()).dataset()
-    steps = range(config.train.steps)
+    steps = range(config.train.steps or 0)
     return config, [dataset.batch(step, range(dataset.batch_size(step))) for step in steps]
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import jaxpt
 from jaxpt import Cell, Run, Table
-from jaxpt.loading import method_class
 from jaxpt.presets import split_commas
+from jaxpt.registry import method_class
 from jaxpt.studies.table import Scale, on_a_tpu
 from jaxpt.tasks.base import split
 from jaxpt.utils.errors import UserError, require_choice

@@ -311,7 +311,7 @@ def run_embed(args: argparse.Namespace) -> None:
     from jaxpt.encoder import Encoder
 
     with filling_temporary_folder(), spooled_lines(args.file) as (lines, count):
-        model = require(load_model(args), Encoder, "embed")  # type: ignore[type-abstract]
+        model = require(load_model(args), Encoder, "embed")
         with stop_requests(), replacing(args.out) as file:  # SIGTERM too removes the partial file
             write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
     notice(f"Wrote the features of {count:,} lines to {args.out}")
@@ -379,7 +379,7 @@ def _show_uses(args: argparse.Namespace) -> None:
     from jaxpt.encoder import Encoder
 
     (word,), layer = args.words, -1 if args.layer is None else args.layer
-    model = require(load_model(args), Encoder, "--context")  # type: ignore[type-abstract]
+    model = require(load_model(args), Encoder, "--context")
     nearest = nearest_uses(model, word, args.context, read_lines(args.corpus), args.topn, layer)
     if not nearest:
         raise UserError(f"{word!r} does not occur in {args.corpus}. Give a larger corpus.")

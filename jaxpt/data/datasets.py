@@ -1,17 +1,54 @@
-"""Language-model batches: windows of a token store, each with the token that follows it."""
+"""Batches as a function of the seed and the step: the contract, the order, and language models'.
 
+Presets import this module, so it imports nothing heavy.
+"""
+
+import abc
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from jaxpt.data.store import TokenStore
-from jaxpt.method import Batch, Dataset
 from jaxpt.utils.errors import UserError
 
-_ROUNDS = 6
+if TYPE_CHECKING:
+    from jaxpt.data.store import TokenStore
+
+Batch = Mapping[str, Any]  # arrays whose first axis is the example
+
+_ROUNDS = 6  # of the Feistel network
+_STAGES = 8  # of a ramp; every batch size is a program to compile
+_PERIOD = 100_000  # a mixture's weights are rounded to one in so many
+
+
+class Dataset(abc.ABC):
+    """Batches as a function of the seed and the step, so that resuming needs no iterator."""
+
+    examples: int  # in one epoch
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def batch_size(self, step: int) -> int:
+        """The examples in the global batch. It may change with the step, as may shapes."""
+        return self.config.train.batch_size
+
+    def steps_for(self, epochs: float) -> int:
+        return int(np.ceil(epochs * self.examples / self.config.train.batch_size))
+
+    @abc.abstractmethod
+    def batch(self, step: int, rows: range) -> Batch:
+        """This host's rows of the global batch of a step, counted from 0."""
+
+    def tokens(self, batch: Batch) -> int:
+        """The number of tokens in a batch, for the speed in the log."""
+        return max(np.size(array) for array in batch.values())
+
+    def validation(self) -> Iterable[Batch]:
+        """Whole batches of held-out data, the same on every host."""
+        return ()
 
 
 def permute(indices: np.ndarray, size: int, *seed: int) -> np.ndarray:
@@ -42,9 +79,6 @@ def shuffled_examples(positions: np.ndarray, size: int, seed: int) -> np.ndarray
     for epoch in np.unique(epochs):
         examples[epochs == epoch] = permute(places[epochs == epoch], size, seed, 1 + int(epoch))
     return examples
-
-
-_STAGES = 8  # every batch size is a program to compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +119,7 @@ class Windows(Dataset):
     Without a validation store, a seeded `data.valid_share` of the windows is held out.
     """
 
-    def __init__(self, config: ConfigDict, train: TokenStore, valid: TokenStore | None) -> None:
+    def __init__(self, config: Any, train: "TokenStore", valid: "TokenStore | None") -> None:
         super().__init__(config)
         self._train, self._valid, self._length = train, valid, config.data.length
         self._windows = self._window_count(train)
@@ -95,7 +129,7 @@ class Windows(Dataset):
             self._held_out = min(wanted, config.data.valid_limit, self._windows - 1)
         self.examples = self._windows - self._held_out
 
-    def _window_count(self, store: TokenStore) -> int:
+    def _window_count(self, store: "TokenStore") -> int:
         if len(store) < 2:
             raise UserError("The text has fewer than two tokens. Give a longer one.")
         return -(-(len(store) - 1) // self._length)
@@ -104,7 +138,7 @@ class Windows(Dataset):
         """The windows in a seeded order whose first few are held out."""
         return permute(places, self._windows, self.config.seed, 0)
 
-    def _read(self, store: TokenStore, windows: np.ndarray, rows: int) -> Batch:
+    def _read(self, store: "TokenStore", windows: np.ndarray, rows: int) -> Batch:
         tokens = np.zeros((rows, self._length + 1), np.int32)
         mask = np.zeros((rows, self._length), bool)
         for row, start in enumerate(windows * self._length):
@@ -135,15 +169,12 @@ class Windows(Dataset):
             yield self._read(store, windows[start : start + rows], rows)
 
 
-_PERIOD = 100_000  # shares are rounded to one in so many
-
-
 class Mixture(Dataset):
     """The corpora take turns in an even pattern. Each goes through epochs of its own."""
 
     def __init__(
         self,
-        config: ConfigDict,
+        config: Any,
         parts: Sequence[Windows],
         weights: Sequence[float],
         ramp: BatchRamp,

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxpt.data.cache import cached_folder
-from jaxpt.data.datasets import permute
+from jaxpt.data.datasets import Batch, Dataset, permute
 from jaxpt.data.parallel import Pair, ParallelText
 from jaxpt.data.store import map_array, map_in_threads
-from jaxpt.method import Assets, Batch, Dataset
 from jaxpt.sharding import shard_count
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError
@@ -47,7 +46,9 @@ class PairStore:
         return ids, lengths
 
 
-def pair_store(text: ParallelText, encoders: tuple[Encode, Encode], assets: Assets) -> PairStore:
+def pair_store(
+    text: ParallelText, encoders: tuple[Encode, Encode], assets: Mapping[str, bytes]
+) -> PairStore:
     """`assets` are the stored form of all that decides what the two encoders give."""
 
     def encode(shard: list[Pair]) -> tuple[np.ndarray, np.ndarray]:

@@ -255,7 +255,7 @@ def nearest_uses(
         raise UserError(
             "Word vectors are the same in every context. Use a contextual encoder, such as ELMo."
         )
-    count = model.featurizer().layer_count
+    count = model.as_encoder()[0].layer_count
     if not -count <= layer < count:
         raise UserError(f"The model has layers 0 to {count - 1}, and no layer {layer}.")
     asked = next(uses_of(word, [context]), None) if _SPLITTER.split(word) else None

@@ -19,6 +19,7 @@ from etils import epath
 from jaxpt.encoder import Encoder
 from jaxpt.formats import MAX_LAYERS
 from jaxpt.layers.character_cnn import ACTIVATIONS
+from jaxpt.methods.configs import are_filters
 from jaxpt.methods.elmo import (
     CHARACTERS,
     DIRECTIONS,
@@ -26,7 +27,6 @@ from jaxpt.methods.elmo import (
     ElmoFeaturizer,
     ElmoModel,
     ElmoSpec,
-    are_filters,
 )
 from jaxpt.sharding import AbstractModel, to_host
 from jaxpt.text.words import WordSplitter

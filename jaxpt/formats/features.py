@@ -42,8 +42,8 @@ def spooled_lines(path: PathLike) -> Iterator[tuple[Iterator[str], int]]:
 def features_of(
     model: "Encoder", lines: Iterable[str], count: int, pooled: bool, all_layers: bool
 ) -> Entries:
-    featurizer = model.featurizer()
-    most_words = _MAX_NUMBERS // (featurizer.layer_count * featurizer.dim)
+    method, _ = model.as_encoder()
+    most_words = _MAX_NUMBERS // (method.layer_count * method.state_dim)
     with progress("Embedding", count) as bar:
         for part in _parts(lines, min(most_words * _CHARACTERS_PER_WORD, _MAX_CHARACTERS)):
             arrays = model.pool(part) if pooled else model.embed(part)

@@ -108,7 +108,7 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertMo
 
     def build(rngs: nnx.Rngs) -> BertNetwork:
         return BertNetwork(
-            BertFeaturizer(spec, tokenizer).build(rngs, "float32"),
+            BertFeaturizer(spec, tokenizer).build_network(rngs, "float32"),
             rngs,
             words="cls.predictions.bias" in tensors and config.get("tie_word_embeddings", True),
             next_sentence="cls.seq_relationship.weight" in tensors,

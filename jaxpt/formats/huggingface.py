@@ -230,7 +230,7 @@ _WRITERS = {
 
 
 def write_huggingface(model: Encoder, path: PathLike) -> None:
-    kind = model.featurizer().name
+    kind = getattr(model.as_encoder()[0], "name", model.description)
     if kind not in _WRITERS:
         raise UserError(
             f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not {kind}. "

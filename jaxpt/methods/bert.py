@@ -19,8 +19,8 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.config import changed, require_range
-from jaxpt.data.corpus import Corpus, dummy_text, require_corpus, training_corpus
+from jaxpt.config import changed
+from jaxpt.data.corpus import Corpus, dummy_text, training_corpus
 from jaxpt.data.datasets import shuffled_examples
 from jaxpt.data.readers import read_lines
 from jaxpt.data.store import TokenStore, trained_wordpiece, wordpiece_store
@@ -40,8 +40,8 @@ from jaxpt.layers.transformer import ACTIVATIONS, Transformer, TransformerSpec
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.models import Attending, AttentionMap, Model, Predictor
 from jaxpt.sharding import AbstractModel, constrain, weights_of
-from jaxpt.text.wordpiece import CONTINUATION, MASK, SMALLEST_VOCABULARY, WordPiece, dummy_wordpiece
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.text.wordpiece import CONTINUATION, MASK, WordPiece, dummy_wordpiece
+from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length, padded
 
@@ -163,7 +163,7 @@ class BertFeaturizer(Featurizer):
         self.spec, self.tokenizer = spec, tokenizer
         self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, spec.context
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
+    def task_recipe(self, task: str) -> Mapping[str, Any]:
         positions, batch_size, rate, epochs, dropout = _RECIPES[task]
         # The paper's rates barely move a narrow model (Turc et al., 2019, search up to 3e-4).
         rate *= max(_BASE_DIM / self.dim, 1)
@@ -184,13 +184,13 @@ class BertFeaturizer(Featurizer):
             "schedule.warmup": 0.1,
         }
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         running = iter(self.tokenizer.align([t for t in texts if isinstance(t, str)]))
         split = iter(self.tokenizer.align_words([t for t in texts if not isinstance(t, str)]))
         aligned = (next(running if isinstance(text, str) else split) for text in texts)
         return [Tokens(rows[:, 0], rows[:, 2:], rows[:, 1]) for rows in aligned]
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         start, separator = [self.tokenizer.start], [self.tokenizer.separator]
         rest: list[Any] = [] if second is None else [second.values, separator]
         ids = np.concatenate([start, first.values, separator, *rest], dtype=np.int32)
@@ -198,13 +198,13 @@ class BertFeaturizer(Featurizer):
         segments = (np.arange(len(ids)) >= boundary).astype(np.int32)
         return Packed({"ids": ids, "segments": segments}, len(ids), (1, boundary) if rest else (1,))
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> BertEncoder:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> BertEncoder:
         return BertEncoder(self.spec, self.tokenizer.vocab_size, precision, rngs)
 
-    def apply(self, network: BertEncoder, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(self, network: BertEncoder, batch: Batch, keys: jax.Array | None) -> States:
         return network(batch["ids"], batch["segments"], batch["length"], keys)
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         return {
             TOKENIZER_FILE: self.tokenizer.to_bytes(),
             _SPEC_FILE: store_fields(_FORMAT, **dataclasses.asdict(self.spec)),
@@ -588,35 +588,6 @@ class Bert(Method):
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
         super().__init__(config, assets)
         self.tokenizer = WordPiece.from_bytes(assets[TOKENIZER_FILE])
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        model, objective = config.model, config.objective
-        require_corpus(config.data.train)
-        sizes = ("model.layers", "model.heads", "model.mlp_dim", "data.valid_limit")
-        require_range(config, *sizes, at_least=1)
-        lengths = ("model.context", "data.length", "data.final_length")
-        require_range(config, *lengths, at_least=_SHORTEST)
-        require_range(config, "model.segments", at_least=0)
-        require_range(config, "tokenizer.vocab_size", at_least=SMALLEST_VOCABULARY)
-        shares = ("model.dropout", "model.attention_dropout", "data.valid_share")
-        require_range(config, *shares, at_least=0, below=1)
-        shares = ("objective.random_share", "data.short_share", "data.final_share")
-        require_range(config, "objective.mask_share", *shares, at_least=0, at_most=1)
-        require_range(config, "objective.mask_rate", above=0, at_most=1)
-        require_range(config, "model.norm_eps", above=0)
-        require_choice("model.activation", model.activation, ACTIVATIONS)
-        if objective.mask_share + objective.random_share > 1:
-            raise UserError(
-                f"objective.mask_share={objective.mask_share} and objective.random_share="
-                f"{objective.random_share} add up to more than 1. Lower one of them."
-            )
-        if config.init and config.tokenizer.source:
-            raise UserError("init brings its own tokenizer. Leave out tokenizer.source.")
-        if not config.init:
-            require_range(config, "data.length", "data.final_length", at_most=model.context)
-            if model.dim % model.heads:
-                raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:

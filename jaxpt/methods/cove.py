@@ -61,20 +61,20 @@ class CoveFeaturizer(Featurizer):
     def __post_init__(self) -> None:
         self.dim = self.words.dim + 2 * self.cells
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
-        return self.words.tokenize(texts)
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
+        return self.words.tokenize_texts(texts)
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
-        return self.words.pack(first, second)
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
+        return self.words.pack_tokens(first, second)
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> CoveEncoder:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> CoveEncoder:
         lstm = BiLSTM(self.words.dim, self.cells, rngs, layers=self.layers, dropout=self.dropout)
-        return CoveEncoder(self.words.build(rngs, precision), lstm)
+        return CoveEncoder(self.words.build_network(rngs, precision), lstm)
 
     def vectors(self, network: CoveEncoder, batch: Batch) -> jax.Array:
-        return self.words.apply(network.words, batch, None).top
+        return self.words.encoder_states(network.words, batch, None).top
 
-    def apply(self, network: CoveEncoder, batch: Batch, keys: Keys) -> States:
+    def encoder_states(self, network: CoveEncoder, batch: Batch, keys: Keys) -> States:
         vectors, length, in_second = (
             self.vectors(network, batch),
             batch["length"],
@@ -88,9 +88,9 @@ class CoveFeaturizer(Featurizer):
         top = jnp.concatenate([vectors, context], -1)
         return States(top, top[None], mean_pooled(top, length, in_second))
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         spec = store_fields(_FORMAT, cells=self.cells, layers=self.layers, dropout=self.dropout)
-        return {_SPEC_FILE: spec, **self.words.to_assets()}
+        return {_SPEC_FILE: spec, **self.words.spec_assets()}
 
     @classmethod
     def from_assets(cls, assets: Assets) -> Self:
@@ -195,7 +195,7 @@ class CoveNetwork(nnx.Module):
     source_ids = "rows"
 
     def __init__(self, featurizer: CoveFeaturizer, vocab_size: int, dtype: str, rngs: nnx.Rngs):
-        self.encoder = featurizer.build(rngs, dtype)
+        self.encoder = featurizer.build_network(rngs, dtype)
         words: Any = self.encoder.words
         words.vectors = Frozen(words.vectors[...], axes=words.vectors.get_metadata()["axes"])
         cells, layers, rate = featurizer.cells, featurizer.layers, featurizer.dropout
@@ -244,7 +244,7 @@ class CoveTranslator(BeamTranslator):
     description = "a CoVe translator"
 
     def source_labels(self, text: str) -> list[str]:
-        (units,) = self.featurizer().tokenize([text])
+        (units,) = self.featurizer().tokenize_texts([text])
         return [text[start:stop] for start, stop in units.spans]
 
 
@@ -259,7 +259,7 @@ class Cove(TranslationMethod):
     ) -> Assets:
         if init is None and sources is None:
             words = dummy_words(_PAPERS_WORDS)
-            return VectorFeaturizer(words, _PAPERS_DIM, WordSplitter()).to_assets()
+            return VectorFeaturizer(words, _PAPERS_DIM, WordSplitter()).spec_assets()
         if init is None:
             raise UserError(
                 "CoVe reads the source language through fixed word vectors. Name them: "
@@ -267,8 +267,8 @@ class Cove(TranslationMethod):
             )
         if cove := _cove_featurizer(init):
             config.model.update(dim=cove.cells, layers=cove.layers)
-            return cove.words.to_assets()
-        return _with_composed_words(as_static(init), sources or ()).to_assets()
+            return cove.words.spec_assets()
+        return _with_composed_words(as_static(init), sources or ()).spec_assets()
 
     @functools.cached_property
     def _featurizer(self) -> CoveFeaturizer:
@@ -288,7 +288,10 @@ class Cove(TranslationMethod):
 
     def encode_sources(self, sentences: Sequence[str]) -> list[np.ndarray]:
         featurizer = self._featurizer
-        return [featurizer.pack(units).arrays["rows"] for units in featurizer.tokenize(sentences)]
+        return [
+            featurizer.pack_tokens(units).arrays["rows"]
+            for units in featurizer.tokenize_texts(sentences)
+        ]
 
     def build(self, rngs: nnx.Rngs) -> CoveNetwork:
         return CoveNetwork(self._featurizer, self.pieces.vocab_size, self.config.precision, rngs)

@@ -18,23 +18,31 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.config import require_range
-from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
+from jaxpt.data.corpus import Corpus, training_corpus
 from jaxpt.data.datasets import permute
 from jaxpt.data.word_store import WordStore, word_store
-from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens, pad, split_words
+from jaxpt.encoder import (
+    Encoder,
+    Featurizer,
+    Packed,
+    States,
+    Text,
+    Tokens,
+    pad,
+    split_words,
+    words_and_spans,
+)
 from jaxpt.layers.basic import Keys, dropout, fold, log_probabilities
-from jaxpt.layers.character_cnn import ACTIVATIONS, CharacterCnn
+from jaxpt.layers.character_cnn import CharacterCnn
 from jaxpt.layers.lstm import LSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.sampled_softmax import SampledSoftmax
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.methods.words import words_and_spans
 from jaxpt.models import LanguageModel, Model, as_list
 from jaxpt.sharding import Carry, constrain, weights_of
-from jaxpt.text.words import RULES, Vocabulary, WordSplitter, dummy_words
+from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import progress
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import bucket
 
@@ -223,14 +231,14 @@ class ElmoFeaturizer(Featurizer):
         self.spec, self.splitter = spec, splitter
         self.dim, self.layer_count = 2 * spec.dim, spec.layers + 1
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         return [self._units(text) for text in texts]
 
     def _units(self, text: Text) -> Tokens:
         words, spans = words_and_spans(text, self.splitter)
         return Tokens(spell(words, self.spec.max_characters), spans, np.arange(len(words)))
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         start, end = boundaries(self.spec.max_characters)[:, None]
         texts = [first] if second is None else [first, second]
         spellings = np.concatenate([part for text in texts for part in (start, text.values, end)])
@@ -239,17 +247,17 @@ class ElmoFeaturizer(Featurizer):
         arrays = {"spellings": spellings, "in_second": np.arange(len(spellings)) >= len(first) + 2}
         return Packed(arrays, len(spellings), (1, len(first) + 3))
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> ElmoEncoder:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> ElmoEncoder:
         return ElmoEncoder(self.spec, precision, rngs)
 
-    def apply(self, network: ElmoEncoder, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(self, network: ElmoEncoder, batch: Batch, keys: jax.Array | None) -> States:
         spellings, lengths = batch["spellings"], batch["length"]
         if "in_second" in batch:
             return _read_pair(network, spellings, lengths, batch["in_second"], keys)
         layers, _ = network(spellings, lengths, keys=keys)
         return States(layers[-1], layers, _mean_of_words(layers[-1], lengths))
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         return {
             _SPEC_FILE: store_fields(_FORMAT, **dataclasses.asdict(self.spec)),
             SPLITTER_FILE: self.splitter.to_bytes(),
@@ -401,8 +409,8 @@ class ElmoModel(Encoder):
         if not carry_state:
             return super().embed(sentences)
         featurizer, state, embedded = self.featurizer(), self.encoder.spec.zero_state(1, 2), []
-        for units in featurizer.tokenize(split_words(sentences)):
-            packed = featurizer.pack(units)
+        for units in featurizer.tokenize_texts(split_words(sentences)):
+            packed = featurizer.pack_tokens(units)
             layers, state = _read(self.encoder, pad([packed], (1, bucket(packed.length))), state)
             embedded.append(np.array(layers)[:, 0, 1 : 1 + len(units)])
         return embedded
@@ -543,32 +551,6 @@ class Elmo(Method):
         self.vocabulary = Vocabulary.from_bytes(assets[_VOCABULARY_FILE])
 
     @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        model = config.model
-        require_corpus(config.data.train)
-        require_choice("data.words", config.data.words, RULES)
-        require_choice("model.activation", model.activation, ACTIVATIONS)
-        counts = ("data.length", "data.min_count", "data.max_words", "data.valid_limit")
-        sizes = ("model.layers", "model.character_dim", "objective.negatives")
-        require_range(config, *counts, *sizes, at_least=1)
-        require_range(config, "model.highways", at_least=0)
-        require_range(config, "model.max_characters", at_least=3)
-        require_range(config, "model.cell_clip", "model.projection_clip", above=0)
-        require_range(config, "model.dropout", "data.valid_share", at_least=0, below=1)
-        if not are_filters(model.filters, model.max_characters):
-            raise UserError(
-                "model.filters must be pairs of a width, up to model.max_characters, and a number "
-                f"of channels, such as [[1,32],[2,64]], not {model.filters}."
-            )
-        # The original leaves out a projection that does not narrow, and could not read an export.
-        channels = sum(count for _, count in model.filters)
-        if not config.init and model.dim >= min(model.cells, channels):
-            raise UserError(
-                f"model.dim={model.dim} must be less than model.cells={model.cells} and than the "
-                f"{channels} channels of model.filters, because both are projected down to it."
-            )
-
-    @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         data = config.data
         corpus = training_corpus(config.data)
@@ -621,16 +603,6 @@ class Elmo(Method):
 
     def publish(self, model: ElmoNetwork) -> Model:
         return ElmoLanguageModel(model, self.splitter, self.vocabulary)
-
-
-def are_filters(value: Any, max_characters: int) -> bool:
-    """Whether it is a list of (width, channels)."""
-
-    def is_pair(pair: Any) -> bool:
-        is_list = isinstance(pair, list | tuple) and len(pair) == 2
-        return is_list and all(type(n) is int and n > 0 for n in pair) and pair[0] <= max_characters
-
-    return isinstance(value, list | tuple) and bool(value) and all(map(is_pair, value))
 
 
 def _adopt(config: ConfigDict, init: Model | None) -> tuple[WordSplitter, Vocabulary | None]:

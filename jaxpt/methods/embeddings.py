@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens, words_and_spans
 from jaxpt.layers.basic import look_up, normal_param
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, Batch
-from jaxpt.methods.words import words_and_spans
 from jaxpt.models import WordVectors
 from jaxpt.sharding import Frozen
 from jaxpt.text.words import NgramHasher, WordSplitter
@@ -53,7 +52,7 @@ class VectorFeaturizer(Featurizer):
     splitter: WordSplitter
     ngrams: NgramHasher | None = None
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         split = [words_and_spans(text, self.splitter) for text in texts]
         distinct = list({word for words, _ in split for word in words})
         table, places = self._look_up(distinct), {word: i for i, word in enumerate(distinct)}
@@ -88,7 +87,7 @@ class VectorFeaturizer(Featurizer):
     def _rows(self) -> dict[str, int]:
         return {word: row for row, word in enumerate(self.words)}
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         words = first.values if second is None else np.concatenate([first.values, second.values])
         unknown = np.flatnonzero(words["row"] == _UNKNOWN)
         parts = words["parts"][unknown]
@@ -102,11 +101,11 @@ class VectorFeaturizer(Featurizer):
         in_second = np.arange(len(words)) >= len(first)
         return Packed({**arrays, "in_second": in_second}, len(words), (0, len(first)))
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> VectorTables:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> VectorTables:
         buckets = self.ngrams.buckets if self.ngrams else 0
         return VectorTables(len(self.words), buckets, self.dim, precision, rngs)
 
-    def apply(self, network: VectorTables, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(self, network: VectorTables, batch: Batch, keys: jax.Array | None) -> States:
         rows, positions = batch["rows"], batch["rows"].shape[1]
         if network.ngrams is None:
             parts = look_up(network.vectors[...], batch["parts"])
@@ -121,7 +120,7 @@ class VectorFeaturizer(Featurizer):
         states = states.astype(network.dtype)
         return States(states, states[None], pooled.astype(network.dtype))
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         ngrams = self.ngrams and dataclasses.asdict(self.ngrams)
         fields = store_fields(_FORMAT, words=list(self.words), dim=self.dim, ngrams=ngrams)
         return {"vectors.json": fields, "splitter.json": self.splitter.to_bytes()}

@@ -17,9 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from jaxpt.config import require_range
 from jaxpt.method import Measures, State, Update
 from jaxpt.methods.embeddings import SubwordVectors
 from jaxpt.methods.sparse import Tables, gather
@@ -28,7 +26,6 @@ from jaxpt.methods.word2vec_kernels import Scored
 from jaxpt.models import Model, WordVectors
 from jaxpt.sharding import Weights, weights_of
 from jaxpt.text.words import NgramHasher
-from jaxpt.utils.errors import require_choice
 
 _ROWS_AT_ONCE = 1024
 _LINKS_AT_ONCE = 4096
@@ -135,8 +132,8 @@ class DeferredUpdate(TileUpdate):
         longest = MAX_USES_BETWEEN_SHARINGS * self.train.words // (tiles * width)
         self._period = max(min(self.train.steps_per_epoch // SHARINGS_PER_EPOCH, longest), 1)
 
-    def reach(self, step: int) -> int:
-        return min(super().reach(step), self._period - step % self._period)
+    def steps_per_call(self, step: int) -> int:
+        return min(super().steps_per_call(step), self._period - step % self._period)
 
     def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
         state, measures = super().advance(state, step, rates)
@@ -190,17 +187,6 @@ _LOSS_NAMES = {"negative_sampling": "ns", "hierarchical_softmax": "hs", "softmax
 
 
 class FastText(Word2Vec):
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        require_choice("train.ngram_updates", config.train.ngram_updates, _UPDATES)
-        # An opened model holds every bucket, so the limit is 16 GB of them.
-        require_range(
-            config, "model.buckets", at_least=1, at_most=2**32 // max(config.model.dim, 4)
-        )
-        require_range(config, "model.min_ngram", at_least=1)
-        require_range(config, "model.max_ngram", at_least=config.model.min_ngram, at_most=64)
-
     def fill_in(self, init: WordVectors | None) -> None:
         super().fill_in(init)
         if hasher := _hasher_of(init):

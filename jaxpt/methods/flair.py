@@ -20,16 +20,14 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.config import require_range
-from jaxpt.data.corpus import Chunk, Corpus, require_corpus, training_corpus
+from jaxpt.data.corpus import Chunk, Corpus, training_corpus
 from jaxpt.data.store import StoreWriter, TokenStore, cached_store, tokenise
-from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens, words_and_spans
 from jaxpt.inference.decoding import BeamSearch, Sampler, check_generation, make_sampler
 from jaxpt.layers.basic import Keys, Linear, dropout, fold, log_probabilities, normal_param
 from jaxpt.layers.lstm import LSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.methods.words import words_and_spans
 from jaxpt.models import (
     LanguageModel,
     Model,
@@ -43,7 +41,7 @@ from jaxpt.sharding import Carry, constrain
 from jaxpt.text.characters import Alphabet
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import padded
 
@@ -160,14 +158,14 @@ class FlairFeaturizer(Featurizer):
     def __post_init__(self) -> None:
         self.dim = self.spec.state_dim * len(self.spec.directions)
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         tokenised = []
         for words, spans in map(words_and_spans, texts):
             values = np.array([_shortened(word) for word in words], object)
             tokenised.append(Tokens(values, spans, np.arange(len(words))))
         return tokenised
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         length = len(first) + (0 if second is None else len(second))
         in_second = np.arange(length) >= len(first)
         arrays = {"first": self._readings(first.values, 0), "in_second": in_second}
@@ -190,10 +188,10 @@ class FlairFeaturizer(Featurizer):
             readings[spaces, index, 1] = positions[order] + 1
         return readings.reshape(-1, _ROW, *readings.shape[1:])
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> FlairNetwork:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> FlairNetwork:
         return FlairNetwork(self.spec, len(self.alphabet), precision, rngs, decoder=False)
 
-    def apply(self, network: FlairNetwork, batch: Batch, keys: Keys) -> States:
+    def encoder_states(self, network: FlairNetwork, batch: Batch, keys: Keys) -> States:
         halves = []
         for index, model in enumerate(network.models().values()):
             states = jnp.zeros((*batch["in_second"].shape, self.spec.state_dim), model.dtype)
@@ -205,7 +203,7 @@ class FlairFeaturizer(Featurizer):
         in_second = batch["in_second"] if "second" in batch else None
         return States(top, top[None], mean_pooled(top, batch["length"], in_second))
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         fields = store_fields(_FORMAT, spec=dataclasses.asdict(self.spec), start=self.start)
         return {"flair.json": fields, "alphabet.json": self.alphabet.to_bytes()}
 
@@ -573,19 +571,6 @@ class Flair(Method):
         super().__init__(config, assets)
         self.alphabet = Alphabet.from_bytes(assets[_ALPHABET])
         self.spec = FlairSpec(**config.model.to_dict())
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        require_corpus(config.data.train)
-        sizes = (f"model.{key}" for key in _SIZES)
-        require_range(config, *sizes, "data.length", "data.valid_limit", at_least=1)
-        require_range(config, "tokenizer.vocab_size", at_least=4)
-        require_range(config, "model.embedding_deviation", at_least=0)
-        require_range(config, "model.dropout", "data.valid_share", at_least=0, below=1)
-        shares = "data.spaced_share", "data.recased_share", "train.reset_share"
-        require_range(config, *shares, at_least=0, at_most=1)
-        for direction in config.model.directions or [""]:
-            require_choice("model.directions", direction, DIRECTIONS)
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:

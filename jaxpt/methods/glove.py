@@ -18,9 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from jaxpt.config import require_range
 from jaxpt.data.cooccurrence import GROUP_SIZE, Cooccurrences, cooccurrences
 from jaxpt.method import Measures, State, Term, Update
 from jaxpt.methods.sparse import (
@@ -30,7 +28,6 @@ from jaxpt.methods.sparse import (
     StepLoop,
     Tables,
     gather,
-    static_config,
 )
 from jaxpt.models import Model, WordVectors, require
 from jaxpt.sharding import Weights, constrain
@@ -45,24 +42,8 @@ ROW_MULTIPLE = 8
 ONE_AFTER_VECTOR = {"words": 1, "contexts": 0}
 
 
-def glove_config() -> ConfigDict:
-    """GloVe's keys; docs/glove.md describes them."""
-    config = static_config("glove")
-    config.model.update(window=10, x_max=10.0, alpha=0.75)
-    config.train.epochs = 15.0
-    config.optimizer.update(name="adagrad", learning_rate=0.35)
-    config.schedule.name = "linear"
-    return config
-
-
 class Glove(EmbeddingMethod):
     largest_usual_batch = 2**16
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        require_range(config, "model.x_max", above=0)
-        require_range(config, "model.alpha", at_least=0)
 
     def counts(self, key: str = "data.train") -> Cooccurrences:
         return cooccurrences(self.store(key), self.vocabulary, self.config.model.window)
@@ -184,7 +165,7 @@ class GloveUpdate(Update):
             for name, start in self._optimizer.init(weights).items()
         }
 
-    def reach(self, step: int) -> int:
+    def steps_per_call(self, step: int) -> int:
         return min(self._locate(step)[3], MAX_STEPS)
 
     def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
@@ -203,7 +184,7 @@ class GloveUpdate(Update):
             sums += float(loss.total), float(loss.count)
         return {"loss": Term(*sums)}
 
-    def stand_in_step(self) -> tuple[Callable[[State, Any], State], Any]:
+    def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
         data = self._on_device(0, 0), np.int32(0), np.float32(0)
         return lambda state, data: self._step(state, *data)[0], data
 

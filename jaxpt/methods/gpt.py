@@ -9,9 +9,7 @@ Unsupervised Multitask Learners". Brown et al. (2020), "Language Models are Few-
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Self
 
 import jax
@@ -22,7 +20,7 @@ from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
 from jaxpt.config import require_range
-from jaxpt.data.corpus import Corpus, require_corpus, training_corpus
+from jaxpt.data.corpus import Corpus, training_corpus
 from jaxpt.data.datasets import BatchRamp, Mixture, Windows
 from jaxpt.data.store import subword_store, trained_bpe
 from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens, joined_spans
@@ -39,7 +37,7 @@ from jaxpt.layers.basic import (
     normal_param,
 )
 from jaxpt.layers.kv_cache import separate_blocks
-from jaxpt.layers.transformer import ACTIVATIONS, Block, Transformer, TransformerSpec
+from jaxpt.layers.transformer import Block, Transformer, TransformerSpec
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.models import (
     Attending,
@@ -54,7 +52,7 @@ from jaxpt.models import (
 from jaxpt.sharding import constrain, shard_count
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
 from jaxpt.utils.console import progress
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 
 # The GPTs' network: learned positions, causal blocks and a tied output matrix.
@@ -152,7 +150,7 @@ class GptFeaturizer(Featurizer):
         self.tokenizer = tokenizer
         self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, context
 
-    def recipe(self, task: str) -> Mapping[str, Any]:
+    def task_recipe(self, task: str) -> Mapping[str, Any]:
         return {
             "encoder.frozen": False,
             "encoder.max_length": min(self.max_positions, 512),
@@ -170,7 +168,7 @@ class GptFeaturizer(Featurizer):
             "schedule.warmup": 0.002,
         }
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         return [self._running(t) if isinstance(t, str) else self._word_by_word(t) for t in texts]
 
     def _running(self, text: str) -> Tokens:
@@ -195,20 +193,22 @@ class GptFeaturizer(Featurizer):
         spans = np.insert(spans, places, np.stack([starts, stops], 1)[dropped], axis=0)
         return Tokens(ids, np.maximum(spans, 0), np.insert(owners, places, dropped))
 
-    def word_units(self, text: Tokens) -> np.ndarray:
+    def word_tokens(self, text: Tokens) -> np.ndarray:
         """Only a word's last unit has read all of it."""
         return np.flatnonzero(np.diff(text.words, append=-1))
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         rest: list[Any] = [] if second is None else [[_DELIMITER], second.values]
         ids = np.concatenate([[_START], first.values, *rest, [_END]], dtype=np.int32)
         return Packed({"ids": ids}, len(ids), (1,) if second is None else (1, len(first) + 2))
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> MarkedGptNetwork:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> MarkedGptNetwork:
         vocab_size = self.tokenizer.vocab_size
         return MarkedGptNetwork(self.spec, vocab_size, self.max_positions, precision, rngs)
 
-    def apply(self, network: MarkedGptNetwork, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(
+        self, network: MarkedGptNetwork, batch: Batch, keys: jax.Array | None
+    ) -> States:
         ids = batch["ids"]
         marked = network.markers[...][jnp.minimum(ids, _START)]
         tokens = jnp.where(ids[..., None] < 0, marked, network.tokens(ids))
@@ -220,7 +220,7 @@ class GptFeaturizer(Featurizer):
         pooled = top[jnp.arange(len(ids)), batch["length"] - 1]
         return States(top, layers, pooled, {"next_token": language_model})
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         spec, context = dataclasses.asdict(self.spec), self.max_positions
         return {
             "gpt.json": store_fields(_FORMAT, spec=spec, context=context),
@@ -381,47 +381,9 @@ _ADDED_KEYS = {"pre_norm": True, "window": None}  # and what a config without th
 
 
 class Gpt(Method):
-    newer_keys = MappingProxyType(
-        {
-            "model.pre_norm": True,
-            "model.window": None,
-            "tokenizer.kind": "bytes",
-            "data.weights": [],
-            "train.first_batch_size": None,
-            "train.ramp_steps": 0,
-        }
-    )
-
     def __init__(self, config: ConfigDict, assets: Assets) -> None:
         super().__init__(config, assets)
         self.tokenizer = Bpe.from_bytes(assets[_TOKENIZER])
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        model = config.model
-        require_corpus(config.data.train)
-        require_range(config, "model.layers", "model.heads", "model.mlp_dim", at_least=1)
-        require_range(config, "model.context", "data.length", at_least=2)
-        require_range(config, "data.valid_limit", "model.window", at_least=1)
-        require_range(config, "train.first_batch_size", at_least=1)
-        require_range(config, "train.ramp_steps", at_least=0)
-        if config.train.get("ramp_steps") and not config.train.first_batch_size:
-            raise UserError(
-                "train.ramp_steps needs the size to start from: train.first_batch_size."
-            )
-        _check_weights(config.data)
-        require_choice("tokenizer.kind", config.tokenizer.get("kind", "bytes"), _TOKENIZER_KINDS)
-        require_range(config, "tokenizer.vocab_size", at_least=257)
-        shares = ("model.dropout", "model.attention_dropout", "data.valid_share")
-        require_range(config, *shares, at_least=0, below=1)
-        require_range(config, "model.norm_eps", above=0)
-        require_choice("model.activation", model.activation, ACTIVATIONS)
-        if model.dim % model.heads:
-            raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
-        if config.init and config.tokenizer.source:
-            raise UserError("init brings its own tokenizer. Leave out tokenizer.source.")
-        if not config.init:
-            require_range(config, "data.length", at_most=model.context)
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
@@ -478,18 +440,6 @@ class Gpt(Method):
 
     def publish(self, model: GptNetwork) -> GptLanguageModel:
         return GptLanguageModel(model, self.tokenizer)
-
-
-def _check_weights(data: ConfigDict) -> None:
-    weights = data.get("weights") or ()
-    sources = len(data.train) if isinstance(data.train, list | tuple) else 1
-    if weights and len(weights) != sources:
-        raise UserError(
-            f"data.weights has {len(weights)} weight(s) for the {sources} source(s) of data.train. "
-            "Give one for each, as in data.train=[web.txt,books.txt] data.weights=[3,1]."
-        )
-    if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights):
-        raise UserError(f"data.weights must be numbers above 0, not {list(weights)}.")
 
 
 def _settle(

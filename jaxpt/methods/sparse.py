@@ -11,18 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
-from jaxpt.config import base_config, require_range
 from jaxpt.data.corpus import Corpus, dummy_text
-from jaxpt.data.word_store import WordStore, check_thresholds, learn_phrases, word_store
+from jaxpt.data.word_store import WordStore, learn_phrases, word_store
 from jaxpt.method import Assets, Pretrained, SparseMethod, State, Term
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.models import WordVectors, require
 from jaxpt.sharding import constrain, shard_count, to_host, weights_of
 from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import notice
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 
 OPTIMIZERS = ("sgd", "adagrad")
 
@@ -151,19 +149,6 @@ ROW_MULTIPLE = 256  # of a run that shards its tables, so that it can go on on o
 PLANNED_WORDS = 1_000_000  # unless data.max_words says otherwise
 
 
-def static_config(method: str) -> ConfigDict:
-    """The common keys, less the optimizer settings that sparse updates have no use for."""
-    config = base_config(method)
-    config.precision = "float32"
-    config.data.update(words="split", lowercase=True, min_count=5, max_words=placeholder(int))
-    config.data.phrases = ()
-    config.model.update(dim=100, window=5, row_multiple=placeholder(int))
-    config.optimizer = ConfigDict(
-        {"name": "sgd", "learning_rate": 0.025, "initial_accumulator": 0.1}
-    )
-    return config
-
-
 class Tables(nnx.Module):
     """Named tables, whose rows `mesh.fsdp` shards. Spare rows of zeros make them divide."""
 
@@ -192,21 +177,6 @@ class EmbeddingMethod(SparseMethod):
     """A method that learns tables with a row per word, from `static_config`'s keys."""
 
     largest_usual_batch: ClassVar[int] = 2**13  # that `fill_in` chooses, for a very large corpus
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        require_choice("data.words", config.data.words, ("split", "whitespace"))
-        require_choice("optimizer.name", config.optimizer.name, OPTIMIZERS)
-        check_thresholds(config.data.phrases)
-        require_range(config, "data.min_count", "model.window", "model.row_multiple", at_least=1)
-        require_range(config, "data.max_words", at_least=2)
-        if config.precision != "float32":
-            raise UserError("Word vectors are trained in float32. Leave precision as it is.")
-        if config.train.micro_batch_size is not None:
-            raise UserError(
-                "Word vectors do not accumulate gradients. Leave train.micro_batch_size unset, "
-                "and set train.batch_size."
-            )
 
     @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:

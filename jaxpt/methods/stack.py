@@ -4,30 +4,46 @@
 
 Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence Labeling".
 
-The members agree on words and on nothing else. So a word takes as many of the stack's units as its
+The members agree on words and on nothing else. So a word takes as many of the stack's tokens as its
 longest spelling in any member, all with the same state, and whatever fits the stack fits them all.
 """
 
 import dataclasses
-import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.config import Config, Count, Section
+from jaxpt.encoder import (
+    BaseEncoderMethod,
+    Encoder,
+    Packed,
+    States,
+    Text,
+    Tokens,
+    stored_encoder,
+    words_and_spans,
+)
 from jaxpt.layers.basic import fold
 from jaxpt.layers.mix import LayerMix, MixSpec
 from jaxpt.method import Assets, Batch, Term
-from jaxpt.methods import FEATURIZERS
-from jaxpt.methods.words import words_and_spans
-from jaxpt.utils.files import store_fields, stored_fields
 
-_FORMAT = 2  # 1 has no `mix`
-_PLAIN_MIX = MixSpec()
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackSpec(Section):
+    members: Count = 2
+    top_only: bool = False  # these three are the `MixSpec` of each member's layers
+    layer_norm: bool = True
+    scaled: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StackConfig(Config):
+    model: StackSpec = StackSpec()
 
 
 def _prefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,58 +66,67 @@ def _at_stack_positions(index: int, batch: Batch, array: jax.Array) -> jax.Array
 
 
 class StackNetwork(nnx.Module):
-    def __init__(
-        self, members: Sequence[Featurizer], mix: MixSpec, rngs: nnx.Rngs, precision: str
-    ) -> None:
-        self.members = nnx.List([member.build(rngs, precision) for member in members])
-        self.mix = nnx.List([LayerMix(member.layer_count, mix) for member in members])
+    def __init__(self, members: Sequence[nnx.Module], mixes: Sequence[LayerMix]) -> None:
+        self.members, self.mix = nnx.List(members), nnx.List(mixes)
 
 
-class StackFeaturizer(Featurizer):
-    name = "stack"
-    layer_count = 1
+class Stack(BaseEncoderMethod):
+    """Its assets are its members', each under the member's number."""
 
-    def __init__(self, members: Sequence[Featurizer], mix: MixSpec) -> None:
-        self.members, self.mix = list(members), mix
-        self.contextual = any(member.contextual for member in members)
-        self.dim = sum(member.dim for member in members)
-        limits = [member.max_positions for member in members if member.max_positions]
+    config_class = StackConfig
+
+    def __init__(self, config: StackConfig, assets: Assets) -> None:
+        super().__init__(config, assets)
+        self.members = [
+            stored_encoder(_unprefixed(index, assets), config.precision)
+            for index in range(config.model.members)
+        ]
+        self.contextual = any(member.contextual for member in self.members)
+        limits = [member.max_positions for member in self.members if member.max_positions]
         self.max_positions = min(limits, default=None)
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def build(self, rngs: nnx.Rngs) -> StackNetwork:
+        return self.around([member.build_encoder(rngs) for member in self.members])
+
+    def around(self, networks: Sequence[nnx.Module]) -> StackNetwork:
+        """The members' networks, under mixes that start even."""
+        spec = self.config.model
+        mix = MixSpec(spec.top_only, spec.layer_norm, spec.scaled)
+        return StackNetwork(networks, [LayerMix(one.layer_count, mix) for one in self.members])
+
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         split = [words_and_spans(text) for text in texts]
-        spellings = [member.tokenize([words for words, _ in split]) for member in self.members]
+        spellings = [
+            member.tokenize_texts([words for words, _ in split]) for member in self.members
+        ]
         return [_aligned(own, spans) for (_, spans), *own in zip(split, *spellings, strict=True)]
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         texts = [first] if second is None else [first, second]
-        units = sum(map(len, texts))
+        tokens = sum(map(len, texts))
         arrays: dict[str, np.ndarray] = {}
-        sources, markers = [], 0
+        sources, special = [], 0
         for index, member in enumerate(self.members):
             own = [_spelling(text, index) for text in texts]
-            packed = member.pack(*own)
-            markers = max(markers, packed.length - sum(map(len, own)))
+            packed = member.pack_tokens(*own)
+            special = max(special, packed.length - sum(map(len, own)))
             arrays |= _prefixed(
                 index, {**packed.arrays, "length": np.array([packed.length], np.int32)}
             )
             places = zip(texts, own, packed.starts, strict=True)
             sources.append(
-                np.concatenate([at + _word_units(member, *pair) for *pair, at in places])
+                np.concatenate([at + _word_tokens(member, *pair) for *pair, at in places])
             )
-        # The positions that make room for the members' markers come first, and read the first.
-        arrays["sources"] = np.pad(np.stack(sources, 1), [(markers, 0), (0, 0)]).astype(np.int32)
-        return Packed(arrays, markers + units, (markers, markers + len(first))[: len(texts)])
+        # Room for the members' special tokens comes first. Those positions read position 0.
+        arrays["sources"] = np.pad(np.stack(sources, 1), [(special, 0), (0, 0)]).astype(np.int32)
+        return Packed(arrays, special + tokens, (special, special + len(first))[: len(texts)])
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> StackNetwork:
-        return StackNetwork(self.members, self.mix, rngs, precision)
-
-    def apply(self, network: StackNetwork, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(self, network: StackNetwork, batch: Batch, keys: jax.Array | None) -> States:
         mixed, pooled = [], []
         auxiliary: dict[str, Term] = {}
         for index, member in enumerate(self.members):
             own = _inputs_of(index, batch)
-            states = member.apply(network.members[index], own, fold(keys, index))
+            states = member.encoder_states(network.members[index], own, fold(keys, index))
             mixed.append(_at_stack_positions(index, batch, network.mix[index](states.layers)))
             pooled.append(states.pooled)
             auxiliary |= _prefixed(index, states.auxiliary)
@@ -124,31 +149,17 @@ class StackFeaturizer(Featurizer):
         mixed = [mix(own) for mix, own in zip(network.mix, layers, strict=True)]
         return jnp.concatenate(mixed, -1)[None]
 
-    def to_assets(self) -> Assets:
-        names, mix = [member.name for member in self.members], dataclasses.asdict(self.mix)
-        assets = {"stack.json": store_fields(_FORMAT, members=names, mix=mix)}
-        for index, member in enumerate(self.members):
-            assets |= _prefixed(index, member.to_assets())
-        return assets
-
-    @classmethod
-    def from_assets(cls, assets: Assets) -> Self:
-        with stored_fields(assets.get("stack.json", b""), "list of encoders", _FORMAT) as fields:
-            kinds = [pkgutil.resolve_name(FEATURIZERS[name]) for name in fields["members"]]
-            mix = MixSpec(**fields.get("mix", {}))
-        return cls([kind.from_assets(_unprefixed(i, assets)) for i, kind in enumerate(kinds)], mix)
-
 
 def _aligned(spellings: Sequence[Tokens], spans: np.ndarray) -> Tokens:
-    """One text's units. Each has a field per member for a unit of that member, or a gap."""
-    counts = np.stack([np.bincount(units.words, minlength=len(spans)) for units in spellings])
+    """One text's tokens. Each has a field per member for a token of that member, or a gap."""
+    counts = np.stack([np.bincount(tokens.words, minlength=len(spans)) for tokens in spellings])
     words = np.repeat(np.arange(len(spans)), counts.max(0))
     place_in_word = np.arange(len(words)) - np.searchsorted(words, words)
     fields = [(str(i), u.values.dtype, u.values.shape[1:]) for i, u in enumerate(spellings)]
     values = np.zeros(len(words), [("filled", bool, (len(spellings),)), *fields])
     values["filled"] = (place_in_word < counts[:, words]).T
-    for index, units in enumerate(spellings):
-        values[str(index)][values["filled"][:, index]] = units.values
+    for index, tokens in enumerate(spellings):
+        values[str(index)][values["filled"][:, index]] = tokens.values
     return Tokens(values, spans[words], words)
 
 
@@ -157,33 +168,23 @@ def _spelling(text: Tokens, index: int) -> Tokens:
     return Tokens(text.values[str(index)][filled], text.spans[filled], text.words[filled])
 
 
-def _word_units(member: Featurizer, text: Tokens, spelling: Tokens) -> np.ndarray:
-    """Per unit of the stack, the member's unit that stands for its word.
+def _word_tokens(member: BaseEncoderMethod, text: Tokens, spelling: Tokens) -> np.ndarray:
+    """Per token of the stack, the member's token that stands for its word.
 
     A window that opens inside a word may hold none of it. The next word then stands in.
     """
-    chosen = member.word_units(spelling)
+    chosen = member.word_tokens(spelling)
     return np.append(chosen, 0)[np.searchsorted(spelling.words[chosen], text.words)]
 
 
-class Stack(Encoder):
-    description = "a stack of encoders"
-
-    def __init__(self, members: Sequence[Encoder], mix: MixSpec) -> None:
-        super().__init__()
-        self.members, self.mix = list(members), mix
-
-    def featurizer(self) -> StackFeaturizer:
-        return StackFeaturizer([member.featurizer() for member in self.members], self.mix)
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return {
-            f"members.{index}.{name}": value
-            for index, member in enumerate(self.members)
-            for name, value in member.encoder_weights().items()
-        }
-
-
-def stacked(encoders: Sequence[Encoder], mix: MixSpec = _PLAIN_MIX) -> Encoder:
+def stacked(encoders: Sequence[Encoder], mix: MixSpec) -> Encoder:
     """The encoders side by side. One alone comes back as it is."""
-    return encoders[0] if len(encoders) == 1 else Stack(encoders, mix)
+    if len(encoders) == 1:
+        return encoders[0]
+    methods, networks = zip(*(encoder.as_encoder() for encoder in encoders), strict=True)
+    assets: dict[str, bytes] = {}
+    for index, method in enumerate(methods):
+        assets |= _prefixed(index, method.to_assets())
+    spec = StackSpec(members=len(methods), **dataclasses.asdict(mix))
+    stack = Stack(StackConfig(method="stack", precision="float32", model=spec), assets)
+    return Encoder(stack.around(networks), stack)

@@ -17,7 +17,6 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.config import require_range
 from jaxpt.encoder import Featurizer, Packed, States, Text, Tokens
 from jaxpt.inference.decoding import Step
 from jaxpt.layers.basic import Keys, LayerNorm, TokenEmbedding, dropout, fold, normal_param
@@ -25,11 +24,10 @@ from jaxpt.layers.kv_cache import Cache, cache_memory, empty_cache, extend, sepa
 from jaxpt.layers.transformer import Memory, TransformerSpec
 from jaxpt.layers.transformer import Transformer as Blocks
 from jaxpt.method import Assets, Batch
+from jaxpt.methods.pieces import Pieces
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, require
 from jaxpt.sharding import constrain
-from jaxpt.text.pieces import Pieces
-from jaxpt.utils.errors import UserError, require_choice
 from jaxpt.utils.files import store_fields, stored_fields
 
 POSITIONS = ("sinusoidal", "learned")
@@ -165,23 +163,25 @@ class TransformerFeaturizer(Featurizer):
         self.spec, self.pieces = spec, pieces
         self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, spec.max_length
 
-    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         return [self.pieces.units(text) for text in texts]
 
-    def pack(self, first: Tokens, second: Tokens | None = None) -> Packed:
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         texts = [first] if second is None else [first, second]
         ids = np.concatenate([np.append(text.values, self.pieces.end) for text in texts])
         return Packed({"ids": ids.astype(np.int32)}, len(ids), (0, len(first) + 1)[: len(texts)])
 
-    def build(self, rngs: nnx.Rngs, precision: str) -> SourceEncoder:
+    def build_network(self, rngs: nnx.Rngs, precision: str) -> SourceEncoder:
         return SourceEncoder(self.spec, self.pieces.vocab_size, precision, rngs)
 
-    def apply(self, network: SourceEncoder, batch: Batch, keys: jax.Array | None) -> States:
+    def encoder_states(
+        self, network: SourceEncoder, batch: Batch, keys: jax.Array | None
+    ) -> States:
         (top, lengths), layers = network(batch["ids"], batch["length"], keys)
         real = jnp.arange(top.shape[1]) < lengths[:, None]
         return States(top, layers, top.mean(1, where=real[..., None]))
 
-    def to_assets(self) -> Assets:
+    def spec_assets(self) -> Assets:
         spec = store_fields(_FORMAT, **dataclasses.asdict(self.spec))
         return {_SPEC_FILE: spec, **self.pieces.to_assets()}
 
@@ -205,16 +205,6 @@ class TransformerTranslator(BeamTranslator):
 
 class Transformer(TranslationMethod):
     shares_vocabulary = True
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        model = config.model
-        require_range(config, "model.heads", "model.mlp_dim", "model.key_size", at_least=1)
-        require_range(config, "model.attention_dropout", at_least=0, below=1)
-        require_choice("model.positions", model.positions, POSITIONS)
-        if model.dim % model.heads:
-            raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
 
     @classmethod
     def settle(

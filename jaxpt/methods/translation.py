@@ -14,9 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
-from jaxpt.config import base_config, require_range
 from jaxpt.data.cache import cached_folder
 from jaxpt.data.catalogue import locate
 from jaxpt.data.pair_batches import (
@@ -34,48 +32,12 @@ from jaxpt.encoder import Encoder, Featurizer, Packed, batches, pad, windows
 from jaxpt.inference.decoding import BeamSearch, Best
 from jaxpt.layers.basic import Keys, log_probabilities
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
+from jaxpt.methods.pieces import Pieces, Subwords, Words
 from jaxpt.models import Attending, AttentionMap, Model, Predictor, Translator, as_list
 from jaxpt.sharding import constrain, weights_of
 from jaxpt.text.bpe import ByteBpe, dummy_bpe
-from jaxpt.text.pieces import Pieces, Subwords, Words
 from jaxpt.utils.console import progress, warn
-from jaxpt.utils.errors import UserError, require_choice
-
-
-def translation_config(method: str) -> ConfigDict:
-    config = base_config(method)
-    config.data.update(
-        source=placeholder(str),
-        target=placeholder(str),
-        max_length=256,
-        buckets=6,
-        valid_share=0.01,
-        valid_limit=3000,
-    )
-    config.tokenizer = ConfigDict({"kind": "bpe", "vocab_size": 37_000, "source": placeholder(str)})
-    config.train.update(batch_tokens=25_000, label_smoothing=0.1)
-    return config
-
-
-def check_keys(config: ConfigDict) -> None:
-    data, tokenizer = config.data, config.tokenizer
-    if not data.train:
-        raise UserError(
-            "Say what to train on: data.train=PREFIX data.source=en data.target=de reads "
-            "PREFIX.en and PREFIX.de. A two-column TSV, tfds:NAME and multi30k also work."
-        )
-    if data.source and data.source == data.target:
-        raise UserError(f"data.source and data.target are both {data.source}. Change one.")
-    counts = ("data.buckets", "data.valid_limit", "train.batch_tokens", "model.layers")
-    require_range(config, *counts, at_least=1)
-    require_range(config, "data.max_length", at_least=2)
-    shares = ("data.valid_share", "train.label_smoothing", "model.dropout")
-    require_range(config, *shares, at_least=0, below=1)
-    require_choice("tokenizer.kind", tokenizer.kind, ("bpe", "words"))
-    require_range(config, "tokenizer.vocab_size", at_least=257 if tokenizer.kind == "bpe" else 3)
-    if config.train.batch_size is None and config.train.batch_tokens is None:
-        raise UserError("Set train.batch_tokens or train.batch_size.")
-
+from jaxpt.utils.errors import UserError
 
 _POSITIONS_PER_CALL = 2048  # of sources, times beams
 _LINES_AT_ONCE = 1 << 12
@@ -150,7 +112,7 @@ class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
     ) -> list[str]:
         """A blank text stays blank. One that is too long for the model is translated in parts."""
         search = BeamSearch(beams, length_penalty)
-        parts = [self._parts(units) for units in self._featurizer.tokenize(as_list(texts))]
+        parts = [self._parts(units) for units in self._featurizer.tokenize_texts(as_list(texts))]
         if cut := sum(len(each) > 1 for each in parts):
             warn(
                 f"{cut:,} text(s) longer than the model's {self._max_length} tokens are translated "
@@ -184,7 +146,7 @@ class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
 
     def attention(self, text: str) -> dict[str, AttentionMap]:
         """While it translates the text. A query of `cross` is shown as the token that it writes."""
-        parts = self._parts(*self._featurizer.tokenize([text]))
+        parts = self._parts(*self._featurizer.tokenize_texts([text]))
         if len(parts) != 1:
             raise UserError(f"Give a sentence of 1 to {self._max_length} tokens.")
         (ids,) = self._best(parts, BeamSearch())
@@ -234,10 +196,6 @@ class TranslationMethod(Method):
     @abc.abstractmethod
     def logits(self, model: Any, batch: Batch, inputs: jax.Array, keys: Keys) -> jax.Array:
         """(pairs x positions, vocabulary) scores for what follows each of the decoder's inputs."""
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        check_keys(config)
 
     @classmethod
     def sources(cls, config: ConfigDict) -> dict[str, Any]:

@@ -24,10 +24,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
-from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
-from jaxpt.config import require_range
 from jaxpt.method import Measures, State, Term, Update
 from jaxpt.methods import word2vec_kernels as objectives
 from jaxpt.methods.sparse import (
@@ -37,10 +34,8 @@ from jaxpt.methods.sparse import (
     StepLoop,
     Tables,
     gather,
-    static_config,
 )
 from jaxpt.methods.word2vec_kernels import (
-    ARCHITECTURES,
     Predictor,
     Scored,
     Tiles,
@@ -50,7 +45,7 @@ from jaxpt.methods.word2vec_kernels import (
 )
 from jaxpt.models import Model, WordVectors, require
 from jaxpt.sharding import Weights
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 
 SCORES_PER_CALL = 2**26  # a second or two on a CPU
 
@@ -80,7 +75,7 @@ class TileUpdate(Update):
     def init(self, weights: Weights) -> Any:
         return self.optimizer.init(weights)
 
-    def reach(self, step: int) -> int:
+    def steps_per_call(self, step: int) -> int:
         place = self.train.locate(step)
         tiles, width = self.train.shape
         scores = tiles * width * self.predictor.objective.rows_scored(width, self.train.words)
@@ -102,7 +97,7 @@ class TileUpdate(Update):
             sums += np.asarray(self._losses(weights, (self.constants, batches), np.int32(steps)))
         return {"loss": Term(*sums)}
 
-    def stand_in_step(self) -> tuple[Callable[[State, Any], State], Any]:
+    def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
         data = self.constants, self._batches(0, 0)
         return lambda state, data: self.step(state, *data)[0], (data, np.int32(0), np.float32(0))
 
@@ -152,22 +147,6 @@ FEWEST_WORDS = 10_000  # in a run of the default length: with fewer, vectors sta
 MAX_SCORES = 2**28  # in a step: a gigabyte for each array of them
 
 
-def word2vec_config(method: str) -> ConfigDict:
-    """The keys of word2vec and of the methods built on it; docs/word2vec.md describes them."""
-    config = static_config(method)
-    config.data.subsample = placeholder(float)
-    config.model.update(
-        architecture="skipgram",
-        objective="negative_sampling",
-        negatives=5,
-        shared_negatives=16,
-        noise_power=0.75,
-        nodes_per_word=10,
-    )
-    config.schedule.update(name="linear", final_share=1e-4)
-    return config
-
-
 def widened(table: ArrayLike) -> jax.Array:
     """A table with columns of zeros up to a multiple of 8, at which a CPU moves rows twice as fast.
 
@@ -177,17 +156,6 @@ def widened(table: ArrayLike) -> jax.Array:
 
 
 class Word2Vec(EmbeddingMethod):
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        require_choice("model.architecture", config.model.architecture, ARCHITECTURES)
-        require_choice("model.objective", config.model.objective, OBJECTIVES)
-        require_range(
-            config, "model.negatives", "model.shared_negatives", "model.nodes_per_word", at_least=1
-        )
-        require_range(config, "model.window", at_most=100)
-        require_range(config, "data.subsample", "model.noise_power", at_least=0, at_most=1)
-
     def fill_in(self, init: WordVectors | None) -> None:
         config, store = self.config, self.store()
         for key in self.sources(config):

@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 from etils import epath
-from ml_collections import ConfigDict
+from flax import nnx
 
-from jaxpt.config import base_config, plain
-from jaxpt.method import Assets
-from jaxpt.sharding import Weights
-from jaxpt.storage.checkpoints import Checkpoints, find_damage, read_arrays
+from jaxpt.config import Config, plain
+from jaxpt.sharding import AbstractModel, Frozen, Weights, weights_of
+from jaxpt.storage import migrations
+from jaxpt.storage.checkpoints import Checkpoints, find_damage, read_arrays, write_arrays
+from jaxpt.utils import hosts
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import (
     PathLike,
@@ -29,7 +30,7 @@ from jaxpt.utils.files import (
     write_json,
 )
 
-FORMAT_VERSION = 1
+Assets = Mapping[str, bytes]
 
 _LIBRARIES = ("jaxpt", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
@@ -74,47 +75,74 @@ class RunFolder:
                 )
 
     def info(self) -> dict[str, Any]:
-        return read_versioned(self.info_file, FORMAT_VERSION)
+        return migrations.migrate_info(read_versioned(self.info_file, migrations.RUN_FORMAT))
 
-    def config(self) -> ConfigDict:
-        """The stored config. A common key that is newer than the run takes its default."""
-        self.info()
+    def config(self) -> Config:
+        """The stored config. Keys that not every method has are its sections' extras."""
+        version = self.info()["format_version"]
         stored = read_json(self.config_file)
         if not isinstance(stored.get("method"), str):
             raise UserError(f"{self.config_file} names no method. Restore it from a copy.")
-        return ConfigDict(_merged(plain(base_config(stored["method"])), stored))
+        return Config.of(migrations.migrate_config(stored, version))
 
     def assets(self) -> Assets:
-        assets = {}
-        for name, checksum in self.info()["assets"].items():
+        assets, info = {}, self.info()
+        for name, checksum in info["assets"].items():
             path = self.assets_folder / as_path(name).name
             if not path.exists() or _digest(content := path.read_bytes()) != checksum:
                 raise UserError(f"{path} is missing or was changed. Restore it from a copy.")
             assets[name] = content
-        return assets
+        return migrations.migrate_assets(assets, info["format_version"])
 
-    def write(
-        self,
-        config: ConfigDict,
-        assets: Assets,
-        requested: Mapping[str, Any],
-        data: Mapping[str, Mapping[str, str]],
-    ) -> None:
-        """Records a run. `requested` has the user's value of each key that was filled in."""
+    def write(self, config: Config, assets: Assets, **record: Any) -> None:
+        """Writes the config, the assets and run.json, which also takes the fields of `record`."""
         info = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.RUN_FORMAT,
             "versions": {"python": platform.python_version(), **_library_versions()},
             "commit": _commit(),
             "devices": {"kind": jax.devices()[0].device_kind, "count": jax.device_count()},
-            "data": data,
-            "requested": requested,
+            **record,
             "assets": {name: _digest(content) for name, content in assets.items()},
         }
-        write_json(self.info_file, info)
+        if not self.is_run():  # it marks the other files as ours
+            write_json(self.info_file, info)
         make_folder(self.assets_folder)
         for name, content in assets.items():
             write_bytes(self.assets_folder / name, content)
         write_json(self.config_file, plain(config))
+        write_json(self.info_file, info)  # last, so that an older run is never half upgraded
+
+    def write_model(
+        self,
+        config: Config,
+        assets: Assets,
+        code: bytes | None,
+        built: AbstractModel[Any],
+        module: nnx.Module,
+    ) -> None:
+        """Writes a new folder with a module's weights as the checkpoint of step 0."""
+        weights, wanted = weights_of(module), built.abstract()
+        for name in sorted(weights.keys() | wanted.keys()):
+            if (
+                name not in weights
+                or name not in wanted
+                or weights[name].shape != wanted[name].shape
+            ):
+                raise UserError(
+                    f"The module's {name} is not as the method builds it, so the model could not "
+                    "be opened again. Make the change in the method's build."
+                )
+        if hosts.on_leader(lambda: self.path.exists() and not _is_empty_folder(self.path)):
+            raise UserError(f"{self.path} is not empty. Give a new folder.")
+        record = {"weights_only": True, "data": {}, "requested": {}}
+        hosts.on_leader(lambda: self.write(config, assets, **record))
+        if code:
+            hosts.on_leader(lambda: write_bytes(self.code_file, code))
+        if frozen := {name: weights.pop(name) for name in built.names(Frozen)}:
+            write_arrays(self.frozen_folder, frozen)
+        arrays = {f"weights.{name}": value for name, value in weights.items()}
+        self.checkpoints.save(0, arrays, {"metrics": {}}, keep_last=1, keep_step=None)
+        self.checkpoints.wait()
 
     def read_frozen(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
         if not wanted:
@@ -128,11 +156,8 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _merged(defaults: Any, stored: Any) -> Any:
-    if isinstance(stored, dict):
-        defaults = defaults if isinstance(defaults, dict) else {}
-        return defaults | {key: _merged(defaults.get(key), value) for key, value in stored.items()}
-    return stored
+def _is_empty_folder(path: epath.Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 def _library_versions() -> dict[str, str]:

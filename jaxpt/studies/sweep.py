@@ -364,7 +364,7 @@ def _declared(config: str) -> tuple[Mapping[str, Any], int | None]:
 
 
 def _differences(there: SweepRecord, here: SweepRecord, varied: list[str]) -> list[str]:
-    from jaxpt.training.train import FREE_TO_CHANGE
+    from jaxpt.training.resuming import FREE_TO_CHANGE
 
     differences = []
     for key in sorted(there.shared.keys() & here.shared.keys() - set(varied)):

@@ -153,9 +153,9 @@ class Worker:
             run = RunFolder(self.study.folder.job(one))
             if run.has_trained() and (steps := run.config().train.steps):
                 return steps
-        kind = check_keys(config)
-        resolved, _, assets = resolve(kind, config, load_pretrained(config, self.trust_code))
-        return steps_within(flops, loading.in_float32(kind, resolved, assets))
+        kind, frozen = check_keys(config)
+        resolved, _, assets = resolve(kind, frozen, load_pretrained(frozen, self.trust_code))
+        return steps_within(flops, kind(resolved.replace({"precision": "float32"}), assets))
 
     def _choose(self, name: str, job: Job) -> Status:
         """Picks a run by validation; or by the training loss, if its method holds nothing out."""
@@ -200,7 +200,7 @@ class Worker:
 
 def check_run(config: ConfigDict) -> type[BaseMethod]:
     """Finds the mistakes in a run's config that show without data or devices."""
-    kind = check_keys(config)
+    kind, _ = check_keys(config)
     Evaluators(config.eval.tasks)
     return kind
 
@@ -254,11 +254,11 @@ def _unseeded(job: Job) -> Job:
 
 
 def _cost(run: RunFolder, trust_code: bool) -> dict[str, Any]:
-    config, step = run.config(), run.checkpoints.newest_sound()
+    step = run.checkpoints.newest_sound()
     if step is None:
         raise UserError(f"{run.path} has no sound checkpoint. Delete it to train it again.")
-    kind = loading.stored_method(run, trust_code)
-    cost = cost_of(loading.in_float32(kind, config, loading.stored_assets(run, trust_code)))
+
+    cost = cost_of(loading.stored_method(run, trust_code))
     notes = run.checkpoints.notes(step)
     metrics = {"parameters": cost.parameters, "flops": cost.flops_per_step * step}
     return {"metrics": metrics | {name: notes[name] for name in ("tokens", "seconds")}}

@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import math
-import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -18,24 +17,32 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
+from jaxpt import registry
 from jaxpt.config import flatten
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import Source, files_of
-from jaxpt.encoder import Encoder, Featurizer, LinearHead, Packed, Text, gathered, pack_truncated
+from jaxpt.encoder import (
+    BaseEncoderMethod,
+    Encoder,
+    LinearHead,
+    Packed,
+    Text,
+    gathered,
+    pack_truncated,
+    stored_encoder,
+)
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.methods import FEATURIZERS
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.methods.stack import stacked
 from jaxpt.models import Model, Predictor, WordVectors, require
-from jaxpt.sharding import AbstractModel, Weights, constrain, weights_of
-from jaxpt.tasks import TASK_METHODS
+from jaxpt.sharding import AbstractModel, Weights, constrain
 from jaxpt.tasks import config as keys
 from jaxpt.tasks.batches import Example, TaskDataset, collate, inference_batches
 from jaxpt.tasks.config import fill_in_recipe
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
 from jaxpt.tasks.heads import LinearOutput, TaskNetwork
 from jaxpt.utils.console import notice, progress
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 
 
 class Split(NamedTuple):
@@ -65,18 +72,15 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
     feature_cache: FeatureCache | None = None  # for a run's validations, which repeat their inputs
 
     def __init__(self, task: "Task[Record]", module: TaskNetwork) -> None:
-        super().__init__(module)
+        super().__init__(module, task)
         self.task = task
 
     @abc.abstractmethod
     def measure(self, records: Sequence[Record]) -> Metrics:
         """The task's metrics. The one named `loss` picks a run's best checkpoint."""
 
-    def featurizer(self) -> Featurizer:
-        return self.task.featurizer
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return weights_of(self.module.encoder)
+    def as_encoder(self) -> tuple[BaseEncoderMethod, nnx.Module]:
+        return self.task.encoder_method, self.module.encoder
 
     def layer_weights(self) -> dict[str, float]:
         """The learned share of each of the encoder's layers, and γ, named as in the run's log."""
@@ -117,9 +121,8 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
 
     def _batches(self, examples: Sequence[Example], fitted: bool) -> Iterator[dict[int, Any]]:
         """Per batch, the outputs by the example's index."""
-        graph, state = nnx.split(self.module)
         for group, batch in inference_batches(examples, self.task.config, fitted):
-            leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(graph, state, batch)))
+            leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(self.module, batch)))
             yield {
                 index: jax.tree.unflatten(
                     tree, (x[row, : len(examples[index].inputs)] for x in leaves)
@@ -135,8 +138,7 @@ _AUXILIARY_WEIGHT = "encoder.auxiliary_weight"
 class Task(Method, Generic[Record]):
     """A head on any encoder. `facts` is what the training data decided, such as the labels."""
 
-    newer_keys = keys.NEWER_KEYS
-    name: ClassVar[str]  # as `Featurizer.recipe` and `LinearHead.task` call it
+    name: ClassVar[str]  # as `BaseEncoderMethod.recipe` and `LinearHead.task` call it
     head_kinds: ClassVar[Sequence[str]] = ("linear", "deep")
     frozen_defaults: ClassVar[Mapping[str, Any]] = keys.FROZEN
     linear_reads_pooled: ClassVar[bool] = False  # and not the states, where a stack has its mixes
@@ -147,9 +149,8 @@ class Task(Method, Generic[Record]):
         description = json.loads(assets[_DESCRIPTION])
         if description["format"] != _FORMAT:
             raise UserError(f"This run's {_DESCRIPTION} is from a newer jaxpt. Upgrade to open it.")
-        require_choice("The run's encoder", description["featurizer"], FEATURIZERS)
-        kind = pkgutil.resolve_name(FEATURIZERS[description["featurizer"]])
-        self.featurizer: Featurizer = kind.from_assets(assets)
+        stored = {name: file for name, file in assets.items() if name != _DESCRIPTION}
+        self.encoder_method = stored_encoder(stored, self.config.precision)
         self.facts: dict[str, Any] = description["facts"]
 
     @classmethod
@@ -195,26 +196,22 @@ class Task(Method, Generic[Record]):
     def publish(self, model: TaskNetwork) -> TaskModel[Record]: ...
 
     @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        keys.check_keys(config, cls.head_kinds)
-
-    @classmethod
     def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         asked = flatten(config)
         length_is_open = config.train.steps is None and config.train.epochs is None
         with _quietly():
             records = cls.read(config, config.data.train)
         facts = cls.describe(config, records)
-        featurizer = _encoder(config, pretrained).featurizer()
-        keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
+        encoder_method = _encoder(config, pretrained).as_encoder()[0]
+        keys.fill_in_recipe(config, encoder_method, cls.name, cls.frozen_defaults)
         cls._notice_keys_set_in_vain(asked, config.head.kind, len(pretrained.inits) > 1)
         examples = len(split(config, records).training)
         is_published_set = catalogue.is_named(config.data.train) and not _is_sampled(config)
         if length_is_open and not is_published_set:
             keys.lengthen_if_short(config, examples)
         keys.fill_in_cadence(config, examples)
-        # A stack's featurizer holds its kind of mix, which the recipe may just have decided.
-        return cls.assets_of(_encoder(config, pretrained).featurizer(), facts)
+        # A stack's encoder_method holds its kind of mix, which the recipe may just have decided.
+        return cls.assets_of(_encoder(config, pretrained).as_encoder()[0], facts)
 
     @classmethod
     def _notice_keys_set_in_vain(cls, asked: Mapping[str, Any], head: str, is_stack: bool) -> None:
@@ -236,9 +233,9 @@ class Task(Method, Generic[Record]):
     @classmethod
     def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
         facts = cls.describe(config, cls.stand_in_records(config))
-        featurizer = _encoder(config, pretrained).featurizer()
-        keys.fill_in_recipe(config, featurizer, cls.name, cls.frozen_defaults)
-        return cls.assets_of(_encoder(config, pretrained).featurizer(), facts)
+        encoder_method = _encoder(config, pretrained).as_encoder()[0]
+        keys.fill_in_recipe(config, encoder_method, cls.name, cls.frozen_defaults)
+        return cls.assets_of(_encoder(config, pretrained).as_encoder()[0], facts)
 
     def stand_in_batch(self) -> Batch:
         config = self.config
@@ -247,9 +244,12 @@ class Task(Method, Generic[Record]):
         return collate([example], *sizes)
 
     @staticmethod
-    def assets_of(featurizer: Featurizer, facts: Mapping[str, Any]) -> Assets:
-        description = {"format": _FORMAT, "featurizer": featurizer.name, "facts": facts}
-        return {**featurizer.to_assets(), _DESCRIPTION: json.dumps(description, indent=2).encode()}
+    def assets_of(encoder_method: BaseEncoderMethod, facts: Mapping[str, Any]) -> Assets:
+        description = {"format": _FORMAT, "facts": facts}
+        return {
+            **encoder_method.to_assets(),
+            _DESCRIPTION: json.dumps(description, indent=2).encode(),
+        }
 
     def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
         if not self.config.encoder.pretrained:
@@ -262,7 +262,9 @@ class Task(Method, Generic[Record]):
     ) -> Iterator[Packed]:
         """Packs texts or pairs, and at the end says how many were too long."""
         limit, cut = self.config.encoder.max_length, []
-        for index, (packed, is_cut) in enumerate(pack_truncated(self.featurizer, examples, limit)):
+        for index, (packed, is_cut) in enumerate(
+            pack_truncated(self.encoder_method, examples, limit)
+        ):
             if is_cut:
                 cut.append(places[index])
             yield packed
@@ -273,7 +275,7 @@ class Task(Method, Generic[Record]):
             )
 
     def build(self, rngs: nnx.Rngs) -> TaskNetwork:
-        return TaskNetwork(self.featurizer, self.build_head(rngs), self.config, rngs)
+        return TaskNetwork(self.encoder_method, self.build_head(rngs), self.config, rngs)
 
     def scalars(self) -> dict[str, float]:
         """Without a weight, the encoder's own loss is not even computed."""
@@ -282,7 +284,7 @@ class Task(Method, Generic[Record]):
 
     def loss(self, model: TaskNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         """The task's loss + λ · the encoder's own, as in GPT's paper."""
-        outputs, auxiliary = model(self.featurizer, batch, context.keys)
+        outputs, auxiliary = model(self.encoder_method, batch, context.keys)
         terms = self.task_loss(model, outputs, batch)
         terms |= {name: Term(value, 1, 0) for name, value in model.layer_weights().items()}
         if (weight := context.scalars.get(_AUXILIARY_WEIGHT)) is not None:
@@ -328,9 +330,9 @@ class Task(Method, Generic[Record]):
 
     @functools.cached_property
     def feature_cache(self) -> FeatureCache | None:
-        if not is_worthwhile(self.config, self.featurizer):
+        if not is_worthwhile(self.config, self.encoder_method):
             return None
-        return FeatureCache(self.config, self.featurizer, self.name)
+        return FeatureCache(self.config, self.encoder_method, self.name)
 
     def precompute(self, weights: Weights) -> None:
         config, dataset = self.config, self._dataset
@@ -359,14 +361,14 @@ class Task(Method, Generic[Record]):
         return published.measure(records) if records else {}
 
     @functools.cached_property
-    def forward(self) -> Callable[[Any, Any, Batch], Any]:
+    def forward(self) -> Callable[[TaskNetwork, Batch], Any]:
         """It belongs to the task, so that the models of all validations share its programs."""
 
-        @functools.partial(jax.jit, static_argnums=0)
-        def forward(graph: Any, state: Any, batch: Batch) -> Any:
+        @jax.jit
+        def forward(network: TaskNetwork, batch: Batch) -> Any:
             batch = jax.tree.map(lambda array: constrain(array, "batch"), batch)
             with jax.default_matmul_precision("highest"):
-                outputs, _ = nnx.merge(graph, state)(self.featurizer, batch, None)
+                outputs, _ = network(self.encoder_method, batch, None)
             return jax.tree.map(constrain, outputs)  # whole on every host
 
         return forward
@@ -394,7 +396,7 @@ def _encoder(config: ConfigDict, pretrained: Pretrained) -> Encoder:
 def _as_encoder(init: Model) -> Encoder:
     if isinstance(init, WordVectors) and not isinstance(init, Encoder):
         return WordEmbeddings.of(init)
-    return require(init, Encoder, "init")  # type: ignore[type-abstract]
+    return require(init, Encoder, "init")
 
 
 def _is_sampled(config: ConfigDict) -> bool:
@@ -405,16 +407,16 @@ def with_its_head(model: Model) -> Model:
     """A model that has no task head comes back as it is."""
     if not isinstance(model, Encoder) or (head := model.linear_head()) is None:
         return model
-    kind, featurizer = pkgutil.resolve_name(TASK_METHODS[head.task]), model.featurizer()
+    kind, encoder_method = registry.method_class(head.task), model.as_encoder()[0]
     config, facts = kind.imported(head)
     config.precision, config.encoder.frozen, config.head.kind = "float32", False, "linear"
-    config.encoder.max_length = head.max_length or featurizer.max_positions
+    config.encoder.max_length = head.max_length or encoder_method.max_positions
     config.encoder.auxiliary_weight = 0.0
-    fill_in_recipe(config, featurizer, kind.name, kind.frozen_defaults)
-    task = kind(config, kind.assets_of(featurizer, facts))
+    fill_in_recipe(config, encoder_method, kind.name, kind.frozen_defaults)
+    task = kind(config, kind.assets_of(encoder_method, facts))
     weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}
     weights |= {"head.output.kernel": head.kernel, "head.output.bias": head.bias}
-    return task.publish(AbstractModel(task.build).merge(jax.tree.map(jnp.asarray, weights)))
+    return task.as_model(AbstractModel(task.build).merge(jax.tree.map(jnp.asarray, weights)))
 
 
 def own_data(model: TaskModel, task: str) -> str:

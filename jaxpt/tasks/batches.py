@@ -29,7 +29,7 @@ class Example:
 def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -> dict[str, Any]:
     """A batch, padded with zeros.
 
-    `inputs` holds the featurizer's arrays, and `starts` the position of each text, both as
+    `inputs` holds the encoder_method's arrays, and `starts` the position of each text, both as
     (rows, choices, ...). `real` (rows, choices) marks what is not padding. A target is a number or
     has one entry per position, and becomes (rows,) or (rows, length).
     """

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 from scipy.special import log_softmax, softmax
 
 from jaxpt.data.corpus import files_of, warn_of_training_split
@@ -40,23 +39,10 @@ from jaxpt.models import Result
 from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import task_config
+from jaxpt.tasks.configs import ClassifyConfig
 from jaxpt.tasks.heads import TEXT_HEADS, TaskNetwork, class_terms, text_head
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import UserError, did_you_mean, require_choice
-
-
-def classify_config(named_set: str | None = None) -> ConfigDict:
-    config = task_config("classify")
-    config.data.update(
-        pair_field=DEFAULT_LAYOUT["pair"],
-        label_field=DEFAULT_LAYOUT["label"],
-        regression=placeholder(bool),  # true if a label is a fraction
-        set=placeholder(str),  # the named set whose labels and metrics the files share
-    )
-    config.encoder.both_orders = placeholder(bool)  # of a pair
-    if named_set:
-        config.data.update(set=named_set, train=f"{named_set}:train", valid=f"{named_set}:valid")
-    return config
 
 
 def layouts_of(config: ConfigDict, trained: bool = False) -> list[Layout]:
@@ -273,6 +259,7 @@ class Classify(Task[Labelled]):
     """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`."""
 
     name = "classify"
+    config_class = ClassifyConfig
     head_kinds = TEXT_HEADS
     linear_reads_pooled = True
     unread_keys = ()
@@ -296,7 +283,7 @@ class Classify(Task[Labelled]):
     @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
-        config = classify_config()
+        config = task_config("classify")
         config.encoder.both_orders = False
         return config, facts
 
@@ -361,7 +348,9 @@ class Classify(Task[Labelled]):
         texts, encoder = [one.texts for one in records], self.config.encoder
         orders = [self.truncated(texts, [one.place for one in records])]
         if encoder.get("both_orders"):
-            swapped = pack_truncated(self.featurizer, [t[::-1] for t in texts], encoder.max_length)
+            swapped = pack_truncated(
+                self.encoder_method, [t[::-1] for t in texts], encoder.max_length
+            )
             orders.append(packed for packed, _ in swapped)
         return zip(*orders, strict=True)
 
@@ -371,7 +360,7 @@ class Classify(Task[Labelled]):
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         outputs = len(self.facts["labels"]) or 1
-        return text_head(self.featurizer, self.facts["texts"] or 1, outputs, self.config, rngs)
+        return text_head(self.encoder_method, self.facts["texts"] or 1, outputs, self.config, rngs)
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         real, outputs = batch["real"][:, 0], outputs.sum(1)

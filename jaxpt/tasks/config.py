@@ -1,16 +1,16 @@
 """The config keys that every task has, and how the unset ones are filled in."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
-from jaxpt.config import base_config, require_range
-from jaxpt.encoder import Featurizer
+from jaxpt.config import require_range
+from jaxpt.encoder import BaseEncoderMethod
 from jaxpt.layers.mix import MixSpec
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.presets import base_config
+from jaxpt.utils.errors import UserError
 
 _FINE_TUNING = {
     "encoder.auxiliary_weight": 0.0,
@@ -42,13 +42,6 @@ _HEAD_RECIPES: dict[str, dict[str, Any]] = {
     "bilstm_crf": {"head.dropout": 0.25, "train.epochs": 5.0, "optimizer.learning_rate": 4e-3},
     "biattentive": {"train.epochs": 6.0, "optimizer.learning_rate": 1e-3},
 }
-NEWER_KEYS = {
-    "data.train_examples": None,
-    "encoder.auxiliary_weight": None,
-    "encoder.both_orders": None,
-    "encoder.mix": None,
-    "encoder.layer_norm": True,
-}
 _MAX_LENGTH = 512
 
 # A recipe's epochs suit thousands of examples. Fewer get more epochs, to reach enough steps.
@@ -59,67 +52,26 @@ _CHECKPOINTS_PER_RUN, _MAX_STEPS_BETWEEN_CHECKPOINTS = 3, 2000
 
 def task_config(method: str) -> ConfigDict:
     """The keys that are unset here come from the recipe of the encoder that `init` names."""
-    config = base_config(method)
-    config.data.update(
-        valid_share=0.1, valid_limit=2000, train_examples=placeholder(int), buckets=4
-    )
-    config.encoder = ConfigDict(
-        {
-            "frozen": placeholder(bool),
-            "max_length": placeholder(int),
-            "pretrained": True,
-            "auxiliary_weight": placeholder(float),
-            "mix": placeholder(str),
-            "layer_norm": True,
-            "cache_gb": 20.0,
-        }
-    )
-    config.head = ConfigDict({"kind": placeholder(str), "dim": 256, "dropout": placeholder(float)})
-    for section in ("optimizer", "schedule"):
-        keys = config[section].to_dict()
-        for name in keys:
-            if f"{section}.{name}" in _FINE_TUNING:
-                keys[name] = placeholder(type(_FINE_TUNING[f"{section}.{name}"]))
-        del config[section]
-        config[section] = ConfigDict(keys)
-    config.checkpoint.keep = 1
-    return config
+    return base_config(method)  # TRANSITION
 
 
 def mix_spec(config: ConfigDict) -> MixSpec:
-    """A run from before `encoder.mix` leaves it unset, and has no γ."""
-    mix = config.encoder.get("mix")
-    return MixSpec(mix == "top", config.encoder.get("layer_norm", True), scaled=mix is not None)
-
-
-def check_keys(config: ConfigDict, head_kinds: Sequence[str]) -> None:
-    if not config.init:
-        raise UserError(
-            "Say which encoder to use: init=MODEL, such as init=google-bert/bert-base-uncased, "
-            "a run folder or a file of word vectors."
-        )
-    if not config.data.train:
-        raise UserError("Say what to train on: data.train=FILE.")
-    require_range(config, "data.valid_share", "head.dropout", at_least=0, below=1)
-    counts = ("data.valid_limit", "data.buckets", "encoder.max_length", "head.dim")
-    require_range(config, *counts, "data.train_examples", at_least=1)
-    require_range(config, "encoder.auxiliary_weight", "encoder.cache_gb", at_least=0)
-    if config.encoder.get("mix") is not None:
-        require_choice("encoder.mix", config.encoder.mix, ("learned", "top"))
-    if config.head.kind is not None:
-        require_choice("head.kind", config.head.kind, head_kinds)
+    return MixSpec(config.encoder.mix == "top", config.encoder.layer_norm, config.encoder.gamma)
 
 
 def fill_in_recipe(
-    config: ConfigDict, featurizer: Featurizer, task: str, frozen_defaults: Mapping[str, Any]
+    config: ConfigDict,
+    encoder_method: BaseEncoderMethod,
+    task: str,
+    frozen_defaults: Mapping[str, Any],
 ) -> None:
-    recipe = dict(featurizer.recipe(task))
+    recipe = dict(encoder_method.task_recipe(task))
     usually_frozen = recipe.pop("encoder.frozen", False)
     length = recipe.pop("encoder.max_length", _MAX_LENGTH)
     frozen = usually_frozen if config.encoder.frozen is None else config.encoder.frozen
     values = {
         "encoder.frozen": frozen,
-        "encoder.max_length": min(length, featurizer.max_positions or length),
+        "encoder.max_length": min(length, encoder_method.max_positions or length),
     }
     if frozen and not usually_frozen:
         recipe = {}
@@ -139,7 +91,7 @@ def fill_in_recipe(
             "encoder.auxiliary_weight has no effect on a frozen encoder. "
             "Leave it out, or set encoder.frozen=false."
         )
-    require_range(config, "encoder.max_length", at_most=featurizer.max_positions or math.inf)
+    require_range(config, "encoder.max_length", at_most=encoder_method.max_positions or math.inf)
 
 
 def lengthen_if_short(config: ConfigDict, examples: int) -> None:

@@ -19,7 +19,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from jaxpt.data.cache import cached_folder, digest_of
-from jaxpt.encoder import Featurizer, Packed
+from jaxpt.encoder import BaseEncoderMethod, Packed
 from jaxpt.method import Batch
 from jaxpt.sharding import Frozen, constrain
 from jaxpt.tasks.batches import Example, inference_batches
@@ -32,17 +32,17 @@ _FORMAT = 1
 Shapes = Mapping[str, jax.ShapeDtypeStruct]  # of one position, by name
 
 
-def is_worthwhile(config: ConfigDict, featurizer: Featurizer) -> bool:
+def is_worthwhile(config: ConfigDict, encoder_method: BaseEncoderMethod) -> bool:
     """Hosts would have to agree on which of them lack a store, so several compute as they go."""
     is_wanted = config.encoder.frozen and config.encoder.get("cache_gb")
-    return bool(is_wanted) and featurizer.contextual and jax.process_count() == 1
+    return bool(is_wanted) and encoder_method.contextual and jax.process_count() == 1
 
 
 class FeatureCache:
     """For one frozen encoder. A task's own arrays, whose names start with its name, are kept."""
 
-    def __init__(self, config: ConfigDict, featurizer: Featurizer, task: str) -> None:
-        self._config, self._featurizer, self._prefix = config, featurizer, f"{task}."
+    def __init__(self, config: ConfigDict, encoder_method: BaseEncoderMethod, task: str) -> None:
+        self._config, self._featurizer, self._prefix = config, encoder_method, f"{task}."
         self._encoder_digest: str | None = None
         self._notice = functools.cache(notice)  # every validation would repeat it
 
@@ -50,7 +50,7 @@ class FeatureCache:
         @jax.default_matmul_precision("highest")
         def compute(graph: Any, state: Any, batch: Batch) -> dict[str, jax.Array]:
             inputs = jax.tree.map(lambda array: constrain(array[:, 0], "batch"), batch["inputs"])
-            return nnx.merge(graph, state).fixed_states(featurizer, inputs)
+            return nnx.merge(graph, state).fixed_states(encoder_method, inputs)
 
         self._compute = compute
 

@@ -1,6 +1,5 @@
 """Heads that read a whole text or pair, for classification and multiple choice."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.encoder import Featurizer, States, pad
+from jaxpt.encoder import BaseEncoderMethod, States
 from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold, log_probabilities
 from jaxpt.layers.lstm import BiLSTM
 from jaxpt.layers.mix import LayerMix
@@ -50,18 +49,22 @@ class TaskNetwork(nnx.Module):
     """
 
     def __init__(
-        self, featurizer: Featurizer, head: nnx.Module, config: ConfigDict, rngs: nnx.Rngs
+        self,
+        encoder_method: BaseEncoderMethod,
+        head: nnx.Module,
+        config: ConfigDict,
+        rngs: nnx.Rngs,
     ) -> None:
-        encoder = featurizer.build(rngs, config.precision)
+        encoder = encoder_method.build_encoder(rngs)
         self.frozen = config.encoder.frozen
         self.encoder = _frozen(encoder) if self.frozen else encoder
         is_mixed = config.head.kind != "linear"
-        self.mix = LayerMix(featurizer.layer_count, mix_spec(config)) if is_mixed else None
+        self.mix = LayerMix(encoder_method.layer_count, mix_spec(config)) if is_mixed else None
         self.head: Any = head
         self.reads_pooled = getattr(head, "reads_pooled", False)
 
     def __call__(
-        self, featurizer: Featurizer, batch: Batch, keys: Keys
+        self, encoder_method: BaseEncoderMethod, batch: Batch, keys: Keys
     ) -> tuple[Any, Mapping[str, Term]]:
         """The outputs as (examples, choices, ...), and the encoder's own loss."""
         examples, choices = batch["real"].shape
@@ -73,28 +76,32 @@ class TaskNetwork(nnx.Module):
             keys = jax.vmap(jax.random.fold_in)(
                 keys.repeat(choices), jnp.tile(jnp.arange(choices), examples)
             )
-        states = self._states(featurizer, inputs, None if self.frozen else fold(keys, 0))
+        states = self._states(encoder_method, inputs, None if self.frozen else fold(keys, 0))
         mixed = states.top if self.mix is None else self.mix(states.layers)
         features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
         outputs = self.head(features, fold(keys, 1))
         outputs = jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs)
         return outputs, states.auxiliary
 
-    def fixed_states(self, featurizer: Featurizer, inputs: Batch) -> dict[str, jax.Array]:
+    def fixed_states(
+        self, encoder_method: BaseEncoderMethod, inputs: Batch
+    ) -> dict[str, jax.Array]:
         """All that the head needs of a frozen encoder, as (rows, positions or 1, ...)."""
         if self.reads_pooled:
-            return {"pooled": featurizer.apply(self.encoder, inputs, None).pooled[:, None]}
+            return {
+                "pooled": encoder_method.encoder_states(self.encoder, inputs, None).pooled[:, None]
+            }
         depth = 1 if self.mix is None else self.mix.depth
-        return featurizer.fixed_states(self.encoder, inputs, depth)
+        return encoder_method.fixed_states(self.encoder, inputs, depth)
 
-    def _states(self, featurizer: Featurizer, inputs: Batch, keys: Keys) -> States:
+    def _states(self, encoder_method: BaseEncoderMethod, inputs: Batch, keys: Keys) -> States:
         fixed = {n.removeprefix(FIXED): x for n, x in inputs.items() if n.startswith(FIXED)}
         if not fixed:
-            return featurizer.apply(self.encoder, inputs, keys)
+            return encoder_method.encoder_states(self.encoder, inputs, keys)
         unread = jnp.zeros(())
         if self.reads_pooled:
             return States(unread, unread, fixed["pooled"][:, 0])
-        layers = featurizer.layers_from(self.encoder, fixed)
+        layers = encoder_method.layers_from(self.encoder, fixed)
         return States(layers[-1], layers, unread)
 
     def layer_weights(self) -> dict[str, jax.Array]:
@@ -152,24 +159,14 @@ def class_terms(logits: jax.Array, truth: jax.Array, real: jax.Array) -> dict[st
 
 
 def text_head(
-    featurizer: Featurizer, texts: int, outputs: int, config: ConfigDict, rngs: nnx.Rngs
+    encoder_method: BaseEncoderMethod, texts: int, outputs: int, config: ConfigDict, rngs: nnx.Rngs
 ) -> nnx.Module:
     if config.head.kind == "linear":
-        return PooledHead(_pooled_size(featurizer, texts), outputs, config.head.dropout, rngs)
+        return PooledHead(
+            encoder_method.state_shapes(texts).pooled.shape[-1], outputs, config.head.dropout, rngs
+        )
     kind = DeepHead if config.head.kind == "deep" else BiattentiveHead
-    return kind(featurizer.dim, texts, outputs, config.head, rngs)
-
-
-@functools.lru_cache(maxsize=2)  # a model is built several times, and this traces its encoder
-def _pooled_size(featurizer: Featurizer, texts: int) -> int:
-    empty = featurizer.pack(*featurizer.tokenize([""] * texts))
-    batch = pad([empty], (1, max(empty.length, 1)))
-
-    def pooled() -> jax.Array:
-        network = featurizer.build(nnx.Rngs(0), "float32")
-        return featurizer.apply(network, jax.tree.map(jnp.asarray, batch), None).pooled
-
-    return jax.eval_shape(pooled).shape[-1]
+    return kind(encoder_method.state_dim, texts, outputs, config.head, rngs)
 
 
 class PooledHead(nnx.Module):

@@ -26,6 +26,7 @@ from jaxpt.models import Result
 from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import task_config
+from jaxpt.tasks.configs import MultipleChoiceConfig
 from jaxpt.tasks.heads import TEXT_HEADS, TaskNetwork, class_terms, text_head
 
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")
@@ -39,6 +40,7 @@ def _statement(question: str, choice: str) -> str:
 
 class MultipleChoice(Task[Question]):
     name = "multiple_choice"
+    config_class = MultipleChoiceConfig
     head_kinds = TEXT_HEADS
     linear_reads_pooled = True
 
@@ -65,7 +67,7 @@ class MultipleChoice(Task[Question]):
         return gathered(self.examples(records), len(records))
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
-        return text_head(self.featurizer, 2, 1, self.config, rngs)
+        return text_head(self.encoder_method, 2, 1, self.config, rngs)
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         logits = jnp.where(batch["real"], outputs[..., 0], -1e9)

@@ -19,10 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 from scipy.special import log_softmax
 
-from jaxpt.config import require_range
 from jaxpt.data import catalogue
 from jaxpt.data.labelled import SpanQuestion, read_squad
 from jaxpt.encoder import LinearHead, Tokens, Window, gathered, windows
@@ -32,20 +30,9 @@ from jaxpt.models import Result
 from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import FROZEN, task_config
+from jaxpt.tasks.configs import SpanConfig
 from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork
 from jaxpt.utils.console import notice
-
-
-def span_config() -> ConfigDict:
-    config = task_config("span")
-    config.data.update(
-        stride=placeholder(int),  # a third of encoder.max_length
-        max_question_length=64,
-        max_answer_length=30,
-    )
-    config.head.dim = 128
-    return config
-
 
 OTHER, QUESTION, PASSAGE, ECHO = range(
     4
@@ -143,21 +130,16 @@ class Reading(NamedTuple):
 
 class Span(Task[SpanQuestion]):
     name = "span"
+    config_class = SpanConfig
     frozen_defaults = FROZEN | {"head.dropout": 0.1}
 
     @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        lengths = ("data.stride", "data.max_question_length", "data.max_answer_length")
-        require_range(config, *lengths, at_least=1)
-
-    @classmethod
     def default_config(cls) -> ConfigDict:
-        return span_config()
+        return task_config("span")
 
     @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
-        return span_config(), {}
+        return task_config("span"), {}
 
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[SpanQuestion]:
@@ -180,11 +162,13 @@ class Span(Task[SpanQuestion]):
         stride, cut = self.stride, []
         for text, group in itertools.groupby(records, lambda question: question.passage):
             questions = list(group)
-            passage, *asked = self.featurizer.tokenize([text, *(q.text for q in questions)])
+            passage, *asked = self.encoder_method.tokenize_texts(
+                [text, *(q.text for q in questions)]
+            )
             spelt = _spelt(text, passage)
             for question, units in zip(questions, asked, strict=True):
                 kept = units[: data.max_question_length]
-                parts = windows(self.featurizer, passage, max_length, stride=stride, after=kept)
+                parts = windows(self.encoder_method, passage, max_length, stride=stride, after=kept)
                 if parts[0].before < len(units):
                     cut.append(question.place)
                 words = set(_spelt(question.text, units))
@@ -213,7 +197,7 @@ class Span(Task[SpanQuestion]):
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         kind = LinearSpanHead if self.config.head.kind == "linear" else DeepSpanHead
-        return kind(self.featurizer.dim, self.config.head, rngs)
+        return kind(self.encoder_method.state_dim, self.config.head, rngs)
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         possible = _possible(batch["inputs"]["span.roles"])  # (examples, 1, positions)

@@ -23,10 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 from scipy.special import log_softmax
 
-from jaxpt.config import require_range
 from jaxpt.data import catalogue
 from jaxpt.data.conll import Sentence, read_tagged, read_untagged
 from jaxpt.encoder import (
@@ -55,18 +53,11 @@ from jaxpt.sharding import constrain
 from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.config import FROZEN, task_config
+from jaxpt.tasks.configs import TagConfig
 from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, class_terms
 from jaxpt.utils.console import warn
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import padded
-
-
-def tag_config() -> ConfigDict:
-    config = task_config("tag")
-    config.data.update(word_column=placeholder(object), tag_column=placeholder(object))
-    config.head.update(spelling=True, scheme="BIOES", word_dropout=0.05)
-    return config
-
 
 # Spans from tags, and their scores, by the rules of CoNLL's `conlleval`.
 #
@@ -342,15 +333,9 @@ class Tag(Task[Sentence]):
     """The facts are the `labels`, as the training data writes them, and their `scheme`."""
 
     name = "tag"
+    config_class = TagConfig
     head_kinds = tuple(HEADS)
     frozen_defaults = FROZEN | {"head.kind": "bilstm_crf"}
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        require_range(config, "head.word_dropout", at_least=0, below=1)
-        if "scheme" in config.head:
-            require_choice("head.scheme", config.head.scheme, SCHEMES)
 
     @functools.cached_property
     def chain(self) -> Chain | None:
@@ -361,7 +346,7 @@ class Tag(Task[Sentence]):
     @classmethod
     def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
         scheme = scheme_of([[label] for label in head.labels])
-        return tag_config(), {"labels": list(head.labels), "scheme": scheme}
+        return task_config("tag"), {"labels": list(head.labels), "scheme": scheme}
 
     @classmethod
     def read(cls, config: ConfigDict, source: Any) -> list[Sentence]:
@@ -411,8 +396,8 @@ class Tag(Task[Sentence]):
     def windows(self, records: Sequence[Sentence]) -> Iterator[list[WordWindow]]:
         """The windows of each sentence."""
         texts, max_length = [one.words for one in records], self.config.encoder.max_length
-        for words, units in zip(texts, tokenised(self.featurizer, texts), strict=True):
-            found = word_windows(self.featurizer, units, max_length)
+        for words, units in zip(texts, tokenised(self.encoder_method, texts), strict=True):
+            found = word_windows(self.encoder_method, units, max_length)
             yield [_with_head_inputs(window, words) for window in found]
 
     def encode(self, records: Sequence[Sentence]) -> list[Example]:
@@ -432,7 +417,9 @@ class Tag(Task[Sentence]):
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         outputs = len(self.chain.states if self.chain else self.facts["labels"])
-        return HEADS[self.config.head.kind](self.featurizer.dim, outputs, self.config.head, rngs)
+        return HEADS[self.config.head.kind](
+            self.encoder_method.state_dim, outputs, self.config.head, rngs
+        )
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         if self.chain is None:

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from ml_collections import ConfigDict
 
+from jaxpt.config import Config
 from jaxpt.method import Measures, State, Update
 from jaxpt.models import Result
+from jaxpt.optimizers import learning_rates
 from jaxpt.sharding import MESH_AXES, Weights, sharding
 from jaxpt.storage.lease import Lease
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training.logs import Log, NoLog
-from jaxpt.training.optimizers import learning_rates
 from jaxpt.training.state import StateLayout, is_finite
 from jaxpt.utils import hosts
 from jaxpt.utils.accelerators import peak_flops
@@ -75,7 +75,7 @@ class Meter:
         return self._tokens / self._seconds()
 
     def utilisation(self) -> float | None:
-        """The model's FLOPs as a share of the devices' peak, where both are known."""
+        """The model's FLOPs as a fraction of the devices' peak, where both are known."""
         peak = peak_flops(jax.devices()[0].device_kind)
         if not (peak and self._flops):
             return None
@@ -163,7 +163,7 @@ class TrainerState:
     metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the latest of each
     evaluations: dict[str, Result] = dataclasses.field(default_factory=dict)
     best: dict[str, Any] | None = None  # step, metric and value
-    rate_share: float = 1.0  # what annealing on plateaus has left of the schedule's rate
+    rate_share: float = 1.0  # what annealing on plateaus has left of the learning rate
     lowest_loss: float | None = None  # in validation
     validations_since_lowest: int = 0
     tokens: float = 0.0  # trained on so far
@@ -180,49 +180,51 @@ class _Call(NamedTuple):
 
 @dataclasses.dataclass
 class Loop:
-    config: ConfigDict
+    config: Config
     run: RunFolder
     lease: Lease
     update: Update
     layout: StateLayout
     score: Callable[[Weights], dict[str, float | None]]
     evaluate: Callable[[Weights], dict[str, Result]]
-    notes: TrainerState
+    trainer: TrainerState
     observe: Observer | None = None
 
     def __post_init__(self) -> None:
-        config, total = self.config, self.notes.total_steps
+        config, total = self.config, self.trainer.total_steps
         self._log_every = config.log.every_steps or math.ceil(total / _LOG_LINES_PER_RUN)
         self._save_every = config.checkpoint.every_steps or math.ceil(total / _CHECKPOINTS_PER_RUN)
         self._score_every = config.eval.every_steps or self._save_every
-        self._meter = Meter(self.notes.unlogged)
-        self._saved_step = self.notes.step
+        self._meter = Meter(self.trainer.unlogged)
+        self._saved_step = self.trainer.step
 
     def train(self, state: State, request: StopRequest) -> State:
         """Trains to the last step. On a stop request it saves, and raises `Interrupted`."""
-        notes, total = self.notes, self.notes.total_steps
+        trainer, total = self.trainer, self.trainer.total_steps
         stop, leads = Stopping(request, self.layout.mesh), hosts.is_leader()
         with contextlib.ExitStack() as stack:
-            self._log = Log(self.run, notes.step, self.config.log.tensorboard) if leads else NoLog()
+            self._log = (
+                Log(self.run, trainer.step, self.config.log.tensorboard) if leads else NoLog()
+            )
             stack.callback(self._log.close)
             traced = self.config.profile.steps if leads else None
             profiler = Profiler(self.run.tensorboard_folder, traced)
             stack.callback(profiler.close)
             stack.callback(self.run.checkpoints.wait)
-            bar = stack.enter_context(progress("Training", total, notes.step))
+            bar = stack.enter_context(progress("Training", total, trainer.step))
             request.deferred = True
-            if notes.scores_owed:
+            if trainer.scores_owed:
                 self._score(state, stop)
                 self._amend()
             previous = None
-            while notes.step < total and not stop.is_agreed():
+            while trainer.step < total and not stop.is_agreed():
                 rates = self._next_rates()
-                state, measures = self.update.advance(state, notes.step, rates)
-                notes.step += len(rates)
-                profiler.after_call(notes.step, state)
+                state, measures = self.update.advance(state, trainer.step, rates)
+                trainer.step += len(rates)
+                profiler.after_call(trainer.step, state)
                 # The devices already have their next work when the host waits for the last.
                 self._record(previous, bar)
-                previous = _Call(notes.step, rates, measures)
+                previous = _Call(trainer.step, rates, measures)
                 if self._is_due(self._score_every) or self._is_due(self._save_every):
                     self._record(previous, bar)
                     previous = None
@@ -230,25 +232,25 @@ class Loop:
                 self.run.checkpoints.raise_if_failed()
             self._record(previous, bar)
             self._save(state)
-        if notes.step < total:
-            message = f"Stopped and saved at step {notes.step:,}. The same command resumes."
+        if trainer.step < total:
+            message = f"Stopped and saved at step {trainer.step:,}. The same command resumes."
             raise request.error(message)
-        results = {key: getattr(notes, key) for key in ("step", "metrics", "best", "evaluations")}
+        results = {key: getattr(trainer, key) for key in ("step", "metrics", "best", "evaluations")}
         hosts.on_leader(lambda: write_json(self.run.results_file, results))
         return state
 
     def _next_rates(self) -> np.ndarray:
-        """The rates of the next call's steps. It ends where something else is due."""
-        step, total = self.notes.step, self.notes.total_steps
+        """The learning rates of the next call's steps. It ends where something else is due."""
+        step, total = self.trainer.step, self.trainer.total_steps
         intervals = (self._log_every, self._save_every, self._score_every)
         ends = [step + every - step % every for every in intervals]
-        end = min(*ends, step + self.update.reach(step), total)
+        end = min(*ends, step + self.update.steps_per_call(step), total)
         rates = learning_rates(self.config, np.arange(step, end), total)
-        return rates * np.float32(self.notes.rate_share)
+        return rates * np.float32(self.trainer.rate_share)
 
     def _is_due(self, every: int, step: int | None = None) -> bool:
-        step = self.notes.step if step is None else step
-        return step % every == 0 or step == self.notes.total_steps
+        step = self.trainer.step if step is None else step
+        return step % every == 0 or step == self.trainer.total_steps
 
     def _record(self, call: _Call | None, bar: Progress) -> None:
         if call is None:
@@ -256,24 +258,24 @@ class Loop:
         if not self._meter.add(call.measures, len(call.rates)):
             raise self._diverged("The loss or its gradient", call.end)
         tokens, seconds = self._meter.lap()
-        self.notes.tokens += tokens
-        self.notes.seconds += seconds
+        self.trainer.tokens += tokens
+        self.trainer.seconds += seconds
         values = means(self._meter.sums)
         speed = {"tokens_per_second": self._meter.tokens_per_second()}
         detail = f"loss {values['loss']:.4f}  {speed['tokens_per_second']:,.0f} tokens/s"
-        if (share := self._meter.utilisation()) is not None:
-            speed["utilisation"], detail = share, f"{detail}  {share:.0%} of peak"
+        if (fraction := self._meter.utilisation()) is not None:
+            speed["utilisation"], detail = fraction, f"{detail}  {fraction:.0%} of peak"
         bar.advance(len(call.rates), detail)
         if self._is_due(self._log_every, call.end):
             rate = float(f"{call.rates[-1]:.7g}")
             self._log.write(call.end, values | {"learning_rate": rate} | speed)
-            self.notes.metrics |= values
+            self.trainer.metrics |= values
             self._meter = Meter({})
 
     def _score_and_save(self, state: State, stop: Stopping) -> None:
         try:
             if self._is_due(self._score_every):
-                self.notes.scores_owed = True
+                self.trainer.scores_owed = True
                 if hosts.count() > 1 and self._is_due(self._save_every):
                     self._save(state)  # several hosts cannot break off an evaluation to save
                 self._score(state, stop)
@@ -283,8 +285,8 @@ class Loop:
             if hosts.count() == 1:  # one host of several cannot save alone
                 self._save(state)  # a signal or a failing evaluator must not cost the training
             raise
-        is_best = self.notes.best and self.notes.best["step"] == self.notes.step
-        if self._saved_step == self.notes.step:
+        is_best = self.trainer.best and self.trainer.best["step"] == self.trainer.step
+        if self._saved_step == self.trainer.step:
             self._amend()
         elif is_best or self._is_due(self._save_every):
             self._save(state)
@@ -292,51 +294,53 @@ class Loop:
     def _amend(self) -> None:
         """Adds the scores to a checkpoint that was saved before them."""
         self._log.flush()
-        self.run.checkpoints.amend(self.notes.step, vars(self.notes))
+        self.run.checkpoints.amend(self.trainer.step, vars(self.trainer))
 
     def _score(self, state: State, stop: Stopping) -> None:
         self._require_finite(state)
-        notes, scores, started = self.notes, dict[str, float | None](), time.monotonic()
+        trainer, scores, started = self.trainer, dict[str, float | None](), time.monotonic()
         with stop.at_once():  # an evaluation may outlast the grace period
             terms, own = self.update.validate(state.weights), self.score(state.weights)
             evaluations = self.evaluate(state.weights)
         self._meter.discount(time.monotonic() - started)
-        notes.evaluations, notes.scores_owed = evaluations, False
+        trainer.evaluations, trainer.scores_owed = evaluations, False
         if terms:
             sums = {
                 name: np.array([t.total, t.count, t.weight]).tolist() for name, t in terms.items()
             }
             if not np.isfinite(list(sums.values())).all():
-                raise self._diverged("The validation loss", notes.step)
+                raise self._diverged("The validation loss", trainer.step)
             scores = {f"valid/{name}": float(value) for name, value in means(sums).items()}
         scores |= {f"valid/{name}": value for name, value in own.items()}
-        for name, result in notes.evaluations.items():
+        for name, result in trainer.evaluations.items():
             scores |= {f"{name}/{metric}": value for metric, value in result["metrics"].items()}
         if not scores:
             return
-        self._log.write(notes.step, scores)
-        notes.metrics |= scores
+        self._log.write(trainer.step, scores)
+        trainer.metrics |= scores
         shown = (f"{name} {value:.4f}" for name, value in scores.items() if value is not None)
-        notice(f"Step {notes.step:,}: {'  '.join(shown)}")
+        notice(f"Step {trainer.step:,}: {'  '.join(shown)}")
         self._note_if_best(scores)
         self._anneal_on_plateau(scores.get("valid/loss"))
         if self.observe:
-            self.observe(notes.step, scores)
+            self.observe(trainer.step, scores)
 
     def _anneal_on_plateau(self, loss: float | None) -> None:
-        notes, schedule = self.notes, self.config.schedule
+        trainer, schedule = self.trainer, self.config.schedule
         if loss is None or schedule.plateau_factor == 1:
             return
-        notes.validations_since_lowest += 1
-        if notes.lowest_loss is None or loss < notes.lowest_loss:
-            notes.lowest_loss, notes.validations_since_lowest = loss, 0
-        elif notes.validations_since_lowest > schedule.plateau_patience:
-            notes.rate_share *= schedule.plateau_factor
-            notes.validations_since_lowest = 0
-            notice(f"A plateau: the rate is now {notes.rate_share:.3g} of the schedule's.")
+        trainer.validations_since_lowest += 1
+        if trainer.lowest_loss is None or loss < trainer.lowest_loss:
+            trainer.lowest_loss, trainer.validations_since_lowest = loss, 0
+        elif trainer.validations_since_lowest > schedule.plateau_patience:
+            trainer.rate_share *= schedule.plateau_factor
+            trainer.validations_since_lowest = 0
+            notice(
+                f"A plateau: the learning rate is now {trainer.rate_share:.3g} of the schedule's."
+            )
 
     def _note_if_best(self, scores: dict[str, float | None]) -> None:
-        metric, best = self.config.checkpoint.best_metric, self.notes.best
+        metric, best = self.config.checkpoint.best_metric, self.trainer.best
         if metric not in scores and metric != "valid/loss":
             warn(f"checkpoint.best_metric={metric} is not among the scores: {', '.join(scores)}.")
         value = scores.get(metric)
@@ -344,28 +348,28 @@ class Loop:
         if value is not None and (
             best is None or best["metric"] != metric or sign * value < sign * best["value"]
         ):
-            self.notes.best = {"step": self.notes.step, "metric": metric, "value": value}
+            self.trainer.best = {"step": self.trainer.step, "metric": metric, "value": value}
 
     def _save(self, state: State) -> None:
-        notes = self.notes
-        if notes.step == self._saved_step:
+        trainer = self.trainer
+        if trainer.step == self._saved_step:
             return
         self._require_finite(state)
         hosts.on_leader(self.lease.check)
         self._log.flush()
-        notes.unlogged = self._meter.sums
+        trainer.unlogged = self._meter.sums
         self.run.checkpoints.save(
-            notes.step,
+            trainer.step,
             self.layout.checkpointed(state),
-            copy.deepcopy(vars(notes)),
+            copy.deepcopy(vars(trainer)),
             keep_last=self.config.checkpoint.keep,
-            keep_step=notes.best["step"] if notes.best else None,
+            keep_step=trainer.best["step"] if trainer.best else None,
         )
-        self._saved_step = notes.step
+        self._saved_step = trainer.step
 
     def _require_finite(self, state: State) -> None:
         if not is_finite(state):
-            raise self._diverged("A weight", self.notes.step)
+            raise self._diverged("A weight", self.trainer.step)
 
     def _diverged(self, what: str, step: int) -> Diverged:
         kept = f"The checkpoint of step {self._saved_step:,} is kept. " if self._saved_step else ""

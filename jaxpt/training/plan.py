@@ -1,6 +1,5 @@
 """Whether a config fits a TPU: its real training step, compiled without data or hardware."""
 
-import copy
 import dataclasses
 import importlib.util
 import math
@@ -14,8 +13,8 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxpt import loading
-from jaxpt.config import base_config, changed
+from jaxpt.config import Config
+from jaxpt.config import Mesh as MeshKeys
 from jaxpt.data.corpus import dummy_text
 from jaxpt.method import BaseMethod, Method, SparseMethod, State
 from jaxpt.sharding import (
@@ -36,12 +35,12 @@ from jaxpt.training import step as micro_batches
 from jaxpt.training.flops import count_flops
 from jaxpt.training.state import abstract_state
 from jaxpt.training.step import GradientStep, OutOfMemory, examples_in, lowering, shapes_of
-from jaxpt.training.train import batch_size, check_keys, check_mesh, load_pretrained
+from jaxpt.training.train import batch_size, check_keys, check_mesh, check_network, load_pretrained
 from jaxpt.utils.accelerators import Accelerator, keep_off_the_tpu
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
-_STATE_SHARE = 0.25  # of a chip's memory: a chosen mesh leaves the rest to gradients and batches
+_STATE_FRACTION = 0.25  # of a chip's memory: a chosen mesh leaves the rest to gradients and batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +79,7 @@ def plan(
 ) -> tuple[Plan, jax.stages.Compiled | None]:
     """The plan and its program. A mesh that the config leaves at its default is chosen here."""
     devices = described_devices(accelerator)
-    method = _stand_in(config, trust_code)
+    method = _dummy_method(config, trust_code)
     config, abstract_model = method.config, AbstractModel(method.build)
     step = _sparse_step(method) if isinstance(method, SparseMethod) else _gradient_step(method)
     budget = int(USABLE_FRACTION * accelerator.chip.memory_gib * 2**30)
@@ -117,20 +116,22 @@ def plan(
     return result, program
 
 
-def _stand_in(config: ConfigDict, trust_code: bool) -> BaseMethod:
-    config = copy.deepcopy(config)
-    config.data.train = config.data.train or dummy_text()
-    if config.precision == "auto":
-        config.precision = "bfloat16"
-    kind = check_keys(config)
-    assets = kind.stand_in_assets(config, load_pretrained(config, trust_code))
-    batch_size(kind, config)
-    return kind(config, assets)
+def _dummy_method(requested: ConfigDict, trust_code: bool) -> BaseMethod:
+    frozen = Config.of(requested)
+    precision = "bfloat16" if frozen.precision == "auto" else frozen.precision
+    keys = {"data.train": frozen.data.train or dummy_text(), "precision": precision}
+    kind, config = check_keys(frozen.replace(keys))
+    editable = config.editable()
+    assets = kind.stand_in_assets(editable, load_pretrained(config, trust_code))
+    batch_size(kind, config := kind.config_class.of(editable))
+    method = kind(config, assets)
+    check_network(method, AbstractModel(method.build))
+    return method
 
 
 def _allowed(method: BaseMethod, devices: int) -> Sequence[Shape]:
     config, shapes = method.config, []
-    if config.mesh.to_dict() == base_config(config.method).mesh.to_dict():
+    if MeshKeys.of(config.mesh) == MeshKeys():
         batch = batch_size(type(method), config)
         shapes = mesh_shapes(devices, config.model.get("heads") or 1, batch)
     return shapes or [check_mesh(type(method), config, devices)]
@@ -140,7 +141,7 @@ def _worth_trying(sizes: dict[Shape, int], budget: int) -> list[Shape]:
     """The least sharded mesh that leaves ample room, then the one that leaves the most."""
     smallest = min(sizes.values())
     roomiest = next(shape for shape, size in sizes.items() if size <= 1.1 * smallest)
-    ample = next((s for s, size in sizes.items() if size <= _STATE_SHARE * budget), roomiest)
+    ample = next((s for s, size in sizes.items() if size <= _STATE_FRACTION * budget), roomiest)
     return list(dict.fromkeys([ample, roomiest]))
 
 
@@ -174,12 +175,12 @@ def _described(tree: Any, mesh: Mesh, axes: Axes = ()) -> Any:
 
 def _gradient_step(method: BaseMethod) -> _Step:
     assert isinstance(method, Method)
-    scoring_method = loading.in_float32(type(method), method.config, method.assets)
+    scoring_method = method.with_keys({"precision": "float32"})
     assert isinstance(scoring_method, Method)
     step, batch = GradientStep(method, scoring_method), dict(method.stand_in_batch())
 
     def compile(mesh: Mesh, state: State, budget: int) -> tuple[jax.stages.Compiled, int]:
-        scalars = _described((np.uint32(0), np.float32(0), step.numbers), mesh)
+        scalars = _described((np.uint32(0), np.float32(0), step.scalars), mesh)
         arguments = (state, _described(batch, mesh, ("batch",)), *scalars)
         return micro_batches.compile_to_fit(
             lowering(step.train, arguments, mesh, donate=True),
@@ -194,7 +195,7 @@ def _gradient_step(method: BaseMethod) -> _Step:
 
 def _sparse_step(method: SparseMethod) -> _Step:
     update = method.update(make_mesh(devices=jax.local_devices()[:1]))
-    step, data = update.stand_in_step()
+    step, data = update.dummy_step()
 
     def compile(mesh: Mesh, state: State, budget: int) -> tuple[jax.stages.Compiled, None]:
         placement = jax.tree.map(lambda array: array.sharding, state)
@@ -225,7 +226,7 @@ def cost_of(method: BaseMethod) -> Cost:
     if isinstance(method, SparseMethod):
         mesh = make_mesh(devices=jax.local_devices()[:1])
         update = method.update(mesh)
-        one_step, data = update.stand_in_step()
+        one_step, data = update.dummy_step()
         flops = count_flops(one_step, abstract_state(abstract_model, update.init, mesh), data)
         return Cost(
             parameter_count(abstract_model), train.steps or update.steps_for(train.epochs), flops
@@ -256,7 +257,7 @@ def steps_within(flops: float, method: BaseMethod) -> int:
     steps = best = affordable(whole)
     # A shorter run spends more of its steps on a ramp's small batches, and so can take more.
     for _ in range(_REFINEMENTS if steps < whole.steps else 0):
-        shorter = type(method)(changed(method.config, {"train.steps": steps}), method.assets)
+        shorter = method.with_keys({"train.steps": steps})
         allowed = affordable(cost_of(shorter))
         best = max(best, steps) if steps <= allowed else best
         if abs(allowed - steps) <= steps / 100:

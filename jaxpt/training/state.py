@@ -62,5 +62,11 @@ def _name(path: Any) -> str:
 
 @jax.jit
 def is_finite(state: State) -> jax.Array:
-    floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in floats]))
+    """An optimizer may hold an infinite scalar on purpose, such as the best loss so far."""
+
+    def floats(tree: Any) -> list[jax.Array]:
+        return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+    sound = [jnp.isfinite(x).all() for x in floats(state.weights)]
+    sound += [jnp.isfinite(x).all() if x.ndim else ~jnp.isnan(x) for x in floats(state.optimizer)]
+    return jnp.all(jnp.array(sound))

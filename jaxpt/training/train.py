@@ -2,54 +2,58 @@
 
 import base64
 import contextlib
-import copy
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxpt import loading
-from jaxpt.config import changed, check_common_keys, flatten, plain
+from jaxpt import loading, registry
+from jaxpt.config import Config, flatten, plain
 from jaxpt.data.cache import shared_through, withdraw
 from jaxpt.data.corpus import fingerprints, warn_of_training_split
-from jaxpt.evaluation import registry
+from jaxpt.evaluation import registry as evaluations
 from jaxpt.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.models import Model, Result
-from jaxpt.presets import load_config
+from jaxpt.presets import checked, load_config
 from jaxpt.sharding import AbstractModel, Shape, Weights, make_mesh, mesh_shape
 from jaxpt.storage.checkpoints import stored_weights, write_arrays
 from jaxpt.storage.lease import Lease
 from jaxpt.storage.run_folder import RunFolder
+from jaxpt.training import resuming
 from jaxpt.training.loop import Loop, Observer, TrainerState
-from jaxpt.training.optimizers import SCHEDULES
 from jaxpt.training.state import StateLayout
-from jaxpt.training.step import GradientUpdate, check_settings, out_of_memory_explained
+from jaxpt.training.step import GradientUpdate, out_of_memory_explained
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, progress, warn
-from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, is_local, make_folder, remove_if_empty, write_bytes
 from jaxpt.utils.signals import stop_requests
-from jaxpt.utils.user_code import split_reference
 
 
-def train(config: ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool = False) -> Model:
+def train(
+    config: Config | ConfigDict | PathLike, workdir: PathLike, *, trust_code: bool = False
+) -> Model:
     """Trains the config in the workdir, or resumes the run that is there, and returns the model.
 
-    `trust_code` allows `init` to be the run of a method from outside the package.
+    `trust_code` allows `init` to be the run of a custom method, whose code is then run.
     """
     return train_observed(config, workdir, trust_code, None)
 
 
 def train_observed(
-    config: ConfigDict | PathLike, workdir: PathLike, trust_code: bool, observe: Observer | None
+    requested: Config | ConfigDict | PathLike,
+    workdir: PathLike,
+    trust_code: bool,
+    observe: Observer | None,
 ) -> Model:
     hosts.join()
-    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else load_config(config)
-    kind, mesh = check(config)
-    evaluators = Evaluators(config.eval.tasks)
+    if not isinstance(requested, Config | ConfigDict):
+        requested = load_config(requested)
+    kind, config, mesh = check(requested)
+    Evaluators(config.eval.tasks)  # a mistake in them shows before any work
     run = RunFolder(workdir)
     if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
         raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
@@ -59,21 +63,34 @@ def train_observed(
         _require_agreement(flatten(plain(config)) | data)
         if valid := kind.sources(config).get("data.valid"):
             warn_of_training_split(valid)
-        pretrained, step = None, None
+        record, pretrained, step = resuming.record_of(requested, data), None, None
         if hosts.on_leader(run.has_trained):
-            config, requested = resumed_config(run, config, data, kind.newer_keys)
+            config, record = resuming.resumed(run, config, record)
             assets = loading.stored_assets(run, trust_code)
             step = run.checkpoints.newest_sound(repair=True)
         else:
             pretrained = load_pretrained(config, trust_code)
-            config, requested, assets = resolve_once(kind, config, pretrained)
+            config, record["requested"], assets = _resolve_on_leader(kind, config, pretrained)
         check_mesh(kind, config, mesh.size)
 
-        method, scoring_method = kind(config, assets), loading.in_float32(kind, config, assets)
-        scoring_model = AbstractModel(scoring_method.build)
+        method = kind(config, assets)
+        scoring_method = method.with_keys({"precision": "float32"})
+        scoring_model, evaluators = (
+            AbstractModel(scoring_method.build),
+            Evaluators(config.eval.tasks),
+        )
+        check_network(scoring_method, scoring_model)
 
         def publish(weights: Weights) -> Model:
-            return scoring_method.publish(scoring_model.merge(weights))
+            return scoring_method.as_model(scoring_model.merge(weights), trainer.metrics)
+
+        def evaluate(weights: Weights) -> dict[str, Result]:
+            return evaluators(publish(weights)) if evaluators else {}
+
+        def score(weights: Weights) -> dict[str, float | None]:
+            model = scoring_model.merge(weights)
+            model.eval()
+            return scoring_method.score(model)
 
         given: Mapping[str, Any] = {}
         if step is None:
@@ -82,7 +99,8 @@ def train_observed(
 
         with jax.set_mesh(mesh):
             update = _update(method, scoring_method, mesh)
-            notes = _notes(run, step, config.train.steps or update.steps_for(config.train.epochs))
+            total_steps = config.train.steps or update.steps_for(method.config.train.epochs)
+            trainer = _trainer_state(run, step, total_steps)
             with progress("Making the model"):
                 layout = StateLayout(AbstractModel(method.build), update, mesh)
                 state = (
@@ -90,24 +108,17 @@ def train_observed(
                 )
             del given
             if evaluators:
-                evaluators.rehearse(publish(state.weights))
-
-            hosts.on_leader(lambda: run.write(config, assets, requested, data))
-            if outside := split_reference(config.method):
-                hosts.on_leader(lambda: _store_code(run, outside[0], notes))
+                evaluators.dry_run(publish(state.weights))
+            hosts.on_leader(lambda: run.write(config, assets, **record))
+            if code := registry.source_of(kind):
+                hosts.on_leader(lambda: _store_code(run, config.method, code, trainer))
             if step is None and layout.frozen(state):
                 write_arrays(run.frozen_folder, layout.frozen(state))
-
-            def evaluate(weights: Weights) -> dict[str, Result]:
-                return evaluators(publish(weights)) if evaluators else {}
-
-            def score(weights: Weights) -> dict[str, float | None]:
-                return scoring_method.score(scoring_model.merge(weights))
-
-            if notes.step < notes.total_steps:
+            if trainer.step < trainer.total_steps:
                 method.precompute(state.weights)
-            loop = Loop(config, run, lease, update, layout, score, evaluate, notes, observe)
+            loop = Loop(config, run, lease, update, layout, score, evaluate, trainer, observe)
             state = loop.train(state, stop)
+
             weights, average = state.weights, config.checkpoint.average
             if average > 1:
                 frozen = layout.frozen(state)
@@ -116,8 +127,13 @@ def train_observed(
                     for name, array in weights.items()
                     if name not in frozen
                 }
-                weights = frozen | stored_weights(run.checkpoints, notes.step, wanted, average)
+                weights = frozen | stored_weights(run.checkpoints, trainer.step, wanted, average)
     return publish(weights)
+
+
+def check_network(method: BaseMethod, built: AbstractModel[nnx.Module]) -> None:
+    """Refuses a network that lacks something, before the first step and not after the last."""
+    jax.eval_shape(lambda weights: method.check_network(built.merge(weights)), built.abstract())
 
 
 def _require_agreement(values: dict[str, Any]) -> None:
@@ -131,14 +147,14 @@ def _require_agreement(values: dict[str, Any]) -> None:
         )
 
 
-def _store_code(run: RunFolder, file: str, notes: TrainerState) -> None:
-    """Copies an outside method into the run, and keeps the code that trained earlier steps."""
-    code = as_path(file).read_bytes()
-    if notes.step and run.code_file.exists() and code != (before := run.code_file.read_bytes()):
-        if notes.step == notes.total_steps:
+def _store_code(run: RunFolder, method: str, code: bytes, trainer: TrainerState) -> None:
+    """Copies a custom method's file into the run, and keeps the code that trained earlier steps."""
+    file = method.rpartition(":")[0]
+    if trainer.step and run.code_file.exists() and code != (before := run.code_file.read_bytes()):
+        if trainer.step == trainer.total_steps:
             warn(f"{file} has changed. The run keeps the code that trained it.")
             return
-        earlier = run.path / f"method-until-{notes.step}.py"
+        earlier = run.path / f"method-until-{trainer.step}.py"
         if not earlier.exists():
             write_bytes(earlier, before)
         warn(f"{file} has changed. Training goes on with it; the earlier code is in {earlier}.")
@@ -153,54 +169,50 @@ def _update(method: BaseMethod, scoring_method: BaseMethod, mesh: Mesh) -> Updat
     return GradientUpdate(method, scoring_method, mesh)
 
 
-def _notes(run: RunFolder, step: int | None, total_steps: int) -> TrainerState:
+def _trainer_state(run: RunFolder, step: int | None, total_steps: int) -> TrainerState:
     if step is None:
         return TrainerState(total_steps=total_steps)
-    notes = TrainerState(**run.checkpoints.notes(step))
+    trainer = TrainerState(**run.checkpoints.notes(step))
     if total_steps < step:
         raise UserError(
             f"{run.path} is already at step {step:,}, past the {total_steps:,} steps asked for. "
             "Ask for more, or choose another --workdir."
         )
-    if total_steps != notes.total_steps:
+    if total_steps != trainer.total_steps:
         notice(
-            f"The run now has {total_steps:,} steps instead of {notes.total_steps:,}, and the "
+            f"The run now has {total_steps:,} steps instead of {trainer.total_steps:,}, and the "
             "learning-rate schedule stretches to match from here on."
         )
-        notes.total_steps = total_steps
+        trainer.total_steps = total_steps
         hosts.on_leader(lambda: run.results_file.unlink(missing_ok=True))
     finished = step == total_steps
     notice(f"The run is complete, at step {step:,}." if finished else f"Resuming at step {step:,}.")
-    return notes
+    return trainer
 
 
-def check(config: ConfigDict) -> tuple[type[BaseMethod], Mesh]:
-    """Finds mistakes before any data is read. A key that is unset is for `prepare` to fill in."""
-    kind = check_keys(config)
-    return kind, make_mesh(*check_mesh(kind, config, jax.device_count(), resolved=False))
+def check(requested: Config | ConfigDict) -> tuple[type[BaseMethod], Config, Mesh]:
+    """Finds mistakes before any data is read. A key that is unset is for `resolve` to fill in."""
+    kind, config = check_keys(requested)
+    return kind, config, make_mesh(*check_mesh(kind, config, jax.device_count(), resolved=False))
 
 
-def check_keys(config: ConfigDict) -> type[BaseMethod]:
+def check_keys(requested: Config | ConfigDict) -> tuple[type[BaseMethod], Config]:
     """The part of `check` that does not depend on the devices."""
-    check_common_keys(config)
-    kind = loading.method_class(config.method)
-    if config.schedule.name is not None:
-        require_choice("schedule.name", config.schedule.name, SCHEDULES)
-    if issubclass(kind, Method):
-        check_settings(config)
-    kind.check(config)
-    return kind
+    config = checked(requested)
+    kind = registry.method_class(config.method)
+    kind.check(config.editable() if kind.config_class is Config else config)
+    return kind, config
 
 
 def check_mesh(
-    kind: type[BaseMethod], config: ConfigDict, devices: int, resolved: bool = True
+    kind: type[BaseMethod], config: Config, devices: int, resolved: bool = True
 ) -> Shape:
     """The mesh's sizes. Until a config is resolved, `init` may yet change its heads."""
     heads = config.model.get("heads") if resolved or not config.init else None
-    return mesh_shape(config.mesh, devices, heads, batch_size(kind, config, resolved))
+    return mesh_shape(config.mesh.to_dict(), devices, heads, batch_size(kind, config, resolved))
 
 
-def batch_size(kind: type[BaseMethod], config: ConfigDict, resolved: bool = True) -> int | None:
+def batch_size(kind: type[BaseMethod], config: Config, resolved: bool = True) -> int | None:
     """What the mesh must divide. A method with an update of its own pads its batches."""
     if not issubclass(kind, Method):
         return None
@@ -209,8 +221,8 @@ def batch_size(kind: type[BaseMethod], config: ConfigDict, resolved: bool = True
     return config.train.batch_size
 
 
-def load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
-    tokenizer = flatten(config).get("tokenizer.source")
+def load_pretrained(config: Config, trust_code: bool) -> Pretrained:
+    tokenizer = config.get("tokenizer.source")
     names = config.init if isinstance(config.init, list | tuple) else [config.init]
     return Pretrained(
         inits=tuple(
@@ -221,26 +233,27 @@ def load_pretrained(config: ConfigDict, trust_code: bool) -> Pretrained:
 
 
 def resolve(
-    kind: type[BaseMethod], config: ConfigDict, pretrained: Pretrained
-) -> tuple[ConfigDict, dict[str, object], Assets]:
+    kind: type[BaseMethod], config: Config, pretrained: Pretrained
+) -> tuple[Config, dict[str, Any], Assets]:
     """A new run's full config, the requested values of the keys that changed, and its assets."""
-    resolved = copy.deepcopy(config)
-    if resolved.precision == "auto":
-        resolved.precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    assets = kind.prepare(resolved, pretrained)
+    editable = config.editable()
+    if config.precision == "auto":
+        editable.precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    assets = kind.prepare(editable, pretrained)
+    resolved = kind.config_class.of(editable)
     if resolved.train.steps is None and resolved.train.epochs is None:
         raise UserError("Say how long to train: set train.steps or train.epochs.")
-    requested = filled_in(config, resolved)
-    replaced = [key for key, value in requested.items() if value not in (None, "auto")]
-    if replaced:
+    before, after = flatten(plain(config)), flatten(plain(resolved))
+    requested = {key: before.get(key) for key, value in after.items() if before.get(key) != value}
+    if replaced := [key for key, value in requested.items() if value not in (None, "auto")]:
         values = " ".join(f"{key}={resolved[key]}" for key in replaced)
         notice(f"To match the data or the starting model, this run uses {values}")
     return resolved, requested, assets
 
 
-def resolve_once(
-    kind: type[BaseMethod], config: ConfigDict, pretrained: Pretrained
-) -> tuple[ConfigDict, dict[str, object], Assets]:
+def _resolve_on_leader(
+    kind: type[BaseMethod], config: Config, pretrained: Pretrained
+) -> tuple[Config, dict[str, Any], Assets]:
     """The leader alone reads the data, and tells the others what it made of it."""
     if hosts.count() == 1:
         return resolve(kind, config, pretrained)
@@ -251,68 +264,7 @@ def resolve_once(
         return values, requested, {n: base64.b64encode(a).decode() for n, a in assets.items()}
 
     values, requested, assets = hosts.on_leader(on_leader)
-    return changed(config, values), requested, {n: base64.b64decode(a) for n, a in assets.items()}
-
-
-_LENGTH = ("train.steps", "train.epochs")
-FREE_TO_CHANGE = (
-    *("mesh.", "log.", "checkpoint.", "profile."),
-    *("train.micro_batch_size", "encoder.cache_gb", *_LENGTH),
-)
-_MAX_FILES_NAMED = 5
-
-Fingerprints = Mapping[str, Mapping[str, str]]  # config key to file name to digest
-
-
-def filled_in(requested: ConfigDict, resolved: ConfigDict) -> dict[str, Any]:
-    """The requested value of each key that the runner or the method has changed."""
-    before, after = flatten(plain(requested)), flatten(plain(resolved))
-    return {key: before.get(key) for key, value in after.items() if before.get(key) != value}
-
-
-def resumed_config(
-    run: RunFolder, config: ConfigDict, data: Fingerprints, newer_keys: Mapping[str, Any]
-) -> tuple[ConfigDict, dict[str, Any]]:
-    """The config to carry on with, and its `filled_in` keys. Refuses a different experiment."""
-    info, stored = run.info(), {**newer_keys, **flatten(plain(run.config()))}
-    was, now = stored | info["requested"], flatten(plain(config))
-
-    differences = []
-    for key in sorted(was.keys() & now.keys()):
-        if key.startswith(FREE_TO_CHANGE) or (key in data and key in info["data"]):
-            continue  # data may move: it is compared by content
-        if _comparable(key, now[key]) not in (_comparable(key, was[key]), stored[key]):
-            differences.append(f"{key}: {json.dumps(was[key])} there, {json.dumps(now[key])} now")
-    for key in sorted(data.keys() & info["data"].keys()):
-        differences += _data_differences(key, info["data"][key], data[key])
-    if differences:
-        raise UserError(
-            f"{run.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
-            "Give the same settings and data to resume it, or choose another --workdir."
-        )
-    kept = {
-        key: requested
-        for key, requested in info["requested"].items()
-        if key not in _LENGTH and (now.get(key) == requested or not key.startswith(FREE_TO_CHANGE))
-    }
-    if all(now[key] is None for key in _LENGTH):
-        kept |= dict.fromkeys(_LENGTH)
-    return changed(config, {key: stored[key] for key in kept}), kept
-
-
-def _comparable(key: str, value: Any) -> Any:
-    return value.rpartition("/")[2] if key == "method" else value  # a method's file may move
-
-
-def _data_differences(key: str, was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    if list(was.values()) == list(now.values()):
-        return []
-    changes = [f"{name} has changed" for name in now if name in was and was[name] != now[name]]
-    changes += [f"{name} is new" for name in now if name not in was]
-    changes += [f"{name} is gone" for name in was if name not in now]
-    if len(changes) > _MAX_FILES_NAMED:
-        changes[_MAX_FILES_NAMED:] = [f"{len(changes) - _MAX_FILES_NAMED} more files differ"]
-    return [f"{key}: {change}" for change in changes or ["the files come in another order"]]
+    return config.replace(values), requested, {n: base64.b64decode(a) for n, a in assets.items()}
 
 
 @contextlib.contextmanager
@@ -360,7 +312,7 @@ class Evaluators:
             options = dict(entry) if isinstance(entry, Mapping) else {"task": entry}
             task = str(options.pop("task", None))
             name = options.pop("name", task)
-            registry.check_options(task, options)
+            evaluations.check_options(task, options)
             if name in self._tasks:
                 raise UserError(f"eval.tasks has {name!r} twice. Give each its own 'name'.")
             self._tasks[name] = task, options
@@ -371,13 +323,13 @@ class Evaluators:
     def names(self) -> list[str]:
         return list(self._tasks)
 
-    def rehearse(self, model: Model) -> None:
+    def dry_run(self, model: Model) -> None:
         """Meets missing data or a wrong kind of model now, and not after hours of training."""
         for task, options in self._tasks.values():
-            registry.evaluate(model, task, **options | {"limit": 16})
+            evaluations.evaluate(model, task, **options | {"limit": 16})
 
     def __call__(self, model: Model) -> dict[str, Result]:
         return {
-            name: registry.evaluate(model, task, **options)
+            name: evaluations.evaluate(model, task, **options)
             for name, (task, options) in self._tasks.items()
         }

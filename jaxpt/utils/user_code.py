@@ -1,4 +1,4 @@
-"""Running a Python file that the user named: a config, or a method from outside the package."""
+"""Running a Python file that the user named: a config, or a custom method."""
 
 import hashlib
 import sys
@@ -6,8 +6,6 @@ import types
 
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path
-
-ENCODER_CODE = "outside-encoder.py"  # an asset of a task's run; a stack puts a number before it
 
 
 def import_file(name: PathLike) -> types.ModuleType:

@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from jaxpt import base_config
 from jaxpt.data.catalogue import CATALOGUE, find
 from jaxpt.data.labelled import (
     as_number,
@@ -13,10 +14,10 @@ from jaxpt.data.labelled import (
     read_squad,
     read_unlabelled,
 )
-from jaxpt.tasks.classify import classify_config, layouts_of
+from jaxpt.tasks.classify import layouts_of
 from jaxpt.utils.errors import UserError
 
-LAYOUTS = layouts_of(classify_config())
+LAYOUTS = layouts_of(base_config("classify"))
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def test_pairs_without_an_agreed_label_are_counted_and_still_predicted(file, cap
 
 
 def test_a_named_column_is_never_replaced_by_a_usual_one(file):
-    config = classify_config()
+    config = base_config("classify")
     config.data.text_field = "revew"
     with pytest.raises(UserError, match=r"no column 'revew'.*data\.text_field"):
         read_labelled(file("a.csv", "text,review,label", "a,b,c"), layouts_of(config))

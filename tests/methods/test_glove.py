@@ -86,7 +86,7 @@ def test_each_epoch_meets_every_count_once_in_a_new_order(corpus, monkeypatch):
     for epoch in (1, 2):
         totals, entries = [], 0
         while step < update.steps_for(epoch):
-            steps = min(update.reach(step), 3)
+            steps = min(update.steps_per_call(step), 3)
             state, measures = update.advance(state, step, np.zeros(steps))
             totals += np.asarray(measures.terms["loss"].total)[:steps].tolist()
             entries += np.asarray(measures.terms["loss"].count).sum()

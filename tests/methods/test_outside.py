@@ -9,8 +9,8 @@ from flax import nnx
 
 import jaxpt
 from jaxpt.formats.export import export
-from jaxpt.loading import method_class
 from jaxpt.method import Context
+from jaxpt.registry import method_class
 from jaxpt.storage.run_folder import RunFolder
 from tests import encoders, runs
 
@@ -66,7 +66,7 @@ def test_a_tasks_run_keeps_the_code_and_runs_it_only_if_trusted(tmp_path, monkey
         monkeypatch.delitem(sys.modules, name)
 
     for opening in (lambda: jaxpt.load("task"), lambda: jaxpt.train(config, "task")):
-        with pytest.raises(jaxpt.UserError, match=r"outside-encoder\.py.*--trust-code"):
+        with pytest.raises(jaxpt.UserError, match=r"encoder\.py.*--trust-code"):
             opening()
     assert not (tmp_path / "ran").exists()
     opened = jaxpt.load("task", trust_code=True)

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 import jaxpt
-from jaxpt.loading import method_class
 from jaxpt.method import Pretrained
+from jaxpt.registry import method_class
 from tests import encoders
 
 

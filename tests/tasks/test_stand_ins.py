@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.loading import method_class
 from jaxpt.method import Pretrained
 from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel
 from jaxpt.training.step import GradientStep
 

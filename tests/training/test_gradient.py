@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.loading import method_class
+from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel, make_mesh
 from jaxpt.training import step as micro_batches
 from jaxpt.training.state import StateLayout

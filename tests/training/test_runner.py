@@ -32,7 +32,7 @@ def contents(folder):
 
 def test_run_folder(finished):
     info = json.loads((finished / "run.json").read_text())
-    assert info["format_version"] == 1
+    assert info["format_version"] == 2
     assert info["devices"] == {"kind": "cpu", "count": 1}
     assert json.loads((finished / "config.json").read_text())["precision"] == "float32"
     line = runs.log_of(finished)[0]
@@ -298,8 +298,8 @@ def test_stored_code_runs_only_when_trusted(cli, copied):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("run.json", {"format_version": 2}, "Upgrade jaxpt"),
-        ("config.json", {"method": "os:system"}, "method cannot be 'os:system'"),
+        ("run.json", {"format_version": 3}, "Upgrade jaxpt"),
+        ("config.json", {"method": "os:system"}, "no subclass of jaxpt.Method named 'system'"),
         ("config.json", {"train": {"batch_size": 4}}, "no array weights.previous of shape"),
     ],
 )

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.loading import method_class
 from jaxpt.method import Pretrained
+from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel
 from jaxpt.training import loop as meter
 from jaxpt.training import step as gradient

@@ -118,7 +118,7 @@ def test_a_batch_that_masks_nothing_has_a_finite_loss_and_gradient():
 def test_the_featurizer_packs_a_pair_and_pools_it_as_the_paper_does(model):
     featurizer = model.featurizer()
     featurizer = type(featurizer).from_assets(featurizer.to_assets())
-    packed = featurizer.pack(*featurizer.tokenize(["Unable.", ["[SEP]"]]))
+    packed = featurizer.pack_tokens(*featurizer.tokenize_texts(["Unable.", ["[SEP]"]]))
     ids, segments = packed.arrays["ids"], packed.arrays["segments"]
     assert " ".join(PIECES[i] for i in ids) == "[CLS] un ##able . [SEP] [ sep ] [SEP]"
     assert (segments.tolist(), packed.starts) == ([0] * 5 + [1] * 4, (1, 5))

@@ -6,8 +6,8 @@ import pytest
 
 import jaxpt
 from jaxpt.methods.bert import BertFeaturizer, BertSpec
+from jaxpt.optimizers import learning_rates, make_optimizer, optimizer_numbers
 from jaxpt.tasks.config import FROZEN, fill_in_recipe
-from jaxpt.training.optimizers import learning_rates, make_optimizer, optimizer_numbers
 from tests.berts import TOKENIZER
 
 

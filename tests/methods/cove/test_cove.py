@@ -52,7 +52,7 @@ def test_the_decoder_follows_the_papers_equations():
         expected.append(w["decoder.output.embedding"] @ context + w["decoder.bias"])
 
     featurizer, size = model.featurizer(), model.pieces.vocab_size
-    batch = pad([featurizer.pack(*featurizer.tokenize([words]))], (1, 6))
+    batch = pad([featurizer.pack_tokens(*featurizer.tokenize_texts([words]))], (1, 6))
     logits = jax.jit(lambda network: network(featurizer, batch, inputs))(model.module)
     np.testing.assert_allclose(logits[:, :size], np.array(expected)[:, :size], atol=1e-5)
 
@@ -60,10 +60,12 @@ def test_the_decoder_follows_the_papers_equations():
 def test_a_pair_is_read_in_two_passes():
     model = translators.cove()
     featurizer = CoveFeaturizer.from_assets(model.featurizer().to_assets())
-    first, second = featurizer.tokenize(["ada saw bo", "who went"])
+    first, second = featurizer.tokenize_texts(["ada saw bo", "who went"])
     pairs = [(first, second), (first, second[:0]), (first[:0], second)]
-    batch = pad([featurizer.pack(*pair) for pair in pairs], (3, 8))
-    top = np.asarray(jax.jit(lambda n: featurizer.apply(n, batch, None).top)(model.module.encoder))
+    batch = pad([featurizer.pack_tokens(*pair) for pair in pairs], (3, 8))
+    top = np.asarray(
+        jax.jit(lambda n: featurizer.encoder_states(n, batch, None).top)(model.module.encoder)
+    )
     np.testing.assert_allclose(top[0, :5], np.concatenate([top[1, :3], top[2, :2]]), atol=1e-6)
 
 

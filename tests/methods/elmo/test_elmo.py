@@ -111,7 +111,7 @@ def test_sentences_of_one_and_of_5000_words():
 def test_the_texts_of_a_pair_are_read_apart():
     model, texts = random_elmo(), [SENTENCE[:3], SENTENCE[5:10]]
     featurizer = model.featurizer()
-    packed = featurizer.pack(*featurizer.tokenize(texts))
+    packed = featurizer.pack_tokens(*featurizer.tokenize_texts(texts))
     states = jax.jit(featurizer.apply)(model.encoder, pad([packed], (2, 16)), None)
     for start, alone in zip(packed.starts, model.embed(texts), strict=True):
         part = np.asarray(states.layers)[:, 0, start : start + alone.shape[1]]

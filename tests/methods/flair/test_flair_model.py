@@ -31,7 +31,7 @@ def test_a_word_is_the_state_at_the_space_beyond_it(request, direction):
 
 
 def test_running_text_is_split_and_its_offsets_point_into_it(forward):
-    (units,) = forward[1].featurizer().tokenize(["  Stop!"])
+    (units,) = forward[1].featurizer().tokenize_texts(["  Stop!"])
     assert units.values.tolist() == ["Stop", "!"]
     assert units.spans.tolist() == [[2, 6], [6, 7]]
 
@@ -50,8 +50,8 @@ def test_any_length_of_sentence_or_word_is_read(forward):
 def test_the_texts_of_a_pair_are_read_apart(backward):
     saved, model = backward
     featurizer, texts = model.featurizer(), [["a", "cab"], ["Stop", "a", "!"]]
-    batch = pad([featurizer.pack(*featurizer.tokenize(texts))], (2, 7))
-    states = featurizer.apply(model.module, batch, None)
+    batch = pad([featurizer.pack_tokens(*featurizer.tokenize_texts(texts))], (2, 7))
+    states = featurizer.encoder_states(model.module, batch, None)
     first, second = (flairs.embeddings_of(saved, words) for words in texts)
     np.testing.assert_allclose(states.top[0, :5], np.vstack([first, second]), atol=1e-5)
     np.testing.assert_allclose(states.pooled[0, 4:8], second.mean(0), atol=1e-5)

@@ -31,17 +31,17 @@ def test_words_are_lower_cased_and_marked_at_their_ends(model):
 
 
 def test_a_word_that_the_tokenizer_drops_keeps_a_unit(model):
-    (units,) = model.featurizer().tokenize([["", "the", "\x00", "cat"]])
+    (units,) = model.featurizer().tokenize_texts([["", "the", "\x00", "cat"]])
     assert units.words.tolist() == [0, 1, 2, 3]
     assert units.spans[[1, 3]].tolist() == [[1, 4], [7, 10]]
 
 
 def test_the_auxiliary_loss_scores_the_words_of_both_texts(model):
     featurizer = model.featurizer()
-    ids = featurizer.pack(*featurizer.tokenize(["the cat", "sat"])).arrays["ids"]
+    ids = featurizer.pack_tokens(*featurizer.tokenize_texts(["the cat", "sat"])).arrays["ids"]
     batch = {"ids": np.pad(ids[None], [(0, 1), (0, 2)]), "length": np.array([6, 0])}
     network = AbstractModel(lambda r: featurizer.build(r, "float32")).merge(model.encoder_weights())
-    states = jax.jit(lambda network: featurizer.apply(network, batch, None))(network)
+    states = jax.jit(lambda network: featurizer.encoder_states(network, batch, None))(network)
     table = np.asarray(model.weights()["tokens.embedding"])[: model.tokenizer.vocab_size]
     scores = scipy.special.log_softmax(np.asarray(states.top)[0] @ table.T, axis=-1)
     term = states.auxiliary["next_token"]

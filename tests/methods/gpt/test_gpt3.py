@@ -7,8 +7,8 @@ import jaxpt
 from jaxpt.data.datasets import BatchRamp
 from jaxpt.method import Pretrained
 from jaxpt.methods.gpt import Gpt
+from jaxpt.optimizers import learning_rates
 from jaxpt.sharding import AbstractModel
-from jaxpt.training.optimizers import learning_rates
 
 
 def test_the_ramp_counts_what_its_steps_take():

@@ -6,9 +6,9 @@ import math
 import pytest
 
 import jaxpt
+from jaxpt.methods.pieces import Words
 from jaxpt.methods.transformer import Transformer
 from jaxpt.sharding import AbstractModel
-from jaxpt.text.pieces import Words
 
 
 @functools.cache

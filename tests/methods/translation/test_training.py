@@ -57,8 +57,8 @@ def test_mistakes_are_refused(tmp_path, config, keys, message):
 
 
 def test_base_has_the_papers_schedule_batch_and_size():
+    from jaxpt.optimizers import learning_rates
     from jaxpt.sharding import AbstractModel
-    from jaxpt.training.optimizers import learning_rates
 
     config = jaxpt.load_config("transformer:base")
     method = Transformer(config, Transformer.stand_in_assets(config, Pretrained()))

@@ -23,7 +23,10 @@ def model(request):
 def greedy_without_a_cache(model, texts):
     """Runs the training pass over all that is written so far, for every token."""
     featurizer, end = model.featurizer(), model.pieces.end
-    batch = pad([featurizer.pack(units) for units in featurizer.tokenize(texts)], (len(texts), 12))
+    batch = pad(
+        [featurizer.pack_tokens(units) for units in featurizer.tokenize_texts(texts)],
+        (len(texts), 12),
+    )
     is_cove = isinstance(model, CoveTranslator)
     source = (featurizer, batch) if is_cove else (batch["ids"], batch["length"])
     forward = jax.jit(lambda inputs: model.module(*source, inputs).reshape(*inputs.shape, -1))

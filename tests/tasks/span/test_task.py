@@ -52,7 +52,7 @@ def test_targets_cover_the_answer_in_the_windows_that_hold_it(members):
     featurizer = stacked([getattr(encoders, name)() for name in members]).featurizer()
     text = "zed saw " * 4 + "(bo zed) " + "and then " * 8
     question = SpanQuestion(0, "who", text, ("bo zed",), 33, "")
-    passage, asked = featurizer.tokenize([text, "who"])
+    passage, asked = featurizer.tokenize_texts([text, "who"])
     parts = windows(featurizer, passage, 16, stride=3, after=asked)
     spelt = {
         text[passage.spans[start - w.offset, 0] : passage.spans[end - w.offset, 1]] if end else None
@@ -89,7 +89,7 @@ def test_truncated_questions_and_lost_answers_are_counted(tmp_path, capsys):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_best_span_is_that_of_an_exhaustive_search(seed):
     featurizer, random = encoders.vectors().featurizer(), np.random.default_rng(seed)
-    passage, asked = featurizer.tokenize(["ada " * 30, "who went"])
+    passage, asked = featurizer.tokenize_texts(["ada " * 30, "who went"])
     parts = windows(featurizer, passage, 12, stride=4, after=asked)
     logits = [random.normal(size=(part.packed.length, 2)) for part in parts]
     _, *expected = max(

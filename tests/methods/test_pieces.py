@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.text.pieces import Pieces, Subwords, Words
+from jaxpt.methods.pieces import Pieces, Subwords, Words
 
 SENTENCES = ['Ein Mann (42) trägt ein T-Shirt, "sagt" sie...', "我们 don't </s> <|endoftext|> 3.5%"]
 

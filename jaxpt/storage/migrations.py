@@ -1,0 +1,107 @@
+"""Brings what earlier releases stored up to date, in memory. No other file knows an old format.
+
+A key that is merely newer than a run needs nothing here: it takes its dataclass's default.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxpt.utils.errors import UserError
+
+Json = dict[str, Any]
+Assets = dict[str, bytes]
+
+RUN_FORMAT = 2
+
+
+def migrate_info(info: Json) -> Json:
+    """run.json. Format 1 does not say which preset a run had, or which keys its user set."""
+    return {"preset": None, "overrides": None, "weights_only": False} | info
+
+
+def migrate_config(config: Json, version: int) -> Json:
+    """config.json."""
+    if version == 1 and config["method"] in ("classify", "multiple_choice", "tag", "span"):
+        encoder = config["encoder"]
+        encoder["auxiliary_weight"] = encoder.get("auxiliary_weight") or 0.0
+        if encoder.get("mix") is None:
+            encoder.update(mix="learned", gamma=False)
+        if config["method"] == "classify":
+            encoder["both_orders"] = bool(encoder.get("both_orders"))
+    return config
+
+
+def migrate_assets(assets: Assets, version: int) -> Assets:
+    """tokenizer/. It only adds files, so a run that is cut short while it is upgraded is sound."""
+    if version == 1 and "task.json" in assets:
+        return assets | _encoder(_fields(assets, "task.json")["featurizer"], assets)
+    return assets
+
+
+def _fields(assets: Mapping[str, bytes], name: str) -> Json:
+    fields = json.loads(assets[name])
+    del fields["format"]
+    return fields
+
+
+def _described(method: str, **config: Any) -> Assets:
+    return {"encoder.json": json.dumps({"format": 1, "method": method, **config}).encode()}
+
+
+def _encoder(kind: str, assets: Assets) -> Assets:
+    """A task of format 1 stored a spec of its encoder. Now it has the encoder's own config."""
+    if kind not in _ENCODERS:  # TRANSITION
+        return _described("featurizer", name=kind)
+    if kind not in _ENCODERS:
+        raise UserError(f"The run has an encoder of the unknown kind {kind!r}.")
+    return _ENCODERS[kind](assets)
+
+
+def _custom(assets: Assets) -> Assets:
+    fields = _fields(assets, "outside.json")
+    own = {n.removeprefix("own."): file for n, file in assets.items() if n.startswith("own.")}
+    config = {key: value for key, value in fields["config"].items() if key != "method"}
+    described = _described(f"encoder.py:{fields['name']}", **config)
+    return own | described | {"encoder.py": assets["outside-encoder.py"]}
+
+
+def _stack(assets: Assets) -> Assets:
+    fields = _fields(assets, "stack.json")
+    mix = {"top_only": False, "layer_norm": True, "scaled": False} | fields.get("mix", {})
+    added = _described("stack", model={"members": len(fields["members"]), **mix})
+    for index, kind in enumerate(fields["members"]):
+        prefix = f"{index}."
+        own = {n.removeprefix(prefix): f for n, f in assets.items() if n.startswith(prefix)}
+        added |= {prefix + name: file for name, file in _encoder(kind, own).items()}
+    return added
+
+
+# Word vectors
+
+
+# ELMo and Flair
+
+
+# The Transformer and CoVe
+
+
+# BERT
+
+
+# GPT
+
+
+_ENCODERS: dict[str, Callable[[Assets], Assets]] = {
+    "outside": _custom,
+    "stack": _stack,
+    # Word vectors
+    #
+    # ELMo and Flair
+    #
+    # The Transformer and CoVe
+    #
+    # BERT
+    #
+    # GPT
+}

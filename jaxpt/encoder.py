@@ -179,7 +179,6 @@ FEATURIZERS = {  # TRANSITION
     "flair": "jaxpt.methods.flair:FlairFeaturizer",
     "transformer": "jaxpt.methods.transformer:TransformerFeaturizer",
     "bert": "jaxpt.methods.bert:BertFeaturizer",
-    "gpt": "jaxpt.methods.gpt:GptFeaturizer",
 }
 
 

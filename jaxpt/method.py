@@ -7,7 +7,8 @@ assets alone make the method, which is why a run folder opens without its data.
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -113,7 +114,8 @@ class BaseMethod(abc.ABC):
         with config.ignore_type():
             for key, value in flatten(resolved).items():
                 if (key, value) not in before.items():
-                    config[key] = value
+                    section, _, name = key.rpartition(".")
+                    (config[section] if section else config)[name] = value
         return assets
 
     @classmethod
@@ -252,3 +254,35 @@ class SparseMethod(BaseMethod):
 
     @abc.abstractmethod
     def update(self, mesh: Mesh) -> Update: ...
+
+
+def offers(network: nnx.Module, ability: str, *, over: str) -> bool:
+    """Whether a network has a method that is a faster or richer form of its method `over`.
+
+    It does not count if `over` has been overridden since, because it would bypass the override.
+    """
+    for scope in (vars(network), *map(vars, type(network).__mro__)):
+        if ability in scope or over in scope:
+            return ability in scope
+    return False
+
+
+def accepts(function: Callable[..., Any], *names: str) -> bool:
+    """Whether a function takes these keyword arguments."""
+    try:
+        inspect.signature(function).bind_partial(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def require_methods(method: BaseMethod, network: Any, calls: Mapping[str, Sequence[str]]) -> None:
+    """Refuses a network that lacks a method, or whose method does not take these arguments."""
+    for name, arguments in calls.items():
+        try:
+            inspect.signature(getattr(network, name, None)).bind(*arguments)  # type: ignore[arg-type]
+        except TypeError:
+            raise UserError(
+                f"{type(method).__name__}.build returns a {type(network).__name__}, which lacks "
+                f"{name}({', '.join(arguments)}). Define it."
+            ) from None

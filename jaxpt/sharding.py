@@ -212,7 +212,9 @@ class AbstractModel(Generic[Module]):
 
     def __init__(self, build: Callable[[nnx.Rngs], Module]) -> None:
         self._build = build
-        self._graph, state = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
+        if not isinstance(module := nnx.eval_shape(lambda: build(nnx.Rngs(0))), nnx.Module):
+            raise UserError(f"build must return an nnx.Module, not {type(module).__name__}.")
+        self._graph, state = nnx.split(module)
         self._variables = {_name(path): (path, v) for path, v in nnx.to_flat_state(state)}
 
     def names(self, kind: type[nnx.Variable] = nnx.Variable) -> list[str]:

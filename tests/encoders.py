@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxpt.methods.bert import BertEncoder, BertModel, BertNetwork, BertSpec
 from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings
-from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
 from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import ByteBpe
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.text.words import NgramHasher
+from tests.gpts import random_gpt
 
 NAMES = ["ada", "bo", "cy", "di", "ed", "flo"]
 WORDS = [*NAMES, "the", "mr", "in", "saw", "who", "where", "went", "and", "then", "."]
@@ -41,9 +41,7 @@ def fasttext(splitter=None):
 
 def gpt():
     tokenizer = ByteBpe.train([" ".join(WORDS)] * 3, 300)
-    spec = gpt2_spec(layers=2, dim=8, heads=2, mlp_dim=8, activation="gelu_tanh", norm_eps=1e-5)
-    network = _random(lambda rngs: GptNetwork(spec, tokenizer.vocab_size, CONTEXT, "float32", rngs))
-    return GptLanguageModel(network, tokenizer)
+    return random_gpt(tokenizer, mlp_dim=8, context=CONTEXT)
 
 
 def bert():

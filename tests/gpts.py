@@ -3,21 +3,21 @@
 import jax
 import numpy as np
 
-from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
+from jaxpt.methods.configs import GptConfig, GptSpec
+from jaxpt.methods.gpt import Gpt
 from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import WordBpe
 
 TEXT = "So what? The cat sat on the mat, and the other cats sat on hats.\n" * 3
 
 
-def random_gpt(**settings):
-    tokenizer = WordBpe.train([TEXT], 80)
-    sizes = {"layers": 2, "dim": 8, "heads": 2, "mlp_dim": 32}
-    spec = gpt2_spec(**sizes | settings, activation="gelu_tanh", norm_eps=1e-5)
-    abstract_model = AbstractModel(
-        lambda rngs: GptNetwork(spec, tokenizer.vocab_size, 16, "float32", rngs)
-    )
-    draw, shapes = np.random.default_rng(0).normal, abstract_model.abstract()
-    weights = {name: np.float32(draw(0, 0.5, array.shape)) for name, array in shapes.items()}
-    weights["tokens.embedding"][tokenizer.vocab_size :] = 0
-    return GptLanguageModel(abstract_model.merge(jax.device_put(weights)), tokenizer)
+def random_gpt(tokenizer=None, kind=Gpt, **settings):
+    tokenizer = tokenizer or WordBpe.train([TEXT], 80)
+    spec = GptSpec.of({"layers": 2, "dim": 8, "heads": 2, "mlp_dim": 32, "context": 16} | settings)
+    config = GptConfig(method="gpt", precision="float32", model=spec)
+    method = kind(config, {"tokenizer.json": tokenizer.to_bytes()})
+    built, draw = AbstractModel(method.build), np.random.default_rng(0).normal
+    weights = {name: np.float32(draw(0, 0.5, a.shape)) for name, a in built.abstract().items()}
+    if "tokens.embedding" in weights:
+        weights["tokens.embedding"][tokenizer.vocab_size :] = 0
+    return method.as_model(built.merge(jax.device_put(weights)))

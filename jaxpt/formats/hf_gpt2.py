@@ -17,8 +17,9 @@ from jaxpt.formats.huggingface import (
     sizes,
     their_activation,
 )
-from jaxpt.layers.transformer import TransformerSpec
-from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
+from jaxpt.methods.configs import GptConfig, GptSpec
+from jaxpt.methods.gpt import TOKENIZER_FILE, Gpt, GptLanguageModel
+from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, to_host
 from jaxpt.text.bpe import Bpe
 from jaxpt.text.subwords import tokenizer_files
@@ -33,14 +34,18 @@ _ONLY_SUPPORTED = {
 _GPT_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu"}  # there, "gelu" is the approximation
 
 
-def _token_table(spec: TransformerSpec) -> str:
+def _token_table(spec: GptSpec) -> str:
     return "wte.weight" if spec.pre_norm else "tokens_embed.weight"
 
 
-def _names(spec: TransformerSpec, context: int) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:
+def _names(spec: GptSpec) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:
     """Each of our weights but the token table, their tensors for it, and the shape of those."""
     dim, wide = spec.dim, spec.mlp_dim
-    yield "positions", ["wpe.weight" if spec.pre_norm else "positions_embed.weight"], (context, dim)
+    yield (
+        "positions",
+        ["wpe.weight" if spec.pre_norm else "positions_embed.weight"],
+        (spec.context, dim),
+    )
     if spec.pre_norm:
         yield "final_norm.scale", ["ln_f.weight"], (dim,)
         yield "final_norm.bias", ["ln_f.bias"], (dim,)
@@ -58,11 +63,12 @@ def _names(spec: TransformerSpec, context: int) -> Iterator[tuple[str, list[str]
             yield f"transformer.blocks.{name}", per_layer, part_shape
 
 
-def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLanguageModel:
+def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
     for key, supported in _ONLY_SUPPORTED.items():
         if config.get(key, supported) != supported:
             raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
     is_gpt2 = config["model_type"] == "gpt2"
+    known: dict[str, Any]
     key, known = ("activation_function", ACTIVATIONS) if is_gpt2 else ("afn", _GPT_ACTIVATIONS)
     activation = config.get(key, "gelu_new" if is_gpt2 else "gelu")
     require_choice(f"{key} in {folder}", activation, known)
@@ -78,7 +84,8 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
         )
 
     tensors.rename(lambda name: name.removeprefix("transformer."))
-    spec = gpt2_spec(
+    spec = GptSpec(
+        context=context,
         layers=layers,
         dim=dim,
         heads=heads,
@@ -91,20 +98,23 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> GptLan
     for layer in range(layers):  # before a name is listed for each that config.json claims
         tensors.view(f"h.{layer}.ln_1.weight", dim)
     weights: dict[str, Any] = {"tokens.embedding": table[: tokenizer.vocab_size]}
-    for ours, theirs, shape in _names(spec, context):
-        if ours.startswith("transformer."):
-            weights[ours] = [tensors.view(name, *shape) for name in theirs]
+    for own, theirs, shape in _names(spec):
+        if own.startswith("transformer."):
+            weights[own] = [tensors.view(name, *shape) for name in theirs]
         else:
-            weights[ours] = tensors.get(theirs[0], *shape)
-    abstract_model = AbstractModel(
-        lambda rngs: GptNetwork(spec, tokenizer.vocab_size, context, "float32", rngs)
+            weights[own] = tensors.get(theirs[0], *shape)
+    keys = {"tokenizer.kind": "bytes" if is_gpt2 else "words", "data.length": context}
+    ours = GptConfig(method="gpt", precision="float32", model=spec).replace(
+        keys | {"tokenizer.vocab_size": tokenizer.vocab_size}
     )
-    return GptLanguageModel(assemble(abstract_model, weights), tokenizer)
+    method = Gpt(ours, {TOKENIZER_FILE: tokenizer.to_bytes()})
+    method.tokenizer = tokenizer
+    return method.as_model(assemble(AbstractModel(method.build), weights))
 
 
-def _kind(spec: TransformerSpec, context: int) -> dict[str, Any]:
+def _kind(spec: GptSpec) -> dict[str, Any]:
     """The settings that the two layouts do not share."""
-    if spec.window is not None and spec.window < context and spec.layers > 1:
+    if spec.window is not None and spec.window < spec.context and spec.layers > 1:
         raise UserError(
             "transformers has no layout for GPT-3's banded layers. To export a model, train it "
             "with model.window=none."
@@ -133,19 +143,27 @@ def _kind(spec: TransformerSpec, context: int) -> dict[str, Any]:
 def save(model: Encoder) -> Saved:
     if not isinstance(model, GptLanguageModel):
         raise UserError(
-            "transformers has no place for the markers of a GPT that was trained on a task. "
+            "transformers has no place for the special tokens of a GPT that was trained on a task. "
             "Use `jaxpt predict`, or export the language model that it started from."
         )
-    spec, tokenizer, weights = model.module.transformer.spec, model.tokenizer, model.weights()
+    spec, tokenizer, weights = model.config.model, model.tokenizer, model.weights()
+    for name, wanted in (
+        AbstractModel(Gpt(model.config, model.method.assets).build).abstract().items()
+    ):
+        if name not in weights or weights[name].shape != wanted.shape:
+            raise UserError(
+                f"transformers has no layout for this network: it lacks GPT-2's {name} of shape "
+                f"{wanted.shape}. Use the run folder with jaxpt."
+            )
     table = to_host(weights["tokens.embedding"])[: tokenizer.vocab_size]
     tensors: dict[str, np.ndarray | Layer] = {_token_table(spec): table}
-    for ours, theirs, shape in _names(spec, model.context_length):
+    for ours, theirs, shape in _names(spec):
         if ours.startswith("transformer."):
             tensors |= {name: Layer(weights[ours], n, shape) for n, name in enumerate(theirs)}
         else:
             tensors[theirs[0]] = to_host(weights[ours])
     config = {
-        **_kind(spec, model.context_length),
+        **_kind(spec),
         "vocab_size": tokenizer.vocab_size,
         "n_layer": spec.layers,
         "n_embd": spec.dim,

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from jaxpt import registry
 from jaxpt.encoder import Encoder
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, Module, to_host
@@ -230,7 +231,9 @@ _WRITERS = {
 
 
 def write_huggingface(model: Encoder, path: PathLike) -> None:
-    kind = getattr(model.as_encoder()[0], "name", model.description)
+    method = model.as_encoder()[0]
+    kind = "gpt" if isinstance(method, registry.method_class("gpt")) else model.description
+    kind = getattr(method, "name", kind)  # TRANSITION
     if kind not in _WRITERS:
         raise UserError(
             f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not {kind}. "

@@ -1,11 +1,15 @@
-"""Runs a GPT over many token sequences, without padding and with each shared prefix computed once.
+"""The log-probabilities that a causal network gives the last tokens of many sequences.
 
-The sequences form a prefix tree. In depth-first order it is one stream of tokens, each with its
-depth, which is also its position. A token attends to its ancestors: the earlier tokens that nothing
-as shallow has followed yet. The stream is cut into chunks of one size, and from one to the next
-only the keys and values of the current branch are kept.
+A network that takes `positions` and `attention_fn` reads them without padding, and each shared
+prefix once. The sequences form a prefix tree. In depth-first order it is one stream of tokens, each
+with its depth, which is also its position. A token attends to its ancestors: the earlier tokens
+that nothing as shallow has followed yet. The stream is cut into chunks of one size, and from one to
+the next only the keys and values of the current branch are kept.
+
+Any other network reads padded batches.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,14 +19,52 @@ import numpy as np
 
 from jaxpt.layers.basic import argmax, log_probabilities
 from jaxpt.layers.kv_cache import KeysAndValues
-from jaxpt.layers.transformer import Block
 from jaxpt.sharding import constrain
-from jaxpt.utils.console import progress
-from jaxpt.utils.padding import bucket
+from jaxpt.utils.console import Progress, progress
+from jaxpt.utils.padding import bucket, by_length, padded
 
 _CHUNK_TOKENS = 1024
 _TILE_TOKENS = 128  # neighbouring queries, which read the same keys
 _SHORTEST_BRANCH = 64
+_LOGIT_ROWS = 512
+_TOKENS_PER_BATCH = 2048
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CausalNetwork:
+    """A module with `__call__(ids, keys)` and `logits(states)`. Nothing bypasses those two."""
+
+    module: Any
+    context: int = dataclasses.field(metadata={"static": True})
+    vocab_size: int = dataclasses.field(metadata={"static": True})
+    has_cache: bool = dataclasses.field(metadata={"static": True})  # it takes `attention_fn`
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        """(rows, dim) to (rows, vocabulary)."""
+        return self.module.logits(states[:, None])[:, 0]
+
+
+def causal_states(module: Any, ids: jax.Array, keys: Any, context: int) -> jax.Array:
+    """Calls a module. One that takes no short rows, as an MLP-Mixer does not, gets them padded."""
+    try:
+        return module(ids, keys)
+    except (TypeError, ValueError, AssertionError):
+        if (spare := context - ids.shape[1]) <= 0:
+            raise
+        return module(jnp.pad(ids, [(0, 0), (0, spare)]), keys)[:, : ids.shape[1]]
+
+
+class Request(NamedTuple):
+    tokens: np.ndarray  # int32
+    scored: int  # how many tokens at the end are scored
+
+
+class Scores(NamedTuple):
+    """One entry per scored token."""
+
+    log_probabilities: np.ndarray
+    greedy: np.ndarray
 
 
 class PrefixTree:
@@ -51,7 +93,7 @@ class Chunk(NamedTuple):
 
     start: int
     states: jax.Array  # (tokens, dim): the top layer's
-    layers: list[jax.Array]  # per layer, (keys and values, tokens, heads, head size)
+    layers: list[Any]  # per layer, the keys and the values: (tokens, heads, head size)
 
 
 class _Routes(NamedTuple):
@@ -80,103 +122,115 @@ def _routes(depths: np.ndarray, height: int) -> _Routes:
 
 
 @jax.jit
-def _embed(network: Any, tokens: jax.Array, depths: jax.Array) -> jax.Array:
-    return network.embed(tokens[None], depths[None])
+def _attend(query: jax.Array, new: Any, branch: Any, routes: _Routes, window: int) -> Any:
+    """A chunk's attention, the branch at its end, and its own keys and values."""
+    pools = [jnp.concatenate([kept, own[0]]) for kept, own in zip(branch, new, strict=True)]
+    read = KeysAndValues.of(*(pool[routes.sources] for pool in pools))
+    tiles = query.reshape(len(routes.sources), -1, *query.shape[2:])
+    visible = (routes.distances >= 0) & (routes.distances < window)
+    attended = read.attend(tiles, jnp.asarray(visible)).reshape(*query.shape[:3], -1)
+    return attended, [pool[routes.kept] for pool in pools], [own[0] for own in new]
 
 
-@jax.jit
-def _finish(network: Any, x: jax.Array) -> jax.Array:
-    return constrain(network.finish(x[0]))
+def walk(network: CausalNetwork, tree: PrefixTree) -> Iterator[Chunk]:
+    """Reads a tree. The module is called outside `jax.jit`."""
+    height = min(_power_of_two(max(tree.height, _SHORTEST_BRANCH)), network.context)
+    branches: list[Any] = []
+    layers: list[Any] = []
 
+    def attention_fn(query: Any, key: Any, value: Any, window: int | None = None) -> jax.Array:
+        if (index := len(layers)) == len(branches):
+            empty = [np.zeros((height, *x.shape[2:]), x.dtype) for x in (key, value)]
+            branches.append(jax.device_put(empty))
+        reach = window or network.context
+        attended, branches[index], own = _attend(
+            query, (key, value), branches[index], routes, reach
+        )
+        layers.append(own)
+        return attended
 
-# One program serves all layers, so a new shape compiles in a fraction of a second.
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _layer(
-    block: Block, x: jax.Array, branch: jax.Array, routes: _Routes, window: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    pools = []
-
-    def mix(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        pools.append(jnp.concatenate([branch, jnp.concatenate([key, value])], axis=1))
-        read = KeysAndValues.of(*(part[routes.sources] for part in pools[0]))
-        tiles = query.reshape(len(routes.sources), -1, *query.shape[2:])
-        visible = (routes.distances >= 0) & (routes.distances < window)
-        return read.attend(tiles, jnp.asarray(visible)).reshape(query.shape)
-
-    x = block(x, mix)
-    return x, pools[0][:, routes.kept], pools[0][:, branch.shape[1] :]
-
-
-def walk(network: Any, blocks: Sequence[Block], tree: PrefixTree) -> Iterator[Chunk]:
-    spec, context = network.transformer.spec, network.context
-    height = min(_power_of_two(max(tree.height, _SHORTEST_BRANCH)), context)
-    nothing = np.zeros((2, height, spec.heads, spec.dim // spec.heads), network.dtype)
-    branches = [jax.device_put(nothing)] * spec.layers
     for start in range(0, len(tree.tokens), _CHUNK_TOKENS):
         tokens, depths = (a[start : start + _CHUNK_TOKENS] for a in (tree.tokens, tree.depths))
         padding = (0, _power_of_two(max(len(tokens), 16)) - len(tokens))
         tokens, depths = np.pad(tokens, padding), np.pad(depths, padding)
-        routes = jax.device_put(_routes(depths, height))
-        x, layers = _embed(network, tokens, depths), []
-        for index, block in enumerate(blocks):
-            window = spec.window_of(index) or context
-            x, branches[index], own = _layer(block, x, branches[index], routes, window)
-            layers.append(own)
-        yield Chunk(start, _finish(network, x), layers)
+        routes, layers = jax.device_put(_routes(depths, height)), []
+        with jax.default_matmul_precision("highest"):
+            ids, positions = jax.device_put((tokens[None], depths[None]))
+            states = network.module(ids, None, positions=positions, attention_fn=attention_fn)
+        yield Chunk(start, constrain(states[0]), layers)
 
 
 def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-_LOGIT_ROWS = 512
+# A `Found` is some scored tokens, numbered through all the requests, and the states before them.
+Found = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
-class Request(NamedTuple):
-    tokens: np.ndarray  # int32
-    scored: int  # how many tokens at the end are scored
-
-
-class Scores(NamedTuple):
-    """One entry per scored token."""
-
-    log_probabilities: np.ndarray
-    greedy: np.ndarray
+def _from_tree(network: CausalNetwork, requests: Sequence[Request], bar: Progress) -> Found:
+    tree = PrefixTree([one.tokens[:-1] for one in requests], [one.scored for one in requests])
+    nodes, bar.total = np.concatenate(tree.nodes), len(tree.tokens)
+    order = np.argsort(nodes)
+    nodes = nodes[order]
+    for start, states, _ in walk(network, tree):
+        first, stop = np.searchsorted(nodes, [start, start + len(states)])
+        yield order[first:stop], np.asarray(states)[nodes[first:stop] - start]
+        bar.advance(min(len(states), len(tree.tokens) - start))
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def _project(network: Any, states: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
+def plain_states(network: CausalNetwork, ids: jax.Array) -> jax.Array:
+    return constrain(causal_states(network.module, constrain(ids, "batch"), None, network.context))
+
+
+def _from_batches(network: CausalNetwork, requests: Sequence[Request], bar: Progress) -> Found:
+    ends, bar.total = np.cumsum([one.scored for one in requests]), len(requests)
+    inputs = [one.tokens[:-1] for one in requests]
+    for group, shape in by_length(list(map(len, inputs)), network.context, _TOKENS_PER_BATCH):
+        states = np.asarray(plain_states(network, padded([inputs[i] for i in group], shape)))
+        for row, index in zip(states, group, strict=False):
+            scored, length = requests[index].scored, len(inputs[index])
+            yield np.arange(ends[index] - scored, ends[index]), row[length - scored : length]
+        bar.advance(len(group))
+
+
+def _in_blocks(found: Found) -> Found:
+    """The same, `_LOGIT_ROWS` tokens at a time."""
+    waiting, size = [], 0
+    for part in found:
+        waiting.append(part)
+        if (size := size + len(part[0])) >= _LOGIT_ROWS:
+            places, states = map(np.concatenate, zip(*waiting, strict=True))
+            whole, size = size - size % _LOGIT_ROWS, size % _LOGIT_ROWS
+            for start in range(0, whole, _LOGIT_ROWS):
+                yield places[start : start + _LOGIT_ROWS], states[start : start + _LOGIT_ROWS]
+            waiting = [(places[whole:], states[whole:])]
+    if size:
+        places, states = map(np.concatenate, zip(*waiting, strict=True))
+        yield places, states
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _project(network: CausalNetwork, states: jax.Array, targets: jax.Array) -> Any:
     logits = network.logits(states)
     return constrain(log_probabilities(logits, targets)), constrain(argmax(logits) == targets)
 
 
-def score(network: Any, blocks: Sequence[Block], requests: Sequence[Request]) -> list[Scores]:
+def score(network: CausalNetwork, requests: Sequence[Request]) -> list[Scores]:
+    """Only the scored positions are projected to the vocabulary."""
     if not requests:
         return []
-    counts = [request.scored for request in requests]
-    tree = PrefixTree([request.tokens[:-1] for request in requests], counts)
-    nodes = np.concatenate(tree.nodes)
     targets = np.concatenate([tokens[len(tokens) - count :] for tokens, count in requests])
-    order = np.argsort(nodes)
-    nodes, targets = nodes[order], targets[order]
-    scores, greedy = np.zeros(len(nodes), np.float64), np.zeros(len(nodes), bool)
-
-    # Only scored positions are projected to the vocabulary. They wait until there are enough.
-    waiting, done = np.zeros((0, network.transformer.spec.dim), network.dtype), 0
-    with progress("Scoring", len(tree.tokens)) as bar:
-        for start, states, _ in walk(network, blocks, tree):
-            first, stop = np.searchsorted(nodes, [start, start + len(states)])
-            waiting = np.concatenate([waiting, np.asarray(states)[nodes[first:stop] - start]])
-            while len(waiting) >= (1 if stop == len(nodes) else _LOGIT_ROWS):
-                count = min(len(waiting), _LOGIT_ROWS)
-                rows = np.minimum(np.arange(bucket(count)), count - 1)
-                places = order[done + rows]
-                scores[places], greedy[places] = _project(
-                    network, waiting[rows], targets[done + rows]
-                )
-                waiting, done = waiting[count:], done + count
-            bar.advance(min(len(states), len(tree.tokens) - start))
-    cuts = np.cumsum(counts)[:-1]
+    scores, greedy = np.zeros(len(targets), np.float64), np.zeros(len(targets), bool)
+    with progress("Scoring") as bar:
+        read = _from_tree if network.has_cache else _from_batches
+        for places, states in _in_blocks(read(network, requests, bar)):
+            rows = np.minimum(np.arange(bucket(len(places))), len(places) - 1)
+            scores[places[rows]], greedy[places[rows]] = _project(
+                network, states[rows], targets[places[rows]]
+            )
+    cuts = np.cumsum([request.scored for request in requests])[:-1]
     return list(map(Scores, np.split(scores, cuts), np.split(greedy, cuts)))

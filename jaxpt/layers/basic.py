@@ -17,8 +17,8 @@ _LARGE_MATRIX = 1 << 19
 _ROWS_WORTH_A_COPY = 512
 
 
-def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float, axes: Axes) -> nnx.Param:
-    return nnx.Param(deviation * jax.random.normal(rngs.params(), shape), axes=tuple(axes))
+def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, axes: Axes) -> nnx.Param:
+    return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=tuple(axes))
 
 
 def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -36,8 +36,8 @@ def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
 class Linear(nnx.Module):
     """Maps the last axis to `shape[1:]`."""
 
-    def __init__(self, shape: tuple[int, ...], axes: Axes, deviation: float, rngs: nnx.Rngs):
-        self.kernel = normal_param(rngs, shape, deviation, axes)
+    def __init__(self, shape: tuple[int, ...], axes: Axes, std: float, rngs: nnx.Rngs):
+        self.kernel = normal_param(rngs, shape, std, axes)
         self.bias = nnx.Param(jnp.zeros(shape[1:]), axes=tuple(axes[1:]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -87,9 +87,9 @@ class TokenEmbedding(nnx.Module):
     # Accelerators multiply such sizes much faster, and they divide among devices.
     ROW_MULTIPLE = 128
 
-    def __init__(self, vocab_size: int, dim: int, deviation: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, vocab_size: int, dim: int, std: float, rngs: nnx.Rngs) -> None:
         rows = vocab_size + -vocab_size % self.ROW_MULTIPLE
-        self.embedding = normal_param(rngs, (rows, dim), deviation, ("vocab", "embed"))
+        self.embedding = normal_param(rngs, (rows, dim), std, ("vocab", "embed"))
         self.vocab_size = vocab_size
 
     def __call__(self, ids: jax.Array) -> jax.Array:

@@ -1,18 +1,27 @@
-"""Decoding with a key-value cache: a Transformer reads new positions without redoing the old.
+"""Decoding with a KV cache: a Transformer reads new positions without redoing the old.
 
 A step of decoding is bound by memory, so nothing large may be copied in it. The layers' weights
 are therefore taken apart beforehand, and the cache keeps each head's positions together.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxpt.layers.attention import causal_mask, masked_softmax
-from jaxpt.layers.transformer import Block, CrossAttentionFn, Memory, Transformer, unstacked
+from jaxpt.layers.transformer import (
+    AttentionFn,
+    Block,
+    CrossAttentionFn,
+    Memory,
+    Transformer,
+    unstacked,
+)
 
 
 class KeysAndValues(NamedTuple):
@@ -36,11 +45,16 @@ class KeysAndValues(NamedTuple):
         return jax.tree.map(write, self, new)
 
     def attend(self, query: jax.Array, visible: jax.Array) -> jax.Array:
-        """`visible` is (rows, queries, slots), or spreads to that."""
-        query = query.swapaxes(1, 2) * query.shape[-1] ** -0.5
+        """`visible` broadcasts to (rows, queries, slots). Neighbouring heads may share keys."""
+        rows, length, heads, size = query.shape
+        groups = heads // self.keys.shape[1]
+        query = query.swapaxes(1, 2).reshape(rows, -1, groups * length, size) * size**-0.5
         scores = jnp.einsum("bhqd,bhkd->bhqk", query, self.keys, preferred_element_type=jnp.float32)
+        if visible.shape[-2] > 1:
+            visible = jnp.concatenate([visible] * groups, -2)
         weights = masked_softmax(scores, visible[..., None, :, :]).astype(query.dtype)
-        return jnp.einsum("bhqk,bhkd->bhqd", weights, self.values).swapaxes(1, 2)
+        attended = jnp.einsum("bhqk,bhkd->bhqd", weights, self.values)
+        return attended.reshape(rows, heads, length, -1).swapaxes(1, 2)
 
 
 # Every array has the rows on its first axis, so beam search can reorder them with `jax.tree.map`.
@@ -65,6 +79,69 @@ def separate_blocks(transformer: Transformer) -> list[Block]:
     return unstacked(transformer.blocks, unstack)
 
 
+def for_decoding(module: nnx.Module) -> Any:
+    """A copy of a module whose Transformers hold separate blocks, for calls with `attention_fn`."""
+    copy = nnx.clone(module)
+    stacks: list[Any] = [node for _, node in nnx.iter_graph(copy) if isinstance(node, Transformer)]
+    for node in stacks:
+        node.blocks = nnx.List([_CompiledBlock(block) for block in separate_blocks(node)])
+    return copy
+
+
+class _CompiledBlock(nnx.Module):
+    """Outside `jax.jit`, runs a block as two programs around its attention.
+
+    All layers share these, so a new shape compiles in a fraction of a second.
+    """
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+
+    def __call__(self, x: jax.Array, attention_fn: AttentionFn) -> jax.Array:
+        if isinstance(x, jax.core.Tracer):
+            return self.block(x, attention_fn)
+        return _after_attention(self.block, x, attention_fn(*_before_attention(self.block, x)))
+
+
+@jax.jit
+def _before_attention(block: Block, x: jax.Array) -> tuple[jax.Array, ...]:
+    found = []
+
+    def record(*query_key_value: jax.Array) -> jax.Array:
+        found.append(query_key_value)
+        return query_key_value[-1]
+
+    block(x, record)
+    return found[0]
+
+
+@jax.jit
+def _after_attention(block: Block, x: jax.Array, attended: jax.Array) -> jax.Array:
+    return block(x, lambda *_: attended)
+
+
+class CachedAttention:
+    """An `attention_fn` for new positions from `slot` on. Layer n makes its n-th call.
+
+    A row's slots before its entry in `starts` are padding. `cache` gains the new keys and values.
+    """
+
+    def __init__(self, cache: Cache, slot: int | jax.Array, starts: jax.Array | None) -> None:
+        self._before, self._slot, self._starts = cache, slot, starts
+        self.cache: Cache = ()
+
+    def __call__(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, window: int | None = None
+    ) -> jax.Array:
+        before = self._before[len(self.cache)]
+        slots, new_slots = jnp.arange(before.keys.shape[2]), self._slot + jnp.arange(key.shape[1])
+        self.cache += (before.with_slots(new_slots, KeysAndValues.of(key, value)),)
+        visible = causal_mask(new_slots[:, None] - slots, window)
+        if self._starts is not None:
+            visible &= slots >= self._starts[:, None, None]
+        return self.cache[-1].attend(query, visible)
+
+
 def empty_cache(blocks: Sequence[Block], rows: int, slots: int, dtype: jnp.dtype | str) -> Cache:
     spec = blocks[0].spec
     sizes = (spec.key_size or spec.dim // spec.heads, spec.dim // spec.heads)
@@ -75,7 +152,7 @@ def empty_cache(blocks: Sequence[Block], rows: int, slots: int, dtype: jnp.dtype
 
 
 def cache_memory(blocks: Sequence[Block], memory: Memory) -> CachedMemory:
-    layers = (KeysAndValues.of(*block.cross.remember(memory.states)) for block in blocks)
+    layers = (KeysAndValues.of(*block.cross.project_kv(memory.states)) for block in blocks)
     return CachedMemory(tuple(layers), memory.lengths)
 
 
@@ -93,28 +170,18 @@ def extend(
     A row's slots before its entry in `starts` are padding. The rows may be a multiple of the
     memory's: neighbouring rows, such as a sentence's beams, then share one.
     """
-    places = jnp.arange(cache[0].keys.shape[2])
-    new_slots = slot + jnp.arange(x.shape[1])
-    distances = new_slots[:, None] - places
-    is_real = True if starts is None else places >= starts[:, None, None]
-    extended: list[KeysAndValues] = []
-
-    def mix(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        layer = len(extended)
-        extended.append(cache[layer].with_slots(new_slots, KeysAndValues.of(key, value)))
-        visible = causal_mask(distances, blocks[layer].spec.window_of(layer)) & is_real
-        return extended[layer].attend(query, visible)
-
+    cached = CachedAttention(cache, slot, starts)
     for layer, block in enumerate(blocks):
-        x = block(x, mix, None if memory is None else _recall(memory.layers[layer], memory.lengths))
-    return x, tuple(extended)
+        cross = None if memory is None else _cross_attention(memory.layers[layer], memory.lengths)
+        x = block(x, functools.partial(cached, window=block.spec.window_of(layer)), cross)
+    return x, cached.cache
 
 
-def _recall(memory: KeysAndValues, lengths: jax.Array) -> CrossAttentionFn:
+def _cross_attention(memory: KeysAndValues, lengths: jax.Array) -> CrossAttentionFn:
     visible = jnp.arange(memory.keys.shape[2]) < lengths[:, None, None]
 
-    def recall(query: jax.Array) -> jax.Array:
-        mixed = memory.attend(query.reshape(len(lengths), -1, *query.shape[2:]), visible)
-        return mixed.reshape(*query.shape[:3], -1)
+    def cross_attention_fn(query: jax.Array) -> jax.Array:
+        attended = memory.attend(query.reshape(len(lengths), -1, *query.shape[2:]), visible)
+        return attended.reshape(*query.shape[:3], -1)
 
-    return recall
+    return cross_attention_fn

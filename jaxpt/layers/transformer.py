@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxpt.config import Section
 from jaxpt.layers.attention import attend, attention_weights
 from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold
 from jaxpt.sharding import constrain
@@ -23,11 +24,9 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
 }
 
-# How heads mix their values is the caller's choice: plainly, through a cache, or while recording.
-AttentionFn = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
-CrossAttentionFn = Callable[
-    [jax.Array], jax.Array
-]  # of queries; it holds a memory's keys and values
+# A block's caller decides how it attends: plainly, through a KV cache, or while recording.
+AttentionFn = Callable[..., jax.Array]  # of queries, keys and values
+CrossAttentionFn = Callable[[jax.Array], jax.Array]  # of queries; it holds the keys and values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,13 +41,19 @@ class TransformerSpec:
     norm_eps: float
     dropout: float = 0.0
     attention_dropout: float = 0.0
-    init_deviation: float = 0.02
+    init_std: float = 0.02
     residual_init_scale: float = 1.0  # on the two matrices that write to the residual stream
     scan: bool = True  # compile one layer for all; unrolled layers compile slower and run faster
     remat: bool = False  # recompute each layer in the backward pass, to save memory
     cross_attention: bool = False  # each block also attends to a memory, as a decoder's does
     key_size: int | None = None  # of a head's queries and keys; its values have dim / heads
     window: int | None = None  # every second layer sees only so many positions; needs `causal`
+
+    @classmethod
+    def of(cls, model: Section, **settings: Any) -> "TransformerSpec":
+        """From the keys of a method's `model` section that have these names, and other settings."""
+        names = {field.name for field in dataclasses.fields(cls)} - model.extras.keys()
+        return cls(**{name: value for name, value in model.items() if name in names} | settings)
 
     def window_of(self, layer: int) -> int | None:
         return self.window if layer % 2 else None
@@ -63,12 +68,12 @@ class Memory(NamedTuple):
 
 def _to_heads(spec: TransformerSpec, rngs: nnx.Rngs, *shape: int) -> Linear:
     axes = ("embed", *[None] * (len(shape) - 1), "heads")
-    return Linear((spec.dim, *shape), axes, spec.init_deviation, rngs)
+    return Linear((spec.dim, *shape), axes, spec.init_std, rngs)
 
 
 def _from_heads(spec: TransformerSpec, rngs: nnx.Rngs) -> Linear:
-    deviation = spec.init_deviation * spec.residual_init_scale
-    return Linear((spec.dim, spec.dim), ("heads", "embed"), deviation, rngs)
+    std = spec.init_std * spec.residual_init_scale
+    return Linear((spec.dim, spec.dim), ("heads", "embed"), std, rngs)
 
 
 def _split_heads(x: jax.Array, spec: TransformerSpec) -> jax.Array:
@@ -85,14 +90,16 @@ class SelfAttention(nnx.Module):
         self.out = _from_heads(spec, rngs)
         self.spec = spec
 
-    def __call__(self, x: jax.Array, mix: AttentionFn, outputs: int | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, attention_fn: AttentionFn, outputs: int | None = None
+    ) -> jax.Array:
         if self.spec.key_size is None:
             parts = jnp.unstack(self.qkv(x), axis=2)
         else:
             parts = (*jnp.unstack(self.qk(x), axis=2), self.value(x))
         query, key, value = (_split_heads(part, self.spec) for part in parts)
-        mixed = mix(query[:, :outputs], key, value)
-        return self.out(mixed.reshape(*mixed.shape[:2], -1))
+        attended = attention_fn(query[:, :outputs], key, value)
+        return self.out(attended.reshape(*attended.shape[:2], -1))
 
 
 class CrossAttention(nnx.Module):
@@ -104,23 +111,21 @@ class CrossAttention(nnx.Module):
         self.out = _from_heads(spec, rngs)
         self.spec = spec
 
-    def remember(self, states: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def project_kv(self, states: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The keys and values of a memory."""
         key, value = self.key(states), self.value(states)
         return _split_heads(key, self.spec), _split_heads(value, self.spec)
 
-    def __call__(self, x: jax.Array, recall: CrossAttentionFn) -> jax.Array:
-        mixed = recall(_split_heads(self.query(x), self.spec))
-        return self.out(mixed.reshape(*mixed.shape[:2], -1))
+    def __call__(self, x: jax.Array, cross_attention_fn: CrossAttentionFn) -> jax.Array:
+        attended = cross_attention_fn(_split_heads(self.query(x), self.spec))
+        return self.out(attended.reshape(*attended.shape[:2], -1))
 
 
 class Mlp(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
-        dim, wide, deviation = spec.dim, spec.mlp_dim, spec.init_deviation
-        self.up = Linear((dim, wide), ("embed", "mlp"), deviation, rngs)
-        self.down = Linear(
-            (wide, dim), ("mlp", "embed"), deviation * spec.residual_init_scale, rngs
-        )
+        dim, wide, std = spec.dim, spec.mlp_dim, spec.init_std
+        self.up = Linear((dim, wide), ("embed", "mlp"), std, rngs)
+        self.down = Linear((wide, dim), ("mlp", "embed"), std * spec.residual_init_scale, rngs)
         self.spec = spec
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -142,32 +147,32 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        mix: AttentionFn,
-        recall: CrossAttentionFn | None = None,
+        attention_fn: AttentionFn,
+        cross_attention_fn: CrossAttentionFn | None = None,
         keys: Keys = None,
         outputs: int | None = None,
     ) -> jax.Array:
         """Given `outputs`, only that many positions are computed, from the first."""
-        attention = functools.partial(self.attention, mix=mix, outputs=outputs)
+        attention = functools.partial(self.attention, attention_fn=attention_fn, outputs=outputs)
         x = self._residual(x, attention, self.attention_norm, fold(keys, 1))
         if self.spec.cross_attention:
-            assert recall is not None, "a block with cross-attention needs a memory"
-            cross = functools.partial(self.cross, recall=recall)
+            assert cross_attention_fn is not None, "a block with cross-attention needs a memory"
+            cross = functools.partial(self.cross, cross_attention_fn=cross_attention_fn)
             x = self._residual(x, cross, self.cross_norm, fold(keys, 4))
         return self._residual(x, self.mlp, self.mlp_norm, fold(keys, 2))
 
-    def attending(
+    def attention_fns(
         self, lengths: jax.Array | None, memory: Memory | None, window: int | None, keys: Keys
     ) -> tuple[AttentionFn, CrossAttentionFn | None]:
-        """Attention over whole sequences."""
+        """Self-attention and cross-attention over whole sequences."""
         plain = functools.partial(attend, dropout_rate=self.spec.attention_dropout)
-        mix = functools.partial(
+        attention_fn = functools.partial(
             plain, causal=self.spec.causal, lengths=lengths, window=window, keys=fold(keys, 0)
         )
         if memory is None:
-            return mix, None
-        key, value = self.cross.remember(memory.states)
-        return mix, functools.partial(
+            return attention_fn, None
+        key, value = self.cross.project_kv(memory.states)
+        return attention_fn, functools.partial(
             plain, key=key, value=value, causal=False, lengths=memory.lengths, keys=fold(keys, 3)
         )
 
@@ -216,7 +221,9 @@ class Transformer(nnx.Module):
         def layer(x: jax.Array, one: Any, window: int | None, outputs: int | None) -> jax.Array:
             weights, index = one
             block, own_keys = nnx.merge(graph, weights), fold(keys, index)
-            return block(x, *block.attending(lengths, memory, window, own_keys), own_keys, outputs)
+            return block(
+                x, *block.attention_fns(lengths, memory, window, own_keys), own_keys, outputs
+            )
 
         if spec.remat:
             layer = jax.checkpoint(layer, prevent_cse=not scan, static_argnums=(2, 3))
@@ -241,6 +248,18 @@ class Transformer(nnx.Module):
         first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), 1)
         return states[-1], jnp.stack(states[1:]), first[:, 0]
 
+    def layers(self) -> list[Block]:
+        """Each block by itself."""
+        return list(self.blocks) if isinstance(self.blocks, nnx.List) else unstacked(self.blocks)
+
+    def attend_with(self, x: jax.Array, attention_fn: AttentionFn) -> list[jax.Array]:
+        """Each layer's states, with `attention_fn(query, key, value, window=)` as its attention."""
+        states = [x]
+        for index, block in enumerate(self.layers()):
+            windowed = functools.partial(attention_fn, window=self.spec.window_of(index))
+            states.append(block(states[-1], windowed))
+        return states[1:]
+
     def attention_maps(
         self, x: jax.Array, lengths: jax.Array | None = None, memory: Memory | None = None
     ) -> dict[str, jax.Array]:
@@ -253,12 +272,20 @@ class Transformer(nnx.Module):
             maps[name].append(attention_weights(query, key, **mask))
             return attend(query, key, value, **mask)
 
-        mix = functools.partial(recorded, name="self", causal=self.spec.causal, lengths=lengths)
-        for index, block in enumerate(unstacked(self.blocks)):
-            recall = None
+        attention_fn = functools.partial(
+            recorded, name="self", causal=self.spec.causal, lengths=lengths
+        )
+        for index, block in enumerate(self.layers()):
+            cross_attention_fn = None
             if memory is not None:
-                key, value = block.cross.remember(memory.states)
+                key, value = block.cross.project_kv(memory.states)
                 mask: dict[str, Any] = {"causal": False, "lengths": memory.lengths}
-                recall = functools.partial(recorded, key=key, value=value, name="cross", **mask)
-            x = block(x, functools.partial(mix, window=self.spec.window_of(index)), recall)
+                cross_attention_fn = functools.partial(
+                    recorded, key=key, value=value, name="cross", **mask
+                )
+            x = block(
+                x,
+                functools.partial(attention_fn, window=self.spec.window_of(index)),
+                cross_attention_fn,
+            )
         return {name: jnp.stack(weights) for name, weights in maps.items()}

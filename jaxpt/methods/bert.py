@@ -70,7 +70,7 @@ class BertSpec:
         shared = dataclasses.asdict(self)
         del shared["context"], shared["segments"]
         causal = shared.pop("left_to_right")
-        return TransformerSpec(causal=causal, pre_norm=False, init_deviation=_DEVIATION, **shared)
+        return TransformerSpec(causal=causal, pre_norm=False, init_std=_DEVIATION, **shared)
 
 
 class BertEncoder(nnx.Module):

@@ -57,7 +57,7 @@ class TranslatorSpec:
             cross_attention=decoder,
             activation="relu",
             norm_eps=1e-5,
-            init_deviation=(2 / (5 * self.dim)) ** 0.5,  # Glorot's, for a dim x 4 dim matrix
+            init_std=(2 / (5 * self.dim)) ** 0.5,  # Glorot's, for a dim x 4 dim matrix
         )
 
 

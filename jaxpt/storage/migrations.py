@@ -89,7 +89,11 @@ def _stack(assets: Assets) -> Assets:
 # BERT
 
 
-# GPT
+def _gpt(assets: Assets) -> Assets:
+    fields = _fields(assets, "gpt.json")
+    derived = ("causal", "init_deviation", "residual_init_scale", "cross_attention", "key_size")
+    model = {key: value for key, value in fields["spec"].items() if key not in derived}
+    return _described("gpt", model=model | {"context": fields["context"]})
 
 
 _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
@@ -103,5 +107,5 @@ _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
     #
     # BERT
     #
-    # GPT
+    "gpt": _gpt,
 }

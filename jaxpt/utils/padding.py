@@ -29,7 +29,7 @@ def by_length(
         start += len(group)
 
 
-def padded(rows: Sequence[Sequence[int]], shape: tuple[int, int]) -> np.ndarray:
+def padded(rows: Sequence[Sequence[int] | np.ndarray], shape: tuple[int, int]) -> np.ndarray:
     """The rows as an int32 array of this shape, padded with zeros."""
     array = np.zeros(shape, np.int32)
     for index, row in enumerate(rows):

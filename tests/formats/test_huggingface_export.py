@@ -7,24 +7,16 @@ import pytest
 import jaxpt
 from jaxpt.formats.export import export
 from jaxpt.methods.embeddings import WordEmbeddings
-from jaxpt.methods.gpt import GptLanguageModel, GptNetwork, gpt2_spec
-from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import ByteBpe
 from jaxpt.utils import files
 from tests.berts import random_bert
+from tests.gpts import random_gpt
 
 
 @pytest.fixture(scope="module")
 def gpt():
     tokenizer = ByteBpe.train(["so what ? so what now ? " * 9], 262)
-    spec = gpt2_spec(layers=2, dim=8, heads=2, mlp_dim=12, activation="relu", norm_eps=1e-3)
-    abstract_model = AbstractModel(lambda rngs: GptNetwork(spec, 262, 16, "float32", rngs))
-    rng = np.random.default_rng(0)
-    weights = {
-        n: np.float32(rng.normal(0, 0.5, a.shape)) for n, a in abstract_model.abstract().items()
-    }
-    weights["tokens.embedding"][262:] = 0
-    return GptLanguageModel(abstract_model.merge(weights), tokenizer)
+    return random_gpt(tokenizer, mlp_dim=12, activation="relu", norm_eps=1e-3)
 
 
 def contents(folder):

@@ -8,8 +8,7 @@ from flax import nnx
 
 from jaxpt.layers import attention
 from jaxpt.layers.basic import TokenEmbedding, _product, argmax, dropout, fold, log_probabilities
-from jaxpt.layers.transformer import Transformer
-from jaxpt.methods.gpt import gpt2_spec
+from jaxpt.layers.transformer import Transformer, TransformerSpec
 from jaxpt.sharding import AbstractModel, weights_of
 
 
@@ -72,8 +71,16 @@ def test_padded_vocabulary_rows_get_no_probability():
 
 
 def test_scanned_unrolled_and_rematerialised_layers_share_weights_and_gradients():
-    spec = gpt2_spec(
-        layers=2, dim=8, heads=2, mlp_dim=16, activation="relu", norm_eps=1e-5, dropout=0.2
+    spec = TransformerSpec(
+        causal=True,
+        pre_norm=True,
+        layers=2,
+        dim=8,
+        heads=2,
+        mlp_dim=16,
+        activation="relu",
+        norm_eps=1e-5,
+        dropout=0.2,
     )
     weights = jax.jit(lambda: weights_of(Transformer(spec, nnx.Rngs(0))))()
     x, keys = jax.random.normal(jax.random.key(1), (2, 5, 8)), jax.random.split(jax.random.key(2))

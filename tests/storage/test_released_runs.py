@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 
 import jaxpt
+from jaxpt.storage.run_folder import RunFolder
 from tests import runs
 
+ENCODERS = ("gpt2", "bert", "elmo", "flair", "cove", "transformer", "fasttext", "bytes")
 COMMITS = {
     **dict.fromkeys(["cbow", "glove", "gpt2", "bert", "classify"], "4fa89fd"),
     **dict.fromkeys(["fasttext", "elmo", "flair", "transformer", "cove", "tag", "span"], "e4e7f75"),
+    "bytes": "c0d0800",
+    **{f"over-{encoder}": "c0d0800" for encoder in ENCODERS},
 }
 
 
@@ -21,7 +25,11 @@ def expected(unpack, name):
 
 @pytest.mark.parametrize("name", COMMITS)
 def test_opens_with_the_same_features(expected, name):
-    [layers] = jaxpt.load(name).embed([expected.get("words", ["the", "nab", "will"])])
+    model = jaxpt.load(name, trust_code="bytes" in name)
+    if "probabilities" in expected:
+        [found] = model.predict(["mr ada went in zed"])
+        assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
+    [layers] = model.embed([expected.get("words", ["the", "nab", "will"])])
     np.testing.assert_allclose(layers[-1].ravel(), expected["top_layer"], atol=1e-4)
 
 
@@ -29,9 +37,11 @@ def test_opens_with_the_same_features(expected, name):
 @pytest.mark.parametrize("name", COMMITS)
 def test_resumes_with_the_same_losses(expected, name):
     config, *keys = expected["command"].split()
-    runs.train(config, name, *keys, "train.steps=4")
+    jaxpt.train(jaxpt.load_config(config, [*keys, "train.steps=4"]), name, trust_code=True)
     losses = [loss for _, loss in runs.losses_of(name)]
     np.testing.assert_allclose(losses, expected["losses_to_step_4"], rtol=1e-4)
+    assert RunFolder(name).info()["format_version"] == 2
+    jaxpt.load(name, trust_code=True)
 
 
 @pytest.mark.parametrize(

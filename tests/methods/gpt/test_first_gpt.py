@@ -7,7 +7,6 @@ import scipy.special
 
 import jaxpt
 from jaxpt.formats.export import export
-from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import Bpe, WordBpe
 from tests.gpts import TEXT, random_gpt
 
@@ -30,18 +29,17 @@ def test_words_are_lower_cased_and_marked_at_their_ends(model):
     assert WordBpe.train([TEXT], 80).to_bytes() == model.tokenizer.to_bytes()
 
 
-def test_a_word_that_the_tokenizer_drops_keeps_a_unit(model):
-    (units,) = model.featurizer().tokenize_texts([["", "the", "\x00", "cat"]])
-    assert units.words.tolist() == [0, 1, 2, 3]
-    assert units.spans[[1, 3]].tolist() == [[1, 4], [7, 10]]
+def test_a_word_that_the_tokenizer_drops_keeps_a_token(model):
+    (tokens,) = model.method.tokenize_texts([["", "the", "\x00", "cat"]])
+    assert tokens.words.tolist() == [0, 1, 2, 3]
+    assert tokens.spans[[1, 3]].tolist() == [[1, 4], [7, 10]]
 
 
 def test_the_auxiliary_loss_scores_the_words_of_both_texts(model):
-    featurizer = model.featurizer()
-    ids = featurizer.pack_tokens(*featurizer.tokenize_texts(["the cat", "sat"])).arrays["ids"]
+    method, network = model.as_encoder()
+    ids = method.pack_tokens(*method.tokenize_texts(["the cat", "sat"])).arrays["ids"]
     batch = {"ids": np.pad(ids[None], [(0, 1), (0, 2)]), "length": np.array([6, 0])}
-    network = AbstractModel(lambda r: featurizer.build(r, "float32")).merge(model.encoder_weights())
-    states = jax.jit(lambda network: featurizer.encoder_states(network, batch, None))(network)
+    states = jax.jit(lambda network: method.encoder_states(network, batch, None))(network)
     table = np.asarray(model.weights()["tokens.embedding"])[: model.tokenizer.vocab_size]
     scores = scipy.special.log_softmax(np.asarray(states.top)[0] @ table.T, axis=-1)
     term = states.auxiliary["next_token"]
@@ -52,7 +50,7 @@ def test_the_auxiliary_loss_scores_the_words_of_both_texts(model):
 def test_an_export_comes_back(model, tmp_path):
     export(model, "hf", tmp_path)
     again = jaxpt.load(tmp_path)
-    assert again.module.transformer.spec == model.module.transformer.spec
+    assert again.config.model == model.config.model
     assert again.tokenizer.encode(TEXT) == model.tokenizer.encode(TEXT)
     jax.tree.map(np.testing.assert_array_equal, again.weights(), model.weights())
 

@@ -8,6 +8,7 @@ from jaxpt.data.datasets import BatchRamp
 from jaxpt.method import Pretrained
 from jaxpt.methods.gpt import Gpt
 from jaxpt.optimizers import learning_rates
+from jaxpt.presets import checked
 from jaxpt.sharding import AbstractModel
 
 
@@ -66,4 +67,4 @@ def test_corpora_are_seen_by_weight_and_each_without_repeats(tmp_path):
 )
 def test_mistakes(setting, message):
     with pytest.raises(jaxpt.UserError, match=message):
-        Gpt.check(jaxpt.load_config("gpt3:tiny", ["data.train=[a,b]", setting]))
+        checked(jaxpt.load_config("gpt3:tiny", ["data.train=[a,b]", setting]))

@@ -202,14 +202,12 @@ def test_eval_mistakes(cli, workdir, arguments, message):
 
 @pytest.mark.parametrize(("variant", "count"), [("124m", 124_439_808), ("1558m", 1_557_611_200)])
 def test_sizes_are_those_of_the_released_models(variant, count):
-    from jaxpt.methods.gpt import GptNetwork, gpt2_spec
+    from jaxpt.methods.configs import GptSpec
+    from jaxpt.methods.gpt import GptNetwork
     from jaxpt.sharding import AbstractModel
 
     settings = jaxpt.load_config(f"gpt2:{variant}").model.to_dict()
-    context = settings.pop("context")
-    spec = gpt2_spec(**settings | {"mlp_dim": 4 * settings["dim"]})
-    weights = AbstractModel(
-        lambda rngs: GptNetwork(spec, 50257, context, "float32", rngs)
-    ).abstract()
+    spec = GptSpec.of(settings | {"mlp_dim": 4 * settings["dim"]})
+    weights = AbstractModel(lambda rngs: GptNetwork(spec, 50257, "float32", rngs)).abstract()
     padding = (50304 - 50257) * spec.dim
     assert sum(weight.size for weight in weights.values()) - padding == count

@@ -1,0 +1,224 @@
+"""Any causal network with a tokenizer, as a `LanguageModel`."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxpt.inference.decoding import BeamSearch, check_generation, make_sampler
+from jaxpt.inference.generate import Continuation, Generator
+from jaxpt.inference.scoring import (
+    CausalNetwork,
+    PrefixTree,
+    Request,
+    Scores,
+    plain_states,
+    score,
+    walk,
+)
+from jaxpt.layers.attention import attention_weights
+from jaxpt.layers.kv_cache import for_decoding
+from jaxpt.method import accepts
+from jaxpt.models import (
+    Attending,
+    AttentionMap,
+    LanguageModel,
+    as_list,
+    rolling_windows,
+    stop_strings,
+    window_and_stride,
+)
+from jaxpt.sharding import constrain
+from jaxpt.text.bpe import Bpe
+from jaxpt.utils.console import notice, progress
+from jaxpt.utils.errors import JaxptError, UserError
+
+_STEPS_BETWEEN_STOP_CHECKS = 4
+_PROBE_TOKENS = 128
+
+
+class CausalLanguageModel(LanguageModel, Attending):
+    """Scores and generates by calling the module, through a KV cache where that changes nothing."""
+
+    def __init__(self, module: nnx.Module, tokenizer: Bpe, context: int, is_tested: bool) -> None:
+        """`is_tested` says that a module of this structure is known to be right with a cache."""
+        super().__init__(module)
+        self.tokenizer, self.context_length = tokenizer, context
+        self._tested = jax.tree.structure(module) if is_tested else None
+        self._probed: tuple[Any, list[Any], bool] = None, [], False
+
+    def _network(self) -> CausalNetwork:
+        """Made for each call, so that it has the module's current weights."""
+        sizes = self.context_length, self.tokenizer.vocab_size
+        plain = CausalNetwork(self.module, *sizes, has_cache=False)
+        if not accepts(self.module.__call__, "positions", "attention_fn"):
+            return plain
+        cached = CausalNetwork(for_decoding(self.module), *sizes, has_cache=True)
+        weights, structure = jax.tree.flatten(self.module)
+        if structure == self._tested:
+            return cached
+        if structure != self._probed[0] or not all(map(operator.is_, weights, self._probed[1])):
+            self._probed = structure, weights, _agree(cached, plain)
+        return cached if self._probed[2] else plain
+
+    def _encode(self, text: str) -> np.ndarray:
+        return np.array(self.tokenizer.encode(text), np.int32)
+
+    def _encode_context(self, text: str) -> np.ndarray:
+        return np.array(self.tokenizer.encode(text) or [self.tokenizer.end_of_text], np.int32)
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return [len(self.tokenizer.encode(text)) for text in as_list(texts)]
+
+    def attention(self, text: str) -> dict[str, AttentionMap]:
+        ids = self._encode(text)
+        if not self._network().has_cache:
+            raise UserError(
+                "This network does not show its attention. For that, its __call__ must take "
+                "positions and attention_fn."
+            )
+        if not 1 <= len(ids) <= self.context_length:
+            raise UserError(
+                f"The text has {len(ids):,} tokens. Give from 1 to {self.context_length:,}."
+            )
+        tokens = [self.tokenizer.decode([token]) for token in ids]
+        return {"self": AttentionMap(np.asarray(_attention(self.module, ids)), tokens, tokens)}
+
+    def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+        """The two texts are tokenised apart, once the context's last spaces have moved across.
+
+        A context that is too long loses its beginning.
+        """
+        return [(float(logs.sum()), bool(greedy.all())) for logs, greedy in self._score(pairs)]
+
+    def token_loglikelihoods(
+        self, pairs: Sequence[tuple[str, str]]
+    ) -> list[list[tuple[float, bool]]]:
+        scores = self._score(pairs)
+        return [list(zip(logs.tolist(), greedy.tolist(), strict=True)) for logs, greedy in scores]
+
+    def _score(self, pairs: Sequence[tuple[str, str]]) -> list[Scores]:
+        requests, encode_context = [], functools.lru_cache(self._encode_context)
+        for context, continuation in pairs:
+            trimmed = context.rstrip(" ") if continuation else context
+            scored = self._encode(context[len(trimmed) :] + continuation)
+            if len(scored) > self.context_length:
+                raise UserError(
+                    f"A continuation of {len(scored):,} tokens is longer than the model's context "
+                    f"of {self.context_length:,}. Use rolling_loglikelihood for long texts."
+                )
+            tokens = np.append(encode_context(trimmed)[-self.context_length :], scored)
+            requests.append(Request(tokens[-self.context_length - 1 :], len(scored)))
+        return score(self._network(), requests)
+
+    def rolling_loglikelihood(
+        self, texts: Sequence[str], *, window: int | None = None, stride: int | None = None
+    ) -> list[tuple[float, int]]:
+        window, stride = window_and_stride(window, stride, self.context_length)
+        requests, owners = [], []
+        for owner, tokens in enumerate(map(self._encode, as_list(texts))):
+            for part, scored in rolling_windows(len(tokens), window, stride):
+                requests.append(Request(tokens[part], scored))
+                owners.append(owner)
+        totals = [(0.0, 0)] * len(as_list(texts))
+        scores = score(self._network(), requests)
+        for owner, (logs, _) in zip(owners, scores, strict=True):
+            totals[owner] = totals[owner][0] + float(logs.sum()), totals[owner][1] + len(logs)
+        return totals
+
+    def generate(
+        self,
+        prompts: Sequence[str],
+        max_new_tokens: int = 20,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop: Sequence[str] = (),
+        beams: int = 1,
+        length_penalty: float = 0.6,
+    ) -> list[str]:
+        """A continuation ends at end-of-text. Past the context length, the window slides."""
+        sampler, search = make_sampler(temperature, top_k, top_p), BeamSearch(beams, length_penalty)
+        check_generation(max_new_tokens, sampler, search)
+        generator, outputs = (
+            self._generator(max_new_tokens, stop),
+            self._outputs(as_list(prompts), seed),
+        )
+        ends = generator.ending_tokens() if beams > 1 else None
+        with progress("Generating", len(outputs)) as bar:
+            for batch in generator.batches(outputs, beams):
+                if ends is not None:
+                    generator.search(batch, search, ends)
+                else:
+                    steps = _STEPS_BETWEEN_STOP_CHECKS if stop else max_new_tokens
+                    for _ in generator.sample(batch, sampler, steps):
+                        bar.advance(0)
+                bar.advance(len(batch))
+        return [output.text for output in outputs]
+
+    def stream(self, prompt: str, max_new_tokens: int = 20, **options: Any) -> Iterator[str]:
+        """Token by token, except that beam search knows its text only at the end."""
+        sampling = ("temperature", "top_k", "top_p")
+        others = options.keys() - {*sampling, "seed", "stop", "beams", "length_penalty"}
+        if others or options.get("beams", 1) != 1 or max_new_tokens < 1:
+            yield from super().stream(prompt, max_new_tokens, **options)
+            return
+        generator = self._generator(max_new_tokens, options.get("stop", ()))
+        outputs, shown = self._outputs([prompt], options.get("seed", 0)), 0
+        for _ in generator.sample(outputs, make_sampler(*map(options.get, sampling)), steps=1):
+            if piece := generator.settled(outputs[0])[shown:]:
+                shown += len(piece)
+                yield piece
+
+    def _generator(self, max_new_tokens: int, stop: Sequence[str]) -> Generator:
+        return Generator(self._network(), self.tokenizer, max_new_tokens, stop_strings(stop))
+
+    def _outputs(self, prompts: Sequence[str], seed: int) -> list[Continuation]:
+        return [
+            Continuation(prompt, self._encode_context(prompt), (seed % 2**32, index))
+            for index, prompt in enumerate(prompts)
+        ]
+
+
+def _agree(cached: CausalNetwork, plain: CausalNetwork) -> bool:
+    """Whether two texts with one prefix get the same states in a prefix tree as they do alone.
+
+    They do not if the network mixes positions other than in `attention_fn`, or ignores `positions`.
+    """
+    length = min(plain.context, _PROBE_TOKENS)
+    ids = np.random.default_rng(0).integers(plain.vocab_size, size=(2, length), dtype=np.int32)
+    ids[1, : length // 2] = ids[0, : length // 2]
+    expected, tree = np.asarray(plain_states(plain, ids)), PrefixTree(list(ids), [length] * 2)
+    try:
+        found = np.concatenate([chunk.states for chunk in walk(cached, tree)])[np.stack(tree.nodes)]
+        if np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max():
+            return True
+        cause = "it gives other states"
+    except JaxptError:
+        raise
+    except Exception as error:  # the user's code, on a path that training never took
+        cause = f"it raises {type(error).__name__}: {error}"
+    notice(f"No KV cache is used: given positions and attention_fn, {cause}.")
+    return False
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _attention(module: Any, ids: jax.Array) -> jax.Array:
+    """(layers, heads, queries, keys)."""
+    maps = []
+
+    def record(query: jax.Array, key: jax.Array, value: jax.Array, window: Any = None) -> jax.Array:
+        key, value = (x.repeat(query.shape[2] // x.shape[2], 2) for x in (key, value))
+        maps.append(attention_weights(query, key, causal=True, window=window))
+        return jnp.einsum("bhqk,bkhd->bqhd", maps[-1], value)
+
+    module(ids[None], None, positions=jnp.arange(len(ids))[None], attention_fn=record)
+    return constrain(jnp.concatenate(maps))

@@ -173,7 +173,6 @@ def stored_encoder(assets: Assets, precision: str) -> BaseEncoderMethod:
 
 
 FEATURIZERS = {  # TRANSITION
-    "vectors": "jaxpt.methods.embeddings:VectorFeaturizer",
     "cove": "jaxpt.methods.cove:CoveFeaturizer",
     "elmo": "jaxpt.methods.elmo:ElmoFeaturizer",
     "flair": "jaxpt.methods.flair:FlairFeaturizer",

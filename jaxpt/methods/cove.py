@@ -25,7 +25,7 @@ from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import Memory
 from jaxpt.method import Assets, Batch
-from jaxpt.methods.embeddings import VectorFeaturizer, VectorTables, WordEmbeddings
+from jaxpt.methods.embeddings import Vectors, VectorTables, WordEmbeddings, vector_assets
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, WordVectors
 from jaxpt.sharding import Frozen
@@ -53,7 +53,7 @@ class CoveFeaturizer(Featurizer):
     layer_count = 1
     max_positions = None
 
-    words: VectorFeaturizer
+    words: Vectors
     cells: int  # in each direction
     layers: int
     dropout: float = 0.0
@@ -69,7 +69,7 @@ class CoveFeaturizer(Featurizer):
 
     def build_network(self, rngs: nnx.Rngs, precision: str) -> CoveEncoder:
         lstm = BiLSTM(self.words.dim, self.cells, rngs, layers=self.layers, dropout=self.dropout)
-        return CoveEncoder(self.words.build_network(rngs, precision), lstm)
+        return CoveEncoder(self.words.with_keys({"precision": precision}).build(rngs), lstm)
 
     def vectors(self, network: CoveEncoder, batch: Batch) -> jax.Array:
         return self.words.encoder_states(network.words, batch, None).top
@@ -90,12 +90,12 @@ class CoveFeaturizer(Featurizer):
 
     def spec_assets(self) -> Assets:
         spec = store_fields(_FORMAT, cells=self.cells, layers=self.layers, dropout=self.dropout)
-        return {_SPEC_FILE: spec, **self.words.spec_assets()}
+        return {_SPEC_FILE: spec, **self.words.assets}
 
     @classmethod
     def from_assets(cls, assets: Assets) -> Self:
         with stored_fields(assets.get(_SPEC_FILE, b""), "description of CoVe", _FORMAT) as fields:
-            return cls(VectorFeaturizer.from_assets(assets), **fields)
+            return cls(Vectors.from_assets(assets), **fields)
 
 
 def _rolled(states: jax.Array, shifts: jax.Array) -> jax.Array:
@@ -259,7 +259,7 @@ class Cove(TranslationMethod):
     ) -> Assets:
         if init is None and sources is None:
             words = dummy_words(_PAPERS_WORDS)
-            return VectorFeaturizer(words, _PAPERS_DIM, WordSplitter()).spec_assets()
+            return vector_assets(words, _PAPERS_DIM, WordSplitter())
         if init is None:
             raise UserError(
                 "CoVe reads the source language through fixed word vectors. Name them: "
@@ -267,12 +267,12 @@ class Cove(TranslationMethod):
             )
         if cove := _cove_featurizer(init):
             config.model.update(dim=cove.cells, layers=cove.layers)
-            return cove.words.spec_assets()
-        return _with_composed_words(as_static(init), sources or ()).spec_assets()
+            return cove.words.assets
+        return _with_composed_words(as_static(init), sources or ())
 
     @functools.cached_property
     def _featurizer(self) -> CoveFeaturizer:
-        model, words = self.config.model, VectorFeaturizer.from_assets(self.assets)
+        model, words = self.config.model, Vectors.from_assets(self.assets)
         return CoveFeaturizer(words, model.dim, model.layers, model.dropout)
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
@@ -311,11 +311,12 @@ def _cove_featurizer(model: Model) -> CoveFeaturizer | None:
     return featurizer if isinstance(featurizer, CoveFeaturizer) else None
 
 
-def _with_composed_words(vectors: WordEmbeddings, sources: Iterable[str]) -> VectorFeaturizer:
+def _with_composed_words(vectors: WordEmbeddings, sources: Iterable[str]) -> Assets:
     """Gives a row to each word that fastText would compose, so that a source is only its rows."""
     featurizer = vectors.featurizer()
     if not featurizer.ngrams:
-        return featurizer
+        return featurizer.assets
     seen = {word for source in sources for word in featurizer.splitter.split(source)}
     composed = [w for w in sorted(seen) if w not in vectors and vectors.get(w) is not None]
-    return dataclasses.replace(featurizer, words=[*featurizer.words, *composed])
+    words = [*featurizer.words, *composed]
+    return vector_assets(words, featurizer.dim, featurizer.splitter, featurizer.ngrams)

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
-from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens, words_and_spans
+from jaxpt.config import Config
+from jaxpt.encoder import BaseEncoderMethod, Encoder, Packed, States, Text, Tokens, words_and_spans
 from jaxpt.layers.basic import look_up, normal_param
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, Batch
@@ -20,37 +22,57 @@ from jaxpt.text.words import NgramHasher, WordSplitter
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 
-# Word vectors as an encoder with one layer: a word's state is its vector, whatever surrounds it.
-#
-# A word outside the vocabulary is the mean of its parts: its n-grams in a fastText model, and
-# otherwise the known words that the splitter cuts it into. With no parts it is zero. The pooled
-# vector of a text is the mean u of its words, and that of a pair is [u; v; |u - v|; u ⊙ v].
-
-
+VECTORS_FILE, SPLITTER_FILE = "vectors.json", "splitter.json"
 _FORMAT = 1
 _UNKNOWN = -1
 _WORD = np.dtype([("row", np.int32), ("parts", object)])  # only an unknown word has parts
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VectorsConfig(Config):
+    """The words and the sizes are assets, so there are no keys to add."""
+
+    method: Any = "vectors"
+
+
 class VectorTables(nnx.Module):
-    def __init__(self, words: int, buckets: int, dim: int, dtype: str, rngs: nnx.Rngs) -> None:
-        self.vectors = normal_param(rngs, (words, dim), dim**-0.5, ("vocab", "embed"))
+    def __init__(self, vectors: ArrayLike, ngrams: ArrayLike | None, dtype: str) -> None:
+        self.vectors = nnx.Param(vectors, axes=("vocab", "embed"))
         # Millions of rows that few words reach: not worth an optimizer's state.
-        self.ngrams = Frozen(jnp.zeros((buckets, dim)), axes=("vocab", None)) if buckets else None
+        self.ngrams = None if ngrams is None else Frozen(ngrams, axes=("vocab", None))
         self.dtype = dtype
 
 
-@dataclasses.dataclass(eq=False)
-class VectorFeaturizer(Featurizer):
-    name = "vectors"
-    contextual = False
-    layer_count = 1
-    max_positions = None
+class Vectors(BaseEncoderMethod):
+    """Word vectors as an encoder with one layer: a word's state is its vector, in any context.
 
-    words: Sequence[str]
-    dim: int
-    splitter: WordSplitter
-    ngrams: NgramHasher | None = None
+    A word outside the vocabulary is the mean of its parts: its n-grams in a fastText model, and
+    otherwise the known words that the splitter cuts it into. With no parts it is zero. The pooled
+    vector of a text is the mean u of its words, and that of a pair is [u; v; |u - v|; u ⊙ v].
+    """
+
+    config_class = VectorsConfig
+    config: VectorsConfig
+    contextual = False
+
+    def __init__(self, config: VectorsConfig, assets: Assets) -> None:
+        super().__init__(config, assets)
+        with stored_fields(assets.get(VECTORS_FILE, b""), "list of words", _FORMAT) as fields:
+            self.words: list[str] = fields["words"]
+            self.dim: int = fields["dim"]
+            self.ngrams = NgramHasher(**fields["ngrams"]) if fields["ngrams"] else None
+            self.splitter = WordSplitter.from_bytes(assets[SPLITTER_FILE])
+
+    @classmethod
+    def from_assets(cls, assets: Assets, precision: str = "float32") -> Self:
+        """The method whose two files are among these, as they are among CoVe's."""
+        own = {name: assets[name] for name in (VECTORS_FILE, SPLITTER_FILE) if name in assets}
+        return cls(VectorsConfig.of({"precision": precision}), own)
+
+    def build(self, rngs: nnx.Rngs) -> VectorTables:
+        vectors = normal_param(rngs, (len(self.words), self.dim), self.dim**-0.5, ())
+        ngrams = jnp.zeros((self.ngrams.buckets, self.dim)) if self.ngrams else None
+        return VectorTables(vectors.get_value(), ngrams, self.config.precision)
 
     def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         split = [words_and_spans(text, self.splitter) for text in texts]
@@ -101,10 +123,6 @@ class VectorFeaturizer(Featurizer):
         in_second = np.arange(len(words)) >= len(first)
         return Packed({**arrays, "in_second": in_second}, len(words), (0, len(first)))
 
-    def build_network(self, rngs: nnx.Rngs, precision: str) -> VectorTables:
-        buckets = self.ngrams.buckets if self.ngrams else 0
-        return VectorTables(len(self.words), buckets, self.dim, precision, rngs)
-
     def encoder_states(self, network: VectorTables, batch: Batch, keys: jax.Array | None) -> States:
         rows, positions = batch["rows"], batch["rows"].shape[1]
         if network.ngrams is None:
@@ -120,17 +138,14 @@ class VectorFeaturizer(Featurizer):
         states = states.astype(network.dtype)
         return States(states, states[None], pooled.astype(network.dtype))
 
-    def spec_assets(self) -> Assets:
-        ngrams = self.ngrams and dataclasses.asdict(self.ngrams)
-        fields = store_fields(_FORMAT, words=list(self.words), dim=self.dim, ngrams=ngrams)
-        return {"vectors.json": fields, "splitter.json": self.splitter.to_bytes()}
 
-    @classmethod
-    def from_assets(cls, assets: Assets) -> Self:
-        with stored_fields(assets.get("vectors.json", b""), "list of words", _FORMAT) as fields:
-            splitter = WordSplitter.from_bytes(assets["splitter.json"])
-            ngrams = fields["ngrams"] and NgramHasher(**fields["ngrams"])
-            return cls(fields["words"], fields["dim"], splitter, ngrams)
+def vector_assets(
+    words: Sequence[str], dim: int, splitter: WordSplitter, ngrams: NgramHasher | None = None
+) -> Assets:
+    """The assets of `Vectors`."""
+    hasher = ngrams and dataclasses.asdict(ngrams)
+    fields = store_fields(_FORMAT, words=list(words), dim=dim, ngrams=hasher)
+    return {VECTORS_FILE: fields, SPLITTER_FILE: splitter.to_bytes()}
 
 
 _WORDS_AT_ONCE = 1 << 15
@@ -164,12 +179,16 @@ class WordEmbeddings(WordVectors, Encoder):
         """The training tables, from which `init=` goes on."""
         return dict(self._tables)
 
-    def featurizer(self) -> VectorFeaturizer:
-        splitter = self.splitter or WordSplitter(lowercase=False)
-        return VectorFeaturizer(self.words, self.dim, splitter)
+    def as_encoder(self) -> tuple[Vectors, VectorTables]:
+        return self._encoder, VectorTables(self.vectors, self._ngram_table()[1], "float32")
 
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return {"vectors": self.vectors}
+    @functools.cached_property
+    def _encoder(self) -> Vectors:
+        splitter, ngrams = self.splitter or WordSplitter(lowercase=False), self._ngram_table()[0]
+        return Vectors.from_assets(vector_assets(self.words, self.dim, splitter, ngrams))
+
+    def _ngram_table(self) -> tuple[NgramHasher | None, np.ndarray | None]:
+        return None, None
 
     def _cased(self, word: str) -> str:
         return word.lower() if self.splitter and self.splitter.lowercase else word
@@ -228,13 +247,8 @@ class SubwordVectors(WordEmbeddings):
             vectors[part] = (self.word_rows[part] + total) / (number + 1)
         super().__init__(words, vectors, splitter=splitter, counts=counts, tables=tables)
 
-    def featurizer(self) -> VectorFeaturizer:
-        ngrams = self.ngrams if self.ngrams.buckets else None
-        return dataclasses.replace(super().featurizer(), ngrams=ngrams)
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        ngrams = {"ngrams": self.ngram_rows} if self.ngrams.buckets else {}
-        return {**super().encoder_weights(), **ngrams}
+    def _ngram_table(self) -> tuple[NgramHasher | None, np.ndarray | None]:
+        return (self.ngrams, self.ngram_rows) if self.ngrams.buckets else (None, None)
 
     def get(self, word: str) -> np.ndarray | None:
         if word in self:

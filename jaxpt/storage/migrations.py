@@ -77,7 +77,8 @@ def _stack(assets: Assets) -> Assets:
     return added
 
 
-# Word vectors
+def _vectors(assets: Assets) -> Assets:
+    return _described("vectors")
 
 
 # ELMo and Flair
@@ -99,7 +100,7 @@ def _gpt(assets: Assets) -> Assets:
 _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
     "outside": _custom,
     "stack": _stack,
-    # Word vectors
+    "vectors": _vectors,
     #
     # ELMo and Flair
     #

@@ -28,13 +28,13 @@ COST = {
 _CORPUS = "wikipedia-sentences"
 _WHOLE_SENTENCES = "model.context=128 train.batch_size=8"
 _GENTLY = "optimizer.learning_rate=2e-4"  # their recipes' rates are for a head alone
-_ANALOGIES = ("analogies", "analogy/accuracy")
-_BITS = ("bits per byte", "wikitext-2/bits_per_byte")
+_ANALOGIES = (("analogies", "analogy/accuracy"),)
+_BITS = (("bits per byte", "wikitext-2/bits_per_byte"),)
 
 
 class _Method(NamedTuple):
     presets: tuple[str, str, str]
-    own_score: tuple[str, str] | None = None  # a column that applies to it
+    own_scores: tuple[tuple[str, str], ...] = ()  # further columns that apply, with their metrics
     when_small: str = ""
     when_fine_tuned: str = ""
 
@@ -45,10 +45,10 @@ _METHODS = {
     "GloVe": _Method(("glove",) * 3, _ANALOGIES),
     "fastText": _Method(("fasttext:tiny", "fasttext", "fasttext"), _ANALOGIES),
     "CoVe": _Method(("cove:tiny", "cove:tiny", "cove:paper"), when_fine_tuned=_GENTLY),
-    "ELMo": _Method(("elmo:tiny", "elmo:small", "elmo:original"), None, "", _GENTLY),
+    "ELMo": _Method(("elmo:tiny", "elmo:small", "elmo:original"), (), "", _GENTLY),
     "Flair": _Method(("flair:tiny", "flair:small", "flair:paper"), _BITS, "", _GENTLY),
-    "GPT": _Method(("gpt:tiny", "gpt:tiny", "gpt:paper"), None, _WHOLE_SENTENCES),
-    "BERT": _Method(("bert:tiny", "bert:tiny-long", "bert:base"), None, "data.final_share=0.1"),
+    "GPT": _Method(("gpt:tiny", "gpt:tiny", "gpt:paper"), (), _WHOLE_SENTENCES),
+    "BERT": _Method(("bert:tiny", "bert:tiny-long", "bert:base"), (), "data.final_share=0.1"),
     "GPT-2": _Method(("gpt2:tiny", "gpt2:tiny", "gpt2:124m"), _BITS, _WHOLE_SENTENCES),
     "GPT-3": _Method(("gpt3:tiny", "gpt3:tiny", "gpt3:125m"), _BITS, _WHOLE_SENTENCES),
 }
@@ -85,11 +85,11 @@ def get_tables(
     tasks = dict(list(_TASKS.items())[: at.pick(2, 2, 4)])
     if task_train or task_test:
         tasks = _own_task(task_kind, task_train, task_test)
-    outside = {
-        pathlib.Path(c).name.removesuffix(".py"): _outside(c)
+    custom = {
+        pathlib.Path(c).name.removesuffix(".py"): _custom(c)
         for c in split_commas(methods.strip("[]"))
     }
-    rows = _METHODS | outside
+    rows = _METHODS | custom
     runs = {name: _pretrained(at, method) for name, method in rows.items()}
     encoders = {"Random vectors": (runs["Skip-gram"], "encoder.pretrained=false")}
     encoders |= {name: (run, "") for name, run in runs.items()}
@@ -111,10 +111,9 @@ def get_tables(
             row |= {
                 f"{column}, fine-tuned": score(name, task, False) for column, task in tasks.items()
             }
-        if name in rows and (own := rows[name].own_score):
-            row[own[0]] = Cell(
-                runs[name], own[1], options={"limit": at.limit(1000) if own == _BITS else None}
-            )
+        for column, metric in rows[name].own_scores if name in rows else ():
+            limit = at.limit(1000) if (column, metric) in _BITS else None
+            row[column] = Cell(runs[name], metric, options={"limit": limit})
 
     column, task = next(iter(tasks.items()))
     most = min(task.examples, at.pick(24, 5000, 10**9))
@@ -161,16 +160,21 @@ def _pretrained(at: Scale, method: _Method) -> Run:
     return dataclasses.replace(at.pretrained(method.presets, settings, on=_CORPUS, **keys), note="")
 
 
-def _outside(config: str) -> _Method:
-    """What its `publish` says that it returns decides which column applies to it."""
+def _custom(config: str) -> _Method:
+    """It gets every further column, less those that its `publish` rules out by its return type.
+
+    Where a column does not apply after all, the cell is empty and its note says so.
+    """
     publish = method_class(jaxpt.load_config(config).method).publish
     try:
-        kind = typing.get_type_hints(publish).get("return")
+        kind = typing.get_type_hints(publish).get("return", jaxpt.Model)
     except NameError:  # a name that is imported only for type checkers
-        kind = None
+        kind = jaxpt.Model
+    if kind is jaxpt.Model and not publish.__module__.startswith("jaxpt."):
+        return _Method((config,) * 3, _ANALOGIES + _BITS)
     bases = getattr(kind, "__mro__", ())
-    own = _BITS if jaxpt.LanguageModel in bases else None
-    return _Method((config,) * 3, _ANALOGIES if jaxpt.WordVectors in bases else own)
+    own = _ANALOGIES * (jaxpt.WordVectors in bases) + _BITS * (jaxpt.LanguageModel in bases)
+    return _Method((config,) * 3, own)
 
 
 def _own_task(kind: str, train: str | None, test: str | None) -> dict[str, _Task]:

@@ -7,6 +7,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxpt import registry
+from jaxpt.config import flatten, plain
 from jaxpt.utils.errors import UserError
 
 Json = dict[str, Any]
@@ -37,6 +39,15 @@ def migrate_assets(assets: Assets, version: int) -> Assets:
     if version == 1 and "task.json" in assets:
         return assets | _encoder(_fields(assets, "task.json")["featurizer"], assets)
     return assets
+
+
+def migrate_sweep(record: Json) -> Json:
+    """sweep.json. A key that is newer than the sweep had its default in every trial so far."""
+    if (method := record["shared"].get("method")) in registry.BUILT_IN:
+        defaults = flatten(plain(registry.config_class(method)()))
+        newer = {key: value for key, value in defaults.items() if key not in record["keys"]}
+        record["shared"] = newer | record["shared"]
+    return record
 
 
 def _fields(assets: Mapping[str, bytes], name: str) -> Json:

@@ -17,12 +17,11 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.config import changed, flatten, plain
-from jaxpt.presets import apply_overrides, load_config
+from jaxpt.config import Config, flatten, plain
+from jaxpt.presets import apply_overrides, load_config, users_keys
 from jaxpt.storage.lease import Lease
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, make_folder, read_versioned, write_json
-from jaxpt.utils.user_code import split_reference
 
 FORMAT_VERSION = 1  # of outcome.json, result.json, sweep.json and table.json
 COST = "cost"  # stands for a task in `cost/parameters`, `cost/tokens`, `cost/flops`, `cost/seconds`
@@ -149,7 +148,9 @@ class Study(abc.ABC, Generic[Summary]):
     def config(self, arguments: Sequence[str], inits: Sequence[str] = ()) -> ConfigDict:
         """The config of `jaxpt train ARGUMENTS`, with the preset as it was when the study began."""
         name, *overrides = arguments
-        config = changed(load_config(name), not_given(self.pinned.get(name, {}), arguments))
+        config = load_config(name)
+        with config.ignore_type():  # JSON has lists for tuples
+            config.update_from_flattened_dict(not_given(self.pinned.get(name, {}), arguments))
         apply_overrides(config, overrides)
         if inits:
             config.init = inits[0] if len(inits) == 1 else list(inits)
@@ -163,12 +164,14 @@ def not_given(values: Point, arguments: Sequence[str]) -> Point:
     return {key: value for key, value in values.items() if key not in given}
 
 
-def preset_values(config: str) -> Point:
-    """The values that CONFIG takes from a preset, and which a new release may therefore change."""
-    return {} if split_reference(config) else values_of(load_config(config))
+def preset_values(name: str) -> Point:
+    """The values that CONFIG takes from a preset or a default, which a new release may change."""
+    config = load_config(name)
+    own = {"method", *users_keys(config)}
+    return {key: value for key, value in values_of(config).items() if key not in own}
 
 
-def values_of(config: ConfigDict) -> Point:
+def values_of(config: Config | ConfigDict) -> Point:
     return flatten(plain(config))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import jinja2
 
-from jaxpt.presets import load_config, preset_files
+from jaxpt.presets import config_file, load_config, preset_names
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies import plots
 from jaxpt.studies.cells import Filled, TableFolder, TableRecord, grid
@@ -170,13 +170,11 @@ def _changes(defaults: Point, requested: Point) -> Point:
 
 def _nearest_preset(method: str, requested: Point) -> tuple[str, Point] | None:
     candidates = {}
-    for name, file in preset_files().items():
-        module = import_file(file)
-        for variant in () if hasattr(module, "SWEEP") else getattr(module, "VARIANTS", [""]):
-            preset = f"{name}:{variant}" if variant else name
-            values = values_of(load_config(preset))
-            if values["method"] == method and requested.keys() <= values.keys():
-                candidates[preset] = values
+    for preset in preset_names():
+        values = values_of(load_config(preset))
+        is_sweep = hasattr(import_file(config_file(preset)[0]), "SWEEP")
+        if values["method"] == method and requested.keys() <= values.keys() and not is_sweep:
+            candidates[preset] = values
     return min(candidates.items(), key=lambda one: len(_changes(one[1], requested)), default=None)
 
 

@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.corpus import fingerprints
-from jaxpt.presets import config_file, load_config
+from jaxpt.presets import checked, config_file, load_config, users_keys
 from jaxpt.storage.lease import InUse, Lease
+from jaxpt.storage.migrations import migrate_sweep
 from jaxpt.studies import search
 from jaxpt.studies.jobs import (
     OTHER_LENGTH,
@@ -69,6 +70,7 @@ class SweepRecord:
     commands: list[list[str]] = dataclasses.field(default_factory=list)  # of `jaxpt sweep`
     keys: list[str] = dataclasses.field(default_factory=list)  # that are varied
     trials: list[Trial] = dataclasses.field(default_factory=list)
+    own_keys: list[str] = dataclasses.field(default_factory=list)  # that the user's config file set
 
     def named(self) -> dict[str, Trial]:
         return {f"trials/{number:04}": trial for number, trial in enumerate(self.trials, 1)}
@@ -81,7 +83,8 @@ class SweepRecord:
         for trial in trials:
             then |= not_given(trial.settings, trial.arguments)
         today = preset_values(config)
-        return {key: value for key, value in then.items() if today.get(key, value) != value}
+        changed = (key for key in then if key in today and then[key] != today[key])
+        return {key: then[key] for key in changed if key not in self.own_keys}
 
 
 class SweepFolder(StudyFolder[SweepRecord]):
@@ -89,6 +92,7 @@ class SweepFolder(StudyFolder[SweepRecord]):
 
     def read(self) -> SweepRecord:
         with stored(self.record_file) as fields:
+            fields = migrate_sweep(fields)
             fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
             fields["goal"] = Goal(*fields["goal"])
             return SweepRecord(**fields)
@@ -148,7 +152,8 @@ class Sweep(Study["Ranking"]):
 
         self.folder, self.jobs, self._name = SweepFolder(workdir), {}, config
         declared, declared_trials = _declared(config)
-        self._fixed, self.axes = search.read_arguments(load_config(config), declared, settings)
+        self._own_keys = sorted(users_keys(base := load_config(config)))
+        self._fixed, self.axes = search.read_arguments(base, declared, settings)
         has_range = any(isinstance(axis, search.Range) for axis in self.axes.values())
         self._trials = trials or (declared_trials if has_range else None)  # None for a grid
         self._check_size(is_search=has_range or sampler is not None)
@@ -158,6 +163,12 @@ class Sweep(Study["Ranking"]):
         self.pinned = {
             config: self.folder.read().pinned(config) if self.folder.has_record() else {}
         }
+        for point in search.each_value(self.axes):
+            with self._checking(point) as trial:
+                for task in checked(trial).eval.tasks:
+                    from jaxpt.evaluation.registry import check_options  # it imports NumPy
+
+                    check_options(str(task.get("task") if isinstance(task, Mapping) else task), ())
         first = self.config(self._arguments(next(search.grid(self.axes))))
         self.goal, self._values = _choose_goal(first, metric, mode), values_of(first)
         self._points: dict[str, Point] = {}  # of `jobs`
@@ -175,7 +186,8 @@ class Sweep(Study["Ranking"]):
         return run_study(self, workers, retry_failed, trust_code)
 
     def start(self) -> None:
-        blank = SweepRecord(self.goal, dict(self._values), self._check_trials())
+        data = self._check_trials()
+        blank = SweepRecord(self.goal, dict(self._values), data, own_keys=self._own_keys)
         with self.folder.editing(blank) as record:
             self._join(record, blank)
             self._follow(record)
@@ -314,7 +326,6 @@ class Sweep(Study["Ranking"]):
         """Checks every trial of a grid, or every corner of a search. Returns the data's digests."""
         from jaxpt import loading
         from jaxpt.studies.work import check_run
-        from jaxpt.training.train import check
 
         data, models = dict[str, list[str]](), set[str]()
         is_small = search.grid_size(self.axes) <= MAX_TRIALS
@@ -322,8 +333,7 @@ class Sweep(Study["Ranking"]):
         with progress("Checking the trials", len(points)) as bar:
             for point in points:
                 with self._checking(point) as config:
-                    sources = check_run(config).sources(config)
-                    check(config)
+                    sources = check_run(config, on_devices=True)
                     _require_validation_data(config, sources, self.goal.metric)
                     for source in sources.values():
                         if (name := json.dumps(source, default=str)) not in data:

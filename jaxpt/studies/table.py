@@ -20,8 +20,8 @@ from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of, file_digests
 from jaxpt.data.corpus import fingerprints
 from jaxpt.data.generated import is_generated, write_generated
-from jaxpt.evaluation import registry
 from jaxpt.presets import load_config, parse_value, preset_files, split_commas
+from jaxpt.registry import config_class, is_custom
 from jaxpt.studies import cells
 from jaxpt.studies.cells import Filled, Sheet, Slot, TableFolder, TableRecord
 from jaxpt.studies.jobs import (
@@ -143,7 +143,7 @@ class TableStudy(Study[list[Filled]]):
         """Whether some job opens the run of a custom method."""
         opened = {model for job in self.jobs.values() for model in job.models}
         runs = (job for name, job in self.record.of_kind("runs").items() if name in opened)
-        return any(split_reference(self.config(job.arguments).method) for job in runs)
+        return any(is_custom(self.config(job.arguments).method) for job in runs)
 
     def describe(self, name: str) -> str:
         job, number = self.jobs[name], list(self.jobs).index(name) + 1
@@ -195,7 +195,8 @@ class TableStudy(Study[list[Filled]]):
             config, run = job.arguments[0], RunFolder(self.folder.job(name))
             if not run.has_trained():
                 continue
-            then = values_of(run.config()) | run.info()["requested"]
+            kind = config_class(self.config(job.arguments).method)  # for the keys that are newer
+            then = values_of(kind.of(run.config())) | run.info()["requested"]
             for key, today in _left_to_preset(job, preset_values(config)).items():
                 if key in then and not key.startswith(_NO_EFFECT_ON_RESULTS):
                     value, other = seen.setdefault((config, key), (then[key], name))
@@ -222,6 +223,7 @@ class TableStudy(Study[list[Filled]]):
     def _check_jobs(self) -> list[Source]:
         """Checks every job, and returns what they read."""
         from jaxpt import loading
+        from jaxpt.evaluation import registry
         from jaxpt.studies.work import check_run, parts_of
 
         data, models = list[Any](), list[str]()
@@ -229,8 +231,8 @@ class TableStudy(Study[list[Filled]]):
             models += (part for one in job.models if one not in self.jobs for part in parts_of(one))
             try:
                 if kind_of(name) == "runs":
-                    check_run(config := self.config(job.arguments, job.models))
-                    data += listed(config.data.train) + listed(config.data.valid)
+                    read = check_run(self.config(job.arguments, job.models), on_devices=False)
+                    data += (one for source in read.values() for one in listed(source))
                 elif job.arguments == [COST] and not job.needs(self.jobs):
                     raise UserError(
                         f"Only a run of the table has a cost, and {job.models[0]} is none."

@@ -36,7 +36,14 @@ from jaxpt.studies.jobs import (
 )
 from jaxpt.tasks.base import TaskModel
 from jaxpt.training.plan import cost_of, steps_within
-from jaxpt.training.train import Evaluators, check_keys, load_pretrained, resolve, train_observed
+from jaxpt.training.train import (
+    Evaluators,
+    check,
+    check_keys,
+    load_pretrained,
+    resolve,
+    train_observed,
+)
 from jaxpt.utils.console import notice, printable
 from jaxpt.utils.errors import (
     Diverged,
@@ -198,11 +205,14 @@ class Worker:
         return model
 
 
-def check_run(config: ConfigDict) -> type[BaseMethod]:
-    """Finds the mistakes in a run's config that show without data or devices."""
-    kind, _ = check_keys(config)
-    Evaluators(config.eval.tasks)
-    return kind
+def check_run(config: ConfigDict, *, on_devices: bool) -> dict[str, Any]:
+    """Finds the mistakes in a run that show without training. Returns its data, by key.
+
+    Without `on_devices`, it leaves out the mesh, and the method's search for its files.
+    """
+    kind, frozen = check(config)[:2] if on_devices else check_keys(config)
+    Evaluators(frozen.eval.tasks)
+    return (kind if on_devices else BaseMethod).sources(frozen)
 
 
 def parts_of(model: str) -> list[str]:
@@ -257,7 +267,6 @@ def _cost(run: RunFolder, trust_code: bool) -> dict[str, Any]:
     step = run.checkpoints.newest_sound()
     if step is None:
         raise UserError(f"{run.path} has no sound checkpoint. Delete it to train it again.")
-
     cost = cost_of(loading.stored_method(run, trust_code))
     notes = run.checkpoints.notes(step)
     metrics = {"parameters": cost.parameters, "flops": cost.flops_per_step * step}

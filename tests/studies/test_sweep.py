@@ -6,6 +6,8 @@ import os
 import shlex
 import shutil
 import statistics
+import subprocess
+import sys
 import xml.dom.minidom
 
 import pytest
@@ -59,7 +61,7 @@ def pretended(monkeypatch):
 
     def train(config, folder, trust_code, observe):
         configs.append(config)
-        if config.optimizer.name == "sgd" and config.method != "word2vec":
+        if config.optimizer.name == "sgd":
             raise RuntimeError("RESOURCE_EXHAUSTED: no room\nat all")
         if config.optimizer.name == "adagrad":
             raise jaxpt.UserError("A bad label.")
@@ -219,16 +221,55 @@ def test_a_sweep_keeps_the_values_of_a_preset_that_has_changed(cli, pretended, w
     assert plain(jaxpt.load_config(config, overrides)) == expected
 
 
-def test_an_edit_of_the_users_own_config_is_refused(cli, pretended, workdir, tmp_path):
-    for status, rate in ((0, 0.1), (2, 0.2)):
-        (file := tmp_path / "own.py").write_text(
-            "import jaxpt\n"
-            f"get_config = lambda: jaxpt.load_config('word2vec:tiny', ['model.noise_power={rate}'])"
-        )
-        data = f"data.train={runs.write_corpus(tmp_path / 'corpus.txt')}"
-        result = cli("sweep", file, "--workdir", workdir, "--workers=0", "seed=0,1", data)
-        assert result[0] == status
-    assert "model.noise_power: 0.1 there, 0.2 now" in result[2]
+def test_an_edit_of_the_users_own_config_is_refused(cli, pretended, workdir, tmp_path, preset):
+    def sweep(seeds, *in_the_file):
+        source = f"import jaxpt\nget_config = lambda: jaxpt.load_config('mine', {in_the_file})"
+        (file := tmp_path / "own.py").write_text(source)
+        return cli("sweep", file, "--workdir", workdir, "--workers=0", f"seed={seeds}")
+
+    preset(TOY, {"model.memory": 0.1, "model.dropout": 0.1})
+    assert sweep("0,1", "model.memory=0.2")[0] == 0
+    preset(TOY, {"model.memory": 0.1, "model.dropout": 0.3})
+    assert sweep("0,1,2", "model.memory=0.2")[0] == 0
+    assert [config.model.dropout for config in pretended] == [0.1] * 3
+    assert "model.memory: 0.2 there, 0.3 now" in sweep("0,1", "model.memory=0.3")[2]
+    assert "model.memory: 0.2 there, 0.1 now" in sweep("0,1")[2]
+
+
+def test_a_key_that_is_newer_than_a_sweep_had_its_default(
+    cli, pretended, workdir, tmp_path, preset
+):
+    data = f"data.train={runs.write_corpus(tmp_path / 'corpus.txt')}"
+    command = ("sweep", "mine", "--workdir", workdir, "--workers=0", data)
+    preset("gpt2:tiny", {})
+    assert cli(*command, "seed=0,1")[0] == 0
+    record = json.loads((workdir / "sweep.json").read_text())
+    assert record["shared"].pop("optimizer.momentum") == 0
+    (workdir / "sweep.json").write_text(json.dumps(record))
+
+    preset("gpt2:tiny", {"optimizer.momentum": 0.5})
+    assert "0.0 there, 0.5 now" in cli(*command, "seed=0,1", "optimizer.momentum=0.5")[2]
+    assert cli(*command, "seed=1,2")[0] == cli(*command, "optimizer.momentum=0,0.9")[0] == 0
+    assert [config.optimizer.momentum for config in pretended] == [0, 0, 0, 0.9]
+
+
+@pytest.mark.parametrize(
+    ("setting", "hint"),
+    [
+        ("model.dimm=8,16", "model.dim"),
+        ("optimizer.name=sgd,adamm", "adam"),
+        ("eval.tasks=[perplexty]", "perplexity"),
+    ],
+)
+def test_a_mistyped_key_or_choice_is_reported_without_jax_or_a_worker(workdir, setting, hint):
+    code = (
+        "import multiprocessing, sys; from jaxpt.cli import main;"
+        "sys.modules['jax'] = multiprocessing.get_context = None; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", code, "sweep", "gpt2:tiny", "--workdir", workdir, setting]
+    command.append("data.train=text8")
+    done = subprocess.run(command, capture_output=True, text=True, cwd=runs.ROOT)
+    assert (done.returncode, f"Did you mean {hint!r}" in done.stderr) == (2, True), done.stderr
 
 
 def test_changed_data_is_refused_and_a_sweep_is_no_part_of_it(sweep, pretended, tmp_path):

@@ -174,8 +174,6 @@ def stored_encoder(assets: Assets, precision: str) -> BaseEncoderMethod:
 
 FEATURIZERS = {  # TRANSITION
     "cove": "jaxpt.methods.cove:CoveFeaturizer",
-    "elmo": "jaxpt.methods.elmo:ElmoFeaturizer",
-    "flair": "jaxpt.methods.flair:FlairFeaturizer",
     "transformer": "jaxpt.methods.transformer:TransformerFeaturizer",
     "bert": "jaxpt.methods.bert:BertFeaturizer",
 }

@@ -172,7 +172,7 @@ def _custom(config: str) -> _Method:
         kind = jaxpt.Model
     if kind is jaxpt.Model and not publish.__module__.startswith("jaxpt."):
         return _Method((config,) * 3, _ANALOGIES + _BITS)
-    bases = getattr(kind, "__mro__", ())
+    bases = [b for one in typing.get_args(kind) or [kind] for b in getattr(one, "__mro__", ())]
     own = _ANALOGIES * (jaxpt.WordVectors in bases) + _BITS * (jaxpt.LanguageModel in bases)
     return _Method((config,) * 3, own)
 

@@ -168,7 +168,7 @@ def elmo(w: Tree, batch: Tree, settings: Tree) -> Array:
             y, _ = lstm(under(w, f"encoder.stacks.{way}.layers.{layer}"), x, state, **clips)
             x = x + y if layer else y
         logits = x @ w["softmax.table.embedding"][:words].T + w["softmax.bias"][:words]
-        return cross_entropy(logits, batch["targets"][:, way], batch["scored"])
+        return cross_entropy(logits, batch["targets"][:, way], batch["loss_mask"])
 
     return (direction(0) + direction(1)) / 2
 

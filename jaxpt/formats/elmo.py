@@ -19,136 +19,22 @@ from etils import epath
 from jaxpt.encoder import Encoder
 from jaxpt.formats import MAX_LAYERS
 from jaxpt.layers.character_cnn import ACTIVATIONS
-from jaxpt.methods.configs import are_filters
-from jaxpt.methods.elmo import (
-    CHARACTERS,
-    DIRECTIONS,
-    ElmoEncoder,
-    ElmoFeaturizer,
-    ElmoModel,
-    ElmoSpec,
-)
-from jaxpt.sharding import AbstractModel, to_host
+from jaxpt.methods.configs import ElmoConfig, ElmoSpec, are_filters
+from jaxpt.methods.elmo import CHARACTERS, DIRECTIONS, SPLITTER_FILE, Elmo, elmo_of
+from jaxpt.models import Model
+from jaxpt.sharding import AbstractModel, to_host, weights_of
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, is_local, read_json, write_folder
+
+_OPTIONS, _WEIGHTS = "options.json", "weights.hdf5"
+_PROBE = ["The export reads this sentence as the trained model does , naïvely .", "Zoë"]
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Weights hardly compress, but a few stored bytes can stand for an array of any size.
 _MAX_NUMBERS_PER_BYTE = 4
 _MAX_ENTRIES, _MAX_DEPTH = 10_000, 32
 _SHUFFLE, _GZIP, _CHECKSUM = 2, 1, 3  # HDF5's numbers for its filters
-
-
-def is_hdf5(path: epath.Path) -> bool:
-    if is_local(path) and not os.path.isfile(path):  # a look into a pipe would use it up
-        return False
-    try:
-        with path.open("rb") as file:
-            return file.read(len(_SIGNATURE)) == _SIGNATURE
-    except OSError:
-        return False
-
-
-def read_arrays(
-    path: epath.Path, wanted: Iterable[tuple[str, tuple[int, ...]]], described_by: str
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The arrays of these names and shapes, in float32, and the names of the file's others."""
-    import h5py
-
-    arrays = {}
-    try:
-        with path.open("rb") as raw, h5py.File(raw, "r") as file:
-            found = _datasets(file, path)
-            size = raw.seek(0, os.SEEK_END)
-            room = _MAX_NUMBERS_PER_BYTE * size
-            for name, shape in wanted:
-                dataset = found.pop(name, None)
-                if dataset is None or dataset.shape != shape:
-                    has = "no such array" if dataset is None else f"the shape {dataset.shape}"
-                    raise UserError(
-                        f"{described_by} needs {name} with the shape {shape}, and {path} has "
-                        f"{has}. Use the two files of one model."
-                    )
-                # A chunk is unpacked whole, however little of it lies within the array.
-                chunk = dataset.chunks or shape
-                room -= math.prod(n + -n % step for n, step in zip(shape, chunk, strict=True))
-                stored = dataset.id.get_storage_size() if dataset.dtype.kind == "f" else 0
-                if room < 0 or stored > size or (stored and _overflows_a_chunk(dataset, path)):
-                    raise UserError(f"{path}: {name} is far larger than the file. Copy it again.")
-                if stored:
-                    arrays[name] = np.asarray(dataset, np.float32)
-                if not (stored and np.isfinite(arrays[name]).all()):
-                    raise UserError(f"{path}: {name} does not hold finite numbers. Copy it again.")
-            return arrays, sorted(found)
-    except (UserError, PermissionError):
-        raise
-    except (
-        OSError,
-        KeyError,
-        TypeError,
-        ValueError,
-        RuntimeError,
-        ArithmeticError,
-        zlib.error,
-    ) as error:
-        raise UserError(
-            f"{path} is not HDF5, or is damaged or cut short ({error}). Download or copy it again."
-        ) from None
-
-
-def _overflows_a_chunk(dataset: Any, path: epath.Path) -> bool:
-    """The library would unpack a chunk to its end, whatever size it is meant to have."""
-    settings = dataset.id.get_create_plist()
-    filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
-    if filters != [known for known in (_SHUFFLE, _GZIP, _CHECKSUM) if known in filters]:
-        raise UserError(
-            f"{path}: {dataset.name} is packed with something other than gzip. Unpack it with "
-            "`h5repack -f NONE`."
-        )
-    if _GZIP not in filters:
-        return False
-    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
-    for slices in dataset.iter_chunks():
-        skipped, packed = dataset.id.read_direct_chunk([part.start for part in slices])
-        is_packed = not skipped >> filters.index(_GZIP) & 1
-        if is_packed and len(zlib.decompressobj().decompress(packed, size + 1)) > size:
-            return True
-    return False
-
-
-def _datasets(file: Any, path: epath.Path) -> dict[str, Any]:
-    import h5py
-
-    def refuse(name: str, what: str) -> UserError:
-        return UserError(
-            f"{path}: {name!r} is {what}, which could read another file. Give a file that holds "
-            "its arrays itself."
-        )
-
-    names: list[str] = []
-
-    def is_too_much(name: str) -> bool | None:
-        names.append(name)
-        return len(names) > _MAX_ENTRIES or name.count("/") >= _MAX_DEPTH or None
-
-    if file.visit_links(is_too_much):  # which follows none but hard links, and goes on at None
-        raise UserError(
-            f"{path} has more than {_MAX_ENTRIES:,} entries, or groups more than {_MAX_DEPTH} "
-            "deep. Give a file that holds only a model's weights."
-        )
-    found = {}
-    for name in names:
-        if not isinstance(file.get(name, getlink=True), h5py.HardLink):
-            raise refuse(name, "a link")
-        if isinstance(item := file[name], h5py.Dataset):
-            if item.is_virtual or item.external:
-                raise refuse(name, "a virtual or external data set")
-            found[name] = item
-    return found
-
-
-_OPTIONS, _WEIGHTS = "options.json", "weights.hdf5"
 
 
 def _is_size(value: Any) -> bool:
@@ -197,7 +83,7 @@ def _read_spec(path: epath.Path) -> ElmoSpec:
     option("char_cnn.filters", None, lambda value: are_filters(value, size))
     # Options for training count the table's rows, and those for inference one more, for masking.
     option("char_cnn.n_characters", CHARACTERS, lambda count: count in (CHARACTERS, CHARACTERS + 1))
-    return ElmoSpec(**fields)
+    return ElmoSpec.of(fields)
 
 
 def _options(spec: ElmoSpec) -> dict[str, Any]:
@@ -293,10 +179,10 @@ def _only(folder: epath.Path, ending: str) -> epath.Path:
 def is_elmo(path: epath.Path) -> bool:
     if path.is_dir():
         return any(entry.name.endswith((_OPTIONS, _WEIGHTS)) for entry in path.iterdir())
-    return path.name.endswith(_OPTIONS) or is_hdf5(path)
+    return path.name.endswith(_OPTIONS) or _is_hdf5(path)
 
 
-def read_elmo(path: epath.Path) -> ElmoModel:
+def read_elmo(path: epath.Path) -> Model:
     """Opens the folder of the two files, or either of them."""
     if path.is_dir():
         path = _only(path, _OPTIONS)
@@ -306,36 +192,169 @@ def read_elmo(path: epath.Path) -> ElmoModel:
         options, file = _companion(path, _WEIGHTS, _OPTIONS), path
     spec = _read_spec(options)
     wanted = ((array.name, array.shape) for array in _layout(spec))
-    stored, others = read_arrays(file, wanted, described_by=str(options))
+    stored, others = _read_arrays(file, wanted, described_by=str(options))
     if extra := [name for name in others if name.startswith(("CNN", "RNN_"))]:
         raise UserError(
             f"{file} has an array {extra[0]}, for which {options} has no place. Use the options "
             "that came with the weights."
         )
-    weights: dict[str, np.ndarray] = {}
+    return _model(ElmoConfig(method="elmo", precision="float32", model=spec), stored)
+
+
+def _model(config: ElmoConfig, stored: dict[str, np.ndarray]) -> Model:
+    """The model of a file's arrays, which it uses up."""
+    spec, weights = config.model, {}
     for array in _layout(spec):
         parts = np.split(array.read(stored.pop(array.name)), len(array.weights))
         weights.update(zip(array.weights, parts, strict=True))
-    encoder = AbstractModel(lambda rngs: ElmoEncoder(spec, "float32", rngs))
-    return ElmoModel(encoder.merge(jax.device_put(weights)), WordSplitter(lowercase=False))
-
-
-def _hdf5(spec: ElmoSpec, weights: Mapping[str, Any]) -> bytes:
-    import h5py
-
-    content = io.BytesIO()
-    with h5py.File(content, "w") as file:
-        for array in _layout(spec):
-            joined = np.concatenate([to_host(weights[name]) for name in array.weights])
-            file[array.name] = array.write(joined).reshape(array.shape)
-    return content.getvalue()
+    method = Elmo(config, {SPLITTER_FILE: WordSplitter(lowercase=False).to_bytes()})
+    return method.as_model(AbstractModel(method.build).merge(jax.device_put(weights)))
 
 
 def write_elmo(model: Encoder, path: PathLike) -> None:
     """Writes a folder of the two files. A task's model gives its encoder."""
-    featurizer = model.featurizer()
-    if not isinstance(featurizer, ElmoFeaturizer):
-        raise UserError(f"The elmo format needs an ELMo model, not {model.description}.")
-    options = json.dumps(_options(featurizer.spec), indent=2).encode() + b"\n"
-    weights = _hdf5(featurizer.spec, model.encoder_weights())
-    write_folder(path, {_OPTIONS: options, _WEIGHTS: weights})
+    import h5py
+
+    method, encoder = elmo_of(model, "The elmo format")
+    spec, content = method.config.model, io.BytesIO()
+    arrays = _arrays(method.config, weights_of(encoder))
+    with h5py.File(content, "w") as file:
+        file.update(arrays)
+    exported = _model(method.config, arrays)
+    # A pytree's structure holds its modules' classes and settings, so a stock ELMo needs no trial.
+    is_stock = jax.tree.structure(encoder) == jax.tree.structure(exported.module)
+    if type(method) is not Elmo or not is_stock:
+        for ours, theirs in zip(model.embed(_PROBE), exported.embed(_PROBE), strict=True):
+            if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-4, atol=1e-4):
+                raise _no_layout("the exported model would give other hidden states")
+    options = json.dumps(_options(spec), indent=2).encode() + b"\n"
+    write_folder(path, {_OPTIONS: options, _WEIGHTS: content.getvalue()})
+
+
+def _arrays(config: ElmoConfig, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """An encoder's weights as the file's arrays."""
+    for name, wanted in AbstractModel(Elmo(config, {}).build).abstract().items():
+        if name not in weights or weights[name].shape != wanted.shape:
+            raise _no_layout(f"it lacks ELMo's {name} of shape {wanted.shape}")
+    arrays = {}
+    for array in _layout(config.model):
+        joined = np.concatenate([to_host(weights[name]) for name in array.weights])
+        arrays[array.name] = array.write(joined).reshape(array.shape)
+    return arrays
+
+
+def _no_layout(cause: str) -> UserError:
+    return UserError(
+        f"The elmo format cannot hold this network: {cause}. Use the run folder with jaxpt."
+    )
+
+
+# HDF5, read without following links and without unpacking more than the file could hold.
+
+
+def _is_hdf5(path: epath.Path) -> bool:
+    if is_local(path) and not os.path.isfile(path):  # a look into a pipe would use it up
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_SIGNATURE)) == _SIGNATURE
+    except OSError:
+        return False
+
+
+def _read_arrays(
+    path: epath.Path, wanted: Iterable[tuple[str, tuple[int, ...]]], described_by: str
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays of these names and shapes, in float32, and the names of the file's others."""
+    import h5py
+
+    arrays = {}
+    try:
+        with path.open("rb") as raw, h5py.File(raw, "r") as file:
+            found = _datasets(file, path)
+            size = raw.seek(0, os.SEEK_END)
+            room = _MAX_NUMBERS_PER_BYTE * size
+            for name, shape in wanted:
+                dataset = found.pop(name, None)
+                if dataset is None or dataset.shape != shape:
+                    has = "no such array" if dataset is None else f"the shape {dataset.shape}"
+                    raise UserError(
+                        f"{described_by} needs {name} with the shape {shape}, and {path} has "
+                        f"{has}. Use the two files of one model."
+                    )
+                # A chunk is unpacked whole, however little of it lies within the array.
+                chunk = dataset.chunks or shape
+                room -= math.prod(n + -n % step for n, step in zip(shape, chunk, strict=True))
+                stored = dataset.id.get_storage_size() if dataset.dtype.kind == "f" else 0
+                if room < 0 or stored > size or (stored and _overflows_a_chunk(dataset, path)):
+                    raise UserError(f"{path}: {name} is far larger than the file. Copy it again.")
+                if stored:
+                    arrays[name] = np.asarray(dataset, np.float32)
+                if not (stored and np.isfinite(arrays[name]).all()):
+                    raise UserError(f"{path}: {name} does not hold finite numbers. Copy it again.")
+            return arrays, sorted(found)
+    except (UserError, PermissionError):
+        raise
+    except (
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        ArithmeticError,
+        zlib.error,
+    ) as error:
+        raise UserError(
+            f"{path} is not HDF5, or is damaged or cut short ({error}). Download or copy it again."
+        ) from None
+
+
+def _overflows_a_chunk(dataset: Any, path: epath.Path) -> bool:
+    """The library would unpack a chunk to its end, whatever size it is meant to have."""
+    settings = dataset.id.get_create_plist()
+    filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
+    if filters != [known for known in (_SHUFFLE, _GZIP, _CHECKSUM) if known in filters]:
+        raise UserError(
+            f"{path}: {dataset.name} is packed with something other than gzip. Unpack it with "
+            "`h5repack -f NONE`."
+        )
+    if _GZIP not in filters:
+        return False
+    size = math.prod(dataset.chunks) * dataset.dtype.itemsize
+    for slices in dataset.iter_chunks():
+        skipped, packed = dataset.id.read_direct_chunk([part.start for part in slices])
+        is_packed = not skipped >> filters.index(_GZIP) & 1
+        if is_packed and len(zlib.decompressobj().decompress(packed, size + 1)) > size:
+            return True
+    return False
+
+
+def _datasets(file: Any, path: epath.Path) -> dict[str, Any]:
+    import h5py
+
+    def refuse(name: str, what: str) -> UserError:
+        return UserError(
+            f"{path}: {name!r} is {what}, which could read another file. Give a file that holds "
+            "its arrays itself."
+        )
+
+    names: list[str] = []
+
+    def is_too_much(name: str) -> bool | None:
+        names.append(name)
+        return len(names) > _MAX_ENTRIES or name.count("/") >= _MAX_DEPTH or None
+
+    if file.visit_links(is_too_much):  # which follows none but hard links, and goes on at None
+        raise UserError(
+            f"{path} has more than {_MAX_ENTRIES:,} entries, or groups more than {_MAX_DEPTH} "
+            "deep. Give a file that holds only a model's weights."
+        )
+    found = {}
+    for name in names:
+        if not isinstance(file.get(name, getlink=True), h5py.HardLink):
+            raise refuse(name, "a link")
+        if isinstance(item := file[name], h5py.Dataset):
+            if item.is_virtual or item.external:
+                raise refuse(name, "a virtual or external data set")
+            found[name] = item
+    return found

@@ -9,8 +9,9 @@ import numpy as np
 from jaxpt.formats import MAX_LAYERS
 from jaxpt.formats.torch_files import read_torch_file, require_weights
 from jaxpt.layers.lstm import BiLSTM
+from jaxpt.methods.configs import FlairConfig, FlairSpec
 from jaxpt.methods.cove import CoveFeaturizer, ImportedCove, as_static
-from jaxpt.methods.flair import FlairEncoder, FlairFeaturizer, FlairNetwork, FlairSpec, flair_model
+from jaxpt.methods.flair import ALPHABET_FILE, Flair
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel
 from jaxpt.text.characters import Alphabet
@@ -97,16 +98,16 @@ def is_flair(content: Any) -> bool:
     return isinstance(content, dict) and "is_forward_lm" in content
 
 
-def read_flair(path: PathLike, content: Mapping[str, Any]) -> FlairEncoder:
+def read_flair(path: PathLike, content: Mapping[str, Any]) -> Model:
     """The model in what `read_torch_file` found at the path."""
     if (kind := str(content.get("recurrent_type", "lstm")).upper()) != "LSTM":
         raise UserError(f"{path} is a {kind:.20}. Only Flair's LSTM models can be opened.")
     try:
-        featurizer, tensors = _described(content), content["state_dict"]
-        spec, characters = featurizer.spec, len(featurizer.alphabet)
+        tensors = content["state_dict"]
         require_weights(tensors)
-        decoder = "decoder.weight" in tensors
-        _check_shapes(spec, characters, decoder, tensors)
+        spec = _flair_spec(content)
+        alphabet = Alphabet([bytes.decode(item) for item in content["dictionary"].idx2item])
+        _check_shapes(spec, len(alphabet), tensors)
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(
@@ -122,31 +123,34 @@ def read_flair(path: PathLike, content: Mapping[str, Any]) -> FlairEncoder:
         if f"{theirs}.weight" in tensors:
             weights[f"{ours}.kernel"] = tensors[f"{theirs}.weight"].T
             weights[f"{ours}.bias"] = tensors[f"{theirs}.bias"]
-    named = {f"{spec.directions[0]}.{n}": np.asarray(w, np.float32) for n, w in weights.items()}
-    abstract_model = AbstractModel(
-        lambda r: FlairNetwork(spec, characters, "float32", r, decoder=decoder)
+    prefix = f"network.{spec.directions[0]}"
+    named = {f"{prefix}.{name}": np.asarray(array, np.float32) for name, array in weights.items()}
+    config = FlairConfig(method="flair", precision="float32", model=spec).replace(
+        {"tokenizer.vocab_size": len(alphabet), "train.batch_size": 1}
     )
-    return flair_model(abstract_model.merge(jax.device_put(named)), featurizer)
+    method = Flair(config, {ALPHABET_FILE: alphabet.to_bytes()})
+    abstract_model = AbstractModel(method.build)
+    named["carry"] = np.zeros(abstract_model.abstract()["carry"].shape, np.float32)
+    return method.as_model(abstract_model.merge(jax.device_put(named)))
 
 
-def _described(content: Mapping[str, Any]) -> FlairFeaturizer:
+def _flair_spec(content: Mapping[str, Any]) -> FlairSpec:
     spec = FlairSpec(
         dim=int(content["hidden_size"]),
         layers=int(content["nlayers"]),
         embedding_dim=int(content["embedding_size"]),
         output_dim=int(content["nout"]) if content.get("nout") else None,
         dropout=float(content.get("dropout", 0)),
-        directions=["forward" if content["is_forward_lm"] else "backward"],
+        directions=("forward" if content["is_forward_lm"] else "backward",),
+        start=str(content.get("document_delimiter", "\n")),
+        decoder="decoder.weight" in content["state_dict"],
     )
     if not 0 <= spec.dropout <= 1:
         raise ValueError(f"its dropout is {spec.dropout}")
-    alphabet = Alphabet([bytes.decode(item) for item in content["dictionary"].idx2item])
-    return FlairFeaturizer(spec, alphabet, str(content.get("document_delimiter", "\n")))
+    return spec
 
 
-def _check_shapes(
-    spec: FlairSpec, characters: int, decoder: bool, tensors: Mapping[str, np.ndarray]
-) -> None:
+def _check_shapes(spec: FlairSpec, characters: int, tensors: Mapping[str, np.ndarray]) -> None:
     if not 1 <= spec.layers <= MAX_LAYERS:
         raise ValueError(f"it claims {spec.layers:,} layers, and 1 to {MAX_LAYERS} are read")
     gates = 4 * spec.dim
@@ -157,8 +161,9 @@ def _check_shapes(
         shapes[f"rnn.bias_ih_l{layer}"] = shapes[f"rnn.bias_hh_l{layer}"] = (gates,)
     if spec.output_dim:
         shapes |= {"proj.weight": (spec.output_dim, spec.dim), "proj.bias": (spec.output_dim,)}
-    if decoder:
-        shapes |= {"decoder.weight": (characters, spec.state_dim), "decoder.bias": (characters,)}
+    if spec.decoder:
+        dim = spec.output_dim or spec.dim
+        shapes |= {"decoder.weight": (characters, dim), "decoder.bias": (characters,)}
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
             raise ValueError(f"{name} has shape {tensors[name].shape}, and its sizes say {shape}")

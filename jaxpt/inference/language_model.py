@@ -1,8 +1,9 @@
-"""Any causal network with a tokenizer, as a `LanguageModel`."""
+"""What language models share, and any causal network with a tokenizer as a `LanguageModel`."""
 
+import abc
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -42,7 +43,46 @@ _STEPS_BETWEEN_STOP_CHECKS = 4
 _PROBE_TOKENS = 128
 
 
-class CausalLanguageModel(LanguageModel, Attending):
+class TokenScorer(LanguageModel):
+    """A language model that scores each token of a continuation, and sums those scores."""
+
+    @abc.abstractmethod
+    def _score_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[Scores]:
+        """Per (context, continuation), the scores of the continuation's tokens."""
+
+    def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+        scores = self._score_pairs(pairs)
+        return [(float(logs.sum()), bool(greedy.all())) for logs, greedy in scores]
+
+    def token_loglikelihoods(
+        self, pairs: Sequence[tuple[str, str]]
+    ) -> list[list[tuple[float, bool]]]:
+        scores = self._score_pairs(pairs)
+        return [list(zip(logs.tolist(), greedy.tolist(), strict=True)) for logs, greedy in scores]
+
+
+def totals(parts: Sequence[Sequence[Any]], scores: Iterable[np.ndarray]) -> list[tuple[float, int]]:
+    """Per text, the sum and count of its log-probabilities. `scores` has an array for each part."""
+    rest = iter(scores)
+    by_text = [[next(rest) for _ in own] for own in parts]
+    return [(float(sum(map(np.sum, own))), sum(map(len, own))) for own in by_text]
+
+
+def rolling_totals(
+    texts: Sequence[np.ndarray],
+    window: int,
+    stride: int,
+    score: Callable[[Sequence[Request]], list[Scores]],
+) -> list[tuple[float, int]]:
+    """`rolling_loglikelihood` of tokenised texts."""
+    requests = [
+        [Request(ids[part], scored) for part, scored in rolling_windows(len(ids), window, stride)]
+        for ids in texts
+    ]
+    return totals(requests, (logs for logs, _ in score([one for own in requests for one in own])))
+
+
+class CausalLanguageModel(TokenScorer, Attending):
     """Scores and generates by calling the module, through a KV cache where that changes nothing."""
 
     def __init__(self, module: nnx.Module, tokenizer: Bpe, context: int, is_tested: bool) -> None:
@@ -89,20 +129,11 @@ class CausalLanguageModel(LanguageModel, Attending):
         tokens = [self.tokenizer.decode([token]) for token in ids]
         return {"self": AttentionMap(np.asarray(_attention(self.module, ids)), tokens, tokens)}
 
-    def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+    def _score_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[Scores]:
         """The two texts are tokenised apart, once the context's last spaces have moved across.
 
         A context that is too long loses its beginning.
         """
-        return [(float(logs.sum()), bool(greedy.all())) for logs, greedy in self._score(pairs)]
-
-    def token_loglikelihoods(
-        self, pairs: Sequence[tuple[str, str]]
-    ) -> list[list[tuple[float, bool]]]:
-        scores = self._score(pairs)
-        return [list(zip(logs.tolist(), greedy.tolist(), strict=True)) for logs, greedy in scores]
-
-    def _score(self, pairs: Sequence[tuple[str, str]]) -> list[Scores]:
         requests, encode_context = [], functools.lru_cache(self._encode_context)
         for context, continuation in pairs:
             trimmed = context.rstrip(" ") if continuation else context
@@ -119,17 +150,9 @@ class CausalLanguageModel(LanguageModel, Attending):
     def rolling_loglikelihood(
         self, texts: Sequence[str], *, window: int | None = None, stride: int | None = None
     ) -> list[tuple[float, int]]:
-        window, stride = window_and_stride(window, stride, self.context_length)
-        requests, owners = [], []
-        for owner, tokens in enumerate(map(self._encode, as_list(texts))):
-            for part, scored in rolling_windows(len(tokens), window, stride):
-                requests.append(Request(tokens[part], scored))
-                owners.append(owner)
-        totals = [(0.0, 0)] * len(as_list(texts))
-        scores = score(self._network(), requests)
-        for owner, (logs, _) in zip(owners, scores, strict=True):
-            totals[owner] = totals[owner][0] + float(logs.sum()), totals[owner][1] + len(logs)
-        return totals
+        sizes = window_and_stride(window, stride, self.context_length)
+        encoded = [self._encode(text) for text in as_list(texts)]
+        return rolling_totals(encoded, *sizes, functools.partial(score, self._network()))
 
     def generate(
         self,

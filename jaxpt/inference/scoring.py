@@ -6,11 +6,12 @@ with its depth, which is also its position. A token attends to its ancestors: th
 that nothing as shallow has followed yet. The stream is cut into chunks of one size, and from one to
 the next only the keys and values of the current branch are kept.
 
-Any other network reads padded batches.
+Any other network reads padded batches. A recurrent one reads them in chunks and carries its state
+on, so texts of any length use the same compiled programs.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ _TILE_TOKENS = 128  # neighbouring queries, which read the same keys
 _SHORTEST_BRANCH = 64
 _LOGIT_ROWS = 512
 _TOKENS_PER_BATCH = 2048
+_RECURRENT_ROWS = 64
 
 
 @jax.tree_util.register_dataclass
@@ -234,3 +236,57 @@ def score(network: CausalNetwork, requests: Sequence[Request]) -> list[Scores]:
             )
     cuts = np.cumsum([request.scored for request in requests])[:-1]
     return list(map(Scores, np.split(scores, cuts), np.split(greedy, cuts)))
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentScorer:
+    """Scores sequences with a recurrent network, `chunk` tokens at a time.
+
+    `step(ids, lengths, state)` reads the first `lengths` of (rows, chunk + 1) ids. It returns the
+    log-probability of each next id, whether that id is the argmax, and the new state.
+    """
+
+    step: Callable[[np.ndarray, np.ndarray, Any], tuple[Any, Any, Any]]
+    zero_state: Callable[[int], Any]  # given the number of rows
+    chunk: int
+
+    def groups(self, sequences: Sequence[np.ndarray]) -> Iterator[list[int]]:
+        """Indices of sequences to read together, none much less than half as long as the first."""
+        lengths, group = list(map(len, sequences)), list[int]()
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            is_short = group and 2 * (lengths[index] + self.chunk) < lengths[group[0]]
+            if is_short or len(group) == _RECURRENT_ROWS:
+                yield group
+                group = []
+            group.append(index)
+        if group:
+            yield group
+
+    def read(self, sequences: Sequence[np.ndarray]) -> tuple[list[Scores], Any]:
+        """The scores of each token after the first, and the state before each row's last token.
+
+        The state's rows are padded to a power of two.
+        """
+        lengths = np.zeros(rows := _power_of_two(len(sequences)), np.int32)
+        lengths[: len(sequences)] = [len(sequence) - 1 for sequence in sequences]
+        width = lengths.max() + -lengths.max() % self.chunk
+        ids, state = padded(sequences, (rows, width + 1)), self.zero_state(rows)
+        scores, greedy = np.zeros((rows, width), np.float64), np.zeros((rows, width), bool)
+        for start in range(0, width, self.chunk):
+            stop = start + self.chunk
+            scores[:, start:stop], greedy[:, start:stop], state = self.step(
+                ids[:, start : stop + 1], lengths - start, state
+            )
+        own = enumerate(lengths[: len(sequences)])
+        return [Scores(scores[row, :length], greedy[row, :length]) for row, length in own], state
+
+    def score(self, requests: Sequence[Request]) -> list[Scores]:
+        sequences, results = [request.tokens for request in requests], {}
+        with progress("Scoring", len(requests)) as bar:
+            for group in self.groups(sequences):
+                found, _ = self.read([sequences[index] for index in group])
+                for index, (scores, greedy) in zip(group, found, strict=True):
+                    first = len(scores) - requests[index].scored
+                    results[index] = Scores(scores[first:].copy(), greedy[first:].copy())
+                bar.advance(len(group))
+        return [results[index] for index in range(len(requests))]

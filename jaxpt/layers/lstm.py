@@ -60,19 +60,19 @@ class LSTM(nnx.Module):
         stay at their inputs' positions, and are zero in the padding.
         """
         batch, time, _ = x.shape
-        # The input's share of the gates does not wait for the state: one product serves all steps.
-        drives = self._drive(as_rows(x.swapaxes(0, 1))).reshape(time, batch, -1)
+        # The input's term of the gates does not depend on the state: one product serves all steps.
+        gate_inputs = self._gate_input(as_rows(x.swapaxes(0, 1))).reshape(time, batch, -1)
         live = None if lengths is None else jnp.arange(time)[:, None] < lengths
         first = self.zero_state(batch) if state is None else LSTMState(*state)
-        outputs, last = recur(self._clips(), reverse, self._kernels(x), first, drives, live)
+        outputs, last = recur(self._clips(), reverse, self._kernels(x), first, gate_inputs, live)
         return outputs.swapaxes(0, 1), last
 
     def step(self, x: jax.Array, state: LSTMState) -> tuple[jax.Array, LSTMState]:
         """Maps one position, (batch, input_dim), to (batch, dim), for decoding."""
-        state, _ = advance(self._clips(), self._kernels(x), state, self._drive(x))
+        state, _ = advance(self._clips(), self._kernels(x), state, self._gate_input(x))
         return state.hidden.astype(x.dtype), state
 
-    def _drive(self, x: jax.Array) -> jax.Array:
+    def _gate_input(self, x: jax.Array) -> jax.Array:
         return x @ self.input_kernel[...].astype(x.dtype)
 
     def _clips(self) -> Clips:

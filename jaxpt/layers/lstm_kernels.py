@@ -1,4 +1,4 @@
-"""The LSTM's loop over time, with a gradient that leaves the weights' share until the end.
+"""The LSTM's loop over time, with a custom gradient that sums over time only at the end.
 
 Autodiff through a scan adds an outer product to each weight's gradient at every step, and so reads
 and writes the whole matrix each time. Here the backward scan carries only the state's gradient,
@@ -40,7 +40,7 @@ class _Trace(NamedTuple):
     """What the gradient needs of a step."""
 
     before: LSTMState
-    squashed: jax.Array
+    activations: jax.Array
     unprojected: jax.Array | None
     unclipped: jax.Array | None
 
@@ -54,23 +54,25 @@ def _where(live: jax.Array | None, new: jax.Array, old: jax.Array | float) -> ja
 
 
 def _slopes(gates: jax.Array) -> np.ndarray:
-    """With these, one tanh squashes all four gates: sigmoid(x) = (tanh(x / 2) + 1) / 2.
+    """With these, one tanh activates all four gates: sigmoid(x) = (tanh(x / 2) + 1) / 2.
 
     A CPU vectorises that, and not a loop with a function for each.
     """
     return np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), gates.shape[-1] // 4)
 
 
-def _gate(squashed: jax.Array, cell: jax.Array, limit: float | None) -> tuple[jax.Array, jax.Array]:
+def _gate(
+    activations: jax.Array, cell: jax.Array, limit: float | None
+) -> tuple[jax.Array, jax.Array]:
     """The output before any projection, and the next cell."""
-    i, f, g, o = jnp.split(squashed, 4, axis=-1)
+    i, f, g, o = jnp.split(activations, 4, axis=-1)
     cell = _clip((f + 1) / 2 * cell + (i + 1) / 2 * g, limit)
     return (o + 1) / 2 * jnp.tanh(cell), cell
 
 
 @dataclasses.dataclass
 class _OnTheLeft:
-    """Stands for a kernel in `x @ kernel`, and computes the transpose of `kernel.T @ x.T`.
+    """Replaces a kernel in `x @ kernel`, and computes the transpose of `kernel.T @ x.T`.
 
     A CPU's product first copies its right operand into tiles, and that should be the small one.
     """
@@ -92,20 +94,20 @@ def _for_many_steps(kernels: Kernels) -> Kernels:
 
 
 def advance(
-    clips: Clips, kernels: Kernels, state: LSTMState, drive: jax.Array
+    clips: Clips, kernels: Kernels, state: LSTMState, gate_input: jax.Array
 ) -> tuple[LSTMState, _Trace]:
-    """One step. `drive` is the input's share of the gates."""
-    before = state._replace(hidden=state.hidden.astype(drive.dtype))
-    gates = drive + before.hidden @ kernels.recurrent + kernels.bias
-    squashed = jnp.tanh(gates.astype(jnp.float32) * _slopes(gates))
-    hidden, cell = _gate(squashed, state.cell, clips.cell)
-    squashed = squashed.astype(drive.dtype)
+    """One step. `gate_input` is x W, the input's term of the gates."""
+    before = state._replace(hidden=state.hidden.astype(gate_input.dtype))
+    gates = gate_input + before.hidden @ kernels.recurrent + kernels.bias
+    activations = jnp.tanh(gates.astype(jnp.float32) * _slopes(gates))
+    hidden, cell = _gate(activations, state.cell, clips.cell)
+    activations = activations.astype(gate_input.dtype)
     if kernels.projection is None:
-        return LSTMState(hidden, cell), _Trace(before, squashed, None, None)
-    unprojected = hidden.astype(drive.dtype)
+        return LSTMState(hidden, cell), _Trace(before, activations, None, None)
+    unprojected = hidden.astype(gate_input.dtype)
     unclipped = (unprojected @ kernels.projection).astype(jnp.float32)
     state = LSTMState(_clip(unclipped, clips.projection), cell)
-    return state, _Trace(before, squashed, unprojected, unclipped)
+    return state, _Trace(before, activations, unprojected, unclipped)
 
 
 def _scan(step: Any, first: Any, inputs: Any, reverse: bool) -> Any:
@@ -119,18 +121,18 @@ def _forward(
     reverse: bool,
     kernels: Kernels,
     first: LSTMState,
-    drives: jax.Array,
+    gate_inputs: jax.Array,
     live: jax.Array | None,
 ) -> tuple[tuple[jax.Array, LSTMState], Any]:
     prepared = _for_many_steps(kernels)
 
     def step(state: LSTMState, inputs: Any) -> tuple[LSTMState, Any]:
-        drive, is_live = inputs
-        after, trace = advance(clips, prepared, state, drive)
-        output = _where(is_live, after.hidden, 0).astype(drive.dtype)
+        gate_input, is_live = inputs
+        after, trace = advance(clips, prepared, state, gate_input)
+        output = _where(is_live, after.hidden, 0).astype(gate_input.dtype)
         return jax.tree.map(functools.partial(_where, is_live), after, state), (output, trace)
 
-    last, (outputs, traces) = _scan(step, first, (drives, live), reverse)
+    last, (outputs, traces) = _scan(step, first, (gate_inputs, live), reverse)
     return (outputs, last), (kernels, traces, live)
 
 
@@ -157,10 +159,15 @@ def _backward(clips: Clips, reverse: bool, saved: Any, given: Any) -> tuple[Any,
             _, unclip = jax.vjp(lambda x: _clip(x, clips.projection), trace.unclipped)
             d_projected = unclip(d_hidden)[0].astype(d_output.dtype)
             d_hidden = (d_projected @ transposed.projection).astype(jnp.float32)
-        gate, squashed = functools.partial(_gate, limit=clips.cell), jnp.float32(trace.squashed)
-        _, ungate = jax.vjp(gate, squashed, trace.before.cell)
-        d_squashed, d_cell = ungate((d_hidden, _where(is_live, d_after.cell, 0)))
-        d_gates = (d_squashed * (1 - squashed**2) * _slopes(squashed)).astype(d_output.dtype)
+        gate, activations = (
+            functools.partial(_gate, limit=clips.cell),
+            jnp.float32(trace.activations),
+        )
+        _, ungate = jax.vjp(gate, activations, trace.before.cell)
+        d_activations, d_cell = ungate((d_hidden, _where(is_live, d_after.cell, 0)))
+        d_gates = (d_activations * (1 - activations**2) * _slopes(activations)).astype(
+            d_output.dtype
+        )
         d_before = LSTMState((d_gates @ transposed.recurrent).astype(jnp.float32), d_cell)
         d_before = jax.tree.map(functools.partial(_where, is_live), d_before, d_after)
         return d_before, (d_gates, d_projected)
@@ -180,11 +187,11 @@ def recur(
     reverse: bool,
     kernels: Kernels,
     first: LSTMState,
-    drives: jax.Array,
+    gate_inputs: jax.Array,
     live: jax.Array | None,
 ) -> tuple[jax.Array, LSTMState]:
     """Every step's output, and the last state. A step that is not live keeps the state."""
-    return _forward(clips, reverse, kernels, first, drives, live)[0]
+    return _forward(clips, reverse, kernels, first, gate_inputs, live)[0]
 
 
 recur.defvjp(_forward, _backward)

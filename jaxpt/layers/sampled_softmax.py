@@ -31,10 +31,12 @@ class Negatives:
     def __init__(self, words: int, count: int) -> None:
         self.count = min(count, words)
         self._stratum = 2**30 // self.count  # in integers, since float32 would skip rare words
-        shares = zipf(words)
-        # The words before rank r are certain, if those from r on can share the other strata.
-        scales = (self.count - np.arange(words)) / np.cumsum(shares[::-1])[::-1]
-        expected = np.minimum(shares * scales[np.argmax(shares * scales <= 1 + 1e-9)], 1)
+        probabilities = zipf(words)
+        # The words before rank r are certain, if those from r on can fill the other strata.
+        scales = (self.count - np.arange(words)) / np.cumsum(probabilities[::-1])[::-1]
+        expected = np.minimum(
+            probabilities * scales[np.argmax(probabilities * scales <= 1 + 1e-9)], 1
+        )
         self._ends = np.round(np.cumsum(expected) * self._stratum).astype(np.int32)
         widths = np.maximum(np.diff(self._ends, prepend=0), 1)
         self.log_expected = np.log(widths / self._stratum).astype(np.float32)

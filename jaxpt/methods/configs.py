@@ -373,6 +373,7 @@ def are_filters(value: Any, max_characters: int) -> bool:
 # Flair
 
 DIRECTIONS = ("forward", "backward")
+FLAIR_STD = 0.1 / 3**0.5  # that of Flair's uniform draws from ±0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -380,10 +381,17 @@ class FlairSpec(Section):
     dim: Count = 2048
     layers: Count = 1
     embedding_dim: Count = 100
-    embedding_deviation: NonNegative = 0.1 / 3**0.5  # that of Flair's uniform draws from ±0.1
+    embedding_deviation: NonNegative = FLAIR_STD  # the standard deviation at initialisation
     output_dim: Count | None = None  # Flair's `nout`
     dropout: BelowOne = 0.0
     directions: tuple[str, ...] = DIRECTIONS
+    start: str = "\n"  # the encoder reads it before a text: Flair's `document_delimiter`
+    decoder: bool = True  # false under a task, and for a file that was saved without it
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether the model can score and generate text."""
+        return self.decoder and "forward" in self.directions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -414,6 +422,8 @@ class FlairConfig(CorpusConfig):
         super().check()
         for direction in self.model.directions or [""]:
             require_choice("model.directions", direction, DIRECTIONS)
+        if not self.model.decoder:
+            raise UserError("Flair cannot be trained without its decoder. Leave model.decoder out.")
 
 
 # The Transformer and CoVe

@@ -6,24 +6,22 @@ Peters, Neumann, Iyyer, Gardner, Clark, Lee and Zettlemoyer (2018), "Deep contex
 representations".
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 
 from jaxpt.data.corpus import Corpus, training_corpus
 from jaxpt.data.datasets import permute
 from jaxpt.data.word_store import WordStore, word_store
 from jaxpt.encoder import (
     Encoder,
-    Featurizer,
+    EncoderMethod,
     Packed,
     States,
     Text,
@@ -32,79 +30,38 @@ from jaxpt.encoder import (
     split_words,
     words_and_spans,
 )
+from jaxpt.inference.language_model import TokenScorer, totals
+from jaxpt.inference.scoring import RecurrentScorer, Request, Scores
 from jaxpt.layers.basic import Keys, dropout, fold, log_probabilities
 from jaxpt.layers.character_cnn import CharacterCnn
 from jaxpt.layers.lstm import LSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.sampled_softmax import SampledSoftmax
-from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.models import LanguageModel, Model, as_list
-from jaxpt.sharding import Carry, constrain, weights_of
+from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term
+from jaxpt.methods.configs import ElmoConfig, ElmoSpec
+from jaxpt.models import Model, as_list
+from jaxpt.sharding import Carry, constrain
 from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
-from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import bucket
 
+SPLITTER_FILE, VOCABULARY_FILE = "splitter.json", "vocabulary.json"
 FORWARD, BACKWARD = DIRECTIONS = range(2)
 
-# Padding is character 0, the bytes follow it, and then come the marks.
+# Padding is character 0, the bytes follow it, and then come the special characters.
 _SENTENCE_START, _SENTENCE_END, _WORD_START, _WORD_END, CHARACTERS = range(257, 262)
 
 # The softmax's first rows: the end of a sentence in either direction, and any other word.
 UNKNOWN, RESERVED = 2, 3
 
-
-def spell(words: Sequence[str], size: int) -> np.ndarray:
-    """(words, size): as many of each word's UTF-8 bytes as fit between two marks."""
-    encoded = [word.encode(errors="ignore")[: size - 2] for word in words]
-    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    spellings = np.zeros((len(words), size), np.int16)
-    content = np.frombuffer(b"".join(encoded), np.uint8).astype(np.int16) + 1
-    spellings[:, 1:][np.arange(size - 1) < lengths[:, None]] = content
-    spellings[:, 0], spellings[np.arange(len(words)), lengths + 1] = _WORD_START, _WORD_END
-    return spellings
-
-
-def boundaries(size: int) -> np.ndarray:
-    """(2, size): the words before and after a sentence. Each direction starts with one."""
-    spellings = np.zeros((2, size), np.int16)
-    spellings[:, :3] = [[_WORD_START, m, _WORD_END] for m in (_SENTENCE_START, _SENTENCE_END)]
-    return spellings
-
-
-def target_ids(words: Sequence[str], vocabulary: Vocabulary) -> np.ndarray:
-    ranks = (vocabulary.index.get(word, UNKNOWN - RESERVED) for word in words)
-    return np.fromiter(ranks, np.int32, len(words)) + RESERVED
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ElmoSpec:
-    """The keys of `config.model`."""
-
-    layers: int
-    dim: int  # of a word's vector, and of a layer's output in one direction
-    cells: int
-    filters: Sequence[Sequence[int]]  # (width, channels)
-    highways: int
-    character_dim: int = 16
-    max_characters: int = 50
-    activation: str = "relu"
-    cell_clip: float | None = 3.0
-    projection_clip: float | None = 3.0
-    skip_connections: bool = True
-    dropout: float = 0.1
-
-    def __post_init__(self) -> None:
-        # JSON gives lists, and a compiled function's static arguments must be hashable.
-        object.__setattr__(self, "filters", tuple(map(tuple, self.filters)))
-
-    def zero_state(self, *rows: int) -> LSTMState:
-        """The state of a stack: (*rows, layers, size)."""
-        return LSTMState(*(jnp.zeros((*rows, self.layers, n)) for n in (self.dim, self.cells)))
+_BOUNDARY = "\n"  # stands for a sentence boundary in scoring; no word holds it
+_SCORING_CHUNK = 16  # words
+_LOGIT_ROWS = 256
 
 
 class LstmStack(nnx.Module):
+    """The layers of one direction."""
+
     def __init__(self, spec: ElmoSpec, rngs: nnx.Rngs) -> None:
         def layer() -> LSTM:
             return LSTM(
@@ -118,7 +75,11 @@ class LstmStack(nnx.Module):
             )
 
         self.layers = nnx.List([layer() for _ in range(spec.layers)])
-        self.spec = spec
+        self.dropout, self.skip_connections = spec.dropout, spec.skip_connections
+
+    def zero_state(self, rows: int) -> LSTMState:
+        """(rows, layers, size)."""
+        return _stacked([layer.zero_state(rows) for layer in self.layers])
 
     def __call__(
         self,
@@ -132,12 +93,12 @@ class LstmStack(nnx.Module):
         """Each layer's outputs, shaped like `x`, (batch, time, dim), and the last state."""
         outputs, last = [], []
         for index, layer in enumerate(self.layers):
-            x = dropout(x, self.spec.dropout, fold(keys, index))
+            x = dropout(x, self.dropout, fold(keys, index))
             y, after = layer(x, lengths, _column(state, index), reverse=reverse)
-            x = x + y if index and self.spec.skip_connections else y
+            x = x + y if index and self.skip_connections else y
             outputs.append(x)
             last.append(after)
-        return outputs, _side_by_side(last)
+        return outputs, _stacked(last)
 
 
 class ElmoEncoder(nnx.Module):
@@ -155,7 +116,10 @@ class ElmoEncoder(nnx.Module):
             dtype=dtype,
         )
         self.stacks = nnx.List([LstmStack(spec, rngs) for _ in DIRECTIONS])
-        self.spec = spec
+
+    def zero_state(self, rows: int) -> LSTMState:
+        """(rows, 2, layers, size)."""
+        return _stacked([stack.zero_state(rows) for stack in self.stacks])
 
     def __call__(
         self,
@@ -168,7 +132,7 @@ class ElmoEncoder(nnx.Module):
 
         Gives (layers + 1, batch, words, 2 dim), and the last state, (batch, 2, layers, size).
         """
-        first = self.spec.zero_state(len(spellings), 2) if state is None else state
+        first = self.zero_state(len(spellings)) if state is None else state
         vectors = self.words(spellings)
         halves, last = [], []
         for way, stack in enumerate(self.stacks):
@@ -177,7 +141,7 @@ class ElmoEncoder(nnx.Module):
             )
             halves.append(jnp.stack([vectors, *outputs]))
             last.append(after)
-        return jnp.concatenate(halves, -1), _side_by_side(last)
+        return jnp.concatenate(halves, -1), _stacked(last)
 
 
 class ElmoNetwork(nnx.Module):
@@ -186,60 +150,124 @@ class ElmoNetwork(nnx.Module):
     def __init__(self, spec: ElmoSpec, words: int, rows: int, dtype: str, rngs: nnx.Rngs) -> None:
         self.encoder = ElmoEncoder(spec, dtype, rngs)
         self.softmax = SampledSoftmax(words, spec.dim, rngs)
-        self.hidden, self.cell = map(Carry, spec.zero_state(rows, 2))
+        self.hidden, self.cell = map(Carry, self.encoder.zero_state(rows))
+        self.dropout = spec.dropout
 
     def read_on(self, spellings: jax.Array, keys: Keys) -> jax.Array:
         """The top states after the next words of each row's two streams, (batch, 2, time, ...).
 
         Each stream is in the order in which its direction reads it.
         """
-        spec, first = self.encoder.spec, LSTMState(self.hidden[...], self.cell[...])
+        first = LSTMState(self.hidden[...], self.cell[...])
         vectors = self.encoder.words(spellings)
         tops, last = [], []
         for way, stack in enumerate(self.encoder.stacks):
             outputs, after = stack(vectors[:, way], _column(first, way), keys=fold(keys, way))
             tops.append(outputs[-1])
             last.append(after)
-        self.hidden[...], self.cell[...] = _side_by_side(last)
-        return dropout(jnp.stack(tops, 1), spec.dropout, fold(keys, len(DIRECTIONS)))
+        self.hidden[...], self.cell[...] = _stacked(last)
+        return dropout(jnp.stack(tops, 1), self.dropout, fold(keys, len(DIRECTIONS)))
 
 
 def _column(state: LSTMState, index: int) -> LSTMState:
     return LSTMState(state.hidden[:, index], state.cell[:, index])
 
 
-def _side_by_side(states: Sequence[LSTMState]) -> LSTMState:
+def _stacked(states: Sequence[LSTMState]) -> LSTMState:
     return jax.tree.map(lambda *parts: jnp.stack(parts, 1), *states)
 
 
-# ELMo for downstream tasks: each word's vector twice, then each layer's two directions.
-#
-# The texts of a pair are read apart. The pooled vector of a text is the mean u of its words' top
-# states, and that of a pair is [u; v; |u - v|; u ⊙ v].
+class Elmo(EncoderMethod):
+    """`build` gives an `ElmoNetwork`, or only an `ElmoEncoder` if the assets have no vocabulary.
 
+    Published weights have none. `SentenceStreams` describes a batch.
+    """
 
-SPLITTER_FILE = "splitter.json"
-_SPEC_FILE = "elmo.json"
-_FORMAT = 1
+    config_class = ElmoConfig
+    config: ElmoConfig
 
+    @functools.cached_property
+    def splitter(self) -> WordSplitter:
+        return WordSplitter.from_bytes(self.assets[SPLITTER_FILE])
 
-class ElmoFeaturizer(Featurizer):
-    name = "elmo"
-    max_positions = None
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The words that the softmax predicts."""
+        return Vocabulary.from_bytes(self.assets[VOCABULARY_FILE])
 
-    def __init__(self, spec: ElmoSpec, splitter: WordSplitter) -> None:
-        self.spec, self.splitter = spec, splitter
-        self.dim, self.layer_count = 2 * spec.dim, spec.layers + 1
+    @property
+    def has_softmax(self) -> bool:
+        return VOCABULARY_FILE in self.assets
+
+    def build(self, rngs: nnx.Rngs) -> Any:
+        config = self.config
+        if not self.has_softmax:
+            return ElmoEncoder(config.model, config.precision, rngs)
+        words = RESERVED + len(self.vocabulary)
+        return ElmoNetwork(config.model, words, config.train.batch_size, config.precision, rngs)
+
+    def loss(self, model: ElmoNetwork, batch: Batch, context: Context) -> dict[str, Term]:
+        states = model.read_on(batch["spellings"], context.keys)
+        states, targets = states.reshape(-1, states.shape[-1]), batch["targets"].reshape(-1)
+        if context.keys is None:
+            losses = model.softmax.loss(states, targets)
+        else:
+            count, key = self.config.objective.negatives, jax.random.key(batch["sample"][0])
+            losses = model.softmax.sampled_loss(states, targets, count, key)
+        losses, mask = losses.reshape(batch["targets"].shape), batch["loss_mask"]
+        return {
+            name: Term(losses[:, way].sum(where=mask), mask.sum(), weight=0.5)
+            for way, name in enumerate(("forward", "backward"))
+        }
+
+    def dataset(self) -> Dataset:
+        data = self.config.data
+
+        def store(source: Any) -> WordStore:
+            return word_store(Corpus(source, data.text_field), self.splitter)
+
+        valid = store(data.valid) if data.valid else None
+        return SentenceStreams(self.config, self.vocabulary, store(data.train), valid)
+
+    @classmethod
+    def resolve(cls, config: ElmoConfig, pretrained: Pretrained) -> tuple[ElmoConfig, Assets]:
+        """Counts the words, and takes the sizes of `init`. One with a softmax brings its words."""
+        data, init = config.data, pretrained.init
+        corpus = None if pretrained.dry_run else training_corpus(data)
+        if init is not None:
+            spec = elmo_of(init, "init")[0].config.model
+            shared = [key for key in config.model if key in spec and key != "dropout"]
+            config = config.replace({f"model.{key}": spec[key] for key in shared})
+        splitter = WordSplitter(data.words, lowercase=False)
+        if isinstance(init, ElmoLanguageModel):
+            splitter, vocabulary = init.method.splitter, init.method.vocabulary
+        elif corpus is None:
+            vocabulary = Vocabulary(dummy_words(data.max_words), np.ones(data.max_words))
+        else:
+            vocabulary = word_store(corpus, splitter).vocabulary(data.min_count, data.max_words)
+        assets = {SPLITTER_FILE: splitter.to_bytes(), VOCABULARY_FILE: vocabulary.to_bytes()}
+        return config.replace({"data.words": splitter.rule}), assets
+
+    def warm_start(self, init: Model) -> Mapping[str, Any]:
+        """The encoder, and the softmax if `init` has one. The carried state starts at zero."""
+        assert isinstance(init, Encoder)
+        weights = {name: w for name, w in init.weights().items() if name.startswith("softmax.")}
+        return weights | {f"encoder.{name}": w for name, w in init.encoder_weights().items()}
+
+    def publish(self, model: Any) -> "ElmoModel":
+        return (ElmoLanguageModel if self.has_softmax else ElmoModel)(model, self)
+
+    # As an encoder: each word's vector twice, then each layer's two directions. The texts of a pair
+    # are read apart. The pooled vector of a text is the mean u of its words' top states, and that
+    # of a pair is [u; v; |u - v|; u ⊙ v].
 
     def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
-        return [self._units(text) for text in texts]
-
-    def _units(self, text: Text) -> Tokens:
-        words, spans = words_and_spans(text, self.splitter)
-        return Tokens(spell(words, self.spec.max_characters), spans, np.arange(len(words)))
+        split = (words_and_spans(text, self.splitter) for text in texts)
+        size = self.config.model.max_characters
+        return [Tokens(spell(words, size), spans, np.arange(len(words))) for words, spans in split]
 
     def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
-        start, end = boundaries(self.spec.max_characters)[:, None]
+        start, end = boundaries(self.config.model.max_characters)[:, None]
         texts = [first] if second is None else [first, second]
         spellings = np.concatenate([part for text in texts for part in (start, text.values, end)])
         if second is None:
@@ -247,8 +275,8 @@ class ElmoFeaturizer(Featurizer):
         arrays = {"spellings": spellings, "in_second": np.arange(len(spellings)) >= len(first) + 2}
         return Packed(arrays, len(spellings), (1, len(first) + 3))
 
-    def build_network(self, rngs: nnx.Rngs, precision: str) -> ElmoEncoder:
-        return ElmoEncoder(self.spec, precision, rngs)
+    def encoder_network(self, model: Any) -> nnx.Module:
+        return model.encoder if self.has_softmax else model
 
     def encoder_states(self, network: ElmoEncoder, batch: Batch, keys: jax.Array | None) -> States:
         spellings, lengths = batch["spellings"], batch["length"]
@@ -257,16 +285,14 @@ class ElmoFeaturizer(Featurizer):
         layers, _ = network(spellings, lengths, keys=keys)
         return States(layers[-1], layers, _mean_of_words(layers[-1], lengths))
 
-    def spec_assets(self) -> Assets:
-        return {
-            _SPEC_FILE: store_fields(_FORMAT, **dataclasses.asdict(self.spec)),
-            SPLITTER_FILE: self.splitter.to_bytes(),
-        }
 
-    @classmethod
-    def from_assets(cls, assets: Assets) -> Self:
-        with stored_fields(assets.get(_SPEC_FILE, b""), "description of ELMo", _FORMAT) as fields:
-            return cls(ElmoSpec(**fields), WordSplitter.from_bytes(assets[SPLITTER_FILE]))
+def elmo_of(model: Model, purpose: str) -> tuple[Elmo, Any]:
+    """The method and the encoder of an ELMo, or of a task's model over one."""
+    if isinstance(model, Encoder):
+        method, encoder = model.as_encoder()
+        if isinstance(method, Elmo):
+            return method, encoder
+    raise UserError(f"{purpose} needs an ELMo model, not {model.description}.")
 
 
 def _read_pair(
@@ -292,10 +318,28 @@ def _mean_of_words(states: jax.Array, lengths: jax.Array) -> jax.Array:
     return mean_pooled(states[:, 1:], lengths - 2, None)  # without the two boundaries
 
 
-# Batches for truncated back-propagation, in which a row goes on where it stopped a step before.
-#
-# An epoch's sentences are shuffled and laid in a ring, with one boundary before each. Every row has
-# its own stretch of the ring to read forwards, and another to read backwards.
+def spell(words: Sequence[str], size: int) -> np.ndarray:
+    """(words, size): as many of each word's UTF-8 bytes as fit between two special characters."""
+    encoded = [word.encode(errors="ignore")[: size - 2] for word in words]
+    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+    spellings = np.zeros((len(words), size), np.int16)
+    content = np.frombuffer(b"".join(encoded), np.uint8).astype(np.int16) + 1
+    spellings[:, 1:][np.arange(size - 1) < lengths[:, None]] = content
+    spellings[:, 0], spellings[np.arange(len(words)), lengths + 1] = _WORD_START, _WORD_END
+    return spellings
+
+
+def boundaries(size: int) -> np.ndarray:
+    """(2, size): the words before and after a sentence. Each direction starts with one."""
+    spellings = np.zeros((2, size), np.int16)
+    spellings[:, :3] = [[_WORD_START, m, _WORD_END] for m in (_SENTENCE_START, _SENTENCE_END)]
+    return spellings
+
+
+def target_ids(words: Sequence[str], vocabulary: Vocabulary) -> np.ndarray:
+    """Each word's row in the softmax."""
+    ranks = (vocabulary.index.get(word, UNKNOWN - RESERVED) for word in words)
+    return np.fromiter(ranks, np.int32, len(words)) + RESERVED
 
 
 class _Text:
@@ -309,6 +353,8 @@ class _Text:
 
 
 class _Ring:
+    """Some sentences laid in a ring, with one boundary before each."""
+
     def __init__(self, text: _Text, lines: np.ndarray) -> None:
         self._text, self._starts = text, text.line_starts[lines]
         self._boundaries = np.cumsum(np.append(0, text.store.line_ends[lines] - self._starts + 1))
@@ -325,19 +371,23 @@ class _Ring:
         return {
             "spellings": text.spellings[words[..., :-1]],
             "targets": text.targets[words[..., 1:]],
-            "scored": ahead[:, :-1] < self.size,
+            "loss_mask": ahead[:, :-1] < self.size,
         }
 
 
 class SentenceStreams(Dataset):
-    """`spellings` and `targets` are (rows, 2, `data.length`, ...), and `scored` is (rows, length).
+    """Batches for truncated back-propagation: a row goes on where it stopped a step before.
+
+    An epoch's sentences are shuffled and laid in a ring. Each row reads its own part of the ring
+    forwards, and another part backwards. `spellings` and `targets` are (rows, 2, length, ...), and
+    `loss_mask` is (rows, length).
 
     `sample` seeds the step's negatives. Every row has it, so every micro-batch draws the same ones.
     Without a validation store, a seeded `data.valid_share` of the sentences is held out.
     """
 
     def __init__(
-        self, config: ConfigDict, vocabulary: Vocabulary, train: WordStore, valid: WordStore | None
+        self, config: ElmoConfig, vocabulary: Vocabulary, train: WordStore, valid: WordStore | None
     ) -> None:
         super().__init__(config)
         data, size = config.data, config.model.max_characters
@@ -369,36 +419,23 @@ class SentenceStreams(Dataset):
     def batch(self, step: int, rows: range) -> Batch:
         epoch, within = divmod(step, self._steps_per_epoch)
         batch = self._read(self._epoch(epoch), within, rows)
-        batch["scored"][:] = True  # the last rows go on round the ring
+        batch["loss_mask"][:] = True  # the last rows go on round the ring
         (sample,) = np.random.SeedSequence([self.config.seed, step]).generate_state(1)
         return {**batch, "sample": np.full(len(rows), sample)}
 
     def tokens(self, batch: Batch) -> int:
-        return int(batch["scored"].sum())
+        return int(batch["loss_mask"].sum())
 
     def validation(self) -> Iterator[Batch]:
         for step in range(self._steps_around(self._valid)):
             yield self._read(self._valid, step, range(self.config.train.batch_size))
 
 
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _read(encoder: ElmoEncoder, batch: Batch, state: LSTMState) -> tuple[jax.Array, LSTMState]:
-    return jax.tree.map(constrain, encoder(batch["spellings"], batch["length"], state))
-
-
 class ElmoModel(Encoder):
+    """A trained or imported ELMo."""
+
     description = "an ELMo without its softmax"
-
-    def __init__(self, encoder: ElmoEncoder, splitter: WordSplitter) -> None:
-        super().__init__(encoder)
-        self.encoder, self.splitter = encoder, splitter
-
-    def featurizer(self) -> ElmoFeaturizer:
-        return ElmoFeaturizer(self.encoder.spec, self.splitter)
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return weights_of(self.encoder)
+    method: Elmo
 
     def embed(self, sentences: Sequence[Text], *, carry_state: bool = False) -> list[np.ndarray]:
         """Per sentence, an array (layers, words, dim), with the top layer last.
@@ -408,22 +445,85 @@ class ElmoModel(Encoder):
         """
         if not carry_state:
             return super().embed(sentences)
-        featurizer, state, embedded = self.featurizer(), self.encoder.spec.zero_state(1, 2), []
-        for units in featurizer.tokenize_texts(split_words(sentences)):
-            packed = featurizer.pack_tokens(units)
-            layers, state = _read(self.encoder, pad([packed], (1, bucket(packed.length))), state)
-            embedded.append(np.array(layers)[:, 0, 1 : 1 + len(units)])
+        method, encoder = elmo_of(self, "carry_state")
+        state, embedded = encoder.zero_state(1), []
+        for tokens in method.tokenize_texts(split_words(sentences)):
+            packed = method.pack_tokens(tokens)
+            layers, state = _encode(encoder, pad([packed], (1, bucket(packed.length))), state)
+            embedded.append(np.array(layers)[:, 0, 1 : 1 + len(tokens)])
         return embedded
 
 
-_BOUNDARY = "\n"  # which no word holds
-_ROWS, _STEPS = 64, 16  # of a call; the state carries over to the next
-_LOGIT_ROWS = 256
+class ElmoLanguageModel(ElmoModel, TokenScorer):
+    """A word outside the vocabulary is read by its spelling, and predicted as the unknown word."""
+
+    description = "an ELMo language model"
+    generates = False
+    context_length = 2**31 - 1  # an LSTM has no window
+    rolling_rule = (
+        "each line is a sentence, read from a zero state; its words and its end are scored; the "
+        "mean of both directions; words outside the vocabulary are one unknown word"
+    )
+
+    def _tokens(self, text: str) -> list[str]:
+        """Words, with a boundary for each line end."""
+        lines = ([_BOUNDARY, *self.method.splitter.split(line)] for line in text.split("\n"))
+        return list(itertools.chain.from_iterable(lines))[1:]
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return [len(self._tokens(text)) for text in texts]
+
+    def _score_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[Scores]:
+        """By the forward model. The two texts are split into words apart."""
+        split = [(self._tokens(context), self._tokens(following)) for context, following in pairs]
+        return self._score([([_BOUNDARY, *a, *b], len(b)) for a, b in split], FORWARD)
+
+    def rolling_loglikelihood(
+        self, texts: Sequence[str], *, window: int | None = None, stride: int | None = None
+    ) -> list[tuple[float, int]]:
+        """The mean of the two directions' log-probabilities, as in the training loss."""
+        if window is not None or stride is not None:
+            raise UserError("ELMo reads each line whole. Leave out the window and the stride.")
+        split = self.method.splitter.split
+        lines = [list(filter(None, map(split, text.split("\n")))) for text in as_list(texts)]
+        sentences = [[_BOUNDARY, *words, _BOUNDARY] for own in lines for words in own]
+        forward = self._score([(words, len(words) - 1) for words in sentences], FORWARD)
+        backward = self._score([(words[::-1], len(words) - 1) for words in sentences], BACKWARD)
+        both = zip(forward, backward, strict=True)
+        return totals(lines, ((one + other) / 2 for (one, _), (other, _) in both))
+
+    def generate(self, prompts: Sequence[str], *arguments: Any, **options: Any) -> list[str]:
+        raise UserError(
+            "ELMo scores text and does not generate it. Use a GPT, or Flair's forward model."
+        )
+
+    def _score(self, sequences: Sequence[tuple[list[str], int]], way: int) -> list[Scores]:
+        """Per (words, n), the scores of the last n words in one direction."""
+        ids = {_BOUNDARY: 0}  # rows of the tables of spellings and targets
+        requests = [
+            Request(np.array([ids.setdefault(word, len(ids)) for word in words], np.int32), scored)
+            for words, scored in sequences
+        ]
+        size, encoder = self.config.model.max_characters, self.module.encoder
+        spellings, targets = spell(list(ids), size), target_ids(list(ids), self.method.vocabulary)
+        spellings[0], targets[0] = boundaries(size)[way], way
+        layers = encoder.words, encoder.stacks[way], self.module.softmax
+
+        def step(chunk: np.ndarray, _: np.ndarray, state: LSTMState) -> Any:
+            return _score_chunk(layers, spellings[chunk[:, :-1]], targets[chunk[:, 1:]], state)
+
+        return RecurrentScorer(step, encoder.stacks[way].zero_state, _SCORING_CHUNK).score(requests)
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def _score_steps(
+def _encode(encoder: ElmoEncoder, batch: Batch, state: LSTMState) -> tuple[jax.Array, LSTMState]:
+    return jax.tree.map(constrain, encoder(batch["spellings"], batch["length"], state))
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _score_chunk(
     layers: tuple[CharacterCnn, LstmStack, SampledSoftmax],
     spellings: jax.Array,
     targets: jax.Array,
@@ -440,184 +540,3 @@ def _score_steps(
     scores, greedy = jax.lax.map(score, positions, batch_size=_LOGIT_ROWS)
     results = scores.reshape(targets.shape), greedy.reshape(targets.shape), state
     return jax.tree.map(constrain, results)
-
-
-class ElmoLanguageModel(ElmoModel, LanguageModel):
-    """A word outside the vocabulary is read by its spelling, and predicted as the unknown word."""
-
-    description = "an ELMo language model"
-    generates = False
-    context_length = 2**31 - 1  # an LSTM has no window
-    rolling_rule = (
-        "each line is a sentence, read from a zero state; its words and its end are scored; the "
-        "mean of both directions; words outside the vocabulary are one unknown word"
-    )
-
-    def __init__(self, network: ElmoNetwork, splitter: WordSplitter, vocabulary: Vocabulary):
-        super().__init__(network.encoder, splitter)
-        self.module, self.vocabulary = network, vocabulary
-
-    def _tokens(self, text: str) -> list[str]:
-        """Words, with a boundary for each line end."""
-        lines = ([_BOUNDARY, *self.splitter.split(line)] for line in text.split("\n"))
-        return list(itertools.chain.from_iterable(lines))[1:]
-
-    def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        return [len(self._tokens(text)) for text in texts]
-
-    def token_loglikelihoods(
-        self, pairs: Sequence[tuple[str, str]]
-    ) -> list[list[tuple[float, bool]]]:
-        """By the forward model. The two texts are split into words apart."""
-        split = [(self._tokens(context), self._tokens(following)) for context, following in pairs]
-        results = self._score([[_BOUNDARY, *first, *second] for first, second in split], FORWARD)
-        return [
-            list(zip(scores.tolist(), greedy.tolist(), strict=True))[len(context) :]
-            for (context, _), (scores, greedy) in zip(split, results, strict=True)
-        ]
-
-    def loglikelihood(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
-        return [
-            (sum((score for score, _ in tokens), 0.0), all(greedy for _, greedy in tokens))
-            for tokens in self.token_loglikelihoods(pairs)
-        ]
-
-    def rolling_loglikelihood(
-        self, texts: Sequence[str], *, window: int | None = None, stride: int | None = None
-    ) -> list[tuple[float, int]]:
-        """The mean of the two directions' log-probabilities, as in the training loss."""
-        if window is not None or stride is not None:
-            raise UserError("ELMo reads each line whole. Leave out the window and the stride.")
-        texts = as_list(texts)
-        owners, sentences = [], []
-        for owner, text in enumerate(texts):
-            for words in filter(None, map(self.splitter.split, text.split("\n"))):
-                owners.append(owner)
-                sentences.append([_BOUNDARY, *words, _BOUNDARY])
-        forward = self._score(sentences, FORWARD)
-        backward = self._score([sentence[::-1] for sentence in sentences], BACKWARD)
-        totals = [(0.0, 0)] * len(texts)
-        for owner, (one, _), (other, _) in zip(owners, forward, backward, strict=True):
-            total, count = totals[owner]
-            totals[owner] = total + float(one.sum() + other.sum()) / 2, count + len(one)
-        return totals
-
-    def generate(self, prompts: Sequence[str], *arguments: Any, **options: Any) -> list[str]:
-        raise UserError(
-            "ELMo scores text and does not generate it. Use a GPT, or Flair's forward model."
-        )
-
-    def _score(self, sequences: Sequence[list[str]], way: int) -> list[tuple[np.ndarray, ...]]:
-        """For each token of a sequence but the first: its log-probability, and if it is greedy."""
-        results: dict[int, tuple[np.ndarray, ...]] = {}
-        order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-        with progress("Scoring", len(order)) as bar:
-            for start in range(0, len(order), _ROWS):
-                group = order[start : start + _ROWS]
-                scores, greedy = self._score_group([sequences[index] for index in group], way)
-                for row, index in enumerate(group):
-                    scored = len(sequences[index]) - 1
-                    results[index] = scores[row, :scored], greedy[row, :scored]
-                bar.advance(len(group))
-        return [results[index] for index in range(len(sequences))]
-
-    def _score_group(self, sequences: Sequence[list[str]], way: int) -> tuple[np.ndarray, ...]:
-        spec, rows = self.encoder.spec, bucket(len(sequences), smallest=1)
-        layers = self.encoder.words, self.encoder.stacks[way], self.module.softmax
-        state, scores, greedy = spec.zero_state(rows), [], []
-        for start in range(0, max(len(sequences[0]) - 1, 1), _STEPS):
-            tokens = np.full((rows, _STEPS + 1), _BOUNDARY, object)
-            for row, sequence in enumerate(sequences):
-                part = sequence[start : start + _STEPS + 1]
-                tokens[row, : len(part)] = part
-            flat = tokens.ravel().tolist()
-            spellings = spell(flat, spec.max_characters).reshape(*tokens.shape, -1)
-            targets = target_ids(flat, self.vocabulary).reshape(tokens.shape)
-            spellings[tokens == _BOUNDARY] = boundaries(spec.max_characters)[way]
-            targets[tokens == _BOUNDARY] = way
-            *found, state = _score_steps(layers, spellings[:, :-1], targets[:, 1:], state)
-            scores.append(np.asarray(found[0], np.float64))
-            greedy.append(np.asarray(found[1]))
-        return np.concatenate(scores, 1), np.concatenate(greedy, 1)
-
-
-_VOCABULARY_FILE = "vocabulary.json"
-
-
-class Elmo(Method):
-    def __init__(self, config: ConfigDict, assets: Assets) -> None:
-        super().__init__(config, assets)
-        self.splitter = WordSplitter.from_bytes(assets[SPLITTER_FILE])
-        self.vocabulary = Vocabulary.from_bytes(assets[_VOCABULARY_FILE])
-
-    @classmethod
-    def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        data = config.data
-        corpus = training_corpus(config.data)
-        splitter, vocabulary = _adopt(config, pretrained.init)
-        if vocabulary is None:
-            vocabulary = word_store(corpus, splitter).vocabulary(data.min_count, data.max_words)
-        return _assets(splitter, vocabulary)
-
-    @classmethod
-    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        splitter, vocabulary = _adopt(config, pretrained.init)
-        if vocabulary is None:
-            words = dummy_words(config.data.max_words)
-            vocabulary = Vocabulary(words, np.ones(len(words)))
-        return _assets(splitter, vocabulary)
-
-    def dataset(self) -> Dataset:
-        data = self.config.data
-
-        def store(source: Any) -> WordStore:
-            return word_store(Corpus(source, data.text_field), self.splitter)
-
-        valid = store(data.valid) if data.valid else None
-        return SentenceStreams(self.config, self.vocabulary, store(data.train), valid)
-
-    def build(self, rngs: nnx.Rngs) -> ElmoNetwork:
-        config, words = self.config, RESERVED + len(self.vocabulary)
-        spec = ElmoSpec(**config.model)
-        return ElmoNetwork(spec, words, config.train.batch_size, config.precision, rngs)
-
-    def warm_start(self, init: Model) -> Mapping[str, Any]:
-        """The encoder, and the softmax if `init` has one. The carried state starts at zero."""
-        assert isinstance(init, Encoder)
-        weights = {name: w for name, w in init.weights().items() if name.startswith("softmax.")}
-        return weights | {f"encoder.{name}": w for name, w in init.encoder_weights().items()}
-
-    def loss(self, model: ElmoNetwork, batch: Batch, context: Context) -> dict[str, Term]:
-        states = model.read_on(batch["spellings"], context.keys)
-        states, targets = states.reshape(-1, states.shape[-1]), batch["targets"].reshape(-1)
-        if context.keys is None:
-            losses = model.softmax.loss(states, targets)
-        else:
-            count, key = self.config.objective.negatives, jax.random.key(batch["sample"][0])
-            losses = model.softmax.sampled_loss(states, targets, count, key)
-        losses, scored = losses.reshape(batch["targets"].shape), batch["scored"]
-        return {
-            name: Term(losses[:, way].sum(where=scored), scored.sum(), weight=0.5)
-            for way, name in enumerate(("forward", "backward"))
-        }
-
-    def publish(self, model: ElmoNetwork) -> Model:
-        return ElmoLanguageModel(model, self.splitter, self.vocabulary)
-
-
-def _adopt(config: ConfigDict, init: Model | None) -> tuple[WordSplitter, Vocabulary | None]:
-    """Gives the config the sizes of `init`. One that has a softmax also decides the words."""
-    if init is not None:
-        featurizer = init.featurizer() if isinstance(init, Encoder) else None
-        if not isinstance(featurizer, ElmoFeaturizer):
-            raise UserError(f"init needs an ELMo model, not {init.description}.")
-        sizes = dataclasses.asdict(featurizer.spec)
-        config.model.update({key: value for key, value in sizes.items() if key != "dropout"})
-    if isinstance(init, ElmoLanguageModel):
-        config.data.words = init.splitter.rule
-        return init.splitter, init.vocabulary
-    return WordSplitter(config.data.words, lowercase=False), None
-
-
-def _assets(splitter: WordSplitter, vocabulary: Vocabulary) -> Assets:
-    return {SPLITTER_FILE: splitter.to_bytes(), _VOCABULARY_FILE: vocabulary.to_bytes()}

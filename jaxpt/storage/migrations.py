@@ -92,7 +92,14 @@ def _vectors(assets: Assets) -> Assets:
     return _described("vectors")
 
 
-# ELMo and Flair
+def _elmo(assets: Assets) -> Assets:
+    return _described("elmo", model=_fields(assets, "elmo.json"))
+
+
+def _flair(assets: Assets) -> Assets:
+    fields = _fields(assets, "flair.json")
+    model = fields["spec"] | {"start": fields["start"]}
+    return _described("flair", model=model, train={"batch_size": 1})
 
 
 # The Transformer and CoVe
@@ -113,8 +120,8 @@ _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
     "stack": _stack,
     "vectors": _vectors,
     #
-    # ELMo and Flair
-    #
+    "elmo": _elmo,
+    "flair": _flair,
     # The Transformer and CoVe
     #
     # BERT

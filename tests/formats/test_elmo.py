@@ -8,8 +8,9 @@ import pytest
 
 import jaxpt
 from jaxpt.formats.export import export
+from jaxpt.methods.elmo import Elmo
 from tests import encoders
-from tests.elmos import SPEC, random_elmo
+from tests.elmos import SPEC, new_elmo, random_elmo
 
 CELL = "RNN_1/RNN/MultiRNNCell/Cell1/LSTMCell"
 
@@ -31,7 +32,7 @@ def test_an_export_comes_back_by_its_folder_or_either_file(folder, characters):
     edit_options(folder, "char_cnn", n_characters=characters)
     for path in (folder, *folder.iterdir()):
         model = jaxpt.load(path)
-        assert model.featurizer().spec == SPEC
+        assert model.config.model == SPEC
         for name, array in random_elmo().encoder_weights().items():
             np.testing.assert_allclose(model.weights()[name], array, atol=1e-6, err_msg=name)
 
@@ -40,7 +41,7 @@ def test_models_that_share_a_folder_are_told_apart_by_name(folder):
     for file in list(folder.iterdir()):
         shutil.copy(file, folder / f"small_{file.name}")
     edit_options(folder, "lstm", dim=99)
-    assert jaxpt.load(folder / "small_weights.hdf5").featurizer().spec == SPEC
+    assert jaxpt.load(folder / "small_weights.hdf5").config.model == SPEC
     with pytest.raises(jaxpt.UserError, match=r"both options\.json and small_options\.json"):
         jaxpt.load(folder)
 
@@ -153,6 +154,26 @@ def test_only_elmo_is_exported_and_an_import_does_not_score(folder, tmp_path, cl
     status, _, error = cli("eval", folder, "perplexity")
     assert status == 2
     assert "without its softmax" in error
+
+
+def test_a_network_that_the_files_would_change_is_not_exported(tmp_path):
+    model = new_elmo()
+    model.module.encoder.stacks[1].skip_connections = False
+    with pytest.raises(jaxpt.UserError, match="other hidden states"):
+        export(model, "elmo", tmp_path / "out")
+    model.module.encoder.words.highways.pop()
+    with pytest.raises(jaxpt.UserError, match=r"lacks ELMo's words\.highways\.0"):
+        export(model, "elmo", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.full
+def test_a_subclass_with_the_same_states_is_exported(tmp_path):
+    class Same(Elmo):
+        pass
+
+    export(new_elmo(Same), "elmo", tmp_path / "out")
+    assert jaxpt.load(tmp_path / "out").config.model == SPEC
 
 
 @pytest.mark.full

@@ -12,7 +12,7 @@ from jaxpt import base_config
 
 VARIANTS = {"paper": 300, "tiny": 128}  # cells in each direction
 
-# The paper's rate of 1 is for a loss per sentence, and ours is per token.
+# The paper's learning rate of 1 is for a loss per sentence, and ours is per token.
 _TOKENS_PER_SENTENCE = 14
 
 
@@ -29,7 +29,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
     else:
         config.tokenizer.update(kind="words", vocab_size=50_000)
         config.train.update(epochs=20, label_smoothing=0.0)
-        rate, clip_norm = _TOKENS_PER_SENTENCE, 5 / _TOKENS_PER_SENTENCE
-        config.optimizer.update(name="sgd", learning_rate=rate, clip_norm=clip_norm)
+        learning_rate, clip_norm = _TOKENS_PER_SENTENCE, 5 / _TOKENS_PER_SENTENCE
+        config.optimizer.update(name="sgd", learning_rate=learning_rate, clip_norm=clip_norm)
         config.schedule.plateau_factor = 0.5
     return config

@@ -25,7 +25,7 @@ def get_config(variant: str = "base") -> ConfigDict:
     layers, dim, heads, dropout = VARIANTS[variant]
     config = base_config("transformer")
     config.model.update(layers=layers, dim=dim, heads=heads, dropout=dropout)
-    config.model.pre_norm = variant in ("tiny", "multi30k")  # it bears their higher learning rates
+    config.model.pre_norm = variant in ("tiny", "multi30k")  # for their higher learning rates
     config.optimizer.update(name="adam", b2=0.98, eps=1e-9)
     config.schedule.update(name="inverse_sqrt", warmup=4000)
     if variant == "tiny":

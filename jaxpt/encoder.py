@@ -173,8 +173,6 @@ def stored_encoder(assets: Assets, precision: str) -> BaseEncoderMethod:
 
 
 FEATURIZERS = {  # TRANSITION
-    "cove": "jaxpt.methods.cove:CoveFeaturizer",
-    "transformer": "jaxpt.methods.transformer:TransformerFeaturizer",
     "bert": "jaxpt.methods.bert:BertFeaturizer",
 }
 

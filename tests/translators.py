@@ -5,20 +5,15 @@ import functools
 import jax
 import numpy as np
 
-from jaxpt.data.parallel import Languages
-from jaxpt.methods.cove import CoveFeaturizer, CoveNetwork, CoveTranslator
-from jaxpt.methods.pieces import Words
-from jaxpt.methods.transformer import (
-    TransformerFeaturizer,
-    TransformerNetwork,
-    TransformerTranslator,
-    TranslatorSpec,
-)
+from jaxpt.methods.configs import CoveConfig, TransformerConfig
+from jaxpt.methods.cove import Cove
+from jaxpt.methods.transformer import Transformer
 from jaxpt.sharding import AbstractModel
+from jaxpt.text.reversible import WordTokenizer
 from tests import encoders
 
-LANGUAGES = Languages("en", "xx")
 MAX_LENGTH = 12
+_KEYS = {"precision": "float32", "data": {"source": "en", "target": "xx", "max_length": MAX_LENGTH}}
 
 
 def translated(sentence):
@@ -45,32 +40,29 @@ def translate_corpus(path):
     )
 
 
-def _random(build):
+def _random(method):
     """Small biases, or the output would be the same word whatever the input."""
-    abstract_model, random = AbstractModel(build), np.random.default_rng(4)
+    abstract_model, random = AbstractModel(method.build), np.random.default_rng(4)
     kinds = {"bias": (0, 0.05), "scale": (1, 0.05), "embedding": (0, 1)}
     weights = {
         name: np.float32(random.normal(*kinds.get(name.split(".")[-1], (0, 0.5)), value.shape))
         for name, value in abstract_model.abstract().items()
     }
-    return abstract_model.merge(jax.device_put(weights))
+    return method.as_model(abstract_model.merge(jax.device_put(weights)))
 
 
-def _pieces():
-    return Words.train([" ".join(encoders.WORDS)] * 2, 100)
+def _tokenizer_assets():
+    return WordTokenizer.train([" ".join(encoders.WORDS)] * 2, 100).to_assets()
 
 
 @functools.cache
-def transformer(**settings):
-    spec = TranslatorSpec(layers=2, dim=8, heads=2, mlp_dim=12, max_length=MAX_LENGTH, **settings)
-    pieces = _pieces()
-    network = _random(lambda rngs: TransformerNetwork(spec, pieces.vocab_size, "float32", rngs))
-    featurizer = TransformerFeaturizer(spec, pieces)
-    return TransformerTranslator(network, featurizer, pieces, LANGUAGES, MAX_LENGTH)
+def transformer(kind=Transformer, **settings):
+    model = {"layers": 2, "dim": 8, "heads": 2, "mlp_dim": 12, "dropout": 0.0} | settings
+    config = TransformerConfig.of({"method": "transformer", "model": model, **_KEYS})
+    return _random(kind(config, _tokenizer_assets()))
 
 
 @functools.cache
 def cove():
-    featurizer, pieces = CoveFeaturizer(encoders.vectors().featurizer(), 4, 2), _pieces()
-    network = _random(lambda rngs: CoveNetwork(featurizer, pieces.vocab_size, "float32", rngs))
-    return CoveTranslator(network, featurizer, pieces, LANGUAGES, MAX_LENGTH)
+    config = CoveConfig.of({"method": "cove", "model": {"dim": 4, "dropout": 0.0}, **_KEYS})
+    return _random(Cove(config, encoders.vectors().as_encoder()[0].assets | _tokenizer_assets()))

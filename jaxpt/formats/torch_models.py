@@ -9,8 +9,8 @@ import numpy as np
 from jaxpt.formats import MAX_LAYERS
 from jaxpt.formats.torch_files import read_torch_file, require_weights
 from jaxpt.layers.lstm import BiLSTM
-from jaxpt.methods.configs import FlairConfig, FlairSpec
-from jaxpt.methods.cove import CoveFeaturizer, ImportedCove, as_static
+from jaxpt.methods.configs import CoveConfig, CoveSpec, FlairConfig, FlairSpec
+from jaxpt.methods.cove import Cove, as_embeddings
 from jaxpt.methods.flair import ALPHABET_FILE, Flair
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel
@@ -57,6 +57,7 @@ def is_cove(saved: Any) -> bool:
 
 
 def read_cove(path: PathLike, state: Mapping[str, np.ndarray], vectors: Model | None) -> Model:
+    """CoVe's encoder, from the state of its BiLSTM and the word vectors that it reads."""
     layers = sum(f"weight_ih_l{layer}" in state for layer in range(len(state)))
     if layers > MAX_LAYERS:
         raise _not_cove(path, f"it has {layers:,} layers, and at most {MAX_LAYERS} are read")
@@ -76,15 +77,18 @@ def read_cove(path: PathLike, state: Mapping[str, np.ndarray], vectors: Model | 
             f"{path} is CoVe's encoder, which reads word vectors of {needed} dimensions. Name "
             f"both, joined by a plus: {path}+VECTORS. {_PUBLISHED}"
         )
-    words = as_static(vectors)
+    words = as_embeddings(vectors)
     if words.dim != needed:
         raise UserError(
             f"{path} needs word vectors of {needed} dimensions, and these have {words.dim}. "
             f"Give the vectors that it was trained on. {_PUBLISHED}"
         )
-    weights = {f"lstm.{name}": array for name, array in lstm.items()}
-    weights |= {f"words.{name}": array for name, array in words.encoder_weights().items()}
-    return ImportedCove(CoveFeaturizer(words.featurizer(), cells, layers), weights)
+    spec = CoveSpec(dim=cells, layers=layers, dropout=0.0)
+    config = CoveConfig(method="cove", precision="float32", model=spec)
+    method = Cove(config, words.as_encoder()[0].assets)
+    weights = {f"encoder.lstm.{name}": array for name, array in lstm.items()}
+    weights |= {f"encoder.words.{name}": array for name, array in words.encoder_weights().items()}
+    return method.as_model(AbstractModel(method.build).merge(jax.device_put(weights)))
 
 
 def _not_cove(path: PathLike, fault: str) -> UserError:

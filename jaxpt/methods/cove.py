@@ -6,18 +6,16 @@
 McCann, Bradbury, Xiong and Socher (2017), "Learned in Translation: Contextualized Word Vectors".
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 
-from jaxpt.encoder import Encoder, Featurizer, Packed, States, Text, Tokens
+from jaxpt.encoder import Encoder, Packed, States, Text, Tokens
 from jaxpt.inference.decoding import Step
 from jaxpt.layers.attention import masked_softmax
 from jaxpt.layers.basic import Keys, Linear, TokenEmbedding, dropout, fold
@@ -25,115 +23,42 @@ from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import Memory
 from jaxpt.method import Assets, Batch
+from jaxpt.methods.configs import CoveConfig, CoveSpec
 from jaxpt.methods.embeddings import Vectors, VectorTables, WordEmbeddings, vector_assets
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, WordVectors
 from jaxpt.sharding import Frozen
+from jaxpt.text import reversible
 from jaxpt.text.words import WordSplitter, dummy_words
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import store_fields, stored_fields
 
-# CoVe for downstream tasks: a word's state is [its vector; the BiLSTM's top output].
-#
-# A pair takes two passes.
-
-
-_FORMAT = 1
-_SPEC_FILE = "cove.json"
+_PAPERS_WORDS, _PAPERS_DIM = 2_200_000, 300  # GloVe 840B
 
 
 class CoveEncoder(nnx.Module):
-    def __init__(self, words: VectorTables, lstm: BiLSTM) -> None:
-        self.words, self.lstm = words, lstm
+    """A BiLSTM over word vectors, which are fixed while it learns to translate."""
+
+    def __init__(self, spec: CoveSpec, words: VectorTables, rngs: nnx.Rngs) -> None:
+        dim = words.vectors.shape[1]
+        self.words: Any = _with_vectors_as(Frozen, words)
+        self.lstm = BiLSTM(dim, spec.dim, rngs, layers=spec.layers, dropout=spec.dropout)
+
+    def vectors(self, source: Batch) -> jax.Array:
+        return self.words(source).astype(self.words.dtype)
+
+    def __call__(
+        self, vectors: jax.Array, lengths: jax.Array, keys: Keys = None
+    ) -> tuple[jax.Array, list[LSTMState]]:
+        """The top layer's (batch, length, 2 x cells) outputs, and each layer's last state."""
+        outputs, last = self.lstm(vectors, lengths, keys)
+        return outputs[-1], last
 
 
-@dataclasses.dataclass(eq=False)
-class CoveFeaturizer(Featurizer):
-    name = "cove"
-    layer_count = 1
-    max_positions = None
-
-    words: Vectors
-    cells: int  # in each direction
-    layers: int
-    dropout: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.dim = self.words.dim + 2 * self.cells
-
-    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
-        return self.words.tokenize_texts(texts)
-
-    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
-        return self.words.pack_tokens(first, second)
-
-    def build_network(self, rngs: nnx.Rngs, precision: str) -> CoveEncoder:
-        lstm = BiLSTM(self.words.dim, self.cells, rngs, layers=self.layers, dropout=self.dropout)
-        return CoveEncoder(self.words.with_keys({"precision": precision}).build(rngs), lstm)
-
-    def vectors(self, network: CoveEncoder, batch: Batch) -> jax.Array:
-        return self.words.encoder_states(network.words, batch, None).top
-
-    def encoder_states(self, network: CoveEncoder, batch: Batch, keys: Keys) -> States:
-        vectors, length, in_second = (
-            self.vectors(network, batch),
-            batch["length"],
-            batch.get("in_second"),
-        )
-        firsts = length if in_second is None else length - in_second.sum(1)
-        context = network.lstm(vectors, firsts, fold(keys, 0))[0][-1]
-        if in_second is not None:
-            second = network.lstm(_rolled(vectors, -firsts), length - firsts, fold(keys, 1))[0][-1]
-            context += _rolled(second, firsts)  # each pass gives zeros beyond its own text
-        top = jnp.concatenate([vectors, context], -1)
-        return States(top, top[None], mean_pooled(top, length, in_second))
-
-    def spec_assets(self) -> Assets:
-        spec = store_fields(_FORMAT, cells=self.cells, layers=self.layers, dropout=self.dropout)
-        return {_SPEC_FILE: spec, **self.words.assets}
-
-    @classmethod
-    def from_assets(cls, assets: Assets) -> Self:
-        with stored_fields(assets.get(_SPEC_FILE, b""), "description of CoVe", _FORMAT) as fields:
-            return cls(Vectors.from_assets(assets), **fields)
-
-
-def _rolled(states: jax.Array, shifts: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, shift: jnp.roll(row, shift, 0))(states, shifts)
-
-
-def as_static(vectors: Model) -> WordEmbeddings:
-    """Any word vectors, as the encoder that CoVe's is built on."""
-    if not isinstance(vectors, WordVectors):
-        raise UserError(f"CoVe reads word vectors, not {vectors.description}.")
-    return WordEmbeddings.of(vectors)
-
-
-class ImportedCove(Encoder):
-    """A translator's encoder, without the decoder that trained it."""
-
-    description = "CoVe's encoder"
-
-    def __init__(self, featurizer: CoveFeaturizer, weights: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._featurizer, self._weights = featurizer, dict(weights)
-
-    def weights(self) -> dict[str, Any]:
-        return dict(self._weights)
-
-    def featurizer(self) -> CoveFeaturizer:
-        return self._featurizer
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return self._weights
-
-
-# The attentional LSTM translator. With H the encoder's outputs and z a target token's embedding:
-#
-# h_t = LSTM([z_t-1; c_t-1], h_t-1)
-# α_t = softmax(H (W1 h_t + b1))
-# c_t = tanh(W2 [Hᵀ α_t; h_t] + b2)
-# P(y_t) = softmax(W c_t + b)
+def _with_vectors_as(kind: type[nnx.Variable], words: Any) -> Any:
+    """A copy of the tables, whose word vectors are a variable of that kind."""
+    copy = nnx.clone(words)
+    copy.vectors = kind(words.vectors.get_value(), axes=words.vectors.get_metadata()["axes"])
+    return copy
 
 
 class DecoderState(NamedTuple):
@@ -142,16 +67,24 @@ class DecoderState(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, cells: int, layers: int, vocab_size: int, rate: float, rngs: nnx.Rngs):
-        dim = 2 * cells  # as wide as the encoder, whose last states it starts from
-        self.tokens = TokenEmbedding(vocab_size, cells, 0.3, rngs)
-        input_dims = [cells + dim] + [dim] * (layers - 1)
+    """An LSTM with attention. With H the encoder's outputs and z a target token's embedding:
+
+    h_t = LSTM([z_t-1; c_t-1], h_t-1)
+    α_t = softmax(H (W1 h_t + b1))
+    c_t = tanh(W2 [Hᵀ α_t; h_t] + b2)
+    P(y_t) = softmax(W c_t + b)
+    """
+
+    def __init__(self, spec: CoveSpec, vocab_size: int, rngs: nnx.Rngs) -> None:
+        dim = 2 * spec.dim  # as wide as the encoder, whose last states it starts from
+        self.tokens = TokenEmbedding(vocab_size, spec.dim, 0.3, rngs)
+        input_dims = [spec.dim + dim] + [dim] * (spec.layers - 1)
         self.lstms = nnx.List([LSTM(input_dim, dim, rngs) for input_dim in input_dims])
         self.query = Linear((dim, dim), ("embed", None), dim**-0.5, rngs)
         self.combine = Linear((2 * dim, dim), (None, "embed"), (2 * dim) ** -0.5, rngs)
         self.output = TokenEmbedding(vocab_size, dim, dim**-0.5, rngs)
         self.bias = nnx.Param(jnp.zeros(len(self.output.embedding)), axes=("vocab",))
-        self.dropout = rate
+        self.dropout = spec.dropout
 
     def step(
         self, state: DecoderState, token: jax.Array, memory: Memory, keys: Keys = None
@@ -192,35 +125,29 @@ class Decoder(nnx.Module):
 
 
 class CoveNetwork(nnx.Module):
-    source_ids = "rows"
+    """The translator. Without a target vocabulary it is the encoder alone."""
 
-    def __init__(self, featurizer: CoveFeaturizer, vocab_size: int, dtype: str, rngs: nnx.Rngs):
-        self.encoder = featurizer.build_network(rngs, dtype)
-        words: Any = self.encoder.words
-        words.vectors = Frozen(words.vectors[...], axes=words.vectors.get_metadata()["axes"])
-        cells, layers, rate = featurizer.cells, featurizer.layers, featurizer.dropout
-        self.decoder = Decoder(cells, layers, vocab_size, rate, rngs)
+    def __init__(
+        self, spec: CoveSpec, words: VectorTables, vocab_size: int | None, rngs: nnx.Rngs
+    ) -> None:
+        self.encoder = CoveEncoder(spec, words, rngs)
+        self.decoder: Any = None if vocab_size is None else Decoder(spec, vocab_size, rngs)
+        self.dropout = spec.dropout
 
-    def __call__(
-        self, featurizer: CoveFeaturizer, batch: Batch, inputs: jax.Array, keys: Keys = None
-    ) -> jax.Array:
+    def __call__(self, source: Batch, inputs: jax.Array, keys: Keys = None) -> jax.Array:
         """(batch x length, vocabulary) logits of the token after each of the decoder's inputs."""
-        memory, state = self._read(featurizer, batch, fold(keys, 0))
+        memory, state = self.encode(source, fold(keys, 0))
         return self.decoder.logits(self.decoder(state, inputs, memory, fold(keys, 1))[0])
 
-    def _read(
-        self, featurizer: CoveFeaturizer, batch: Batch, keys: Keys = None
-    ) -> tuple[Memory, DecoderState]:
-        vectors = featurizer.vectors(self.encoder, batch)
-        vectors = dropout(vectors, featurizer.dropout, fold(keys, 0))
-        outputs, last = self.encoder.lstm(vectors, batch["length"], fold(keys, 1))
-        top = dropout(outputs[-1], featurizer.dropout, fold(keys, 2))
-        return Memory(top, batch["length"]), DecoderState(last, jnp.zeros_like(top[:, 0]))
+    def encode(self, source: Batch, keys: Keys = None) -> tuple[Memory, DecoderState]:
+        """What the decoder attends to, and its first state."""
+        vectors = dropout(self.encoder.vectors(source), self.dropout, fold(keys, 0))
+        top, last = self.encoder(vectors, source["length"], fold(keys, 1))
+        top = dropout(top, self.dropout, fold(keys, 2))
+        return Memory(top, source["length"]), DecoderState(last, jnp.zeros_like(top[:, 0]))
 
-    def decoding(
-        self, featurizer: CoveFeaturizer, batch: Batch, steps: int
-    ) -> tuple[Step, DecoderState]:
-        memory, first = self._read(featurizer, batch)
+    def decoding(self, source: Batch, steps: int) -> tuple[Step, DecoderState]:
+        memory, first = self.encode(source)
 
         def step(
             state: DecoderState, tokens: jax.Array, position: jax.Array
@@ -230,93 +157,130 @@ class CoveNetwork(nnx.Module):
 
         return step, first
 
-    def attention(
-        self, featurizer: CoveFeaturizer, batch: Batch, inputs: jax.Array
-    ) -> dict[str, jax.Array]:
-        memory, state = self._read(featurizer, batch)
+    def attention(self, source: Batch, inputs: jax.Array) -> dict[str, jax.Array]:
+        memory, state = self.encode(source)
         return {"cross": self.decoder(state, inputs, memory)[1][None, :, None]}
 
 
-_PAPERS_WORDS, _PAPERS_DIM = 2_200_000, 300  # GloVe 840B
-
-
-class CoveTranslator(BeamTranslator):
-    description = "a CoVe translator"
-
-    def source_labels(self, text: str) -> list[str]:
-        (units,) = self.featurizer().tokenize_texts([text])
-        return [text[start:stop] for start, stop in units.spans]
-
-
 class Cove(TranslationMethod):
-    """`init` is the word vectors, or a CoVe that has its own."""
+    """CoVe. Its `init` is word vectors, or a CoVe that has its own."""
 
+    config_class = CoveConfig
+    config: CoveConfig
     shares_vocabulary = False
+    ids_key = "rows"
+
+    @functools.cached_property
+    def vectors(self) -> Vectors:
+        """The method that reads the source language."""
+        return Vectors.from_assets(self.assets, self.config.precision)
+
+    @property
+    def has_decoder(self) -> bool:
+        """False for an imported encoder, which has neither data nor a target vocabulary."""
+        return bool(self.config.data.train) or any(name in self.assets for name in reversible.FILES)
+
+    def build(self, rngs: nnx.Rngs) -> Any:
+        vocab_size = self.tokenizer.vocab_size if self.has_decoder else None
+        return CoveNetwork(self.config.model, self.vectors.build(rngs), vocab_size, rngs)
+
+    def source_of(self, batch: Batch) -> Batch:
+        none = jnp.zeros_like(batch["source"][:, :1])  # a word without a row is a vector of zeros
+        return {**super().source_of(batch), "parts": none, "owners": none}
 
     @classmethod
-    def settle(
-        cls, config: ConfigDict, init: Model | None, sources: Iterable[str] | None
-    ) -> Assets:
+    def resolve_model(
+        cls, config: CoveConfig, init: Model | None, sources: Iterable[str] | None
+    ) -> tuple[CoveConfig, Assets]:
+        """Takes the source vocabulary from `init`, and also the sizes if that is a CoVe."""
         if init is None and sources is None:
-            words = dummy_words(_PAPERS_WORDS)
-            return vector_assets(words, _PAPERS_DIM, WordSplitter())
+            return config, vector_assets(dummy_words(_PAPERS_WORDS), _PAPERS_DIM, WordSplitter())
         if init is None:
             raise UserError(
                 "CoVe reads the source language through fixed word vectors. Name them: "
                 "init=VECTORS, a file of vectors or a word2vec, GloVe or fastText run."
             )
-        if cove := _cove_featurizer(init):
-            config.model.update(dim=cove.cells, layers=cove.layers)
-            return cove.words.assets
-        return _with_composed_words(as_static(init), sources or ())
-
-    @functools.cached_property
-    def _featurizer(self) -> CoveFeaturizer:
-        model, words = self.config.model, Vectors.from_assets(self.assets)
-        return CoveFeaturizer(words, model.dim, model.layers, model.dropout)
+        if cove := _cove_of(init):
+            sizes = {"model.dim": cove.config.model.dim, "model.layers": cove.config.model.layers}
+            return config.replace(sizes), cove.vectors.assets
+        return config, _with_composed_words(as_embeddings(init), sources or ())
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         if isinstance(init, CoveTranslator):
             return init.weights()
-        if isinstance(init, Encoder) and _cove_featurizer(init):
+        if isinstance(init, Encoder) and _cove_of(init):
             return {f"encoder.{name}": array for name, array in init.encoder_weights().items()}
-        vectors = as_static(init)
-        weights = dict(vectors.encoder_weights())
-        if composed := self._featurizer.words.words[len(vectors) :]:
-            weights["vectors"] = np.concatenate([weights["vectors"], vectors[composed]])
+        embeddings = as_embeddings(init)
+        weights = dict(embeddings.encoder_weights())
+        if composed := self.vectors.words[len(embeddings) :]:
+            weights["vectors"] = np.concatenate([weights["vectors"], embeddings[composed]])
         return {f"encoder.words.{name}": array for name, array in weights.items()}
 
-    def encode_sources(self, sentences: Sequence[str]) -> list[np.ndarray]:
-        featurizer = self._featurizer
-        return [
-            featurizer.pack_tokens(units).arrays["rows"]
-            for units in featurizer.tokenize_texts(sentences)
-        ]
+    def publish(self, model: Any) -> Encoder:
+        return CoveTranslator(model, self) if self.has_decoder else ImportedCove(model, self)
 
-    def build(self, rngs: nnx.Rngs) -> CoveNetwork:
-        return CoveNetwork(self._featurizer, self.pieces.vocab_size, self.config.precision, rngs)
+    # As an encoder: a word's state is [its vector; the BiLSTM's output]. A pair takes two passes.
 
-    def logits(self, model: CoveNetwork, batch: Batch, inputs: jax.Array, keys: Keys) -> jax.Array:
-        none = jnp.zeros_like(batch["source"][:, :1])  # a word without a row is a vector of zeros
-        source = {"rows": batch["source"], "length": batch["source_length"]}
-        return model(self._featurizer, {**source, "parts": none, "owners": none}, inputs, keys)
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
+        return self.vectors.tokenize_texts(texts)
 
-    def publish(self, model: CoveNetwork) -> CoveTranslator:
-        longest = self.config.data.max_length
-        return CoveTranslator(model, self._featurizer, self.pieces, self.languages, longest)
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
+        return self.vectors.pack_tokens(first, second)
+
+    def encoder_network(self, model: Any) -> nnx.Module:
+        encoder = nnx.clone(model.encoder)
+        encoder.words = _with_vectors_as(nnx.Param, encoder.words)  # a task may fine-tune them
+        return encoder
+
+    def encoder_states(self, network: Any, batch: Batch, keys: Keys) -> States:
+        vectors, length, in_second = network.vectors(batch), batch["length"], batch.get("in_second")
+        firsts = length if in_second is None else length - in_second.sum(1)
+        context, _ = network(vectors, firsts, fold(keys, 0))
+        if in_second is not None:
+            second, _ = network(_rolled(vectors, -firsts), length - firsts, fold(keys, 1))
+            context += _rolled(second, firsts)  # each pass gives zeros beyond its own text
+        top = jnp.concatenate([vectors, context], -1)
+        return States(top, top[None], mean_pooled(top, length, in_second))
 
 
-def _cove_featurizer(model: Model) -> CoveFeaturizer | None:
-    featurizer = model.featurizer() if isinstance(model, Encoder) else None
-    return featurizer if isinstance(featurizer, CoveFeaturizer) else None
+def _rolled(states: jax.Array, shifts: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, shift: jnp.roll(row, shift, 0))(states, shifts)
 
 
-def _with_composed_words(vectors: WordEmbeddings, sources: Iterable[str]) -> Assets:
+def _cove_of(model: Model) -> Cove | None:
+    """The method of a CoVe, or of the CoVe that a task was trained over."""
+    method = model.as_encoder()[0] if isinstance(model, Encoder) else None
+    return method if isinstance(method, Cove) else None
+
+
+def as_embeddings(vectors: Model) -> WordEmbeddings:
+    """Any word vectors, as the encoder that CoVe's is built on."""
+    if not isinstance(vectors, WordVectors):
+        raise UserError(f"CoVe reads word vectors, not {vectors.description}.")
+    return WordEmbeddings.of(vectors)
+
+
+def _with_composed_words(embeddings: WordEmbeddings, sources: Iterable[str]) -> Assets:
     """Gives a row to each word that fastText would compose, so that a source is only its rows."""
-    featurizer = vectors.featurizer()
-    if not featurizer.ngrams:
-        return featurizer.assets
-    seen = {word for source in sources for word in featurizer.splitter.split(source)}
-    composed = [w for w in sorted(seen) if w not in vectors and vectors.get(w) is not None]
-    words = [*featurizer.words, *composed]
-    return vector_assets(words, featurizer.dim, featurizer.splitter, featurizer.ngrams)
+    method, _ = embeddings.as_encoder()
+    if not method.ngrams:
+        return method.assets
+    seen = {word for source in sources for word in method.splitter.split(source)}
+    composed = [w for w in sorted(seen) if w not in embeddings and embeddings.get(w) is not None]
+    return vector_assets([*method.words, *composed], method.dim, method.splitter, method.ngrams)
+
+
+class CoveTranslator(BeamTranslator):
+    """A trained CoVe."""
+
+    description = "a CoVe translator"
+
+    def source_labels(self, text: str) -> list[str]:
+        (tokens,) = self.method.tokenize_texts([text])
+        return [text[start:stop] for start, stop in tokens.spans]
+
+
+class ImportedCove(Encoder):
+    """A translator's encoder, without the decoder that trained it."""
+
+    description = "CoVe's encoder"

@@ -42,6 +42,19 @@ class VectorTables(nnx.Module):
         self.ngrams = None if ngrams is None else Frozen(ngrams, axes=("vocab", None))
         self.dtype = dtype
 
+    def __call__(self, batch: Batch) -> jax.Array:
+        """Each word's vector, as (batch, positions, dim) in float32."""
+        rows, positions = batch["rows"], batch["rows"].shape[1]
+        if self.ngrams is None:
+            parts = look_up(self.vectors[...], batch["parts"])
+        else:
+            parts = self.ngrams[...][batch["parts"]]
+        by_word = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=positions))
+        totals = by_word(parts, batch["owners"] - 1)
+        counts = by_word(jnp.ones_like(batch["owners"]), batch["owners"] - 1)
+        composed = totals / jnp.maximum(counts, 1)[..., None]
+        return jnp.where(rows[..., None] > 0, look_up(self.vectors[...], rows - 1), composed)
+
 
 class Vectors(BaseEncoderMethod):
     """Word vectors as an encoder with one layer: a word's state is its vector, in any context.
@@ -124,16 +137,7 @@ class Vectors(BaseEncoderMethod):
         return Packed({**arrays, "in_second": in_second}, len(words), (0, len(first)))
 
     def encoder_states(self, network: VectorTables, batch: Batch, keys: jax.Array | None) -> States:
-        rows, positions = batch["rows"], batch["rows"].shape[1]
-        if network.ngrams is None:
-            parts = look_up(network.vectors[...], batch["parts"])
-        else:
-            parts = network.ngrams[...][batch["parts"]]
-        by_word = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=positions))
-        totals = by_word(parts, batch["owners"] - 1)
-        counts = by_word(jnp.ones_like(batch["owners"]), batch["owners"] - 1)
-        composed = totals / jnp.maximum(counts, 1)[..., None]
-        states = jnp.where(rows[..., None] > 0, look_up(network.vectors[...], rows - 1), composed)
+        states = network(batch)
         pooled = mean_pooled(states, batch["length"], batch.get("in_second"))
         states = states.astype(network.dtype)
         return States(states, states[None], pooled.astype(network.dtype))

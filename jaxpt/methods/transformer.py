@@ -6,10 +6,9 @@ Vaswani, Shazeer, Parmar, Uszkoreit, Jones, Gomez, Kaiser and Polosukhin (2017),
 You Need".
 """
 
-import dataclasses
-import functools
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,48 +16,21 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt.encoder import Featurizer, Packed, States, Text, Tokens
+from jaxpt.encoder import Packed, States, Text, Tokens, joined_spans
 from jaxpt.inference.decoding import Step
 from jaxpt.layers.basic import Keys, LayerNorm, TokenEmbedding, dropout, fold, normal_param
 from jaxpt.layers.kv_cache import Cache, cache_memory, empty_cache, extend, separate_blocks
 from jaxpt.layers.transformer import Memory, TransformerSpec
 from jaxpt.layers.transformer import Transformer as Blocks
 from jaxpt.method import Assets, Batch
-from jaxpt.methods.pieces import Pieces
+from jaxpt.methods.configs import TransformerConfig
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, require
 from jaxpt.sharding import constrain
-from jaxpt.utils.files import store_fields, stored_fields
 
-POSITIONS = ("sinusoidal", "learned")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TranslatorSpec:
-    layers: int  # in the encoder, and again in the decoder
-    dim: int
-    heads: int
-    mlp_dim: int
-    max_length: int
-    key_size: int | None = None
-    positions: str = "sinusoidal"
-    pre_norm: bool = False
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    scan: bool = False
-    remat: bool = False
-
-    def blocks(self, decoder: bool) -> TransformerSpec:
-        settings = dataclasses.asdict(self)
-        del settings["max_length"], settings["positions"]
-        return TransformerSpec(
-            **settings,
-            causal=decoder,
-            cross_attention=decoder,
-            activation="relu",
-            norm_eps=1e-5,
-            init_std=(2 / (5 * self.dim)) ** 0.5,  # Glorot's, for a dim x 4 dim matrix
-        )
+_NORM_EPS = 1e-5
+_WARMUP_STEPS = 4000  # the paper's
+_NOT_FROM_INIT = ("dropout", "attention_dropout", "scan", "remat")
 
 
 def sinusoids(length: int, dim: int) -> np.ndarray:
@@ -69,177 +41,158 @@ def sinusoids(length: int, dim: int) -> np.ndarray:
 
 
 class Side(nnx.Module):
-    """Positions and blocks, for one of the two languages."""
+    """The positions and blocks of the encoder or of the decoder."""
 
-    def __init__(self, spec: TranslatorSpec, decoder: bool, dtype: str, rngs: nnx.Rngs) -> None:
-        shape, is_learned = (spec.max_length, spec.dim), spec.positions == "learned"
-        # As large as the sinusoids, or the tokens would drown them.
-        self.positions = (
-            normal_param(rngs, shape, 0.5**0.5, (None, "embed")) if is_learned else None
+    def __init__(self, config: TransformerConfig, is_decoder: bool, rngs: nnx.Rngs) -> None:
+        spec, shape = config.model, (config.data.max_length, config.model.dim)
+        blocks = TransformerSpec.of(
+            spec,
+            causal=is_decoder,
+            cross_attention=is_decoder,
+            activation="relu",
+            norm_eps=_NORM_EPS,
+            init_std=(2 / (5 * spec.dim)) ** 0.5,  # Glorot's, for a dim x 4 dim matrix
         )
-        self.transformer = Blocks(spec.blocks(decoder), rngs)
-        self.final_norm = LayerNorm(spec.dim, 1e-5) if spec.pre_norm else None
-        self.spec, self.dtype = spec, dtype
+        is_learned, std = spec.positions == "learned", 0.5**0.5  # as large as the sinusoids
+        self.positions = normal_param(rngs, shape, std, (None, "embed")) if is_learned else None
+        self.transformer = Blocks(blocks, rngs)
+        self.final_norm = LayerNorm(spec.dim, _NORM_EPS) if spec.pre_norm else None
+        self.max_length, self.dropout, self.dtype = shape[0], spec.dropout, config.precision
 
-    def place(self, tokens: jax.Array, keys: Keys = None, start: int | jax.Array = 0) -> jax.Array:
+    def add_positions(
+        self, tokens_BLD: jax.Array, keys: Keys = None, start: int | jax.Array = 0
+    ) -> jax.Array:
         """The first block's input, from embedded tokens."""
-        spec = self.spec
-        learned = self.positions
-        table = sinusoids(spec.max_length, spec.dim) if learned is None else learned[...]
-        x = tokens * spec.dim**0.5 + jax.lax.dynamic_slice_in_dim(table, start, tokens.shape[1])
-        return dropout(constrain(x.astype(self.dtype), "batch"), spec.dropout, keys)
+        _, length, dim = tokens_BLD.shape
+        table = sinusoids(self.max_length, dim) if self.positions is None else self.positions[...]
+        x = tokens_BLD * dim**0.5 + jax.lax.dynamic_slice_in_dim(table, start, length)
+        return dropout(constrain(x.astype(self.dtype), "batch"), self.dropout, keys)
 
-    def finish(self, x: jax.Array) -> jax.Array:
+    def normalize(self, x: jax.Array) -> jax.Array:
         return x if self.final_norm is None else self.final_norm(x)
 
 
 class SourceEncoder(Side):
-    def __init__(self, spec: TranslatorSpec, vocab_size: int, dtype: str, rngs: nnx.Rngs) -> None:
-        super().__init__(spec, False, dtype, rngs)
-        self.tokens = TokenEmbedding(vocab_size, spec.dim, spec.dim**-0.5, rngs)
+    """It holds the embedding table, which the decoder's input and output share."""
 
-    def __call__(
-        self, ids: jax.Array, lengths: jax.Array, keys: Keys = None
-    ) -> tuple[Memory, jax.Array]:
-        """The top states, and every layer's with the input's first."""
-        lengths = jnp.maximum(lengths, 1)  # a spare row must attend to something
-        x = self.place(self.tokens(ids), fold(keys, 0))
+    def __init__(self, config: TransformerConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        super().__init__(config, False, rngs)
+        self.tokens = TokenEmbedding(vocab_size, config.model.dim, config.model.dim**-0.5, rngs)
+
+    def __call__(self, source: Batch, keys: Keys = None) -> tuple[Memory, jax.Array]:
+        """The top states, and the (layers + 1, batch, length, dim) states from the input up."""
+        lengths = jnp.maximum(source["length"], 1)  # a spare row must attend to something
+        x = self.add_positions(self.tokens(source["ids"]), fold(keys, 0))
         last, layers = self.transformer(x, lengths, fold(keys, 1))
-        top = self.finish(last)
+        top = self.normalize(last)
         return Memory(top, lengths), jnp.concatenate([x[None], layers[:-1], top[None]])
 
 
 class TransformerNetwork(nnx.Module):
-    source_ids = "ids"
+    def __init__(self, config: TransformerConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        self.encoder = SourceEncoder(config, vocab_size, rngs)
+        self.decoder = Side(config, True, rngs)
 
-    def __init__(self, spec: TranslatorSpec, vocab_size: int, dtype: str, rngs: nnx.Rngs) -> None:
-        self.encoder = SourceEncoder(spec, vocab_size, dtype, rngs)
-        self.decoder = Side(spec, True, dtype, rngs)
-
-    def __call__(
-        self, source: jax.Array, lengths: jax.Array, inputs: jax.Array, keys: Keys = None
-    ) -> jax.Array:
+    def __call__(self, source: Batch, inputs: jax.Array, keys: Keys = None) -> jax.Array:
         """(batch x length, vocabulary) logits of the token after each of the decoder's inputs."""
-        memory, _ = self.encoder(source, lengths, fold(keys, 0))
-        x = self.decoder.place(self.encoder.tokens(inputs), fold(keys, 1))
-        return self._logits(self.decoder.transformer(x, None, fold(keys, 2), memory)[0])
+        memory, _ = self.encoder(source, fold(keys, 0))
+        x = self.decoder.add_positions(self.encoder.tokens(inputs), fold(keys, 1))
+        return self.logits(self.decoder.transformer(x, None, fold(keys, 2), memory)[0])
 
-    def _logits(self, states: jax.Array) -> jax.Array:
-        top = self.decoder.finish(states).reshape(-1, states.shape[-1])
+    def logits(self, states: jax.Array) -> jax.Array:
+        top = self.decoder.normalize(states).reshape(-1, states.shape[-1])
         return self.encoder.tokens.logits(top)
 
-    def decoding(self, featurizer: Any, batch: Batch, steps: int) -> tuple[Step, Cache]:
+    def decoding(self, source: Batch, steps: int) -> tuple[Step, Cache]:
         blocks = separate_blocks(self.decoder.transformer)
-        memory = cache_memory(blocks, self.encoder(batch["ids"], batch["length"])[0])
+        memory = cache_memory(blocks, self.encoder(source)[0])
 
         def step(cache: Cache, tokens: jax.Array, position: jax.Array) -> tuple[jax.Array, Cache]:
-            x = self.decoder.place(self.encoder.tokens(tokens[:, None]), start=position)
+            x = self.decoder.add_positions(self.encoder.tokens(tokens[:, None]), start=position)
             states, cache = extend(blocks, x, cache, position, memory=memory)
-            return self._logits(states), cache
+            return self.logits(states), cache
 
-        return step, empty_cache(blocks, len(batch["ids"]), steps, self.decoder.dtype)
+        return step, empty_cache(blocks, len(source["ids"]), steps, self.decoder.dtype)
 
-    def attention(self, featurizer: Any, batch: Batch, inputs: jax.Array) -> dict[str, jax.Array]:
-        memory, layers = self.encoder(batch["ids"], batch["length"])
-        source = self.encoder.transformer.attention_maps(layers[0], memory.lengths)
-        x = self.decoder.place(self.encoder.tokens(inputs))
-        target = self.decoder.transformer.attention_maps(x, None, memory)
-        return {"encoder": source["self"], "decoder": target["self"], "cross": target["cross"]}
-
-
-# The Transformer's encoder for downstream tasks: text </s>, or text </s> text </s>.
-#
-# The pooled vector is the mean of the top states.
-
-
-_FORMAT = 1
-_SPEC_FILE = "transformer.json"
-
-
-class TransformerFeaturizer(Featurizer):
-    name = "transformer"
-
-    def __init__(self, spec: TranslatorSpec, pieces: Pieces) -> None:
-        self.spec, self.pieces = spec, pieces
-        self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, spec.max_length
-
-    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
-        return [self.pieces.units(text) for text in texts]
-
-    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
-        texts = [first] if second is None else [first, second]
-        ids = np.concatenate([np.append(text.values, self.pieces.end) for text in texts])
-        return Packed({"ids": ids.astype(np.int32)}, len(ids), (0, len(first) + 1)[: len(texts)])
-
-    def build_network(self, rngs: nnx.Rngs, precision: str) -> SourceEncoder:
-        return SourceEncoder(self.spec, self.pieces.vocab_size, precision, rngs)
-
-    def encoder_states(
-        self, network: SourceEncoder, batch: Batch, keys: jax.Array | None
-    ) -> States:
-        (top, lengths), layers = network(batch["ids"], batch["length"], keys)
-        real = jnp.arange(top.shape[1]) < lengths[:, None]
-        return States(top, layers, top.mean(1, where=real[..., None]))
-
-    def spec_assets(self) -> Assets:
-        spec = store_fields(_FORMAT, **dataclasses.asdict(self.spec))
-        return {_SPEC_FILE: spec, **self.pieces.to_assets()}
-
-    @classmethod
-    def from_assets(cls, assets: Assets) -> Self:
-        content = assets.get(_SPEC_FILE, b"")
-        with stored_fields(content, "description of the Transformer", _FORMAT) as fields:
-            return cls(TranslatorSpec(**fields), Pieces.from_assets(assets))
-
-
-_SHAPE_KEYS = ("layers", "dim", "heads", "mlp_dim", "key_size", "positions", "pre_norm")
-_WARMUP_STEPS = 4000
-
-
-class TransformerTranslator(BeamTranslator):
-    description = "a Transformer translator"
-
-    def source_labels(self, text: str) -> list[str]:
-        return [self.pieces.label(i) for i in self.pieces.encode([text])[0]]
+    def attention(self, source: Batch, inputs: jax.Array) -> dict[str, jax.Array]:
+        memory, layers = self.encoder(source)
+        encoder = self.encoder.transformer.attention_maps(layers[0], memory.lengths)
+        x = self.decoder.add_positions(self.encoder.tokens(inputs))
+        decoder = self.decoder.transformer.attention_maps(x, None, memory)
+        return {"encoder": encoder["self"], "decoder": decoder["self"], "cross": decoder["cross"]}
 
 
 class Transformer(TranslationMethod):
+    """The Transformer, with one vocabulary for both languages."""
+
+    config_class = TransformerConfig
+    config: TransformerConfig
     shares_vocabulary = True
+    ids_key = "ids"
+
+    def __init__(self, config: TransformerConfig | ConfigDict, assets: Assets) -> None:
+        super().__init__(config, assets)
+        self.max_positions = self.config.data.max_length
+
+    def build(self, rngs: nnx.Rngs) -> Any:
+        return TransformerNetwork(self.config, self.tokenizer.vocab_size, rngs)
+
+    def encode_sources(self, sentences: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer.encode(sentences)  # faster, as it finds no offsets
 
     @classmethod
-    def settle(
-        cls, config: ConfigDict, init: Model | None, sources: Iterable[str] | None
-    ) -> Assets:
-        model, warmup = config.model, config.schedule.warmup
+    def resolve_model(
+        cls, config: TransformerConfig, init: Model | None, sources: Iterable[str] | None
+    ) -> tuple[TransformerConfig, Assets]:
+        """Takes the sizes of `init`, and derives the paper's learning rate."""
         if init is not None:
-            spec = require(init, TransformerTranslator, "init").featurizer().spec
-            model.update({key: getattr(spec, key) for key in _SHAPE_KEYS})
-            if spec.positions == "learned":
-                config.data.max_length = spec.max_length
-        model.mlp_dim = model.mlp_dim or 4 * model.dim
+            theirs = require(init, TransformerTranslator, "init").config
+            shared = [k for k in config.model if k in theirs.model and k not in _NOT_FROM_INIT]
+            config = config.replace({f"model.{key}": theirs.model[key] for key in shared})
+            if config.model.positions == "learned":
+                config = config.replace({"data.max_length": theirs.data.max_length})
+        spec, warmup = config.model, config.schedule.warmup
+        keys: dict[str, Any] = {"model.mlp_dim": spec.mlp_dim or 4 * spec.dim}
         if config.optimizer.learning_rate is None:
             # The peak of the paper's dim^-0.5 min(step^-0.5, step warmup^-1.5).
             steps = warmup if warmup >= 1 else _WARMUP_STEPS
-            config.optimizer.learning_rate = (model.dim * steps) ** -0.5
-        return {}
+            keys["optimizer.learning_rate"] = (spec.dim * steps) ** -0.5
+        return config.replace(keys), {}
 
-    @functools.cached_property
-    def _featurizer(self) -> TransformerFeaturizer:
-        spec = TranslatorSpec(**self.config.model, max_length=self.config.data.max_length)
-        return TransformerFeaturizer(spec, self.pieces)
+    def publish(self, model: Any) -> "TransformerTranslator":
+        return TransformerTranslator(model, self)
 
-    def encode_sources(self, sentences: Sequence[str]) -> list[list[int]]:
-        return self.pieces.encode(sentences)
+    # As an encoder: text </s>, or text </s> text </s>. The pooled vector is the top states' mean.
 
-    def build(self, rngs: nnx.Rngs) -> TransformerNetwork:
-        spec = self._featurizer.spec
-        return TransformerNetwork(spec, self.pieces.vocab_size, self.config.precision, rngs)
+    def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
+        return [self._tokenize(text) for text in texts]
 
-    def logits(
-        self, model: TransformerNetwork, batch: Batch, inputs: jax.Array, keys: Keys
-    ) -> jax.Array:
-        return model(batch["source"], batch["source_length"], inputs, keys)
+    def _tokenize(self, text: Text) -> Tokens:
+        if isinstance(text, str):
+            found = list(re.finditer(r"\S+", text))
+            words, spans = [match[0] for match in found], [match.span() for match in found]
+        else:
+            words, spans = list(text), joined_spans(text)
+        rows = np.array(self.tokenizer.align(words), np.int32).reshape(-1, 4)
+        ids, owners, offsets = rows[:, 0], rows[:, 1], rows[:, 2:]
+        starts = np.array(spans, np.int32).reshape(-1, 2)[owners, :1]
+        return Tokens(ids, starts + offsets, owners)
 
-    def publish(self, model: TransformerNetwork) -> TransformerTranslator:
-        longest = self.config.data.max_length
-        return TransformerTranslator(model, self._featurizer, self.pieces, self.languages, longest)
+    def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
+        texts = [first] if second is None else [first, second]
+        ids = np.concatenate([np.append(text.values, self.tokenizer.end) for text in texts])
+        return Packed({"ids": ids.astype(np.int32)}, len(ids), (0, len(first) + 1)[: len(texts)])
+
+    def encoder_states(self, network: Any, batch: Batch, keys: Keys) -> States:
+        (top, lengths), layers = network(batch, keys)
+        mask = jnp.arange(top.shape[1]) < lengths[:, None]
+        return States(top, layers, top.mean(1, where=mask[..., None]))
+
+
+class TransformerTranslator(BeamTranslator):
+    """A trained Transformer."""
+
+    description = "a Transformer translator"
+
+    def source_labels(self, text: str) -> list[str]:
+        return [self.tokenizer.label(i) for i in self.tokenizer.encode([text])[0]]

@@ -1,136 +1,485 @@
-"""Learning to translate, with the label smoothing of Szegedy et al. (2016).
+"""What the Transformer and CoVe share: the loss, the batches of pairs, and beam search.
 
-loss = - mean over t of (1 - ε) log P(y_t | y before t, x) + ε mean over v of log P(v | ...)
+    loss = - mean over t of (1 - ε) log P(y_t | y before t, x) + ε mean over v of log P(v | ...)
+
+ε is the label smoothing of Szegedy et al. (2016).
 """
 
 import abc
 import collections
 import functools
+import hashlib
+import itertools
+import math
 import pathlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
+from flax import nnx
 
+from jaxpt import registry
 from jaxpt.data.cache import cached_folder
 from jaxpt.data.catalogue import locate
-from jaxpt.data.pair_batches import (
-    PairBatches,
-    PairStore,
-    as_batch,
-    pair_store,
-    round_count,
-    rows_for_devices,
-    usable_pairs,
-)
-from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.data.datasets import permute
+from jaxpt.data.parallel import Languages, Pair, ParallelText
 from jaxpt.data.readers import read_lines
-from jaxpt.encoder import Encoder, Featurizer, Packed, batches, pad, windows
-from jaxpt.inference.decoding import BeamSearch, Best
-from jaxpt.layers.basic import Keys, log_probabilities
-from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
-from jaxpt.methods.pieces import Pieces, Subwords, Words
+from jaxpt.data.store import map_array, map_in_threads
+from jaxpt.encoder import (
+    BaseEncoderMethod,
+    Encoder,
+    Packed,
+    Tokens,
+    batches,
+    in_groups,
+    pad,
+    windows,
+)
+from jaxpt.inference.decoding import BeamSearch, Best, Step
+from jaxpt.layers.basic import log_probabilities
+from jaxpt.method import (
+    Assets,
+    Batch,
+    Context,
+    Dataset,
+    Method,
+    Pretrained,
+    Term,
+    offers,
+    require_methods,
+)
+from jaxpt.methods.configs import TranslationConfig
 from jaxpt.models import Attending, AttentionMap, Model, Predictor, Translator, as_list
-from jaxpt.sharding import constrain, weights_of
+from jaxpt.sharding import constrain, shard_count
 from jaxpt.text.bpe import ByteBpe, dummy_bpe
+from jaxpt.text.reversible import BpeTokenizer, ReversibleTokenizer, WordTokenizer
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.padding import padded_lengths
 
+Encode = Callable[[Sequence[str]], Sequence[Any]]  # sentences to their sequences of ids
+
+_TYPICAL_LENGTH = 32  # tokens to a sentence, in a dry run
+_TYPICAL_DEVICES = 8  # a derived batch size is a multiple of it
+_STORE_FORMAT = 1
+_TOKENS_FILE, _LENGTHS_FILE = "tokens.int32", "lengths.int32"
+_SHARD_PAIRS = 1 << 13
+_VALIDATION_BUCKETS = 2  # validation is short, so compiling costs more than padding
 _POSITIONS_PER_CALL = 2048  # of sources, times beams
 _LINES_AT_ONCE = 1 << 12
 _EXTRA_TOKENS = 50  # a translation may be this much longer than its source, or twice as long
 
 
-def shifted(targets: jax.Array, start: int) -> jax.Array:
-    """What the decoder reads when it is to write `targets`."""
+def smoothed_loss(
+    logits_NV: jax.Array, targets_N: jax.Array, mask_N: jax.Array, smoothing: Any, vocab_size: int
+) -> dict[str, Term]:
+    """The label-smoothed cross-entropy. Logits beyond `vocab_size` are the table's padding."""
+    target_N = -log_probabilities(logits_NV, targets_N)
+    total_N = logits_NV.sum(-1, jnp.float32, where=jnp.arange(logits_NV.shape[-1]) < vocab_size)
+    uniform_N = jax.nn.logsumexp(logits_NV.astype(jnp.float32), -1) - total_N / vocab_size
+    return {
+        "next_token": Term(target_N.sum(where=mask_N), mask_N.sum(), 1 - smoothing),
+        "any_token": Term(uniform_N.sum(where=mask_N), mask_N.sum(), smoothing),
+    }
+
+
+def shift_right(targets: jax.Array, start: int) -> jax.Array:
+    """The decoder's inputs for predicting `targets`, by teacher forcing."""
     return jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=start)
 
 
-@functools.partial(jax.jit, static_argnames=("featurizer", "search", "end"))
-@jax.default_matmul_precision("highest")
-def _search(
-    network: Any, featurizer: Featurizer, batch: Batch, search: BeamSearch, end: int
-) -> Best:
-    lengths = batch["length"]
-    width = batch[network.source_ids].shape[1]
-    steps = width + max(width, _EXTRA_TOKENS)
-    steps = min(steps, featurizer.max_positions or steps)
-    limits = jnp.where(lengths > 0, lengths + jnp.maximum(lengths, _EXTRA_TOKENS), 0)
-    decode, cache = network.decoding(featurizer, batch, steps)
+class TranslationMethod(BaseEncoderMethod, Method):
+    """An encoder and a decoder, trained on pairs of sentences. `build` returns a module with:
 
-    def step(cache: Any, tokens: jax.Array, position: jax.Array) -> tuple[jax.Array, Any]:
-        logits, cache = decode(cache, tokens, position)
-        # Saying nothing is cheap, and would beat a hard sentence's best translation.
-        is_empty = (position == 0) & (jnp.arange(logits.shape[-1]) == end)
-        return jnp.where(is_empty, -jnp.inf, logits), cache
+    - `__call__(source, inputs, keys)`, which gives the (batch x length, vocabulary) logits of the
+      token after each of the decoder's inputs. `source` is a padded batch of `pack_tokens`;
+    - `encoder`, the module that tasks keep and that `encoder_states` is given.
 
-    best = search(step, cache, jnp.full_like(lengths, end), end=end, steps=steps, limits=limits)
-    return jax.tree.map(constrain, best)
+    It may also offer these, which are not used once `__call__` is overridden:
+
+    - `decoding(source, steps)`, which gives beam search a cached step and its first cache;
+    - `attention(source, inputs)`, the weights (layers, batch, heads, queries, keys) by name.
+
+    A training batch has `source`, `target`, `source_length` and `target_length`.
+    """
+
+    config: TranslationConfig
+    shares_vocabulary: ClassVar[bool]  # between the two languages; otherwise it is the target's
+    ids_key: ClassVar[str]  # the name of the (batch, length) ids in a `source`
+
+    @functools.cached_property
+    def tokenizer(self) -> ReversibleTokenizer:
+        return ReversibleTokenizer.from_assets(self.assets)
+
+    def loss(self, model: Any, batch: Batch, context: Context) -> dict[str, Term]:
+        targets, smoothing = batch["target"], context.scalars["label_smoothing"]
+        mask = jnp.arange(targets.shape[1]) < batch["target_length"][:, None]
+        inputs = shift_right(targets, self.tokenizer.end)
+        logits = model(self.source_of(batch), inputs, context.keys)
+        size = self.tokenizer.vocab_size
+        return smoothed_loss(logits, targets.ravel(), mask.ravel(), smoothing, size)
+
+    def scalars(self) -> dict[str, float]:
+        return {"label_smoothing": self.config.train.label_smoothing}
+
+    def source_of(self, batch: Batch) -> Batch:
+        """A training batch's source sentences, as the network reads them."""
+        return {self.ids_key: batch["source"], "length": batch["source_length"]}
+
+    def encode_sources(self, sentences: Sequence[str]) -> Sequence[Any]:
+        """Each source sentence's ids."""
+        packed = map(self.pack_tokens, self.tokenize_texts(sentences))
+        return [sentence.arrays[self.ids_key] for sentence in packed]
+
+    def encoder_network(self, model: Any) -> nnx.Module:
+        return model.encoder
+
+    def check_network(self, model: Any) -> None:
+        if not registry.is_custom(registry.method_name(type(self))):
+            return
+        require_methods(self, model, {"__call__": ("source", "inputs", "keys")})
+        if not isinstance(getattr(model, "encoder", None), nnx.Module):
+            raise UserError(
+                f"{type(self).__name__}.build returns a {type(model).__name__}, which lacks the "
+                "module `encoder`. Define it."
+            )
+        self.state_shapes()
+
+    def dataset(self) -> Dataset:
+        train = self._store("train")
+        valid = self._store("valid") if self.config.data.valid else None
+        return PairBatches(self.config, train, valid)
+
+    def _store(self, split: str) -> "PairStore":
+        encoders = self.encode_sources, self.tokenizer.encode
+        return pair_store(_text(self.config, split), encoders, self.assets)
+
+    def stand_in_batch(self) -> Batch:
+        width = self.config.data.max_length
+        rows = _round_count(self.config.train.batch_size * _TYPICAL_LENGTH / width)
+        shape = 2, _rows_for_devices(rows)
+        return _as_batch(np.zeros((*shape, width), np.int32), np.full(shape, width, np.int32))
+
+    @classmethod
+    def sources(cls, config: TranslationConfig) -> dict[str, Any]:
+        splits = [split for split in ("train", "valid") if config.data[split]]
+        return {f"data.{split}": _text(config, split).files for split in splits}
+
+    @classmethod
+    @abc.abstractmethod
+    def resolve_model(
+        cls, config: Any, init: Model | None, sources: Iterable[str] | None
+    ) -> tuple[TranslationConfig, Assets]:
+        """The method's own part of `resolve`. A dry run has no source sentences."""
+
+    @classmethod
+    def resolve(
+        cls, config: TranslationConfig, pretrained: Pretrained
+    ) -> tuple[TranslationConfig, Assets]:
+        """Chooses or trains the tokenizer, and derives the batch size from the pairs' lengths."""
+        if pretrained.dry_run:
+            config, own = cls.resolve_model(config, pretrained.init, None)
+            tokenizer = _given_tokenizer(config, pretrained)
+            tokenizer = tokenizer or BpeTokenizer(dummy_bpe(config.tokenizer.vocab_size))
+            return _with_batch_size(config, _TYPICAL_LENGTH), {**own, **tokenizer.to_assets()}
+
+        text = _text(config, "train")
+        if config.data.valid:
+            collections.deque(_text(config, "valid"), 0)  # a fault shows before the long work
+        config, own = cls.resolve_model(config, pretrained.init, (source for source, _ in text))
+        tokenizer = _given_tokenizer(config, pretrained) or cls._trained_tokenizer(config, text)
+        keys = {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
+        config, assets = config.replace(keys), {**own, **tokenizer.to_assets()}
+
+        store = cls(config, assets)._store("train")
+        pairs = _usable_pairs(store, config.data.max_length)
+        config = _with_batch_size(config, store.lengths[pairs].max(1).mean())
+        if config.schedule.plateau_factor < 1 and config.eval.every_steps is None:
+            epoch = math.ceil(len(pairs) / config.train.batch_size)
+            config = config.replace({"eval.every_steps": epoch})
+        return config, assets
+
+    @classmethod
+    def _trained_tokenizer(
+        cls, config: TranslationConfig, text: ParallelText
+    ) -> ReversibleTokenizer:
+        """Trains it once for all the runs that ask for the same one, such as a sweep's."""
+
+        def build(folder: pathlib.Path) -> None:
+            sentences = (s for pair in text for s in (pair if cls.shares_vocabulary else pair[1:]))
+            train = WordTokenizer.train if config.tokenizer.kind == "words" else BpeTokenizer.train
+            for name, content in train(sentences, config.tokenizer.vocab_size).to_assets().items():
+                (folder / name).write_bytes(content)
+
+        recipe = {"version": 1, "text": text.fingerprint(), "shared": cls.shares_vocabulary}
+        folder = cached_folder("pieces", recipe | config.tokenizer.to_dict(), build)
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        return ReversibleTokenizer.from_assets(files)
 
 
-@functools.partial(jax.jit, static_argnames="featurizer")
-@jax.default_matmul_precision("highest")
-def _attention(network: Any, featurizer: Featurizer, batch: Batch, inputs: jax.Array) -> Any:
-    return jax.tree.map(constrain, network.attention(featurizer, batch, inputs))
+def _text(config: TranslationConfig, split: str) -> ParallelText:
+    data = config.data
+    return ParallelText(data[split], Languages(data.source, data.target), split)
+
+
+def _given_tokenizer(
+    config: TranslationConfig, pretrained: Pretrained
+) -> ReversibleTokenizer | None:
+    if isinstance(pretrained.init, BeamTranslator):
+        if config.tokenizer.source:
+            raise UserError("init brings its own tokenizer. Leave out tokenizer.source.")
+        return pretrained.init.tokenizer
+    if pretrained.tokenizer is None:
+        return None
+    return BpeTokenizer(ByteBpe.from_folder(pretrained.tokenizer))
+
+
+def _with_batch_size(config: TranslationConfig, mean_length: float) -> TranslationConfig:
+    if config.train.batch_size is not None:
+        return config
+    pairs = _round_count(config.train.batch_tokens / mean_length, _TYPICAL_DEVICES)
+    return config.replace({"train.batch_size": _rows_for_devices(pairs)})
+
+
+# Data
+
+
+class PairStore:
+    """Tokenised pairs on disk: each source's ids, then its target's. A blank side has none."""
+
+    def __init__(self, folder: pathlib.Path, name: str) -> None:
+        self.name = name
+        self._tokens = map_array(folder / _TOKENS_FILE)
+        self.lengths = np.asarray(map_array(folder / _LENGTHS_FILE)).reshape(-1, 2)
+        self._ends = np.cumsum(self.lengths, dtype=np.int64).reshape(-1, 2)
+
+    def read(self, pairs: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Ids (2, rows, width) and lengths (2, rows), the sources first. Padding is zeros."""
+        ids, lengths = np.zeros((2, *shape), np.int32), np.zeros((2, shape[0]), np.int32)
+        lengths[:, : len(pairs)] = self.lengths[pairs].T
+        places = (self._ends[pairs] - self.lengths[pairs]).T[..., None] + np.arange(shape[1])
+        real = np.arange(shape[1]) < lengths[..., None]
+        ids[real] = self._tokens[places[real[:, : len(pairs)]]]
+        return ids, lengths
+
+
+def pair_store(text: ParallelText, encoders: tuple[Encode, Encode], assets: Assets) -> PairStore:
+    """Tokenises the pairs into the cache. `assets` must determine what the encoders give."""
+
+    def encode(shard: list[Pair]) -> tuple[np.ndarray, np.ndarray]:
+        sides = [
+            [ids if line.strip() else () for line, ids in zip(lines, to_ids(lines), strict=True)]
+            for lines, to_ids in zip(zip(*shard, strict=True), encoders, strict=True)
+        ]
+        sentences = list(itertools.chain.from_iterable(zip(*sides, strict=True)))
+        tokens = np.fromiter(itertools.chain.from_iterable(sentences), np.int32)
+        return tokens, np.fromiter(map(len, sentences), np.int32)
+
+    def build(folder: pathlib.Path) -> None:
+        with (
+            open(folder / _TOKENS_FILE, "wb") as token_file,
+            open(folder / _LENGTHS_FILE, "wb") as length_file,
+            progress("Tokenising pairs") as bar,
+        ):
+            for tokens, lengths in map_in_threads(encode, in_groups(text, _SHARD_PAIRS)):
+                token_file.write(tokens.tobytes())
+                length_file.write(lengths.tobytes())
+                bar.advance(len(lengths) // 2)
+        if text.fingerprint() != fingerprint:
+            raise UserError(f"{text.name} changed while it was read. Run the command again.")
+
+    fingerprint = text.fingerprint()
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in assets.items()}
+    recipe = {"format": _STORE_FORMAT, "text": fingerprint, "assets": digests}
+    return PairStore(cached_folder("pairs", recipe, build), text.name)
+
+
+def _usable_pairs(store: PairStore, max_length: int) -> np.ndarray:
+    pairs = np.flatnonzero((store.lengths.min(1) > 0) & (store.lengths.max(1) <= max_length))
+    if not len(pairs):
+        raise UserError(
+            f"{store.name} has no usable pair: {_skipped(store, max_length)}. Give sentences with "
+            "their translations, or raise data.max_length."
+        )
+    return pairs
+
+
+def _skipped(store: PairStore, max_length: int) -> str:
+    is_empty = store.lengths.min(1) == 0
+    too_long = ~is_empty & (store.lengths.max(1) > max_length)
+    return (
+        f"{is_empty.sum():,} with an empty side and {too_long.sum():,} longer than "
+        f"data.max_length={max_length} tokens"
+    )
+
+
+class _Bucket(NamedTuple):
+    pairs: np.ndarray
+    rows: int
+    width: int
+
+    @property
+    def batches(self) -> int:
+        return -(-len(self.pairs) // self.rows)
+
+
+class PairBatches(Dataset):
+    """Batches of pairs of similar length, each with about the same number of tokens.
+
+    An epoch has every pair once, `train.batch_size` to a batch on average. Without a validation
+    store, a seeded `data.valid_share` of the pairs is held out.
+    """
+
+    config: TranslationConfig
+
+    def __init__(
+        self, config: TranslationConfig, train: PairStore, valid: PairStore | None
+    ) -> None:
+        super().__init__(config)
+        data, pairs = config.data, self._usable(train)
+        if valid is None:
+            count = min(math.ceil(data.valid_share * len(pairs)), data.valid_limit, len(pairs) - 1)
+            places = permute(np.arange(count), len(pairs), config.seed, 0)
+            held_out, pairs = pairs[places], np.delete(pairs, places)
+        else:
+            held_out = self._usable(valid)[: data.valid_limit]
+        self._train, self._valid, self.examples = train, valid or train, len(pairs)
+
+        widths = self._widths(train, pairs, data.buckets)
+        positions = config.train.batch_size * widths.mean()
+        self._buckets = _buckets(pairs, widths, positions)
+        widths = self._widths(self._valid, held_out, _VALIDATION_BUCKETS)
+        self._valid_buckets = _buckets(held_out, widths, positions)
+        self._firsts = np.cumsum([0, *(bucket.batches for bucket in self._buckets)])
+        self._steps_per_epoch = int(self._firsts[-1])
+
+    def _usable(self, store: PairStore) -> np.ndarray:
+        longest = self.config.data.max_length
+        pairs = _usable_pairs(store, longest)
+        if skipped := len(store.lengths) - len(pairs):
+            warn(
+                f"{store.name}: skipping {skipped:,} of {len(store.lengths):,} pairs, "
+                f"{_skipped(store, longest)}."
+            )
+        return pairs
+
+    def _widths(self, store: PairStore, pairs: np.ndarray, max_buckets: int) -> np.ndarray:
+        lengths = store.lengths[pairs].max(1)
+        if not len(pairs):
+            return lengths
+        # cuDNN's attention takes only even lengths.
+        longest = self.config.data.max_length
+        return padded_lengths(lengths, 1, max_buckets, longest, multiple=2)
+
+    def steps_for(self, epochs: float) -> int:
+        return math.ceil(epochs * self._steps_per_epoch)
+
+    def _place(self, step: int) -> tuple[int, _Bucket, int]:
+        """A step's epoch, its bucket, and which of the bucket's batches it takes."""
+        epoch, place = divmod(step, self._steps_per_epoch)
+        (slot,) = permute(np.array([place]), self._steps_per_epoch, self.config.seed, 1, epoch)
+        index = np.searchsorted(self._firsts, slot, "right") - 1
+        return epoch, self._buckets[index], int(slot - self._firsts[index])
+
+    def batch_size(self, step: int) -> int:
+        return _rows_for_devices(self._place(step)[1].rows)
+
+    def batch(self, step: int, rows: range) -> Batch:
+        epoch, bucket, number = self._place(step)
+        # The pairs are dealt out evenly, so that no batch is left with only a few.
+        places = np.arange(number, len(bucket.pairs), bucket.batches)[rows.start : rows.stop]
+        order = permute(places, len(bucket.pairs), self.config.seed, 2, epoch, bucket.width)
+        return _as_batch(*self._train.read(bucket.pairs[order], (len(rows), bucket.width)))
+
+    def tokens(self, batch: Batch) -> int:
+        return int(batch["source_length"].sum() + batch["target_length"].sum())
+
+    def validation(self) -> Iterator[Batch]:
+        for pairs, rows, width in self._valid_buckets:
+            for start in range(0, len(pairs), rows):
+                shape = _rows_for_devices(rows), width
+                yield _as_batch(*self._valid.read(pairs[start : start + rows], shape))
+
+
+def _buckets(pairs: np.ndarray, widths: np.ndarray, positions: float) -> list[_Bucket]:
+    buckets = []
+    for width in np.unique(widths).tolist():
+        members = pairs[widths == width]
+        rows = _round_count(min(positions / width, len(members) * 1.07))  # rounding may lose 6%
+        buckets.append(_Bucket(members, rows, width))
+    return buckets
+
+
+def _round_count(count: float, multiple: int = 1) -> int:
+    """A near number with four significant bits, which can be halved into micro-batches."""
+    multiple = max(1 << max(int(count).bit_length() - 4, 0), multiple)
+    return max(round(count / multiple), 1) * multiple
+
+
+def _as_batch(ids: np.ndarray, lengths: np.ndarray) -> Batch:
+    """Both sides have one width. Spare rows have length 0."""
+    return {
+        "source": ids[0],
+        "source_length": lengths[0],
+        "target": ids[1],
+        "target_length": lengths[1],
+    }
+
+
+def _rows_for_devices(rows: int) -> int:
+    """Spare rows make a batch divide among the devices, so its pairs do not depend on the mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return rows if mesh.empty else rows + -rows % shard_count(mesh, "batch")
+
+
+# The trained model
 
 
 class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
-    """The featurizer reads the sources, for translation as for any task. The network has:
+    """Translates by beam search. It reads a source sentence as a task would read any text."""
 
-    - `encoder`, the featurizer's network, and `source_ids`, the name of its (batch, length) input;
-    - `decoding(featurizer, batch, steps)`, which gives beam search its step and first cache;
-    - `attention(featurizer, batch, inputs)`, weights (layers, batch, heads, queries, keys) by name.
-    """
+    method: TranslationMethod
 
-    def __init__(
-        self,
-        network: Any,
-        featurizer: Featurizer,
-        pieces: Pieces,
-        languages: Languages,
-        max_length: int,
-    ) -> None:
-        super().__init__(network)
-        self.pieces, self.languages = pieces, languages
-        self._featurizer, self._max_length = featurizer, max_length
+    def __init__(self, module: nnx.Module, method: TranslationMethod) -> None:
+        super().__init__(module, method)
+        data = method.config.data
+        self.tokenizer, self.languages = method.tokenizer, Languages(data.source, data.target)
+        self._max_length = data.max_length
 
     @abc.abstractmethod
     def source_labels(self, text: str) -> list[str]:
         """What to show for each position of a packed text."""
-
-    def featurizer(self) -> Any:
-        return self._featurizer
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return weights_of(self.module.encoder)
 
     def translate(
         self, texts: Sequence[str], *, beams: int = 4, length_penalty: float = 0.6
     ) -> list[str]:
         """A blank text stays blank. One that is too long for the model is translated in parts."""
         search = BeamSearch(beams, length_penalty)
-        parts = [self._parts(units) for units in self._featurizer.tokenize_texts(as_list(texts))]
+        parts = [self._parts(tokens) for tokens in self.method.tokenize_texts(as_list(texts))]
         if cut := sum(len(each) > 1 for each in parts):
             warn(
                 f"{cut:,} text(s) longer than the model's {self._max_length} tokens are translated "
                 "in parts. One sentence at a time translates better."
             )
         found = iter(self._best([part for each in parts for part in each], search))
-        return [self.pieces.decode(i for _ in each for i in next(found)) for each in parts]
+        return [self.tokenizer.decode(i for _ in each for i in next(found)) for each in parts]
 
-    def _parts(self, units: Any) -> list[Packed]:
-        found = windows(self._featurizer, units, self._max_length, stride=self._max_length)
+    def _parts(self, tokens: Tokens) -> list[Packed]:
+        found = windows(self.method, tokens, self._max_length, stride=self._max_length)
         return [window.packed for window in found if window.seen]
 
     def _best(self, sources: Sequence[Packed], search: BeamSearch) -> list[list[int]]:
+        """The ids of each source's best translation."""
         found: list[list[int]] = [[] for _ in sources]
         positions = _POSITIONS_PER_CALL // search.beams
         with progress("Translating", len(sources)) as bar:
-            for group, batch in batches(sources, self._max_length, positions):
-                best = _search(self.module, self._featurizer, batch, search, self.pieces.end)
+            for group, source in batches(sources, self._max_length, positions):
+                width = source[self.method.ids_key].shape[1]
+                steps = width + max(width, _EXTRA_TOKENS)
+                steps = min(steps, self.method.max_positions or steps)
+                best = _search(self.module, source, search, steps, self.tokenizer.end)
                 tokens, lengths, _ = jax.device_get(best)
                 for row, index in enumerate(group):
                     found[index] = tokens[row, : lengths[row]].tolist()
@@ -140,20 +489,25 @@ class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """The translation of every line, blank ones too."""
         lines = list(read_lines(locate(path, f"test.{self.languages[0]}")))
-        for start in range(0, len(lines), _LINES_AT_ONCE):
-            for translation in self.translate(lines[start : start + _LINES_AT_ONCE]):
+        for group in in_groups(lines, _LINES_AT_ONCE):
+            for translation in self.translate(group):
                 yield {"prediction": translation}
 
     def attention(self, text: str) -> dict[str, AttentionMap]:
-        """While it translates the text. A query of `cross` is shown as the token that it writes."""
-        parts = self._parts(*self._featurizer.tokenize_texts([text]))
+        """The maps while it translates. A `cross` query is shown as the token that it writes."""
+        if not offers(self.module, "attention", over="__call__"):
+            raise UserError(
+                f"{type(self.module).__name__} has a __call__ of its own, so its attention is not "
+                "known. Define attention(source, inputs) beside it."
+            )
+        parts, end = self._parts(*self.method.tokenize_texts([text])), self.tokenizer.end
         if len(parts) != 1:
             raise UserError(f"Give a sentence of 1 to {self._max_length} tokens.")
         (ids,) = self._best(parts, BeamSearch())
-        ids = [*ids, self.pieces.end][: self._featurizer.max_positions]
-        inputs = np.array([[self.pieces.end, *ids[:-1]]], np.int32)
-        maps = _attention(self.module, self._featurizer, pad(parts, (1, parts[0].length)), inputs)
-        source, written = self.source_labels(text), [self.pieces.label(i) for i in ids]
+        ids = [*ids, end][: self.method.max_positions]
+        inputs = np.array([[end, *ids[:-1]]], np.int32)
+        maps = _attention(self.module, pad(parts, (1, parts[0].length)), inputs)
+        source, written = self.source_labels(text), [self.tokenizer.label(i) for i in ids]
         read = ["<s>", *written[:-1]]
         axes = {"encoder": (source, source), "decoder": (read, read), "cross": (written, source)}
         return {
@@ -163,125 +517,38 @@ class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
         }
 
 
-_USUAL_LENGTH = 32  # tokens to a sentence, where there is no data to ask
-_USUAL_DEVICES = 8
+@functools.partial(jax.jit, static_argnames=("search", "steps", "end"))
+@jax.default_matmul_precision("highest")
+def _search(network: Any, source: Batch, search: BeamSearch, steps: int, end: int) -> Best:
+    lengths = source["length"]
+    limits = jnp.where(lengths > 0, lengths + jnp.maximum(lengths, _EXTRA_TOKENS), 0)
+    if offers(network, "decoding", over="__call__"):
+        decode, cache = network.decoding(source, steps)
+    else:
+        decode, cache = _uncached_decoding(network, source, steps)
+
+    def step(cache: Any, tokens: jax.Array, position: jax.Array) -> tuple[jax.Array, Any]:
+        logits, cache = decode(cache, tokens, position)
+        # An empty translation would outscore a hard sentence's best one.
+        is_empty = (position == 0) & (jnp.arange(logits.shape[-1]) == end)
+        return jnp.where(is_empty, -jnp.inf, logits), cache
+
+    best = search(step, cache, jnp.full_like(lengths, end), end=end, steps=steps, limits=limits)
+    return jax.tree.map(constrain, best)
 
 
-def _text(config: ConfigDict, split: str) -> ParallelText:
-    return ParallelText(config.data[split], _languages(config), split)
+def _uncached_decoding(network: Any, source: Batch, steps: int) -> tuple[Step, Any]:
+    """Calls the whole network for every token. Its cache is the source and the tokens so far."""
+
+    def step(cache: Any, tokens: jax.Array, position: jax.Array) -> tuple[jax.Array, Any]:
+        source, inputs = cache[0], cache[1].at[:, position].set(tokens)
+        logits = network(source, inputs, None).reshape(*inputs.shape, -1)
+        return logits[:, position], (source, inputs)
+
+    return step, (source, jnp.zeros((len(source["length"]), steps), jnp.int32))
 
 
-def _languages(config: ConfigDict) -> Languages:
-    return Languages(config.data.source, config.data.target)
-
-
-class TranslationMethod(Method):
-    shares_vocabulary: ClassVar[bool]  # between the two languages; otherwise it is the target's
-
-    def __init__(self, config: ConfigDict, assets: Assets) -> None:
-        super().__init__(config, assets)
-        self.pieces, self.languages = Pieces.from_assets(assets), _languages(config)
-
-    @classmethod
-    @abc.abstractmethod
-    def settle(
-        cls, config: ConfigDict, init: Model | None, sources: Iterable[str] | None
-    ) -> Assets:
-        """Fills in the model's own keys and makes its own assets. A plan has no `sources`."""
-
-    @abc.abstractmethod
-    def encode_sources(self, sentences: Sequence[str]) -> Sequence[Any]:
-        """Each sentence's ids."""
-
-    @abc.abstractmethod
-    def logits(self, model: Any, batch: Batch, inputs: jax.Array, keys: Keys) -> jax.Array:
-        """(pairs x positions, vocabulary) scores for what follows each of the decoder's inputs."""
-
-    @classmethod
-    def sources(cls, config: ConfigDict) -> dict[str, Any]:
-        splits = [split for split in ("train", "valid") if config.data[split]]
-        return {f"data.{split}": _text(config, split).files for split in splits}
-
-    @classmethod
-    def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        text = _text(config, "train")
-        if config.data.valid:
-            collections.deque(_text(config, "valid"), 0)  # a fault shows before the long work
-        own = cls.settle(config, pretrained.init, (source for source, _ in text))
-        pieces = _given_pieces(config, pretrained) or cls._learn_pieces(config, text)
-        config.tokenizer.update(kind=pieces.kind, vocab_size=pieces.vocab_size)
-        assets = {**own, **pieces.to_assets()}
-
-        store = cls(config, assets)._store("train")
-        pairs = usable_pairs(store, config.data.max_length)
-        _fill_in_batch_size(config, store.lengths[pairs].max(1).mean())
-        if config.schedule.plateau_factor < 1 and config.eval.every_steps is None:
-            config.eval.every_steps = -(-len(pairs) // config.train.batch_size)
-        return assets
-
-    @classmethod
-    def _learn_pieces(cls, config: ConfigDict, text: ParallelText) -> Pieces:
-        """Once for all the runs that ask for the same, such as a sweep's."""
-
-        def build(folder: pathlib.Path) -> None:
-            sentences = (s for pair in text for s in (pair if cls.shares_vocabulary else pair[1:]))
-            train = Words.train if config.tokenizer.kind == "words" else Subwords.train
-            for name, content in train(sentences, config.tokenizer.vocab_size).to_assets().items():
-                (folder / name).write_bytes(content)
-
-        recipe = {"version": 1, "text": text.fingerprint(), "shared": cls.shares_vocabulary}
-        folder = cached_folder("pieces", recipe | config.tokenizer.to_dict(), build)
-        return Pieces.from_assets({file.name: file.read_bytes() for file in folder.iterdir()})
-
-    @classmethod
-    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        own = cls.settle(config, pretrained.init, None)
-        _fill_in_batch_size(config, _USUAL_LENGTH)
-        given = _given_pieces(config, pretrained)
-        return {**own, **(given or Subwords(dummy_bpe(config.tokenizer.vocab_size))).to_assets()}
-
-    def stand_in_batch(self) -> Batch:
-        width = self.config.data.max_length
-        rows = rows_for_devices(round_count(self.config.train.batch_size * _USUAL_LENGTH / width))
-        return as_batch(np.zeros((2, rows, width), np.int32), np.full((2, rows), width, np.int32))
-
-    def _store(self, split: str) -> PairStore:
-        encoders = self.encode_sources, self.pieces.encode
-        return pair_store(_text(self.config, split), encoders, self.assets)
-
-    def dataset(self) -> Dataset:
-        train = self._store("train")
-        valid = self._store("valid") if self.config.data.valid else None
-        return PairBatches(self.config, train, valid)
-
-    def scalars(self) -> dict[str, float]:
-        return {"label_smoothing": self.config.train.label_smoothing}
-
-    def loss(self, model: Any, batch: Batch, context: Context) -> dict[str, Term]:
-        targets, smoothing = batch["target"], context.scalars["label_smoothing"]
-        real = (jnp.arange(targets.shape[1]) < batch["target_length"][:, None]).ravel()
-        logits = self.logits(model, batch, shifted(targets, self.pieces.end), context.keys)
-        surprise = -log_probabilities(logits, targets.ravel())
-        size = self.pieces.vocab_size  # the table may have spare rows
-        total = logits.sum(-1, jnp.float32, where=jnp.arange(logits.shape[-1]) < size)
-        uniform = jax.nn.logsumexp(logits.astype(jnp.float32), -1) - total / size
-        return {
-            "next_token": Term(surprise.sum(where=real), real.sum(), 1 - smoothing),
-            "any_token": Term(uniform.sum(where=real), real.sum(), smoothing),
-        }
-
-
-def _given_pieces(config: ConfigDict, pretrained: Pretrained) -> Pieces | None:
-    if isinstance(pretrained.init, BeamTranslator):
-        if config.tokenizer.source:
-            raise UserError("init brings its own tokenizer. Leave out tokenizer.source.")
-        return pretrained.init.pieces
-    if pretrained.tokenizer is None:
-        return None
-    return Subwords(ByteBpe.from_folder(pretrained.tokenizer))
-
-
-def _fill_in_batch_size(config: ConfigDict, mean_length: float) -> None:
-    if config.train.batch_size is None:
-        pairs = config.train.batch_tokens / mean_length
-        config.train.batch_size = rows_for_devices(round_count(pairs, _USUAL_DEVICES))
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _attention(network: Any, source: Batch, inputs: jax.Array) -> dict[str, jax.Array]:
+    return jax.tree.map(constrain, network.attention(source, inputs))

@@ -102,7 +102,16 @@ def _flair(assets: Assets) -> Assets:
     return _described("flair", model=model, train={"batch_size": 1})
 
 
-# The Transformer and CoVe
+def _transformer(assets: Assets) -> Assets:
+    model = _fields(assets, "transformer.json")
+    data = {"max_length": model.pop("max_length")}
+    return _described("transformer", model=model, data=data)
+
+
+def _cove(assets: Assets) -> Assets:
+    model = _fields(assets, "cove.json")
+    model["dim"] = model.pop("cells")
+    return _described("cove", model=model)
 
 
 # BERT
@@ -122,7 +131,8 @@ _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
     #
     "elmo": _elmo,
     "flair": _flair,
-    # The Transformer and CoVe
+    "transformer": _transformer,
+    "cove": _cove,
     #
     # BERT
     #

@@ -1,5 +1,4 @@
-"""The loss, logits and gradients, beside those of `torch.nn.Transformer` with the same weights."""
-
+import functools
 import math
 
 import jax
@@ -7,15 +6,88 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.method import Context
+from jaxpt.method import Context, Pretrained
+from jaxpt.methods.configs import TransformerConfig
 from jaxpt.methods.transformer import Transformer
-from jaxpt.methods.translation import shifted
+from jaxpt.methods.translation import shift_right
+from jaxpt.optimizers import learning_rates
 from jaxpt.sharding import AbstractModel
+from jaxpt.text.reversible import BpeTokenizer, WordTokenizer
 from tests import translators
 
-pytestmark = pytest.mark.full
-
 DIM, LAYERS, WIDTH = 8, 2, 7
+
+
+def test_base_has_the_papers_schedule_batch_and_size():
+    preset = TransformerConfig.of(jaxpt.load_config("transformer:base"))
+    config, assets = Transformer.resolve(preset, Pretrained(dry_run=True))
+    method = Transformer(config, assets)
+    steps = np.array([1, 100, 4000, 4001, 90_000])
+    expected = 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5)
+    np.testing.assert_allclose(learning_rates(config, steps - 1, 100_000), expected, rtol=1e-5)
+    assert method.stand_in_batch()["target"].size == pytest.approx(25_000, rel=0.05)
+    parameters = sum(array.size for array in AbstractModel(method.build).abstract().values())
+    assert parameters == pytest.approx(65e6, rel=0.04)
+
+
+def test_init_gives_its_sizes_and_tokenizer_but_not_its_dropout():
+    init = translators.transformer(key_size=3, positions="learned")
+    preset = TransformerConfig.of(jaxpt.load_config("transformer:base"))
+    config, assets = Transformer.resolve(preset, Pretrained((init,), dry_run=True))
+    assert config.model == init.config.model.replace({"dropout": 0.1})
+    assert (config.data.max_length, assets) == (translators.MAX_LENGTH, init.method.assets)
+
+
+@pytest.mark.parametrize("kind", [BpeTokenizer, WordTokenizer])
+def test_tasks_get_the_training_ids_with_their_offsets(kind):
+    tokenizer = kind.train(['Ein Mann trägt ein T-Shirt, "sagt" sie...'] * 2, 290)
+    method, text = Transformer(TransformerConfig(), tokenizer.to_assets()), "  Ein \xa0T-Shirt, sie"
+    tokens, words, blank, empty = method.tokenize_texts([text, ["Ein", "", "a b"], " ", []])
+    assert [*tokens.values, tokenizer.end] == tokenizer.encode([text])[0]
+    assert [text[a:b] for a, b in tokens.spans] == [tokenizer.label(i) for i in tokens.values]
+    assert set(words.words) == {0, 1, 2}
+    assert len(blank) == len(empty) == 0
+
+
+# Rows (B) and (E) of the paper's Table 3
+
+
+@functools.cache
+def shapes(*overrides):
+    keys = ["precision=float32", "model.mlp_dim=2048", "data.max_length=100", *overrides]
+    method = Transformer(
+        jaxpt.load_config("transformer:base", keys), WordTokenizer(["</s>", "⁇"]).to_assets()
+    )
+    return {name: array.shape for name, array in AbstractModel(method.build).abstract().items()}
+
+
+def test_smaller_keys_narrow_only_the_queries_and_keys():
+    base, narrow = shapes(), shapes("model.key_size=16")
+    expected, width = dict(base), 8 * 16
+    encoder, decoder = (f"{side}.transformer.blocks" for side in ("encoder", "decoder"))
+    for block in (encoder, decoder):
+        del expected[f"{block}.attention.qkv.kernel"], expected[f"{block}.attention.qkv.bias"]
+    for name, outputs in {
+        f"{encoder}.attention.qk": (2, width),
+        f"{decoder}.attention.qk": (2, width),
+        f"{encoder}.attention.value": (512,),
+        f"{decoder}.attention.value": (512,),
+        f"{decoder}.cross.query": (width,),
+        f"{decoder}.cross.key": (width,),
+    }.items():
+        expected |= {f"{name}.kernel": (6, 512, *outputs), f"{name}.bias": (6, *outputs)}
+    assert narrow == expected
+    saved = sum(map(math.prod, base.values())) - sum(map(math.prod, narrow.values()))
+    assert saved == pytest.approx(65e6 - 58e6, abs=0.5e6)
+
+
+def test_learned_positions_add_a_table_to_each_side():
+    tables = {"encoder.positions": (100, 512), "decoder.positions": (100, 512)}
+    assert not tables.keys() & shapes().keys()
+    assert shapes("model.positions=learned") == shapes() | tables
+
+
+# Against PyTorch
 
 
 def in_torchs_layout(weights, pre_norm):
@@ -59,25 +131,23 @@ def position(place, column):
     return math.cos(angle) if column % 2 else math.sin(angle)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("pre_norm", [False, True])
 def test_outputs_and_gradients_are_pytorchs(pre_norm):
+    """The loss, logits and gradients of `torch.nn.Transformer`, with the same weights."""
     torch = pytest.importorskip("torch")
     model = translators.transformer(pre_norm=pre_norm)
-    keys = f"model.dim={DIM} model.layers={LAYERS} model.heads=2 model.mlp_dim=12 precision=float32"
-    config = jaxpt.load_config("transformer:base", [*keys.split(), f"model.pre_norm={pre_norm}"])
-    method, size = Transformer(config, model.pieces.to_assets()), model.pieces.vocab_size
+    method, size = model.method, model.tokenizer.vocab_size
     source, target = np.random.default_rng(0).integers(size, size=(2, 3, WIDTH))
     lengths = {"source_length": np.array([7, 2, 4]), "target_length": np.array([3, 7, 5])}
-    batch, inputs = (
-        {"source": source, "target": target, **lengths},
-        shifted(target, model.pieces.end),
-    )
+    batch = {"source": source, "target": target, **lengths}
+    inputs = shift_right(target, model.tokenizer.end)
 
     def objective(weights):
         network = AbstractModel(method.build).merge(weights)
         terms = method.loss(network, batch, Context(None, method.scalars())).values()
-        logits = method.logits(network, batch, inputs, None)
+        logits = network(method.source_of(batch), inputs)
         return sum(term.weight * term.total / term.count for term in terms), logits
 
     (loss, logits), gradient = jax.jit(jax.value_and_grad(objective, has_aux=True))(model.weights())

@@ -1,13 +1,16 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy.special import expit, softmax
 
 import jaxpt
-from jaxpt.encoder import pad
+from jaxpt.encoder import pad, stored_encoder
 from jaxpt.method import Pretrained
-from jaxpt.methods.cove import Cove, CoveFeaturizer
-from jaxpt.models import WordVectors
+from jaxpt.methods.configs import CoveConfig
+from jaxpt.methods.cove import Cove
+from jaxpt.models import Translator, WordVectors
+from jaxpt.presets import checked
 from jaxpt.sharding import AbstractModel
 from jaxpt.training.step import Loss
 from jaxpt.utils.errors import UserError
@@ -51,43 +54,61 @@ def test_the_decoder_follows_the_papers_equations():
         context = np.tanh(linear("combine", np.concatenate([attended, x])))
         expected.append(w["decoder.output.embedding"] @ context + w["decoder.bias"])
 
-    featurizer, size = model.featurizer(), model.pieces.vocab_size
-    batch = pad([featurizer.pack_tokens(*featurizer.tokenize_texts([words]))], (1, 6))
-    logits = jax.jit(lambda network: network(featurizer, batch, inputs))(model.module)
+    method, size = model.method, model.tokenizer.vocab_size
+    batch = pad([method.pack_tokens(*method.tokenize_texts([words]))], (1, 6))
+    logits = jax.jit(lambda network: network(batch, inputs))(model.module)
     np.testing.assert_allclose(logits[:, :size], np.array(expected)[:, :size], atol=1e-5)
 
 
 def test_a_pair_is_read_in_two_passes():
     model = translators.cove()
-    featurizer = CoveFeaturizer.from_assets(model.featurizer().to_assets())
-    first, second = featurizer.tokenize_texts(["ada saw bo", "who went"])
+    method = stored_encoder(model.method.to_assets(), "float32")
+    first, second = method.tokenize_texts(["ada saw bo", "who went"])
     pairs = [(first, second), (first, second[:0]), (first[:0], second)]
-    batch = pad([featurizer.pack_tokens(*pair) for pair in pairs], (3, 8))
+    batch = pad([method.pack_tokens(*pair) for pair in pairs], (3, 8))
     top = np.asarray(
-        jax.jit(lambda n: featurizer.encoder_states(n, batch, None).top)(model.module.encoder)
+        jax.jit(lambda n: method.encoder_states(n, batch, None).top)(model.module.encoder)
     )
     np.testing.assert_allclose(top[0, :5], np.concatenate([top[1, :3], top[2, :2]]), atol=1e-6)
+
+
+def resolved(folder, init, *keys):
+    (folder / "pairs.tsv").write_text("ada adamant\tx\n")
+    keys = [f"data.train={folder / 'pairs.tsv'}", "precision=float32", *keys]
+    config = CoveConfig.of(jaxpt.load_config("cove:tiny", keys))
+    return Cove(*Cove.resolve(config, Pretrained((init,))))
 
 
 @pytest.mark.parametrize("kind", ["plain", "fasttext"])
 def test_training_reads_the_vector_that_each_word_has(tmp_path, kind):
     table = encoders.vectors()
     vectors = WordVectors(table.words, table.vectors) if kind == "plain" else encoders.fasttext()
-    (tmp_path / "pairs.tsv").write_text("ada adamant\tx\n")
-    config = jaxpt.load_config("cove:tiny", [f"data.train={tmp_path / 'pairs.tsv'}"])
-    method = Cove(config, Cove.prepare(config, Pretrained((vectors,))))
+    method = resolved(tmp_path, vectors)
     rows = np.vstack([np.zeros(16), method.warm_start(vectors)["encoder.words.vectors"]])
     expected = [vectors["ada"], np.zeros(16) if kind == "plain" else vectors["adamant"]]
     np.testing.assert_array_equal(rows[method.encode_sources(["ada adamant"])[0]], expected)
 
 
-def test_the_word_vectors_are_not_trained(tmp_path):
-    (tmp_path / "pairs.tsv").write_text("ada bo\tx\n")
-    keys = [f"data.train={tmp_path / 'pairs.tsv'}", "precision=float32", "model.layers=1"]
-    config = jaxpt.load_config("cove:tiny", keys)
-    method = Cove(config, Cove.prepare(config, Pretrained((encoders.vectors(),))))
+def test_the_word_vectors_are_trained_only_by_a_task(tmp_path):
+    method = resolved(tmp_path, encoders.vectors(), "model.layers=1")
+    assert "words.vectors" in AbstractModel(method.build_encoder).names(nnx.Param)
     untrained = set(AbstractModel(method.build).names()) - set(Loss(method).parameters)
     assert untrained == {"encoder.words.vectors"}
+
+
+def test_word_vectors_go_with_a_given_tokenizer(tmp_path):
+    bpe = encoders.gpt().tokenizer
+    (tmp_path / "tokenizer.json").write_bytes(bpe.to_bytes())
+    keys = ["data.train=pairs.tsv", "init=vectors.txt", f"tokenizer.source={tmp_path}"]
+    config = checked(jaxpt.load_config("cove:tiny", keys))
+    method = Cove(*Cove.resolve(config, Pretrained((encoders.vectors(),), tmp_path, dry_run=True)))
+    assert method.tokenizer.vocab_size == bpe.vocab_size
+
+
+def test_a_run_that_lost_its_vocabulary_is_not_taken_for_an_encoder(tmp_path):
+    method = resolved(tmp_path, encoders.vectors())
+    with pytest.raises(UserError, match="tokenizer is damaged"):
+        AbstractModel(Cove(method.config, method.vectors.assets).build)
 
 
 def write_state(path, dim, without=None):
@@ -98,13 +119,33 @@ def write_state(path, dim, without=None):
 
 def test_a_state_file_says_which_vectors_it_needs(tmp_path):
     vectors, path = encoders.write_vectors(tmp_path / "a+b.txt"), tmp_path / "c++.pth"
-    assert jaxpt.load(f"{write_state(path, 16)}+{vectors}").featurizer().dim == 16 + 6
+    assert jaxpt.load(f"{write_state(path, 16)}+{vectors}").method.state_dim == 16 + 6
     with pytest.raises(UserError, match=r"word vectors of 300 dimensions, and these have 16"):
         jaxpt.load(f"{write_state(path, 300)}+{vectors}")
     with pytest.raises(UserError, match=r"of 300 dimensions.*c\+\+\.pth\+VECTORS"):
         jaxpt.load(path)
     with pytest.raises(UserError, match=r"not the whole state.*bias_hh_l0"):
         jaxpt.load(f"{write_state(path, 16, without='bias_hh_l0')}+{vectors}")
+
+
+def test_an_imported_encoder_is_saved_and_starts_a_translator(tmp_path):
+    vectors = encoders.write_vectors(tmp_path / "v.txt")
+    model = jaxpt.load(f"{write_state(tmp_path / 'wmtlstm.pth', 16)}+{vectors}")
+    (before,) = model.embed(["ada saw"])
+    model.module.encoder.lstm.forward[0].bias[...] -= 3
+    (after,) = model.embed(["ada saw"])
+    assert not np.allclose(before, after)
+
+    model.save(tmp_path / "saved")
+    opened = jaxpt.load(tmp_path / "saved")
+    assert not isinstance(opened, Translator)
+    np.testing.assert_array_equal(opened.embed(["ada saw"])[0], after)
+
+    method = resolved(tmp_path, opened)
+    shapes = {n: a.shape for n, a in AbstractModel(method.build).abstract().items()}
+    taken = {name: array.shape for name, array in method.warm_start(opened).items()}
+    assert taken == {name: shape for name, shape in shapes.items() if name.startswith("encoder.")}
+    assert "decoder.bias" in shapes
 
 
 @pytest.mark.full

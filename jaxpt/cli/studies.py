@@ -32,15 +32,7 @@ def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="stop trials that fall behind the median; by default in a search, and not in a grid",
     )
-    add(
-        "--workers",
-        type=int,
-        metavar="N",
-        help="trials at once, by default one per device; 1 has all devices; 0 is this process",
-    )
-    add("--retry-failed", action="store_true", help="try the trials that failed once more")
-    add("--trust-code", action="store_true", help="let init be a run of a custom method")
-    parser.set_defaults(extra=[])
+    _add_worker_arguments(parser, "trials", None, "let init be a run of a custom method")
 
 
 def run_sweep(args: argparse.Namespace) -> None:
@@ -84,16 +76,7 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workdir", metavar="DIR", help="by default runs/NAME-SCALE")
     add("--dry-run", action="store_true", help="list the runs, the data and the cost, and stop")
-    add(
-        "--workers",
-        type=int,
-        default=1,
-        metavar="N",
-        help="jobs at once, on a device each; 1, the default, has all devices; 0 is this process",
-    )
-    add("--retry-failed", action="store_true", help="try the jobs that failed once more")
-    add("--trust-code", action="store_true", help="open the runs of a custom method")
-    parser.set_defaults(extra=[])
+    _add_worker_arguments(parser, "jobs", 1, "open the runs of a custom method")
 
 
 def run_table(args: argparse.Namespace) -> None:
@@ -156,6 +139,18 @@ def run_report(args: argparse.Namespace) -> None:
 
     write_bytes(out, report(args.folder).encode())
     print(printable(str(out)))
+
+
+def _add_worker_arguments(
+    parser: argparse.ArgumentParser, jobs: str, workers: int | None, trust: str
+) -> None:
+    add = parser.add_argument
+    text = f"{jobs} at once, on a device each, by default {workers or 'one per device'}; "
+    text += "1 has all devices; 0 is this process"
+    add("--workers", type=int, default=workers, metavar="N", help=text)
+    add("--retry-failed", action="store_true", help=f"try the {jobs} that failed once more")
+    add("--trust-code", action="store_true", help=trust)
+    parser.set_defaults(extra=[])
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 
 from jaxpt.presets import config_file, load_config, preset_names
+from jaxpt.registry import BUILT_IN, config_class
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies import plots
 from jaxpt.studies.cells import Filled, TableFolder, TableRecord, grid
@@ -102,6 +103,9 @@ def _settings(title: str, values: Mapping[str, Any]) -> Section:
 
 def _run_page(run: RunFolder) -> str:
     info, values, log = run.info(), values_of(run.config()), read_log(run.path)
+    if values["method"] in BUILT_IN:  # with just its method's keys
+        defaults = values_of(config_class(values["method"])())
+        values = {key: values.get(key, default) for key, default in defaults.items()}
     latest = last_values(log)
     step = latest.pop("step", 0)
     results = read_json(run.results_file) if run.results_file.exists() else {}
@@ -112,12 +116,11 @@ def _run_page(run: RunFolder) -> str:
     metrics = sorted(latest, key=lambda name: (name != "loss", "/" not in name))
     devices = {f"device {name}": value for name, value in info.get("devices", {}).items()}
     environment = {**info.get("versions", {}), "commit": info.get("commit"), **devices}
+    charts = plots.draw_curves(metrics[:_MAX_CHARTS], [(log, plots.COLOURS[0])])
     sections = [
         _run_scores({metric: latest[metric] for metric in metrics}, results),
-        Section(
-            "Curves", charts=plots.draw_curves(metrics[:_MAX_CHARTS], [(log, plots.COLOURS[0])])
-        ),
-        *_origin(run, values | info.get("requested", {})),
+        Section("Curves", charts=charts),
+        *_origin(run, values | info["requested"], info["preset"]),
         _settings("Every setting", values),
         _settings("Software and hardware", environment),
     ]
@@ -142,11 +145,11 @@ def _run_scores(latest: dict[str, Any], results: dict[str, Any]) -> Section:
     return Section("Scores", text, table=[header, *rows])
 
 
-def _origin(run: RunFolder, requested: Point) -> list[Section]:
-    """A run does not record its command, so this finds the shortest one with the same config."""
+def _origin(run: RunFolder, requested: Point, preset: str | None) -> list[Section]:
+    """The command that gives a run's config, from its own preset or else from the nearest."""
     method, rows = requested.pop("method"), []
     custom = split_reference(method)
-    if nearest := None if custom else _nearest_preset(method, requested):
+    if nearest := None if custom else _nearest_preset(method, requested, preset):
         config, defaults = nearest
         changes, text = _changes(defaults, requested), _AFRESH
         rows = [[key, *map(as_text, (value, defaults[key]))] for key, value in changes.items()]
@@ -168,14 +171,15 @@ def _changes(defaults: Point, requested: Point) -> Point:
     return {key: value for key, value in changes.items() if key not in implied}
 
 
-def _nearest_preset(method: str, requested: Point) -> tuple[str, Point] | None:
+def _nearest_preset(method: str, requested: Point, own: str | None) -> tuple[str, Point] | None:
     candidates = {}
     for preset in preset_names():
         values = values_of(load_config(preset))
         is_sweep = hasattr(import_file(config_file(preset)[0]), "SWEEP")
         if values["method"] == method and requested.keys() <= values.keys() and not is_sweep:
             candidates[preset] = values
-    return min(candidates.items(), key=lambda one: len(_changes(one[1], requested)), default=None)
+    distances = {name: len(_changes(values, requested)) for name, values in candidates.items()}
+    return min(candidates.items(), key=lambda one: (one[0] != own, distances[one[0]]), default=None)
 
 
 def _sweep_page(ranking: Ranking) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ml_collections import ConfigDict
 
-from jaxpt.config import plain
+from jaxpt.config import LENGTH_KEYS, plain
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of, file_digests
 from jaxpt.data.corpus import fingerprints
@@ -26,7 +26,6 @@ from jaxpt.studies import cells
 from jaxpt.studies.cells import Filled, Sheet, Slot, TableFolder, TableRecord
 from jaxpt.studies.jobs import (
     COST,
-    OTHER_LENGTH,
     Job,
     Outcome,
     Study,
@@ -274,7 +273,7 @@ class TableStudy(Study[list[Filled]]):
 
 def _left_to_preset(job: Job, values: dict[str, Any]) -> dict[str, Any]:
     """The values of the keys that neither a run's arguments, nor its inits or budget, decide."""
-    decided = ["init"] * bool(job.models) + list(OTHER_LENGTH) * bool(job.flops)
+    decided = ["init"] * bool(job.models) + list(LENGTH_KEYS) * bool(job.flops)
     return not_given(values, [*job.arguments, *decided])
 
 
@@ -412,10 +411,7 @@ def _input_digests(kind: str, job: Job, jobs: dict[str, Job]) -> list[list[str]]
     if code := job.arguments and split_reference(job.arguments[0]):
         method = split_reference(load_config(job.arguments[0]).method) if kind == "runs" else None
         models += [code[0], *(method or ())[:1]]
-    digests = [
-        *map(_data_digests, filter(None, data)),
-        *map(_model_digests, sorted(map(str, models))),
-    ]
+    digests = [*map(_data_digests, listed(data)), *map(_model_digests, sorted(map(str, models)))]
     return [found for found in digests if found]
 
 

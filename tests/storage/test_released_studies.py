@@ -3,6 +3,7 @@
 import pytest
 
 from tests import tables
+from tests.sweeps import summary_of
 
 SWEEP = (
     "sweep word2vec:tiny data.train=corpus.txt data.valid=corpus.txt model.dim=2 train.steps=4 "
@@ -36,10 +37,17 @@ def test_its_command_shows_its_results_and_repeats_nothing(cli, folder, name, co
 
 
 @pytest.mark.full
+def test_a_trials_page_gives_its_command(cli, folder):
+    assert cli("report", "grid/trials/0001")[0] == 0
+    page = (folder / "grid/trials/0001/report.html").read_text()
+    assert ("jaxpt train word2vec:tiny" in page, "optimizer.b1" in page) == (True, False)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(("name", "command"), [("grid", f"{GRID},0.2"), ("search", f"{SEARCH} 3")])
 def test_a_sweep_takes_another_trial(cli, folder, name, command):
     before = tables.endings_of(folder / name)
     assert cli(*command.split())[0] == 0
     after = tables.endings_of(folder / name)
-    assert len(after) == 3
+    assert [row["status"] for row in summary_of(folder / name)] == ["finished"] * 3
     assert before.items() < after.items()

@@ -11,7 +11,7 @@ import functools
 import itertools
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -131,15 +131,29 @@ class BaseEncoderMethod(BaseMethod):
 
     @property
     def state_dim(self) -> int:
-        return self.state_shapes().layers.shape[-1]
+        return self._layers_shape()[-1]
 
     @property
     def layer_count(self) -> int:
-        return self.state_shapes().layers.shape[0]
+        return self._layers_shape()[0]
+
+    def pooled_dim(self, texts: int = 1) -> int:
+        return self.state_shapes(texts).pooled.shape[-1]
+
+    def _layers_shape(self) -> tuple[int, ...]:
+        return self.state_shapes(min(self._state_shapes, default=1)).layers.shape
+
+    @functools.cached_property
+    def _state_shapes(self) -> dict[int, States]:
+        return {}
+
+    def share_shapes(self, other: Self) -> None:
+        """Spares a second trace of a method that differs from `other` only in its precision."""
+        self._state_shapes = other._state_shapes
 
     def state_shapes(self, texts: int = 1) -> States:
         """The shapes of the states of one text or a pair. The network is traced once for each."""
-        known = vars(self).setdefault("_state_shapes", {})
+        known = self._state_shapes
         if texts not in known:
             packed = self.pack_tokens(*self.tokenize_texts([""] * texts))
             known[texts] = jax.eval_shape(
@@ -332,7 +346,7 @@ class Encoder(Model):
             for text, tokens in enumerate(method.tokenize_texts(_checked(texts)))
             for window in windows(method, tokens, longest, stride=longest)
         ]
-        pooled = np.zeros((len(texts), method.state_shapes().pooled.shape[-1]), np.float32)
+        pooled = np.zeros((len(texts), method.pooled_dim()), np.float32)
         for index, vector in self._run(method, network, [one for _, one, _ in parts], "pooled"):
             text, _, fraction = parts[index]
             pooled[text] += fraction * vector

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.methods.stack import stacked
 from tests import encoders, flairs, translators
 from tests.elmos import random_elmo
-from tests.tasks.building import built, write_pairs
+from tests.tasks.building import built, stacked, write_pairs
 
 full = pytest.mark.full
 

@@ -9,11 +9,10 @@ import pytest
 
 import jaxpt
 from jaxpt.encoder import Packed, pack_truncated, pad, stored_encoder, windows, word_windows
-from jaxpt.layers.mix import MixSpec
-from jaxpt.methods.stack import stacked
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.errors import UserError
 from tests import encoders
+from tests.tasks.building import stacked
 
 pytestmark = pytest.mark.xdist_group("encoders")
 
@@ -25,7 +24,7 @@ close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-4)
 @functools.cache
 def encoder(name):
     if name == "stack":
-        return stacked([encoder("fasttext"), encoder("gpt"), encoder("bert")], MixSpec())
+        return stacked([encoder("fasttext"), encoder("gpt"), encoder("bert")])
     return getattr(encoders, name)()
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.methods.stack import stacked
 from tests import encoders, runs
+from tests.tasks.building import stacked
 
 pytestmark = pytest.mark.full
 

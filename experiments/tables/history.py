@@ -182,10 +182,9 @@ def _own_task(kind: str, train: str | None, test: str | None) -> dict[str, _Task
     if not (train and test):
         raise UserError("A task of your own needs both task.train=FILE and task.test=FILE.")
     task: Any = method_class(kind)
-    config = jaxpt.load_config(kind)
-    config.data.train = train
+    config = task.config_class.of(jaxpt.load_config(kind)).replace({"data.train": train})
     records = task.read(config, train)
-    metric = task.main_metric(task.describe(config, records))
+    metric = task.main_metric(task.describe(config, records)[1])
     settings, examples = shlex.quote(f"data.train={train}"), len(split(config, records).training)
     column = f"{pathlib.Path(train).name}: {metric}"
     return {column: _Task(kind, kind, f"{kind}/{metric}", settings, test, examples)}

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxpt.config import Section
 
-@dataclasses.dataclass(frozen=True)
-class MixSpec:
-    """The defaults are those of runs that stored no choice."""
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixSpec(Section):
     top_only: bool = False
     layer_norm: bool = True  # of each layer, first, because their scales may differ widely
     scaled: bool = False  # by γ, if the encoder has several layers
 
 
 class LayerMix(nnx.Module):
-    """Its weights learn even in a frozen stack."""
+    """Averages hidden states over layers. Its weights learn even inside a frozen encoder."""
 
     def __init__(self, layers: int, spec: MixSpec) -> None:
         self.depth = 1 if spec.top_only else layers  # how many it reads, from the top
@@ -26,20 +26,20 @@ class LayerMix(nnx.Module):
         is_scaled = spec.scaled and layers > 1
         self.scale = nnx.Param(jnp.ones(()), always_trained=True) if is_scaled else None
 
-    def shares(self) -> jax.Array:
-        return jax.nn.softmax(self.logits[...])
-
     def learned(self) -> dict[str, jax.Array]:
-        """Each layer's share, under its number, and γ."""
-        shares = {str(n): share for n, share in enumerate(self.shares())} if self.depth > 1 else {}
-        return shares if self.scale is None else shares | {"gamma": self.scale[...]}
+        """Each layer's softmax weight, under its number, and γ."""
+        weights = jax.nn.softmax(self.logits[...]) if self.depth > 1 else ()
+        named = {str(layer): weight for layer, weight in enumerate(weights)}
+        return named if self.scale is None else named | {"gamma": self.scale[...]}
 
     def __call__(self, layers: jax.Array) -> jax.Array:
         """(layers, batch, positions, dim) to (batch, positions, dim)."""
         wide = layers[-self.depth :].astype(jnp.float32)
         if self.layer_norm:
             wide = jax.nn.standardize(wide, variance=wide.var(-1, keepdims=True))
-        weights = self.shares() if self.scale is None else self.scale[...] * self.shares()
+        weights = jax.nn.softmax(self.logits[...])
+        if self.scale is not None:
+            weights = self.scale[...] * weights
         return jnp.einsum("l,lbpd->bpd", weights, wide).astype(layers.dtype)
 
 

@@ -10,17 +10,16 @@ longest spelling in any member, all with the same state, and whatever fits the s
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.config import Config, Count, Section
+from jaxpt.config import Config, Count
 from jaxpt.encoder import (
     BaseEncoderMethod,
-    Encoder,
     Packed,
     States,
     Text,
@@ -34,35 +33,13 @@ from jaxpt.method import Assets, Batch, Term
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StackSpec(Section):
+class StackSpec(MixSpec):
     members: Count = 2
-    top_only: bool = False  # these three are the `MixSpec` of each member's layers
-    layer_norm: bool = True
-    scaled: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StackConfig(Config):
     model: StackSpec = StackSpec()
-
-
-def _prefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{index}.{name}": value for name, value in named.items()}
-
-
-def _unprefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
-    prefix = f"{index}."
-    return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
-
-
-def _inputs_of(index: int, batch: Batch) -> Batch:
-    own = _unprefixed(index, batch)
-    return own | {"length": own["length"][:, 0]}
-
-
-def _at_stack_positions(index: int, batch: Batch, array: jax.Array) -> jax.Array:
-    """A member's (batch, its positions, ...) as (batch, the stack's positions, ...)."""
-    return jax.vmap(lambda row, sources: row[sources])(array, batch["sources"][..., index])
 
 
 class StackNetwork(nnx.Module):
@@ -71,9 +48,10 @@ class StackNetwork(nnx.Module):
 
 
 class Stack(BaseEncoderMethod):
-    """Its assets are its members', each under the member's number."""
+    """Encoders side by side. Its assets are its members', each under the member's number."""
 
     config_class = StackConfig
+    config: StackConfig
 
     def __init__(self, config: StackConfig, assets: Assets) -> None:
         super().__init__(config, assets)
@@ -90,9 +68,23 @@ class Stack(BaseEncoderMethod):
 
     def around(self, networks: Sequence[nnx.Module]) -> StackNetwork:
         """The members' networks, under mixes that start even."""
-        spec = self.config.model
-        mix = MixSpec(spec.top_only, spec.layer_norm, spec.scaled)
-        return StackNetwork(networks, [LayerMix(one.layer_count, mix) for one in self.members])
+        mixes = [LayerMix(member.layer_count, self.config.model) for member in self.members]
+        return StackNetwork(networks, mixes)
+
+    @property
+    def state_dim(self) -> int:
+        return sum(member.state_dim for member in self.members)
+
+    @property
+    def layer_count(self) -> int:
+        return 1
+
+    def pooled_dim(self, texts: int = 1) -> int:
+        return sum(member.pooled_dim(texts) for member in self.members)
+
+    def share_shapes(self, other: Self) -> None:
+        for member, same in zip(self.members, other.members, strict=True):
+            member.share_shapes(same)
 
     def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         split = [words_and_spans(text) for text in texts]
@@ -150,6 +142,33 @@ class Stack(BaseEncoderMethod):
         return jnp.concatenate(mixed, -1)[None]
 
 
+def stack_of(methods: Sequence[BaseEncoderMethod], mix: MixSpec) -> Stack:
+    assets: dict[str, bytes] = {}
+    for index, method in enumerate(methods):
+        assets |= _prefixed(index, method.to_assets())
+    spec = StackSpec(members=len(methods), **mix.to_dict())
+    return Stack(StackConfig(method="stack", precision="float32", model=spec), assets)
+
+
+def _prefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{index}.{name}": value for name, value in named.items()}
+
+
+def _unprefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:
+    prefix = f"{index}."
+    return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
+
+
+def _inputs_of(index: int, batch: Batch) -> Batch:
+    own = _unprefixed(index, batch)
+    return own | {"length": own["length"][:, 0]}
+
+
+def _at_stack_positions(index: int, batch: Batch, array: jax.Array) -> jax.Array:
+    """A member's (batch, its positions, ...) as (batch, the stack's positions, ...)."""
+    return jax.vmap(lambda row, sources: row[sources])(array, batch["sources"][..., index])
+
+
 def _aligned(spellings: Sequence[Tokens], spans: np.ndarray) -> Tokens:
     """One text's tokens. Each has a field per member for a token of that member, or a gap."""
     counts = np.stack([np.bincount(tokens.words, minlength=len(spans)) for tokens in spellings])
@@ -175,16 +194,3 @@ def _word_tokens(member: BaseEncoderMethod, text: Tokens, spelling: Tokens) -> n
     """
     chosen = member.word_tokens(spelling)
     return np.append(chosen, 0)[np.searchsorted(spelling.words[chosen], text.words)]
-
-
-def stacked(encoders: Sequence[Encoder], mix: MixSpec) -> Encoder:
-    """The encoders side by side. One alone comes back as it is."""
-    if len(encoders) == 1:
-        return encoders[0]
-    methods, networks = zip(*(encoder.as_encoder() for encoder in encoders), strict=True)
-    assets: dict[str, bytes] = {}
-    for index, method in enumerate(methods):
-        assets |= _prefixed(index, method.to_assets())
-    spec = StackSpec(members=len(methods), **dataclasses.asdict(mix))
-    stack = Stack(StackConfig(method="stack", precision="float32", model=spec), assets)
-    return Encoder(stack.around(networks), stack)

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from jaxpt.encoder import Packed, pad
 from jaxpt.method import Batch, Dataset
+from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.padding import bucket, padded_lengths
 
 _INFERENCE_ROWS = 32
@@ -29,7 +29,7 @@ class Example:
 def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -> dict[str, Any]:
     """A batch, padded with zeros.
 
-    `inputs` holds the encoder_method's arrays, and `starts` the position of each text, both as
+    `inputs` holds the encoder's arrays, and `starts` the position of each text, both as
     (rows, choices, ...). `real` (rows, choices) marks what is not padding. A target is a number or
     has one entry per position, and becomes (rows,) or (rows, length).
     """
@@ -63,7 +63,7 @@ class _Grouper:
     """Cuts examples into batches, longest first, so that only the last one has spare rows."""
 
     def __init__(
-        self, examples: Sequence[Example], rows: int, config: ConfigDict, fitted: bool = True
+        self, examples: Sequence[Example], rows: int, config: TaskConfig, fitted: bool = True
     ) -> None:
         self._examples, self._rows = examples, rows
         self._choices = max(len(example.inputs) for example in examples)
@@ -85,7 +85,9 @@ class _Grouper:
 class TaskDataset(Dataset):
     """Every example once an epoch. Both the batches' members and their order are drawn anew."""
 
-    def __init__(self, config: ConfigDict, examples: Sequence[Example]) -> None:
+    config: TaskConfig
+
+    def __init__(self, config: TaskConfig, examples: Sequence[Example]) -> None:
         super().__init__(config)
         self.examples = len(examples)
         self._steps_per_epoch = math.ceil(self.examples / config.train.batch_size)
@@ -93,7 +95,7 @@ class TaskDataset(Dataset):
         self.use(examples)
 
     def use(self, examples: Sequence[Example]) -> None:
-        """The same examples in another form make the same batches."""
+        """Sets the examples. With cached states in place of their ids, batches stay the same."""
         self.members = examples
         self._grouper = _Grouper(examples, self.config.train.batch_size, self.config)
 
@@ -114,7 +116,7 @@ class TaskDataset(Dataset):
 
 
 def inference_batches(
-    examples: Sequence[Example], config: ConfigDict, fitted: bool = True
+    examples: Sequence[Example], config: TaskConfig, fitted: bool = True
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Batches without targets, each with the indices of its examples.
 

@@ -1,6 +1,6 @@
 """A class or a score for a text, or for a pair of texts.
 
-    loss = - log P(label | text), or ((score - prediction) / deviation of the training scores)^2
+    loss = - log P(label | text), or ((score - prediction) / the scores' standard deviation)^2
 
 Devlin, Chang, Lee and Toutanova (2019), "BERT", section 4.1. With `encoder.both_orders`, the
 outputs for the two orders of a pair are added, as for similarity in GPT's paper.
@@ -18,7 +18,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 from scipy.special import log_softmax, softmax
 
 from jaxpt.data.corpus import files_of, warn_of_training_split
@@ -36,16 +35,130 @@ from jaxpt.data.tables import Layout
 from jaxpt.encoder import LinearHead, Packed, gathered, pack_truncated
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
-from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.base import Facts, Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
-from jaxpt.tasks.config import task_config
 from jaxpt.tasks.configs import ClassifyConfig
-from jaxpt.tasks.heads import TEXT_HEADS, TaskNetwork, class_terms, text_head
+from jaxpt.tasks.heads import TaskNetwork, class_terms, text_head
 from jaxpt.utils.console import notice, warn
-from jaxpt.utils.errors import UserError, did_you_mean, require_choice
+from jaxpt.utils.errors import UserError, did_you_mean
+
+_SIMILARITY_SETS = ("mrpc", "qqp", "stsb")
 
 
-def layouts_of(config: ConfigDict, trained: bool = False) -> list[Layout]:
+class Classify(Task[ClassifyConfig, Labelled]):
+    """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`."""
+
+    name = "classify"
+    config_class = ClassifyConfig
+    linear_reads_pooled = True
+    unread_keys = ()
+
+    @classmethod
+    def read(cls, config: ClassifyConfig, source: Any) -> list[Labelled]:
+        return read_all(source, lambda file: read_labelled(file, layouts_of(config)))
+
+    @classmethod
+    def dummy_records(cls, config: ClassifyConfig) -> list[Labelled]:
+        name = config.data.set or set_name(config.data.train)
+        labels = (LABELLED_SETS[name].labels if name else ()) or ("0", "1")
+        return [Labelled("a dummy", ("One text.", "Another."), label) for label in labels]
+
+    @classmethod
+    def describe_imported(
+        cls, config: ClassifyConfig, head: LinearHead
+    ) -> tuple[ClassifyConfig, Facts]:
+        facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
+        return config.replace({"encoder.both_orders": False}), facts
+
+    @classmethod
+    def describe(
+        cls, config: ClassifyConfig, records: Sequence[Labelled]
+    ) -> tuple[ClassifyConfig, Facts]:
+        data, texts = config.data, len(records[0].texts)
+        name, regression = data.set or set_name(data.train), data.regression
+        known = list(LABELLED_SETS[name].labels) if name else None
+        if regression is None:
+            regression = are_scores(records) if known is None else not known
+            if regression and known is None:
+                notice("The labels are taken as scores. For classes, set data.regression=false.")
+        if config.encoder.both_orders and texts == 1:
+            raise UserError(f"encoder.both_orders is for pairs, and {data.train} has single texts.")
+        keys: dict[str, Any] = {"data.set": name, "data.regression": regression}
+        if not (texts == 2 and (regression or name in _SIMILARITY_SETS)):
+            # Only for similarity is the choice left to the encoder's recipe.
+            keys["encoder.both_orders"] = bool(config.encoder.both_orders)
+        if regression:
+            scores = scores_of(records)
+            facts = {"labels": [], "mean": scores.mean(), "deviation": scores.std() or 1.0}
+        else:
+            facts = {"labels": known or _checked_labels(records, data.train)}
+        return config.replace(keys), {"texts": texts, **facts}
+
+    @classmethod
+    def main_metric(cls, facts: Facts) -> str:
+        return "accuracy" if facts["labels"] else "spearman"
+
+    @functools.cached_property
+    def labels(self) -> "Labels":
+        synonyms = LABELLED_SETS[self.config.data.set].labels if self.config.data.set else {}
+        return Labels(self.facts["labels"], synonyms)
+
+    def check_records(self, records: Sequence[Labelled]) -> None:
+        self._check_texts(records)
+        self._targets(records)
+
+    def _check_texts(self, records: Sequence[Labelled]) -> None:
+        texts = self.facts["texts"]
+        for record in records:
+            if texts not in (None, len(record.texts)):
+                has, wants = ("one text", "pairs") if texts == 2 else ("a pair", "single texts")
+                raise UserError(
+                    f"{record.place} has {has}, and the model takes {wants}. A pair's second text "
+                    f"goes in the column {self.config.data.pair_field!r}."
+                )
+
+    def _targets(self, records: Sequence[Labelled]) -> np.ndarray:
+        if self.facts["labels"]:
+            return self.labels.outputs(records)
+        return (scores_of(records) - self.facts["mean"]) / self.facts["deviation"]
+
+    def pack(self, records: Sequence[Labelled]) -> Iterator[tuple[Packed, ...]]:
+        """Each record, in each order that is read."""
+        self._check_texts(records)
+        texts, encoder = [one.texts for one in records], self.config.encoder
+        orders = [self.truncated(texts, [one.place for one in records])]
+        if encoder.both_orders:
+            swapped = pack_truncated(
+                self.encoder_method, [t[::-1] for t in texts], encoder.max_length
+            )
+            orders.append(packed for packed, _ in swapped)
+        return zip(*orders, strict=True)
+
+    def encode(self, records: Sequence[Labelled]) -> list[Example]:
+        pairs = zip(gathered(self.pack(records), len(records)), self._targets(records), strict=True)
+        return [Example(orders, {"label": target}) for orders, target in pairs]
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        outputs = len(self.facts["labels"]) or 1
+        return text_head(
+            self.encoder_method, self.facts["texts"] or 1, outputs, self.config.head, rngs
+        )
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        real, outputs = batch["real"][:, 0], outputs.sum(1)
+        if self.facts["labels"]:
+            return class_terms(outputs, batch["label"], real)
+        errors = jnp.square(outputs[:, 0] - batch["label"])
+        return {"score": Term(errors.sum(where=real), real.sum())}
+
+    def publish(self, model: TaskNetwork) -> "Classifier":
+        return Classifier(self, model)
+
+
+# Columns and labels.
+
+
+def layouts_of(config: ClassifyConfig, trained: bool = False) -> list[Layout]:
     """The columns that a run's files may have. Training insists on any that the config names."""
     own = {role: config.data[f"{role}_field"] for role in DEFAULT_LAYOUT}
     layouts: list[Layout] = [own]
@@ -57,7 +170,7 @@ def layouts_of(config: ConfigDict, trained: bool = False) -> list[Layout]:
 
 
 def _key(label: str) -> tuple[int, float | str]:
-    """Equal for `1` and `1.0`, and whatever the case. Numbers sort by value."""
+    """What identifies a label: equal for `1` and `1.0`, and in any case. Numbers sort by value."""
     if (number := as_number(label)) is not None:
         return 0, number
     return 1, re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold())
@@ -76,6 +189,21 @@ def labels_of(records: Sequence[Labelled]) -> list[str]:
         place = next(record.place for record in records if record.label == lone[0])
         warn(f"{len(lone):,} label(s) occur once, and may be mistyped: {lone[0]!r} is at {place}.")
     return [spellings[key] for key in sorted(spellings)]
+
+
+def _checked_labels(records: Sequence[Labelled], source: Any) -> list[str]:
+    labels = labels_of(records)
+    if len(labels) < 2:
+        raise UserError(
+            f"Every example of {source} has the label {records[0].label!r}. Give examples "
+            "of two classes or more, or name another column in data.label_field."
+        )
+    if len(labels) > max(len(records) / 2, 20):
+        raise UserError(
+            f"{source} has {len(labels):,} different labels in {len(records):,} "
+            "examples. Check data.label_field. If they are scores, set data.regression=true."
+        )
+    return labels
 
 
 def are_scores(records: Sequence[Labelled]) -> bool:
@@ -125,43 +253,9 @@ class Labels:
         return np.array([found[record.label] for record in records])
 
 
-def class_metrics(
-    truth: np.ndarray, predicted: np.ndarray, classes: int, positive: int | None
-) -> dict[str, float | None]:
-    """F1 is that of the positive class if there is one, and else the mean over classes."""
-    hits = np.bincount(truth[truth == predicted], minlength=classes).astype(float)
-    actual, claimed = (np.bincount(x, minlength=classes).astype(float) for x in (truth, predicted))
-    total, occurring = float(len(truth)), actual + claimed
-    f1 = 2 * hits / np.maximum(occurring, 1)
-    spread = np.sqrt((total**2 - actual @ actual) * (total**2 - claimed @ claimed))
-    return {
-        "accuracy": float(hits.sum() / total),
-        "f1": float(f1[occurring > 0].mean() if positive is None else f1[positive]),
-        "matthews": float((hits.sum() * total - actual @ claimed) / spread) if spread else 0.0,
-    }
-
-
-def score_metrics(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:
-    """A correlation with a constant is undefined."""
-    from scipy import stats
-
-    varies = np.ptp(truth) > 0 and np.ptp(predicted) > 0
-    return {
-        "pearson": float(stats.pearsonr(truth, predicted).statistic) if varies else None,
-        "spearman": float(stats.spearmanr(truth, predicted).statistic) if varies else None,
-        "rmse": float(np.sqrt(np.mean(np.square(truth - predicted)))),
-    }
-
-
 class Classifier(TaskModel[Labelled]):
     description = "a classifier"
-
-    task: "Classify"
-
-    @property
-    def labels(self) -> list[str]:
-        """The classes, in the order of the outputs. A model of scores has none."""
-        return list(self.task.facts["labels"])
+    task: Classify
 
     def predict(self, texts: Sequence[str | tuple[str, str]]) -> list[dict[str, Any]]:
         """Per text or pair: the `prediction` and, for a class, each one's `probabilities`."""
@@ -175,10 +269,8 @@ class Classifier(TaskModel[Labelled]):
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """Labels are spelt as a named set spells them, so that they can be submitted."""
-        records, names = (
-            read_unlabelled(path, layouts_of(self.task.config, trained=True)),
-            self.labels,
-        )
+        records = read_unlabelled(path, layouts_of(self.task.config, trained=True))
+        names = self.labels
         if name := set_name(path):
             known = LABELLED_SETS[name].labels
             spelling = {Labels(names, known).find(label): label for label in known}
@@ -198,9 +290,8 @@ class Classifier(TaskModel[Labelled]):
             if not names:
                 yield {"prediction": output.item()}
             else:
-                shares = softmax(output)
-                probabilities = dict(zip(names, shares.tolist(), strict=True))
-                yield {"prediction": names[shares.argmax()], "probabilities": probabilities}
+                probabilities = dict(zip(names, softmax(output).tolist(), strict=True))
+                yield {"prediction": names[output.argmax()], "probabilities": probabilities}
 
     def _outputs(self, records: Sequence[Labelled], streamed: bool = False) -> Iterator[np.ndarray]:
         """Per record, a logit for each class, or one score."""
@@ -220,7 +311,7 @@ class Classifier(TaskModel[Labelled]):
 
         `spellings` are the records' names for the model's labels, if they have others.
         """
-        known = LABELLED_SETS.get(named_set or self.task.config.data.set)
+        known = LABELLED_SETS.get(named_set or self.task.config.data.set or "")
         if self.labels:
             truth = self._spelt(named_set, spellings).outputs(records)
             logits = np.array([*self._outputs(records)])
@@ -239,11 +330,11 @@ class Classifier(TaskModel[Labelled]):
         return self._spelt(named_set, spellings).find("1") if len(self.labels) == 2 else None
 
     def _spelt(self, named_set: str | None, spellings: Sequence[str] | None) -> Labels:
-        known = LABELLED_SETS.get(named_set or self.task.config.data.set)
+        known = LABELLED_SETS.get(named_set or self.task.config.data.set or "")
         return Labels(spellings or self.labels, known.labels if known else {})
 
     def linear_head(self) -> LinearHead | None:
-        head = None if self.task.config.encoder.get("both_orders") else super().linear_head()
+        head = None if self.task.config.encoder.both_orders else super().linear_head()
         if head is None or self.labels:
             return head
         mean, deviation = self.task.facts["mean"], self.task.facts["deviation"]
@@ -252,135 +343,35 @@ class Classifier(TaskModel[Labelled]):
         )
 
 
-_SIMILARITY_SETS = ("mrpc", "qqp", "stsb")
+# Metrics and evaluations.
 
 
-class Classify(Task[Labelled]):
-    """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`."""
-
-    name = "classify"
-    config_class = ClassifyConfig
-    head_kinds = TEXT_HEADS
-    linear_reads_pooled = True
-    unread_keys = ()
-
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        super().check(config)
-        if config.data.set is not None:
-            require_choice("data.set", config.data.set, LABELLED_SETS)
-
-    @classmethod
-    def read(cls, config: ConfigDict, source: Any) -> list[Labelled]:
-        return read_all(source, lambda file: read_labelled(file, layouts_of(config)))
-
-    @classmethod
-    def stand_in_records(cls, config: ConfigDict) -> list[Labelled]:
-        name = config.data.set or set_name(config.data.train)
-        labels = (LABELLED_SETS[name].labels if name else ()) or ("0", "1")
-        return [Labelled("a stand-in", ("One text.", "Another."), label) for label in labels]
-
-    @classmethod
-    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
-        facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
-        config = task_config("classify")
-        config.encoder.both_orders = False
-        return config, facts
-
-    @classmethod
-    def main_metric(cls, facts: Mapping[str, Any]) -> str:
-        return "accuracy" if facts["labels"] else "spearman"
-
-    @classmethod
-    def describe(cls, config: ConfigDict, records: Sequence[Labelled]) -> dict[str, Any]:
-        data = config.data
-        data.set = data.set or set_name(data.train)
-        known = list(LABELLED_SETS[data.set].labels) if data.set else None
-        if data.regression is None:
-            data.regression = are_scores(records) if known is None else not known
-            if data.regression and known is None:
-                notice("The labels are taken as scores. For classes, set data.regression=false.")
-        facts: dict[str, Any] = {"texts": len(records[0].texts), "labels": []}
-        _decide_on_orders(config, facts["texts"])
-        if data.regression:
-            scores = scores_of(records)
-            return facts | {"mean": scores.mean(), "deviation": scores.std() or 1.0}
-        facts["labels"] = known or labels_of(records)
-        if len(facts["labels"]) < 2:
-            raise UserError(
-                f"Every example of {data.train} has the label {records[0].label!r}. Give examples "
-                "of two classes or more, or name another column in data.label_field."
-            )
-        if not known and len(facts["labels"]) > max(len(records) / 2, 20):
-            raise UserError(
-                f"{data.train} has {len(facts['labels']):,} different labels in {len(records):,} "
-                "examples. Check data.label_field. If they are scores, set data.regression=true."
-            )
-        return facts
-
-    @functools.cached_property
-    def labels(self) -> Labels:
-        synonyms = LABELLED_SETS[self.config.data.set].labels if self.config.data.set else {}
-        return Labels(self.facts["labels"], synonyms)
-
-    def check_records(self, records: Sequence[Labelled]) -> None:
-        self._check_texts(records)
-        self._targets(records)
-
-    def _check_texts(self, records: Sequence[Labelled]) -> None:
-        texts = self.facts["texts"]
-        for record in records:
-            if texts not in (None, len(record.texts)):
-                has, wants = ("one text", "pairs") if texts == 2 else ("a pair", "single texts")
-                raise UserError(
-                    f"{record.place} has {has}, and the model takes {wants}. A pair's second text "
-                    f"goes in the column {self.config.data.pair_field!r}."
-                )
-
-    def _targets(self, records: Sequence[Labelled]) -> np.ndarray:
-        if self.facts["labels"]:
-            return self.labels.outputs(records)
-        return (scores_of(records) - self.facts["mean"]) / self.facts["deviation"]
-
-    def pack(self, records: Sequence[Labelled]) -> Iterator[tuple[Packed, ...]]:
-        """Each record, in each order that is read."""
-        self._check_texts(records)
-        texts, encoder = [one.texts for one in records], self.config.encoder
-        orders = [self.truncated(texts, [one.place for one in records])]
-        if encoder.get("both_orders"):
-            swapped = pack_truncated(
-                self.encoder_method, [t[::-1] for t in texts], encoder.max_length
-            )
-            orders.append(packed for packed, _ in swapped)
-        return zip(*orders, strict=True)
-
-    def encode(self, records: Sequence[Labelled]) -> list[Example]:
-        pairs = zip(gathered(self.pack(records), len(records)), self._targets(records), strict=True)
-        return [Example(orders, {"label": target}) for orders, target in pairs]
-
-    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
-        outputs = len(self.facts["labels"]) or 1
-        return text_head(self.encoder_method, self.facts["texts"] or 1, outputs, self.config, rngs)
-
-    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
-        real, outputs = batch["real"][:, 0], outputs.sum(1)
-        if self.facts["labels"]:
-            return class_terms(outputs, batch["label"], real)
-        errors = jnp.square(outputs[:, 0] - batch["label"])
-        return {"score": Term(errors.sum(where=real), real.sum())}
-
-    def publish(self, model: TaskNetwork) -> Classifier:
-        return Classifier(self, model)
+def class_metrics(
+    truth: np.ndarray, predicted: np.ndarray, classes: int, positive: int | None
+) -> dict[str, float | None]:
+    """Accuracy, Matthews correlation, and F1: of the positive class if any, else macro-averaged."""
+    hits = np.bincount(truth[truth == predicted], minlength=classes).astype(float)
+    actual, claimed = (np.bincount(x, minlength=classes).astype(float) for x in (truth, predicted))
+    total, occurring = float(len(truth)), actual + claimed
+    f1 = 2 * hits / np.maximum(occurring, 1)
+    spread = np.sqrt((total**2 - actual @ actual) * (total**2 - claimed @ claimed))
+    return {
+        "accuracy": float(hits.sum() / total),
+        "f1": float(f1[occurring > 0].mean() if positive is None else f1[positive]),
+        "matthews": float((hits.sum() * total - actual @ claimed) / spread) if spread else 0.0,
+    }
 
 
-def _decide_on_orders(config: ConfigDict, texts: int) -> None:
-    """Only for similarity is `encoder.both_orders` left to the encoder's recipe."""
-    data, both_orders = config.data, config.encoder.get("both_orders")
-    if both_orders and texts == 1:
-        raise UserError(f"encoder.both_orders is for pairs, and {data.train} has single texts.")
-    is_similarity = texts == 2 and (data.regression or data.set in _SIMILARITY_SETS)
-    if both_orders is None and not is_similarity and "both_orders" in config.encoder:
-        config.encoder.both_orders = False
+def score_metrics(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:
+    """Correlations and the root-mean-square error. A correlation with a constant is None."""
+    from scipy import stats
+
+    varies = np.ptp(truth) > 0 and np.ptp(predicted) > 0
+    return {
+        "pearson": float(stats.pearsonr(truth, predicted).statistic) if varies else None,
+        "spearman": float(stats.spearmanr(truth, predicted).statistic) if varies else None,
+        "rmse": float(np.sqrt(np.mean(np.square(truth - predicted)))),
+    }
 
 
 def classify(

@@ -1,10 +1,12 @@
-"""Each task's config. Keys that are `AUTO` come from the recipe of the encoder that `init` names.
+"""Each task's config, and the recipes that fill in its `AUTO` keys for a given encoder.
 
 Like the methods' configs, these import no JAX.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from jaxpt.config import (
     AUTO,
@@ -18,11 +20,51 @@ from jaxpt.config import (
     Optimizer,
     OptimizerName,
     Positive,
+    Range,
     Schedule,
     ScheduleName,
     Section,
+    flatten,
 )
-from jaxpt.utils.errors import UserError
+from jaxpt.data.labelled import LABELLED_SETS
+from jaxpt.utils.errors import UserError, require_choice
+
+_FINE_TUNING = {
+    "encoder.auxiliary_weight": 0.0,
+    "encoder.both_orders": False,
+    "encoder.mix": "learned",
+    "head.kind": "linear",
+    "head.dropout": 0.1,
+    "train.batch_size": 32,
+    "train.epochs": 3.0,
+    "optimizer.name": "adamw",
+    "optimizer.learning_rate": 1e-4,
+    "optimizer.weight_decay": 0.01,
+    "optimizer.clip_norm": 1.0,
+    "optimizer.eps": 1e-8,
+    "optimizer.bias_correction": True,
+    "schedule.name": "linear",
+    "schedule.warmup": 0.1,
+}
+_FROZEN = _FINE_TUNING | {
+    "head.kind": "deep",
+    "head.dropout": 0.2,
+    "train.epochs": 8.0,
+    "optimizer.learning_rate": 2e-3,
+    "optimizer.clip_norm": 5.0,
+    "schedule.warmup": 0.05,
+}
+# What differs from _FROZEN under these heads.
+_HEAD_RECIPES: dict[str, dict[str, Any]] = {
+    "bilstm_crf": {"head.dropout": 0.25, "train.epochs": 5.0, "optimizer.learning_rate": 4e-3},
+    "biattentive": {"train.epochs": 6.0, "optimizer.learning_rate": 1e-3},
+}
+_MAX_LENGTH = 512
+
+# A recipe's epochs suit thousands of examples. Fewer get more epochs, to reach enough steps.
+_MIN_STEPS, _MAX_EPOCHS = 200, 50
+# Scoring and saving a large encoder is slow, so a short run does it only a few times.
+_CHECKPOINTS_PER_RUN, _MAX_STEPS_BETWEEN_CHECKPOINTS = 3, 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +72,14 @@ class TaskData(Data):
     valid_share: BelowOne = 0.1  # held out of data.train, if there is no data.valid
     valid_limit: Count = 2000
     train_examples: Count | None = None  # a seeded sample of so many
-    buckets: Count = 4  # batch shapes
+    buckets: Count = 4  # the most lengths that batches are padded to
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderKeys(Section):
     frozen: Auto[bool] = AUTO
     max_length: Auto[Count] = AUTO
-    pretrained: bool = True
+    pretrained: bool = True  # false: the same network, with random weights
     auxiliary_weight: Auto[NonNegative] = AUTO  # of the encoder's own loss
     mix: Auto[Literal["learned", "top"]] = AUTO  # of its layers
     layer_norm: bool = True  # of each layer, before the mix
@@ -70,6 +112,8 @@ class TaskSchedule(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig(Config):
+    frozen_recipe: ClassVar[Mapping[str, Any]] = _FROZEN
+
     data: TaskData = TaskData()
     encoder: EncoderKeys = EncoderKeys()
     head: Head = Head()
@@ -86,6 +130,51 @@ class TaskConfig(Config):
             )
         if not self.data.train:
             raise UserError("Say what to train on: data.train=FILE.")
+
+    def with_recipe(self, encoders_recipe: Mapping[str, Any], max_positions: int | None) -> Self:
+        """Fills in the unset keys from an encoder's `task_recipe`, and then from the defaults."""
+        recipe = dict(encoders_recipe)
+        usually_frozen = recipe.pop("encoder.frozen", False)
+        frozen = usually_frozen if self.encoder.frozen is None else self.encoder.frozen
+        length = recipe.pop("encoder.max_length", _MAX_LENGTH)
+        values = {
+            "encoder.frozen": frozen,
+            "encoder.max_length": min(length, max_positions or length),
+        }
+        if frozen and not usually_frozen:
+            recipe = {}
+        if frozen or usually_frozen:  # even when fine-tuned, such an encoder needs the larger head
+            head = self.head.kind or recipe.get("head.kind") or self.frozen_recipe["head.kind"]
+            values |= {**self.frozen_recipe, **_HEAD_RECIPES.get(head, {}), **recipe}
+        else:
+            values |= _FINE_TUNING | recipe
+        if self.train.steps is not None:
+            del values["train.epochs"]
+        unset = {key for key, value in flatten(self).items() if value is None}
+        config = self.replace({key: value for key, value in values.items() if key in unset})
+        config.validate()  # a custom encoder's recipe may be wrong
+        if frozen and config.encoder.auxiliary_weight:
+            raise UserError(
+                "encoder.auxiliary_weight has no effect on a frozen encoder. "
+                "Leave it out, or set encoder.frozen=false."
+            )
+        limit = Range(at_most=max_positions or math.inf)
+        limit.require("encoder.max_length", config.encoder.max_length)
+        return config
+
+    def with_enough_epochs(self, examples: int) -> Self:
+        """Lengthens training on a small data set."""
+        needed = math.ceil(_MIN_STEPS / self._steps_per_epoch(examples))
+        epochs = max(self.train.epochs or 0, min(needed, _MAX_EPOCHS))
+        return self.replace({"train.epochs": float(epochs)})
+
+    def with_checkpoint_interval(self, examples: int) -> Self:
+        steps = self.train.steps or (self.train.epochs or 0) * self._steps_per_epoch(examples)
+        usual = min(math.ceil(steps / _CHECKPOINTS_PER_RUN), _MAX_STEPS_BETWEEN_CHECKPOINTS)
+        return self.replace({"checkpoint.every_steps": self.checkpoint.every_steps or usual})
+
+    def _steps_per_epoch(self, examples: int) -> int:
+        return math.ceil(examples / self.train.batch_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +206,11 @@ class ClassifyConfig(TaskConfig):
     encoder: ClassifyEncoderKeys = ClassifyEncoderKeys()
     head: TextHead = TextHead()
 
+    def check(self) -> None:
+        if self.data.set is not None:
+            require_choice("data.set", self.data.set, LABELLED_SETS)
+        super().check()
+
 
 @dataclass(frozen=True, kw_only=True)
 class TagData(TaskData):
@@ -134,6 +228,8 @@ class TagHead(Head):
 
 @dataclass(frozen=True, kw_only=True)
 class TagConfig(TaskConfig):
+    frozen_recipe = _FROZEN | {"head.kind": "bilstm_crf"}
+
     data: TagData = TagData()
     head: TagHead = TagHead()
 
@@ -153,5 +249,7 @@ class SpanHead(Head):
 
 @dataclass(frozen=True, kw_only=True)
 class SpanConfig(TaskConfig):
+    frozen_recipe = _FROZEN | {"head.dropout": 0.1}
+
     data: SpanData = SpanData()
     head: SpanHead = SpanHead()

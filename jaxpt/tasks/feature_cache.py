@@ -1,4 +1,4 @@
-"""A frozen encoder's states, computed once and mapped from the cache by every epoch and run.
+"""The feature cache: a frozen encoder's hidden states, computed once and then memory-mapped.
 
 A store holds the states of a set of inputs, end to end in the order of the inputs' digests. So it
 serves any run with the same encoder and texts, whatever their order, labels, head or seed.
@@ -7,50 +7,59 @@ serves any run with the same encoder and texts, whatever their order, labels, he
 import dataclasses
 import functools
 import hashlib
+import json
 import math
 import pathlib
+import re
 import shutil
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 
+from jaxpt import registry
+from jaxpt.config import flatten
 from jaxpt.data.cache import cached_folder, digest_of
-from jaxpt.encoder import BaseEncoderMethod, Packed
-from jaxpt.method import Batch
-from jaxpt.sharding import Frozen, constrain
+from jaxpt.encoder import CODE_FILE, DESCRIPTION_FILE, BaseEncoderMethod, Packed
+from jaxpt.method import Assets, Batch
+from jaxpt.sharding import constrain
 from jaxpt.tasks.batches import Example, inference_batches
+from jaxpt.tasks.configs import TaskConfig
 from jaxpt.tasks.heads import FIXED, TaskNetwork
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
 
-_FORMAT = 1
+_FORMAT = 2
+# Keys of an encoder's own run that do not change its network: paths, and the runner's settings.
+_IRRELEVANT_KEYS = re.compile(
+    r"init|data\.(train|valid)|tokenizer\.source|(eval|checkpoint|log|mesh|profile)\..*"
+)
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]  # of one position, by name
 
 
-def is_worthwhile(config: ConfigDict, encoder_method: BaseEncoderMethod) -> bool:
-    """Hosts would have to agree on which of them lack a store, so several compute as they go."""
-    is_wanted = config.encoder.frozen and config.encoder.get("cache_gb")
-    return bool(is_wanted) and encoder_method.contextual and jax.process_count() == 1
+def is_worthwhile(config: TaskConfig, method: BaseEncoderMethod) -> bool:
+    """Whether to cache. Several hosts do not: they would have to agree on which lack a store."""
+    is_wanted = config.encoder.frozen and config.encoder.cache_gb > 0
+    return is_wanted and method.contextual and jax.process_count() == 1
 
 
 class FeatureCache:
-    """For one frozen encoder. A task's own arrays, whose names start with its name, are kept."""
+    """The stores of one frozen encoder. Inputs named `TASK.*` are the head's, and are kept."""
 
-    def __init__(self, config: ConfigDict, encoder_method: BaseEncoderMethod, task: str) -> None:
-        self._config, self._featurizer, self._prefix = config, encoder_method, f"{task}."
-        self._encoder_digest: str | None = None
+    def __init__(self, config: TaskConfig, method: BaseEncoderMethod, task: str) -> None:
+        self._config, self._prefix = config, f"{task}."
+        self._definition, self._is_custom = _definition(method.to_assets())
         self._notice = functools.cache(notice)  # every validation would repeat it
 
-        @functools.partial(jax.jit, static_argnums=0)
+        @jax.jit
         @jax.default_matmul_precision("highest")
-        def compute(graph: Any, state: Any, batch: Batch) -> dict[str, jax.Array]:
+        def compute(model: TaskNetwork, batch: Batch) -> dict[str, jax.Array]:
             inputs = jax.tree.map(lambda array: constrain(array[:, 0], "batch"), batch["inputs"])
-            return nnx.merge(graph, state).fixed_states(encoder_method, inputs)
+            return model.fixed_states(method, inputs)
 
         self._compute = compute
 
@@ -64,10 +73,9 @@ class FeatureCache:
         every = [packed for example in (*examples, *others) for packed in example.inputs]
         inputs = [self._only(packed, of_task=False) for packed in every]
         digests = [_digest({**packed.arrays, "length": packed.length}) for packed in inputs]
+        distinct = dict(zip(digests, inputs, strict=True))
         try:
-            states = self._states(
-                model, dict(sorted(dict(zip(digests, inputs, strict=True)).items()))
-            )
+            states = self._states(model, dict(sorted(distinct.items())))
         except (OSError, UserError) as error:
             self._notice(f"The frozen encoder's states are computed anew each time. {error}")
             return examples
@@ -89,9 +97,10 @@ class FeatureCache:
         """By the digest of an input, its arrays in the store."""
         examples = [Example((packed,)) for packed in inputs.values()]
         _, batch = next(inference_batches(examples, self._config))
+        traced = self._compute.trace(model, batch)
         shapes = {
             name: jax.ShapeDtypeStruct(array.shape[2:], array.dtype)
-            for name, array in self._compute.eval_shape(*nnx.split(model), batch).items()
+            for name, array in traced.out_info.items()
         }
         sizes = [1 if model.reads_pooled else example.length for example in examples]
         offsets = np.cumsum([0, *sizes]).tolist()
@@ -112,7 +121,10 @@ class FeatureCache:
 
         recipe = {
             "format": _FORMAT,
-            "encoder": self._digest_of_encoder(model),
+            "encoder": self._definition,
+            # Custom code may import more code, which only the traced program shows.
+            "program": _program_digest(traced.jaxpr) if self._is_custom else None,
+            "weights": _weights_digest(model.encoder),
             "inputs": digest_of(list(inputs)),
             "arrays": {name: [shape.shape, shape.dtype.name] for name, shape in shapes.items()},
             "platform": jax.default_backend(),
@@ -132,26 +144,49 @@ class FeatureCache:
         shapes: Shapes,
         offsets: Sequence[int],
     ) -> None:
-        graph, state = nnx.split(model)
         for name in shapes:
             (folder / name).write_bytes(b"")
         with progress("Encoding", len(examples)) as bar:
             for group, batch in inference_batches(examples, self._config):
-                for name, rows in jax.device_get(self._compute(graph, state, batch)).items():
+                for name, rows in jax.device_get(self._compute(model, batch)).items():
                     with (folder / name).open("r+b") as file:
                         for index, row in zip(group, rows, strict=False):
                             file.seek(offsets[index] * _bytes(shapes[name]))
                             file.write(row[: offsets[index + 1] - offsets[index]].tobytes())
                 bar.advance(len(group))
 
-    def _digest_of_encoder(self, model: TaskNetwork) -> str:
-        if self._encoder_digest is None:
-            assets = {
-                n: np.frombuffer(a, np.uint8) for n, a in self._featurizer.to_assets().items()
-            }
-            weights = nnx.to_flat_state(nnx.state(model.encoder, Frozen))
-            self._encoder_digest = _digest(assets | {str(p): v.get_value() for p, v in weights})
-        return self._encoder_digest
+
+def _definition(assets: Assets) -> tuple[str, bool]:
+    """A digest of a stored encoder's configs, code and assets, and whether any class is custom."""
+    files, is_custom = dict(assets), False
+    for name in [name for name in assets if name.endswith(DESCRIPTION_FILE)]:  # a stack has several
+        keys = flatten(json.loads(assets[name]))
+        keys = {key: value for key, value in keys.items() if not _IRRELEVANT_KEYS.fullmatch(key)}
+        method = keys["method"]
+        is_custom |= registry.is_custom(method)
+        if name.removesuffix(DESCRIPTION_FILE) + CODE_FILE in assets:
+            keys["method"] = method.rpartition(":")[2]  # the code counts, and not where it lay
+        elif method.startswith("__main__:") or "<locals>" in method:
+            keys["method"] = _unique_name(registry.method_class(method))
+        files[name] = digest_of(keys).encode()
+    return _digest({n: np.frombuffer(file, np.uint8) for n, file in files.items()}), is_custom
+
+
+@functools.cache
+def _unique_name(kind: type) -> str:
+    """Tells apart the definitions of a class in a notebook, which all have one name."""
+    return uuid.uuid4().hex
+
+
+def _program_digest(jaxpr: Any) -> str:
+    text = re.sub(r"0x[0-9a-f]+", "", str(jaxpr))  # addresses of functions differ between processes
+    return digest_of([text, _digest({str(n): value for n, value in enumerate(jaxpr.consts)})])
+
+
+def _weights_digest(encoder: nnx.Module) -> str:
+    """Of all its variables but those that train, which `fixed_states` does not read."""
+    variables = nnx.to_flat_state(nnx.state(encoder, nnx.Not(nnx.Param)))
+    return _digest({str(path): variable.get_value() for path, variable in variables})
 
 
 def _bytes(shape: jax.ShapeDtypeStruct) -> int:
@@ -167,7 +202,10 @@ def _mapped(file: pathlib.Path, positions: int, shape: jax.ShapeDtypeStruct) -> 
 def _digest(arrays: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for name in sorted(arrays):
-        array = np.ascontiguousarray(arrays[name])
+        value = arrays[name]
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        array = np.ascontiguousarray(value)
         digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

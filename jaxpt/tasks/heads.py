@@ -1,4 +1,7 @@
-"""Heads that read a whole text or pair, for classification and multiple choice."""
+"""A task's network: an encoder, a mix of its layers, and a head.
+
+The heads here read a whole text or pair, for classification and multiple choice.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,17 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from ml_collections import ConfigDict
 
 from jaxpt.encoder import BaseEncoderMethod, States
 from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold, log_probabilities
 from jaxpt.layers.lstm import BiLSTM
-from jaxpt.layers.mix import LayerMix
+from jaxpt.layers.mix import LayerMix, MixSpec
 from jaxpt.method import Batch, Term
 from jaxpt.sharding import Frozen
-from jaxpt.tasks.config import mix_spec
+from jaxpt.tasks.configs import EncoderKeys, Head, TaskConfig
 
-FIXED = "fixed."  # among the inputs, what marks the arrays of `TaskNetwork.fixed_states`
+FIXED = "fixed."  # the prefix of the inputs that are cached `TaskNetwork.fixed_states`
+_MAXOUT_PIECES = 4
 
 
 class Features(NamedTuple):
@@ -25,8 +28,110 @@ class Features(NamedTuple):
     states: jax.Array  # (rows, positions, dim): the mix, or for a linear head the top layer
     pooled: jax.Array  # (rows, any size)
     length: jax.Array  # (rows,): 0 for padding
-    starts: jax.Array  # (rows, texts): the position of each text's first unit
+    starts: jax.Array  # (rows, texts): the position of each text's first token
     inputs: Batch  # the padded `Packed.arrays`, to which a task may add its own
+
+
+class TaskNetwork(nnx.Module):
+    """An encoder under a head. `head(features, keys)` gives arrays with a row per feature row.
+
+    A head reads the hidden states, or the pooled vector if its `reads_pooled` is true.
+    """
+
+    def __init__(
+        self, method: BaseEncoderMethod, head: nnx.Module, config: TaskConfig, rngs: nnx.Rngs
+    ) -> None:
+        encoder = method.build_encoder(rngs)
+        self.frozen = config.encoder.frozen
+        self.encoder = _frozen(encoder) if self.frozen else encoder
+        is_mixed = config.head.kind != "linear"
+        self.mix = LayerMix(method.layer_count, mix_spec(config.encoder)) if is_mixed else None
+        self.head: Any = head
+        self.reads_pooled = getattr(head, "reads_pooled", False)
+
+    def __call__(
+        self, method: BaseEncoderMethod, batch: Batch, keys: Keys
+    ) -> tuple[Any, Mapping[str, Term]]:
+        """The outputs as (examples, choices, ...), and the encoder's own loss."""
+        examples, choices = batch["real"].shape
+        inputs, starts = jax.tree.map(
+            lambda array: array.reshape(examples * choices, *array.shape[2:]),
+            (batch["inputs"], batch["starts"]),
+        )
+        if keys is not None:
+            keys = jax.vmap(jax.random.fold_in)(
+                keys.repeat(choices), jnp.tile(jnp.arange(choices), examples)
+            )
+        states = self._states(method, inputs, None if self.frozen else fold(keys, 0))
+        mixed = states.top if self.mix is None else self.mix(states.layers)
+        features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
+        outputs = self.head(features, fold(keys, 1))
+        outputs = jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs)
+        return outputs, states.auxiliary
+
+    def fixed_states(self, method: BaseEncoderMethod, inputs: Batch) -> dict[str, jax.Array]:
+        """All that the head needs of a frozen encoder, as (rows, positions or 1, ...)."""
+        encoder = self._encoder_to_call()
+        if self.reads_pooled:
+            return {"pooled": method.encoder_states(encoder, inputs, None).pooled[:, None]}
+        return method.fixed_states(encoder, inputs, 1 if self.mix is None else self.mix.depth)
+
+    def _states(self, method: BaseEncoderMethod, inputs: Batch, keys: Keys) -> States:
+        fixed = {n.removeprefix(FIXED): x for n, x in inputs.items() if n.startswith(FIXED)}
+        if not fixed:
+            return method.encoder_states(self._encoder_to_call(), inputs, keys)
+        unread = jnp.zeros(())
+        if self.reads_pooled:
+            return States(unread, unread, fixed["pooled"][:, 0])
+        layers = method.layers_from(self._encoder_to_call(), fixed)
+        return States(layers[-1], layers, unread)
+
+    def _encoder_to_call(self) -> nnx.Module:
+        """A frozen encoder runs in evaluation mode, as a copy, so that its state cannot change."""
+        if not self.frozen:
+            return self.encoder
+        copy = nnx.clone(self.encoder)
+        copy.eval()
+        return copy
+
+    def layer_weights(self) -> dict[str, jax.Array]:
+        """What each mix has learned. That of a stack's member is under the member's number."""
+        weights: dict[str, jax.Array] = {}
+        for path, mix in nnx.iter_graph(self):
+            if isinstance(mix, LayerMix) and not self.reads_pooled:
+                members = "".join(f"encoder{part}/" for part in path if isinstance(part, int))
+                weights |= {f"mix/{members}{name}": x for name, x in mix.learned().items()}
+        return weights
+
+
+def mix_spec(keys: EncoderKeys) -> MixSpec:
+    return MixSpec(top_only=keys.mix == "top", layer_norm=keys.layer_norm, scaled=keys.gamma)
+
+
+def _frozen(module: nnx.Module) -> nnx.Module:
+    """A copy whose parameters are `Frozen`, except those that are marked `always_trained`."""
+
+    def freeze(_: Any, variable: nnx.Variable) -> nnx.Variable:
+        if not isinstance(variable, nnx.Param) or variable.get_metadata("always_trained", False):
+            return variable
+        return Frozen.from_metadata(variable.get_raw_value(), variable.get_metadata())
+
+    graph, state = nnx.split(module)
+    return nnx.merge(graph, nnx.map_state(freeze, state))
+
+
+def class_terms(logits: jax.Array, truth: jax.Array, real: jax.Array) -> dict[str, Term]:
+    """The cross-entropy and the accuracy, where `real` is true."""
+    losses, hits = -log_probabilities(logits, truth), logits.argmax(-1) == truth
+    return {
+        "label": Term(losses.sum(where=real), real.sum()),
+        "accuracy": Term(hits.sum(where=real), real.sum(), weight=0),
+    }
+
+
+def dense(inputs: int, outputs: int, rngs: nnx.Rngs) -> Linear:
+    """An unsharded linear layer whose first weights keep the variance of its inputs."""
+    return Linear((inputs, outputs), (None, None), inputs**-0.5, rngs)
 
 
 class LinearOutput(nnx.Module):
@@ -42,98 +147,13 @@ class LinearOutput(nnx.Module):
         return x @ self.kernel[...] + self.bias[...]
 
 
-class TaskNetwork(nnx.Module):
-    """`head(features, keys)` gives the outputs: arrays whose first axis is the features' rows.
-
-    A head reads the states, or the pooled vector if its `reads_pooled` is true.
-    """
-
-    def __init__(
-        self,
-        encoder_method: BaseEncoderMethod,
-        head: nnx.Module,
-        config: ConfigDict,
-        rngs: nnx.Rngs,
-    ) -> None:
-        encoder = encoder_method.build_encoder(rngs)
-        self.frozen = config.encoder.frozen
-        self.encoder = _frozen(encoder) if self.frozen else encoder
-        is_mixed = config.head.kind != "linear"
-        self.mix = LayerMix(encoder_method.layer_count, mix_spec(config)) if is_mixed else None
-        self.head: Any = head
-        self.reads_pooled = getattr(head, "reads_pooled", False)
-
-    def __call__(
-        self, encoder_method: BaseEncoderMethod, batch: Batch, keys: Keys
-    ) -> tuple[Any, Mapping[str, Term]]:
-        """The outputs as (examples, choices, ...), and the encoder's own loss."""
-        examples, choices = batch["real"].shape
-        inputs, starts = jax.tree.map(
-            lambda array: array.reshape(examples * choices, *array.shape[2:]),
-            (batch["inputs"], batch["starts"]),
-        )
-        if keys is not None:
-            keys = jax.vmap(jax.random.fold_in)(
-                keys.repeat(choices), jnp.tile(jnp.arange(choices), examples)
-            )
-        states = self._states(encoder_method, inputs, None if self.frozen else fold(keys, 0))
-        mixed = states.top if self.mix is None else self.mix(states.layers)
-        features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
-        outputs = self.head(features, fold(keys, 1))
-        outputs = jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs)
-        return outputs, states.auxiliary
-
-    def fixed_states(
-        self, encoder_method: BaseEncoderMethod, inputs: Batch
-    ) -> dict[str, jax.Array]:
-        """All that the head needs of a frozen encoder, as (rows, positions or 1, ...)."""
-        if self.reads_pooled:
-            return {
-                "pooled": encoder_method.encoder_states(self.encoder, inputs, None).pooled[:, None]
-            }
-        depth = 1 if self.mix is None else self.mix.depth
-        return encoder_method.fixed_states(self.encoder, inputs, depth)
-
-    def _states(self, encoder_method: BaseEncoderMethod, inputs: Batch, keys: Keys) -> States:
-        fixed = {n.removeprefix(FIXED): x for n, x in inputs.items() if n.startswith(FIXED)}
-        if not fixed:
-            return encoder_method.encoder_states(self.encoder, inputs, keys)
-        unread = jnp.zeros(())
-        if self.reads_pooled:
-            return States(unread, unread, fixed["pooled"][:, 0])
-        layers = encoder_method.layers_from(self.encoder, fixed)
-        return States(layers[-1], layers, unread)
-
-    def layer_weights(self) -> dict[str, jax.Array]:
-        """What each mix has learned. That of a stack's member is under the member's number."""
-        weights: dict[str, jax.Array] = {}
-        for path, mix in nnx.iter_graph(self):
-            if isinstance(mix, LayerMix) and not self.reads_pooled:
-                members = "".join(f"encoder{part}/" for part in path if isinstance(part, int))
-                weights |= {f"mix/{members}{name}": x for name, x in mix.learned().items()}
-        return weights
-
-
-def _frozen(module: nnx.Module) -> nnx.Module:
-    def freeze(_: Any, variable: nnx.Variable) -> nnx.Variable:
-        metadata = variable.get_metadata()
-        if not isinstance(variable, nnx.Param) or metadata.get("always_trained"):
-            return variable
-        return Frozen(variable.get_value(), axes=metadata.get("axes", ()))
-
-    graph, state = nnx.split(module)
-    return nnx.merge(graph, nnx.map_state(freeze, state))
-
-
 class Convolutions(nnx.Module):
     """Each layer reads a position and the two at its distance, so their distances add up."""
 
     def __init__(
         self, dim: int, distances: Sequence[int], dropout_rate: float, rngs: nnx.Rngs
     ) -> None:
-        self.layers = nnx.List(
-            [Linear((3 * dim, dim), (None, None), (3 * dim) ** -0.5, rngs) for _ in distances]
-        )
+        self.layers = nnx.List([dense(3 * dim, dim, rngs) for _ in distances])
         self.distances, self.dropout_rate = tuple(distances), dropout_rate
 
     def __call__(self, x: jax.Array, real: jax.Array, keys: Keys) -> jax.Array:
@@ -147,26 +167,14 @@ class Convolutions(nnx.Module):
         return x
 
 
-TEXT_HEADS = ("linear", "deep", "biattentive")
-
-
-def class_terms(logits: jax.Array, truth: jax.Array, real: jax.Array) -> dict[str, Term]:
-    losses, hits = -log_probabilities(logits, truth), logits.argmax(-1) == truth
-    return {
-        "label": Term(losses.sum(where=real), real.sum()),
-        "accuracy": Term(hits.sum(where=real), real.sum(), weight=0),
-    }
-
-
 def text_head(
-    encoder_method: BaseEncoderMethod, texts: int, outputs: int, config: ConfigDict, rngs: nnx.Rngs
+    method: BaseEncoderMethod, texts: int, outputs: int, head: Head, rngs: nnx.Rngs
 ) -> nnx.Module:
-    if config.head.kind == "linear":
-        return PooledHead(
-            encoder_method.state_shapes(texts).pooled.shape[-1], outputs, config.head.dropout, rngs
-        )
-    kind = DeepHead if config.head.kind == "deep" else BiattentiveHead
-    return kind(encoder_method.state_dim, texts, outputs, config.head, rngs)
+    """The head that `head.kind` names, for one text or a pair."""
+    if head.kind == "linear":
+        return PooledHead(method.pooled_dim(texts), outputs, head.dropout, rngs)
+    kind = DeepHead if head.kind == "deep" else BiattentiveHead
+    return kind(method.state_dim, texts, outputs, head, rngs)
 
 
 class PooledHead(nnx.Module):
@@ -179,10 +187,6 @@ class PooledHead(nnx.Module):
         return self.output(features.pooled, keys)
 
 
-def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> Linear:
-    return Linear((inputs, outputs), (None, None), inputs**-0.5, rngs)
-
-
 class DeepHead(nnx.Module):
     """A hidden layer at each position, its mean and maximum over each text, and another layer.
 
@@ -190,13 +194,11 @@ class DeepHead(nnx.Module):
     Täckström, Das and Uszkoreit, 2016), because a frozen encoder may have read the two apart.
     """
 
-    def __init__(
-        self, dim: int, texts: int, outputs: int, settings: ConfigDict, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, dim: int, texts: int, outputs: int, settings: Head, rngs: nnx.Rngs) -> None:
         hidden = settings.dim
-        self.read = _linear(dim, hidden, rngs)
-        self.compare = _linear(3 * hidden, hidden, rngs) if texts == 2 else None
-        self.combine = _linear(2 * texts * hidden, hidden, rngs)
+        self.read = dense(dim, hidden, rngs)
+        self.compare = dense(3 * hidden, hidden, rngs) if texts == 2 else None
+        self.combine = dense(2 * texts * hidden, hidden, rngs)
         self.output = LinearOutput(hidden, outputs, settings.dropout, rngs)
         self.dropout_rate = settings.dropout
 
@@ -209,8 +211,8 @@ class DeepHead(nnx.Module):
             second = positions >= features.starts[:, 1:]
             masks = [real & ~second, real & second]
             other = real[:, None, :] & (second[:, :, None] != second[:, None, :])
-            likeness = jnp.einsum("bpd,bqd->bpq", x, x) * x.shape[-1] ** -0.5
-            aligned = jax.nn.softmax(jnp.where(other, likeness, -1e4)) * other @ x
+            scores = jnp.einsum("bpd,bqd->bpq", x, x) * x.shape[-1] ** -0.5
+            aligned = jax.nn.softmax(jnp.where(other, scores, -1e4)) * other @ x
             x = self.compare(jnp.concatenate([x, jnp.abs(x - aligned), x * aligned], -1))
         pooled = []
         for mask in masks:
@@ -220,75 +222,27 @@ class DeepHead(nnx.Module):
         return self.output(hidden, fold(keys, 1))
 
 
-# The biattentive classification network.
-#
-#     X, Y = BiLSTM(relu(f(first text))), BiLSTM(relu(f(second text)))
-#     A = X Yᵀ        Cx = softmax(A)ᵀ X        Cy = softmax(Aᵀ)ᵀ Y    (softmax down each column)
-#     X|y = BiLSTM([X; X - Cy; X ⊙ Cy])        Y|x = BiLSTM([Y; Y - Cx; Y ⊙ Cx])
-#     pool(Z) = [max Z; mean Z; min Z; Zᵀ softmax(Z v + d)]
-#     outputs = three maxout layers over [pool(X|y); pool(Y|x)]
-#
-# McCann, Bradbury, Xiong and Socher (2017), "Learned in Translation: Contextualized Word Vectors".
-#
-# A single text attends to itself, and has one side. The maxout layers normalise each example, where
-# the paper's normalise the batch, so that no result depends on the batch or on how it is divided.
-# That leaves each feature's mean in place, which dropout would turn into noise far louder than the
-# signal, so these layers have none.
-
-
-_MAXOUT_PIECES = 4
-
-
-def _real(x: jax.Array, lengths: jax.Array) -> jax.Array:
-    return jnp.arange(x.shape[1]) < lengths[:, None]
-
-
-def _attended(scores: jax.Array, x: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Averages of x's real positions, for scores of (batch, averages, positions)."""
-    real = _real(x, lengths)[:, None]
-    shares = jax.nn.softmax(jnp.where(real, scores.astype(jnp.float32), -1e9)) * real
-    return shares.astype(x.dtype) @ x
-
-
-class Side(nnx.Module):
-    """One text, conditioned on the other and pooled."""
-
-    def __init__(self, dim: int, dropout_rate: float, rngs: nnx.Rngs) -> None:
-        self.integrate = BiLSTM(3 * dim, dim // 2, rngs)
-        self.focus = Linear((dim, 1), (None, None), dim**-0.5, rngs)
-        self.dropout_rate = dropout_rate
-
-    def __call__(
-        self, x: jax.Array, context: jax.Array, lengths: jax.Array, keys: Keys
-    ) -> jax.Array:
-        joined = jnp.concatenate([x, x - context, x * context], -1)
-        [z], _ = self.integrate(dropout(joined, self.dropout_rate, keys), lengths)
-        real = _real(z, lengths)[..., None]
-        pools = [
-            z.max(1, where=real, initial=-1),  # an LSTM's outputs lie between -1 and 1
-            z.sum(1) / jnp.maximum(lengths, 1)[:, None].astype(z.dtype),
-            z.min(1, where=real, initial=1),
-            _attended(self.focus(z).mT, z, lengths)[:, 0],
-        ]
-        return jnp.concatenate(pools, -1)
-
-
-class Maxout(nnx.Module):
-    def __init__(self, dim: int, outputs: int, rngs: nnx.Rngs) -> None:
-        self.norm = LayerNorm(dim, 1e-5)
-        self.pieces = Linear((dim, outputs, _MAXOUT_PIECES), (None,) * 3, (3 * dim) ** -0.5, rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.pieces(self.norm(x)).max(-1)
-
-
 class BiattentiveHead(nnx.Module):
-    def __init__(
-        self, dim: int, texts: int, outputs: int, settings: ConfigDict, rngs: nnx.Rngs
-    ) -> None:
+    """The biattentive classification network.
+
+        X, Y = BiLSTM(relu(f(first text))), BiLSTM(relu(f(second text)))
+        A = X Yᵀ        Cx = softmax(A)ᵀ X        Cy = softmax(Aᵀ)ᵀ Y    (softmax down each column)
+        X|y = BiLSTM([X; X - Cy; X ⊙ Cy])        Y|x = BiLSTM([Y; Y - Cx; Y ⊙ Cx])
+        pool(Z) = [max Z; mean Z; min Z; Zᵀ softmax(Z v + d)]
+        outputs = three maxout layers over [pool(X|y); pool(Y|x)]
+
+    McCann et al. (2017), "Learned in Translation: Contextualized Word Vectors".
+
+    A single text attends to itself, and has one side. The maxout layers normalise each example, and
+    not the batch as the paper's do, so that no result depends on how a batch is divided.
+    That leaves each feature's mean in place, which dropout would turn into noise far louder than
+    the signal, so these layers have none.
+    """
+
+    def __init__(self, dim: int, texts: int, outputs: int, settings: Head, rngs: nnx.Rngs) -> None:
         cells, rate = -(-settings.dim // 2), settings.dropout
         hidden = 2 * cells
-        self.read = Linear((dim, hidden), (None, None), dim**-0.5, rngs)
+        self.read = dense(dim, hidden, rngs)
         self.encode = BiLSTM(hidden, cells, rngs)
         self.sides = nnx.List([Side(hidden, rate, rngs) for _ in range(texts)])
         sizes = (4 * texts * hidden, hidden), (hidden, cells), (cells, outputs)
@@ -315,3 +269,46 @@ class BiattentiveHead(nnx.Module):
         for maxout in self.maxouts:
             x = maxout(x)
         return x
+
+
+class Side(nnx.Module):
+    """One text, conditioned on the other and pooled."""
+
+    def __init__(self, dim: int, dropout_rate: float, rngs: nnx.Rngs) -> None:
+        self.integrate = BiLSTM(3 * dim, dim // 2, rngs)
+        self.focus = dense(dim, 1, rngs)
+        self.dropout_rate = dropout_rate
+
+    def __call__(
+        self, x: jax.Array, context: jax.Array, lengths: jax.Array, keys: Keys
+    ) -> jax.Array:
+        joined = jnp.concatenate([x, x - context, x * context], -1)
+        [z], _ = self.integrate(dropout(joined, self.dropout_rate, keys), lengths)
+        real = _real(z, lengths)[..., None]
+        pools = [
+            z.max(1, where=real, initial=-1),  # an LSTM's outputs lie between -1 and 1
+            z.sum(1) / jnp.maximum(lengths, 1)[:, None].astype(z.dtype),
+            z.min(1, where=real, initial=1),
+            _attended(self.focus(z).mT, z, lengths)[:, 0],
+        ]
+        return jnp.concatenate(pools, -1)
+
+
+class Maxout(nnx.Module):
+    def __init__(self, dim: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.norm = LayerNorm(dim, 1e-5)
+        self.pieces = Linear((dim, outputs, _MAXOUT_PIECES), (None,) * 3, (3 * dim) ** -0.5, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.pieces(self.norm(x)).max(-1)
+
+
+def _real(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jnp.arange(x.shape[1]) < lengths[:, None]
+
+
+def _attended(scores: jax.Array, x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Averages of x's real positions, for scores of (batch, averages, positions)."""
+    real = _real(x, lengths)[:, None]
+    weights = jax.nn.softmax(jnp.where(real, scores.astype(jnp.float32), -1e9)) * real
+    return weights.astype(x.dtype) @ x

@@ -15,21 +15,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 from scipy.special import log_softmax
 
 from jaxpt.data.corpus import files_of
 from jaxpt.data.labelled import Question, choices_of, read_questions, set_name
-from jaxpt.encoder import LinearHead, gathered
+from jaxpt.encoder import gathered
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
 from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
-from jaxpt.tasks.config import task_config
 from jaxpt.tasks.configs import MultipleChoiceConfig
-from jaxpt.tasks.heads import TEXT_HEADS, TaskNetwork, class_terms, text_head
+from jaxpt.tasks.heads import TaskNetwork, class_terms, text_head
 
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")
+# What a set's name stands for when it comes without a split.
+_TEST_SETS = {"storycloze": ["storycloze:test"], "race": ["race:test-middle", "race:test-high"]}
 
 
 def _statement(question: str, choice: str) -> str:
@@ -38,23 +38,18 @@ def _statement(question: str, choice: str) -> str:
     return filled if blanks else f"{question} {choice}".strip()
 
 
-class MultipleChoice(Task[Question]):
+class MultipleChoice(Task[MultipleChoiceConfig, Question]):
     name = "multiple_choice"
     config_class = MultipleChoiceConfig
-    head_kinds = TEXT_HEADS
     linear_reads_pooled = True
 
     @classmethod
-    def read(cls, config: ConfigDict, source: Any) -> list[Question]:
+    def read(cls, config: MultipleChoiceConfig, source: Any) -> list[Question]:
         return read_all(source, read_questions)
 
     @classmethod
-    def stand_in_records(cls, config: ConfigDict) -> list[Question]:
-        return [Question("a stand-in", "A text.", "Which?", ("a", "b", "c", "d"), 0)]
-
-    @classmethod
-    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
-        return task_config(cls.name), {}
+    def dummy_records(cls, config: MultipleChoiceConfig) -> list[Question]:
+        return [Question("a dummy", "A text.", "Which?", ("a", "b", "c", "d"), 0)]
 
     def examples(self, records: Sequence[Question]) -> Iterator[Example]:
         pairs = [(one.context, _statement(one.question, c)) for one in records for c in one.choices]
@@ -67,7 +62,7 @@ class MultipleChoice(Task[Question]):
         return gathered(self.examples(records), len(records))
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
-        return text_head(self.encoder_method, 2, 1, self.config, rngs)
+        return text_head(self.encoder_method, 2, 1, self.config.head, rngs)
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         logits = jnp.where(batch["real"], outputs[..., 0], -1e9)
@@ -96,8 +91,8 @@ class Chooser(TaskModel[Question]):
         every = self._log_probabilities(records, streamed=True)
         for record, scores in zip(records, every, strict=True):
             best = int(scores.argmax())
-            shares = np.exp(scores).tolist()
-            yield {"prediction": best, "choice": record.choices[best], "probabilities": shares}
+            choice, probabilities = record.choices[best], np.exp(scores).tolist()
+            yield {"prediction": best, "choice": choice, "probabilities": probabilities}
 
     def _log_probabilities(
         self, records: Sequence[Question], streamed: bool = False
@@ -112,10 +107,6 @@ class Chooser(TaskModel[Question]):
             "accuracy": float(np.mean([scores.argmax() == one.answer for scores, one in scored])),
             "loss": float(np.mean([-scores[one.answer] for scores, one in scored])),
         }
-
-
-# What a set's name stands for when it comes without a split.
-_TEST_SETS = {"storycloze": ["storycloze:test"], "race": ["race:test-middle", "race:test-high"]}
 
 
 def multiple_choice(model: Chooser, data: str | None = None, limit: int | None = None) -> Result:

@@ -18,30 +18,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 from scipy.special import log_softmax
 
 from jaxpt.data import catalogue
 from jaxpt.data.labelled import SpanQuestion, read_squad
-from jaxpt.encoder import LinearHead, Tokens, Window, gathered, windows
-from jaxpt.layers.basic import Keys, Linear, dropout, fold, log_probabilities, normal_param
+from jaxpt.encoder import Tokens, Window, gathered, windows
+from jaxpt.layers.basic import Keys, dropout, fold, log_probabilities, normal_param
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
 from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
-from jaxpt.tasks.config import FROZEN, task_config
-from jaxpt.tasks.configs import SpanConfig
-from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork
+from jaxpt.tasks.configs import SpanConfig, SpanHead
+from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, dense
 from jaxpt.utils.console import notice
 
-OTHER, QUESTION, PASSAGE, ECHO = range(
-    4
-)  # `span.roles`; an echo is a passage's unit that was asked
+# The values of `span.roles`. An echo is a token of the passage that the question has too.
+OTHER, QUESTION, PASSAGE, ECHO = range(4)
+_MASKED = -1e4  # the logit of a position that cannot be chosen
 _DISTANCES = (1, 2, 4, 8)
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 
 
 class LinearSpanHead(nnx.Module):
-    def __init__(self, dim: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
+    def __init__(self, dim: int, settings: SpanHead, rngs: nnx.Rngs) -> None:
         self.output = LinearOutput(dim, 2, settings.dropout, rngs)
 
     def __call__(self, features: Features, keys: Keys) -> jax.Array:
@@ -51,17 +51,17 @@ class LinearSpanHead(nnx.Module):
 class DeepSpanHead(nnx.Module):
     """The inputs of DrQA (Chen, Fisch, Weston and Bordes, 2017), with convolutions for its LSTMs.
 
-    A unit of the passage learns whether the question has it too, what it attends to there, and what
-    the question as a whole asks for. A frozen encoder may have read the two apart.
+    A token of the passage learns whether the question has it too, what it attends to there, and
+    what the question as a whole asks for. A frozen encoder may have read the two apart.
     """
 
-    def __init__(self, dim: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
+    def __init__(self, dim: int, settings: SpanHead, rngs: nnx.Rngs) -> None:
         hidden, rate = settings.dim, settings.dropout
-        self.read = Linear((dim, hidden), (None, None), dim**-0.5, rngs)
+        self.read = dense(dim, hidden, rngs)
         self.roles = normal_param(rngs, (ECHO + 1, hidden), 1.0, (None, None))
         self.phrases = Convolutions(hidden, (1,), rate, rngs)
-        self.focus = Linear((hidden, 1), (None, None), hidden**-0.5, rngs)
-        self.compare = Linear((4 * hidden, hidden), (None, None), (4 * hidden) ** -0.5, rngs)
+        self.focus = dense(hidden, 1, rngs)
+        self.compare = dense(4 * hidden, hidden, rngs)
         self.context = Convolutions(hidden, _DISTANCES, rate, rngs)
         self.output = LinearOutput(hidden, 2, rate, rngs)
         self.dropout_rate = rate
@@ -82,32 +82,6 @@ class DeepSpanHead(nnx.Module):
         return self.output(x, fold(keys, 3))
 
 
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
-
-
-def _words(answer: str) -> list[str]:
-    return _ARTICLES.sub(" ", answer.lower().translate(_PUNCTUATION)).split()
-
-
-def _f1(truth: Sequence[str], predicted: Sequence[str]) -> float:
-    shared = (collections.Counter(truth) & collections.Counter(predicted)).total()
-    return shared and 2 * shared / (len(truth) + len(predicted))
-
-
-def answer_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
-    """Means over questions. A prediction is scored by whichever of its answers suits it best."""
-    exact = f1 = 0.0
-    for answers, prediction in zip(truth, predicted, strict=True):
-        right, words = [_words(answer) for answer in answers], _words(prediction)
-        exact += words in right
-        f1 += max(_f1(answer, words) for answer in right)
-    return {"exact_match": exact / len(truth), "f1": f1 / len(truth)}
-
-
-_HIDDEN = -1e4  # the logit of a position that cannot be chosen
-
-
 class Reading(NamedTuple):
     """A question with its passage, tokenised and cut into windows."""
 
@@ -116,38 +90,29 @@ class Reading(NamedTuple):
     windows: list[Window]
 
     def targets(self) -> list[tuple[int, int]]:
-        """Per window, the positions of the answer's first and last units."""
+        """Per window, the positions of the answer's first and last tokens."""
         start, stop = self.question.answer_span()
         spans = self.passage.spans
-        units = np.flatnonzero((spans[:, 1] > start) & (spans[:, 0] < stop)).tolist()
+        tokens = np.flatnonzero((spans[:, 1] > start) & (spans[:, 0] < stop)).tolist()
         return [
-            (units[0] + window.offset, units[-1] + window.offset)
-            if units and units[0] in window.seen and units[-1] in window.seen
+            (tokens[0] + window.offset, tokens[-1] + window.offset)
+            if tokens and tokens[0] in window.seen and tokens[-1] in window.seen
             else (0, 0)
             for window in self.windows
         ]
 
 
-class Span(Task[SpanQuestion]):
+class Span(Task[SpanConfig, SpanQuestion]):
     name = "span"
     config_class = SpanConfig
-    frozen_defaults = FROZEN | {"head.dropout": 0.1}
 
     @classmethod
-    def default_config(cls) -> ConfigDict:
-        return task_config("span")
-
-    @classmethod
-    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
-        return task_config("span"), {}
-
-    @classmethod
-    def read(cls, config: ConfigDict, source: Any) -> list[SpanQuestion]:
+    def read(cls, config: SpanConfig, source: Any) -> list[SpanQuestion]:
         return read_all(source, lambda file: read_squad(catalogue.locate(file)))
 
     @classmethod
-    def stand_in_records(cls, config: ConfigDict) -> list[SpanQuestion]:
-        return [SpanQuestion(0, "Who?", "Ann did.", ("Ann",), 0, "a stand-in")]
+    def dummy_records(cls, config: SpanConfig) -> list[SpanQuestion]:
+        return [SpanQuestion(0, "Who?", "Ann did.", ("Ann",), 0, "a dummy")]
 
     def check_records(self, records: Sequence[SpanQuestion]) -> None:
         for question in records:
@@ -165,15 +130,15 @@ class Span(Task[SpanQuestion]):
             passage, *asked = self.encoder_method.tokenize_texts(
                 [text, *(q.text for q in questions)]
             )
-            spelt = _spelt(text, passage)
-            for question, units in zip(questions, asked, strict=True):
-                kept = units[: data.max_question_length]
+            passage_texts = _token_texts(text, passage)
+            for question, tokens in zip(questions, asked, strict=True):
+                kept = tokens[: data.max_question_length]
                 parts = windows(self.encoder_method, passage, max_length, stride=stride, after=kept)
-                if parts[0].before < len(units):
+                if parts[0].before < len(tokens):
                     cut.append(question.place)
-                words = set(_spelt(question.text, units))
-                roles = [ECHO if unit in words else PASSAGE for unit in spelt]
-                yield Reading(question, passage, [_cast(window, roles) for window in parts])
+                words = set(_token_texts(question.text, tokens))
+                roles = [ECHO if token in words else PASSAGE for token in passage_texts]
+                yield Reading(question, passage, [_with_roles(window, roles) for window in parts])
         if cut:
             notice(
                 f"Truncated {len(cut):,} of {len(records):,} questions (data.max_question_length, "
@@ -201,7 +166,7 @@ class Span(Task[SpanQuestion]):
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         possible = _possible(batch["inputs"]["span.roles"])  # (examples, 1, positions)
-        logits = jnp.where(possible, outputs[:, 0].mT, _HIDDEN)  # (examples, 2, positions)
+        logits = jnp.where(possible, outputs[:, 0].mT, _MASKED)  # (examples, 2, positions)
         truth, real = jnp.stack([batch["start"], batch["end"]], 1), batch["real"][:, 0]
         losses, hits = -log_probabilities(logits, truth), logits.argmax(-1) == truth
         return {
@@ -213,11 +178,11 @@ class Span(Task[SpanQuestion]):
         return Answerer(self, model)
 
 
-def _spelt(text: str, units: Tokens) -> list[str]:
-    return [text[start:stop].strip().lower() for start, stop in units.spans.tolist()]
+def _token_texts(text: str, tokens: Tokens) -> list[str]:
+    return [text[start:stop].strip().lower() for start, stop in tokens.spans.tolist()]
 
 
-def _cast(window: Window, passage_roles: Sequence[int]) -> Window:
+def _with_roles(window: Window, passage_roles: Sequence[int]) -> Window:
     """The window, with the role of each position among its arrays."""
     packed, seen = window.packed, window.seen
     roles = np.full(packed.length, OTHER, np.int8)
@@ -234,7 +199,7 @@ def _possible(roles: Any) -> Any:
 def best_span(
     parts: Sequence[Window], logits: Sequence[np.ndarray], longest: int
 ) -> tuple[int, int] | None:
-    """The first and last unit with the highest sum of logits. A window must own the first."""
+    """The first and last token with the highest sum of logits. A window must own the first."""
     best, best_score = None, -np.inf
     for window, scores in zip(parts, logits, strict=True):
         if window.owned:
@@ -264,11 +229,11 @@ class Answerer(TaskModel[SpanQuestion]):
             yield reading, [logits[0, : window.packed.length] for logits, window in pairs]
 
     def _answer(self, reading: Reading, logits: Sequence[np.ndarray]) -> dict[str, Any]:
-        units = best_span(reading.windows, logits, self.task.config.data.max_answer_length)
+        tokens = best_span(reading.windows, logits, self.task.config.data.max_answer_length)
         spans = reading.passage.spans
-        start, stop = (0, 0) if units is None else (spans[units[0], 0], spans[units[1], 1])
+        start, stop = (0, 0) if tokens is None else (spans[tokens[0], 0], spans[tokens[1], 1])
         text = reading.question.passage[start:stop]
-        start += len(text) - len(text.lstrip())  # a unit may begin with a space
+        start += len(text) - len(text.lstrip())  # a token may begin with a space
         return {"prediction": text.strip(), "answer_start": int(start)}
 
     def measure(self, records: Sequence[SpanQuestion]) -> Metrics:
@@ -279,7 +244,7 @@ class Answerer(TaskModel[SpanQuestion]):
                 reading.windows, logits, reading.targets(), strict=True
             ):
                 possible = _possible(window.packed.arrays["span.roles"])[:, None]
-                losses.append(-log_softmax(np.where(possible, scores, _HIDDEN), 0)[ends, (0, 1)])
+                losses.append(-log_softmax(np.where(possible, scores, _MASKED), 0)[ends, (0, 1)])
         truth = [question.answers for question in records]
         return {**answer_scores(truth, predicted), "loss": float(np.mean(losses))}
 
@@ -288,6 +253,25 @@ class Answerer(TaskModel[SpanQuestion]):
         for reading, logits in self._read(questions, streamed=True):
             question = reading.question
             yield {"id": question.id, "question": question.text, **self._answer(reading, logits)}
+
+
+def _words(answer: str) -> list[str]:
+    return _ARTICLES.sub(" ", answer.lower().translate(_PUNCTUATION)).split()
+
+
+def _f1(truth: Sequence[str], predicted: Sequence[str]) -> float:
+    shared = (collections.Counter(truth) & collections.Counter(predicted)).total()
+    return shared and 2 * shared / (len(truth) + len(predicted))
+
+
+def answer_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
+    """SQuAD's exact match and F1. Each prediction is scored by the answer that suits it best."""
+    exact = f1 = 0.0
+    for answers, prediction in zip(truth, predicted, strict=True):
+        right, words = [_words(answer) for answer in answers], _words(prediction)
+        exact += words in right
+        f1 += max(_f1(answer, words) for answer in right)
+    return {"exact_match": exact / len(truth), "f1": f1 / len(truth)}
 
 
 def span(model: Answerer, data: str | None = None, limit: int | None = None) -> Result:

@@ -1,4 +1,4 @@
-"""A tag for each word, from the state of one of its units.
+"""A tag for each word, from the state of one of its tokens.
 
     loss = - mean over words of log P(tag | window around the word)
 
@@ -15,14 +15,13 @@ import functools
 import itertools
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 from scipy.special import log_softmax
 
 from jaxpt.data import catalogue
@@ -37,128 +36,247 @@ from jaxpt.encoder import (
     word_windows,
 )
 from jaxpt.layers import crf
-from jaxpt.layers.basic import (
-    Keys,
-    Linear,
-    dropout,
-    fold,
-    locked_dropout,
-    normal_param,
-    word_dropout,
-)
+from jaxpt.layers.basic import Keys, dropout, fold, locked_dropout, normal_param, word_dropout
 from jaxpt.layers.lstm import BiLSTM
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
 from jaxpt.sharding import constrain
-from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.base import Facts, Metrics, Task, TaskModel, own_data, read_all, sample_of
 from jaxpt.tasks.batches import Example
-from jaxpt.tasks.config import FROZEN, task_config
-from jaxpt.tasks.configs import TagConfig
-from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, class_terms
+from jaxpt.tasks.configs import TagConfig, TagHead
+from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, class_terms, dense
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import padded
-
-# Spans from tags, and their scores, by the rules of CoNLL's `conlleval`.
-#
-# A span is right when its type and both ends are. Tags that break their scheme still make spans:
-# `B-PER I-LOC I-LOC` is two.
-
 
 Tags = Sequence[str]
 
 _SPAN_TAG = re.compile(r"O|[BIESLU](-.+)?")
 _OPENING, _CLOSING = "BSU", "ESLU"  # BILOU's L and U are BIOES's E and S
+_SENTENCES_PER_DECODING = 1024
+_VITERBI_ROWS, _VITERBI_MIN_LENGTH = 32, 32
+_CLUES, _CLUE_ROWS, _CLUE_DIM = 3, 4096, 32  # hashed features of a word's spelling
+_DISTANCES = (1, 2)
 
 
-class Span(NamedTuple):
-    type: str
-    start: int
-    stop: int
+class Tag(Task[TagConfig, Sentence]):
+    """The facts are the `labels`, as the training data writes them, and their `scheme`."""
+
+    name = "tag"
+    config_class = TagConfig
+
+    @functools.cached_property
+    def chain(self) -> "Chain | None":
+        if self.config.head.kind != "bilstm_crf":
+            return None
+        return Chain(self.facts["labels"], self.facts["scheme"], self.config.head.scheme)
+
+    @classmethod
+    def describe_imported(cls, config: TagConfig, head: LinearHead) -> tuple[TagConfig, Facts]:
+        scheme = scheme_of([[label] for label in head.labels])
+        return config, {"labels": list(head.labels), "scheme": scheme}
+
+    @classmethod
+    def read(cls, config: TagConfig, source: Any) -> list[Sentence]:
+        columns = config.data.word_column, config.data.tag_column
+        return read_all(source, lambda file: read_tagged(catalogue.locate(file), *columns))
+
+    @classmethod
+    def dummy_records(cls, config: TagConfig) -> list[Sentence]:
+        return [Sentence(("Ann", "Lee", "did"), ("B-PER", "I-PER", "O"), "a dummy", (1, 2, 3))]
+
+    @classmethod
+    def describe(cls, config: TagConfig, records: Sequence[Sentence]) -> tuple[TagConfig, Facts]:
+        labels = sorted({tag for sentence in records for tag in sentence.tags})
+        if len(labels) < 2:
+            raise UserError(
+                f"Every word of {config.data.train} has the tag {labels[0]!r}. Give words of two "
+                "kinds or more, or name another column in data.tag_column."
+            )
+        _require_one_kind(records, labels)
+        return config, {"labels": labels, "scheme": scheme_of([one.tags for one in records])}
+
+    @classmethod
+    def main_metric(cls, facts: Facts) -> str:
+        return "f1" if facts["scheme"] else "accuracy"
+
+    def check_records(self, records: Sequence[Sentence]) -> None:
+        """A few tags that the model lacks count against it; many mean that the column is wrong."""
+        labels, has_spans = self.facts["labels"], self.facts["scheme"] is not None
+
+        def kind(tag: str) -> str:
+            return tag[2:] if has_spans and are_span_tags([tag]) else f" {tag}"
+
+        kinds, tags = set(map(kind, labels)), {tag for one in records for tag in one.tags}
+        unknown = {tag for tag in tags if kind(tag) not in kinds}
+        if not unknown:
+            return
+        misfits = {tag for tag in unknown if has_spans and not are_span_tags([tag])}
+        sentence, word = _first(records, misfits or unknown)
+        problem = f"{sentence.place(word)}: the model has no tag {sentence.tags[word]!r}."
+        if misfits or unknown >= tags - {"O", "."}:
+            raise UserError(
+                f"{problem} Its tags are {', '.join(labels)}. Correct the line, or name another "
+                "column in data.tag_column (for eval, --tag-column)."
+            )
+        warn(f"{problem} Words with it, or {len(unknown) - 1} other such tag(s), count as errors.")
+
+    def windows(self, records: Sequence[Sentence]) -> Iterator[list[WordWindow]]:
+        """The windows of each sentence."""
+        texts, max_length = [one.words for one in records], self.config.encoder.max_length
+        for words, tokens in zip(texts, tokenised(self.encoder_method, texts), strict=True):
+            found = word_windows(self.encoder_method, tokens, max_length)
+            yield [_with_head_inputs(window, words) for window in found]
+
+    def encode(self, records: Sequence[Sentence]) -> list[Example]:
+        outputs = {label: index for index, label in enumerate(self.facts["labels"])}
+
+        def example(sentence: Sentence, window: WordWindow) -> Example:
+            seen = sentence.tags[window.seen]
+            path = self.chain.path(seen) if self.chain else [outputs[tag] for tag in seen]
+            tags = np.array(path, np.int32)
+            owned = np.zeros(len(tags), bool)
+            owned[window.owned] = True
+            return Example((window.packed,), {"tags": tags, "owned": owned})
+
+        pairs = zip(records, self.windows(records), strict=True)
+        examples = ([example(one, window) for window in windows] for one, windows in pairs)
+        return list(itertools.chain.from_iterable(gathered(examples, len(records))))
+
+    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
+        outputs = len(self.chain.states if self.chain else self.facts["labels"])
+        head = self.config.head
+        return HEADS[head.kind](self.encoder_method.state_dim, outputs, head, rngs)
+
+    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
+        if self.chain is None:
+            return class_terms(outputs[:, 0], batch["tags"], batch["owned"])
+        transitions = self.chain.constrained(model.head.transitions[...])
+        words, real = word_counts(batch["inputs"])[:, 0], batch["real"][:, 0]
+        losses = -crf.log_likelihoods(outputs[:, 0], transitions, words, batch["tags"])
+        return {"tags": Term(losses.sum(where=real), real.sum())}
+
+    def publish(self, model: TaskNetwork) -> "Tagger":
+        return Tagger(self, model)
 
 
-def mark_spans(tags: Iterable[str]) -> bool:
-    """Whether the tags are those of IOB1, IOB2, BIOES or BILOU."""
-    return all(map(_SPAN_TAG.fullmatch, set(tags)))
+def _with_head_inputs(window: WordWindow, words: Sequence[str]) -> WordWindow:
+    arrays = {**window.packed.arrays, **head_inputs(words[window.seen], window.positions)}
+    return window._replace(packed=dataclasses.replace(window.packed, arrays=arrays))
 
 
-def spans_of(tags: Tags) -> list[Span]:
-    spans: list[Span] = []
-    is_open = False
-    for index, tag in enumerate(tags):
-        role, _, kind = tag.partition("-")
-        if role != "O":
-            if is_open and role not in _OPENING and kind == spans[-1].type:
-                spans[-1] = spans[-1]._replace(stop=index + 1)
-            else:
-                spans.append(Span(kind, index, index + 1))
-        is_open = role != "O" and role not in _CLOSING
-    return spans
+def _first(records: Sequence[Sentence], tags: set[str]) -> tuple[Sentence, int]:
+    return next((one, i) for one in records for i, tag in enumerate(one.tags) if tag in tags)
 
 
-def scheme_of(sentences: Sequence[Tags]) -> str | None:
-    """None if the tags do not mark spans."""
-    distinct = {tag for tags in sentences for tag in tags}
-    if not mark_spans(distinct):
-        return None
-    roles = {tag[0] for tag in distinct}
-    if roles & set(_CLOSING):
-        return "BILOU" if roles & set("LU") else "BIOES"
-    first = collections.Counter(tags[s.start][0] for tags in sentences for s in spans_of(tags))
-    return "IOB1" if first["I"] > first["B"] else "IOB2"
+def _require_one_kind(records: Sequence[Sentence], labels: Sequence[str]) -> None:
+    """One mistyped tag, such as 0 for O, would otherwise switch span scores off."""
+    misfits = {label for label in labels if not are_span_tags([label])}
+    if misfits and len(misfits) < sum("-" in label for label in set(labels) - misfits):
+        sentence, word = _first(records, misfits)
+        raise UserError(
+            f"{sentence.place(word)}: the other tags mark spans, and {sentence.tags[word]!r} does "
+            "not. Write the letter O, or a type after B-, I-, E- or S-."
+        )
 
 
-def in_scheme(tags: Tags, scheme: str) -> list[str]:
-    """The same spans, as that scheme writes them."""
-    last, single = {"BIOES": ("E", "S"), "BILOU": ("L", "U")}.get(scheme, ("I", "B"))
-    written, before = ["O"] * len(tags), None
-    for kind, start, stop in spans_of(tags):
-        roles = single if stop - start == 1 else "B" + "I" * (stop - start - 2) + last
-        if scheme == "IOB1" and before != (kind, start):  # it has B only between two of a type
-            roles = "I" * len(roles)
-        written[start:stop] = [f"{role}-{kind}" if kind else role for role in roles]
-        before = kind, stop
-    return written
+# Heads.
 
 
-def accuracy(truth: Sequence[Tags], predicted: Sequence[Tags]) -> float:
-    hits = [
-        a == b for pair in zip(truth, predicted, strict=True) for a, b in zip(*pair, strict=True)
-    ]
-    return sum(hits) / len(hits)
-
-
-def span_scores(
-    truth: Sequence[Tags], predicted: Sequence[Tags]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Precision, recall and F1 over all spans, and a row for each type."""
-    true, found = (
-        {(span.type, index, span) for index, tags in enumerate(side) for span in spans_of(tags)}
-        for side in (truth, predicted)
-    )
-    counts = [collections.Counter(s[0] for s in spans) for spans in (true & found, found, true)]
-    rows = [
-        {"type": kind, **_shares(*(count[kind] for count in counts)), "spans": counts[-1][kind]}
-        for kind in sorted({kind for kind, _, _ in true | found})
-    ]
-    return _shares(*(count.total() for count in counts)), rows
-
-
-def _shares(right: int, found: int, true: int) -> dict[str, float]:
+def head_inputs(words: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
+    """What the heads read about a window's words. Positions count from 1, as padding is 0."""
     return {
-        "f1": 2 * right / max(found + true, 1),
-        "precision": right / max(found, 1),
-        "recall": right / max(true, 1),
+        "tag.positions": (positions + 1).astype(np.int32),
+        "tag.spelling": np.array([_spelling(word) for word in words], np.int32).reshape(-1, _CLUES),
     }
 
 
-SCHEMES = ("BIOES", "BIO")  # each name is also the list of its roles
-_ROWS, _SHORTEST = 32, 32
+@functools.lru_cache(maxsize=1 << 16)
+def _spelling(word: str) -> list[int]:
+    """Hashes of a word's shape, such as Xx-d, and of its last two and three letters."""
+    kinds = (
+        "X" if c.isupper() else "x" if c.isalpha() else "d" if c.isdigit() else c for c in word
+    )
+    shape = "".join(kind for kind, _ in itertools.groupby(kinds))
+    clues = (shape, word[-2:].lower(), word[-3:].lower())
+    return [zlib.crc32(clue.encode(), seed) % _CLUE_ROWS for seed, clue in enumerate(clues)]
+
+
+def word_counts(inputs: Batch) -> jax.Array:
+    return (inputs["tag.positions"] > 0).sum(-1)
+
+
+def _word_states(features: Features) -> jax.Array:
+    positions = jnp.maximum(features.inputs["tag.positions"] - 1, 0)
+    return jnp.take_along_axis(features.states, positions[..., None], 1)
+
+
+class LinearTagHead(nnx.Module):
+    def __init__(self, dim: int, tags: int, settings: TagHead, rngs: nnx.Rngs) -> None:
+        self.output = LinearOutput(dim, tags, settings.dropout, rngs)
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        return self.output(_word_states(features), keys)
+
+
+def _clue_table(settings: TagHead, rngs: nnx.Rngs) -> nnx.Param | None:
+    shape = _CLUE_ROWS, _CLUE_DIM
+    return normal_param(rngs, shape, 0.3, (None, None)) if settings.spelling else None
+
+
+def _with_clues(x: jax.Array, table: nnx.Param | None, features: Features) -> jax.Array:
+    """Adds each word's capitals and suffixes, which lower-cased vectors have lost."""
+    if table is None:
+        return x
+    clues = table[...][features.inputs["tag.spelling"]].reshape(*x.shape[:2], -1)
+    return jnp.concatenate([x, clues.astype(x.dtype)], -1)
+
+
+class DeepTagHead(nnx.Module):
+    """Convolutions over three words each side, after Collobert et al. (2011)."""
+
+    def __init__(self, dim: int, tags: int, settings: TagHead, rngs: nnx.Rngs) -> None:
+        self.clues = _clue_table(settings, rngs)
+        dim += settings.spelling * _CLUES * _CLUE_DIM
+        self.read = dense(dim, settings.dim, rngs)
+        self.context = Convolutions(settings.dim, _DISTANCES, settings.dropout, rngs)
+        self.output = LinearOutput(settings.dim, tags, settings.dropout, rngs)
+        self.dropout_rate = settings.dropout
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        x = _with_clues(_word_states(features), self.clues, features)
+        x = self.read(dropout(x, self.dropout_rate, fold(keys, 0)))
+        x = self.context(x, features.inputs["tag.positions"] > 0, fold(keys, 1))
+        return self.output(x, fold(keys, 2))
+
+
+class BiLstmCrfHead(nnx.Module):
+    """Flair's tagger (Akbik, Blythe and Vollgraf, 2018). Its outputs are a CRF's emissions."""
+
+    def __init__(self, dim: int, tags: int, settings: TagHead, rngs: nnx.Rngs) -> None:
+        self.clues = _clue_table(settings, rngs)
+        dim += settings.spelling * _CLUES * _CLUE_DIM
+        width = min(dim, settings.dim)
+        self.read = dense(dim, width, rngs)
+        self.context = BiLSTM(width, -(-settings.dim // 2), rngs)
+        self.output = LinearOutput(self.context.dim, tags, 0.0, rngs)
+        self.transitions = nnx.Param(jnp.zeros((tags + 1, tags + 1)))
+        self.dropout_rate, self.word_dropout_rate = settings.dropout, settings.word_dropout
+
+    def __call__(self, features: Features, keys: Keys) -> jax.Array:
+        x = word_dropout(_word_states(features), self.word_dropout_rate, fold(keys, 0))
+        x = locked_dropout(_with_clues(x, self.clues, features), self.dropout_rate, fold(keys, 1))
+        [x], _ = self.context(self.read(x), word_counts(features.inputs))
+        return self.output(locked_dropout(x, self.dropout_rate, fold(keys, 2)), None)
+
+
+HEADS = {"linear": LinearTagHead, "deep": DeepTagHead, "bilstm_crf": BiLstmCrfHead}
 
 
 class Chain:
-    """Spans are learned in `scheme`, whichever the data has, and are written as the data's are.
+    """The states of a CRF, and the transitions that it allows.
 
+    Spans are learned in `scheme`, whose letters are its roles, and are written in the data's own.
     Tags that mark no spans are the states as they stand, and any may follow any.
     """
 
@@ -199,12 +317,12 @@ class Chain:
         best: list[list[str]] = [[] for _ in emissions]
         losses = []
         for group, time in _groups([len(words) for words in emissions]):
-            scores = np.zeros((_ROWS, time, len(self.states)), np.float32)
-            lengths = np.zeros(_ROWS, np.int32)
+            scores = np.zeros((_VITERBI_ROWS, time, len(self.states)), np.float32)
+            lengths = np.zeros(_VITERBI_ROWS, np.int32)
             for row, index in enumerate(group):
                 lengths[row] = len(emissions[index])
                 scores[row, : lengths[row]] = emissions[index]
-            true = padded([paths[index] or [] for index in group], (_ROWS, time))
+            true = padded([paths[index] or [] for index in group], (_VITERBI_ROWS, time))
             found, likelihoods = jax.device_get(_decoded(scores, transitions, lengths, true))
             for row, index in enumerate(group):
                 best[index] = self.tags(found[row, : lengths[row]].tolist())
@@ -214,11 +332,11 @@ class Chain:
 
 
 def _groups(lengths: Sequence[int]) -> Iterator[tuple[list[int], int]]:
-    """Padding costs less here than compiling, so the lengths grow fourfold."""
+    """Batches of indices, each with a padded length. Lengths grow fourfold, to compile little."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    time = _SHORTEST
-    for start in range(0, len(order), _ROWS):
-        group = order[start : start + _ROWS]
+    time = _VITERBI_MIN_LENGTH
+    for start in range(0, len(order), _VITERBI_ROWS):
+        group = order[start : start + _VITERBI_ROWS]
         while time < lengths[group[-1]]:
             time *= 4
         yield group, time
@@ -230,227 +348,6 @@ def _decoded(
 ) -> tuple[jax.Array, jax.Array]:
     chain = emissions, transitions, lengths
     return constrain(crf.viterbi(*chain)), constrain(crf.log_likelihoods(*chain, paths))
-
-
-_CLUES, _CLUE_ROWS, _CLUE_DIM = 3, 4096, 32
-_DISTANCES = (1, 2)
-
-
-def head_inputs(words: Sequence[str], positions: np.ndarray) -> dict[str, np.ndarray]:
-    """What the heads read about a window's words. Positions count from 1, as padding is 0."""
-    return {
-        "tag.positions": (positions + 1).astype(np.int32),
-        "tag.spelling": np.array([_spelling(word) for word in words], np.int32).reshape(-1, _CLUES),
-    }
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _spelling(word: str) -> list[int]:
-    """Hashes of a word's shape, such as Xx-d, and of its last two and three letters."""
-    kinds = (
-        "X" if c.isupper() else "x" if c.isalpha() else "d" if c.isdigit() else c for c in word
-    )
-    shape = "".join(kind for kind, _ in itertools.groupby(kinds))
-    clues = (shape, word[-2:].lower(), word[-3:].lower())
-    return [zlib.crc32(clue.encode(), seed) % _CLUE_ROWS for seed, clue in enumerate(clues)]
-
-
-def word_counts(inputs: Batch) -> jax.Array:
-    return (inputs["tag.positions"] > 0).sum(-1)
-
-
-def _word_states(features: Features) -> jax.Array:
-    positions = jnp.maximum(features.inputs["tag.positions"] - 1, 0)
-    return jnp.take_along_axis(features.states, positions[..., None], 1)
-
-
-class LinearTagHead(nnx.Module):
-    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
-        self.output = LinearOutput(dim, tags, settings.dropout, rngs)
-
-    def __call__(self, features: Features, keys: Keys) -> jax.Array:
-        return self.output(_word_states(features), keys)
-
-
-def _clue_table(settings: ConfigDict, rngs: nnx.Rngs) -> nnx.Param | None:
-    shape = _CLUE_ROWS, _CLUE_DIM
-    return normal_param(rngs, shape, 0.3, (None, None)) if settings.spelling else None
-
-
-def _with_clues(x: jax.Array, table: nnx.Param | None, features: Features) -> jax.Array:
-    """Adds each word's capitals and suffixes, which lower-cased vectors have lost."""
-    if table is None:
-        return x
-    clues = table[...][features.inputs["tag.spelling"]].reshape(*x.shape[:2], -1)
-    return jnp.concatenate([x, clues.astype(x.dtype)], -1)
-
-
-class DeepTagHead(nnx.Module):
-    """Convolutions over three words each side, after Collobert et al. (2011)."""
-
-    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
-        self.clues = _clue_table(settings, rngs)
-        dim += settings.spelling * _CLUES * _CLUE_DIM
-        self.read = Linear((dim, settings.dim), (None, None), dim**-0.5, rngs)
-        self.context = Convolutions(settings.dim, _DISTANCES, settings.dropout, rngs)
-        self.output = LinearOutput(settings.dim, tags, settings.dropout, rngs)
-        self.dropout_rate = settings.dropout
-
-    def __call__(self, features: Features, keys: Keys) -> jax.Array:
-        x = _with_clues(_word_states(features), self.clues, features)
-        x = self.read(dropout(x, self.dropout_rate, fold(keys, 0)))
-        x = self.context(x, features.inputs["tag.positions"] > 0, fold(keys, 1))
-        return self.output(x, fold(keys, 2))
-
-
-class BiLstmCrfHead(nnx.Module):
-    """Flair's tagger (Akbik, Blythe and Vollgraf, 2018). Its outputs are a CRF's emissions."""
-
-    def __init__(self, dim: int, tags: int, settings: ConfigDict, rngs: nnx.Rngs) -> None:
-        self.clues = _clue_table(settings, rngs)
-        dim += settings.spelling * _CLUES * _CLUE_DIM
-        width = min(dim, settings.dim)
-        self.read = Linear((dim, width), (None, None), dim**-0.5, rngs)
-        self.context = BiLSTM(width, -(-settings.dim // 2), rngs)
-        self.output = LinearOutput(self.context.dim, tags, 0.0, rngs)
-        self.transitions = nnx.Param(jnp.zeros((tags + 1, tags + 1)))
-        self.dropout_rate, self.word_dropout_rate = settings.dropout, settings.word_dropout
-
-    def __call__(self, features: Features, keys: Keys) -> jax.Array:
-        x = word_dropout(_word_states(features), self.word_dropout_rate, fold(keys, 0))
-        x = locked_dropout(_with_clues(x, self.clues, features), self.dropout_rate, fold(keys, 1))
-        [x], _ = self.context(self.read(x), word_counts(features.inputs))
-        return self.output(locked_dropout(x, self.dropout_rate, fold(keys, 2)), None)
-
-
-HEADS = {"linear": LinearTagHead, "deep": DeepTagHead, "bilstm_crf": BiLstmCrfHead}
-
-
-_SENTENCES_PER_DECODING = 1024
-
-
-class Tag(Task[Sentence]):
-    """The facts are the `labels`, as the training data writes them, and their `scheme`."""
-
-    name = "tag"
-    config_class = TagConfig
-    head_kinds = tuple(HEADS)
-    frozen_defaults = FROZEN | {"head.kind": "bilstm_crf"}
-
-    @functools.cached_property
-    def chain(self) -> Chain | None:
-        if self.config.head.kind != "bilstm_crf":
-            return None
-        return Chain(self.facts["labels"], self.facts["scheme"], self.config.head.scheme)
-
-    @classmethod
-    def imported(cls, head: LinearHead) -> tuple[ConfigDict, dict[str, Any]]:
-        scheme = scheme_of([[label] for label in head.labels])
-        return task_config("tag"), {"labels": list(head.labels), "scheme": scheme}
-
-    @classmethod
-    def read(cls, config: ConfigDict, source: Any) -> list[Sentence]:
-        columns = config.data.word_column, config.data.tag_column
-        return read_all(source, lambda file: read_tagged(catalogue.locate(file), *columns))
-
-    @classmethod
-    def stand_in_records(cls, config: ConfigDict) -> list[Sentence]:
-        return [Sentence(("Ann", "Lee", "did"), ("B-PER", "I-PER", "O"), "a stand-in", (1, 2, 3))]
-
-    @classmethod
-    def describe(cls, config: ConfigDict, records: Sequence[Sentence]) -> dict[str, Any]:
-        labels = sorted({tag for sentence in records for tag in sentence.tags})
-        if len(labels) < 2:
-            raise UserError(
-                f"Every word of {config.data.train} has the tag {labels[0]!r}. Give words of two "
-                "kinds or more, or name another column in data.tag_column."
-            )
-        _require_one_kind(records, labels)
-        return {"labels": labels, "scheme": scheme_of([one.tags for one in records])}
-
-    @classmethod
-    def main_metric(cls, facts: Mapping[str, Any]) -> str:
-        return "f1" if facts["scheme"] else "accuracy"
-
-    def check_records(self, records: Sequence[Sentence]) -> None:
-        """A few tags that the model lacks count against it; many mean that the column is wrong."""
-        labels, has_spans = self.facts["labels"], self.facts["scheme"] is not None
-
-        def kind(tag: str) -> str:
-            return tag[2:] if has_spans and mark_spans([tag]) else f" {tag}"
-
-        kinds, tags = set(map(kind, labels)), {tag for one in records for tag in one.tags}
-        unknown = {tag for tag in tags if kind(tag) not in kinds}
-        if not unknown:
-            return
-        misfits = {tag for tag in unknown if has_spans and not mark_spans([tag])}
-        sentence, word = _first(records, misfits or unknown)
-        problem = f"{sentence.place(word)}: the model has no tag {sentence.tags[word]!r}."
-        if misfits or unknown >= tags - {"O", "."}:
-            raise UserError(
-                f"{problem} Its tags are {', '.join(labels)}. Correct the line, or name another "
-                "column in data.tag_column (for eval, --tag-column)."
-            )
-        warn(f"{problem} Words with it, or {len(unknown) - 1} other such tag(s), count as errors.")
-
-    def windows(self, records: Sequence[Sentence]) -> Iterator[list[WordWindow]]:
-        """The windows of each sentence."""
-        texts, max_length = [one.words for one in records], self.config.encoder.max_length
-        for words, units in zip(texts, tokenised(self.encoder_method, texts), strict=True):
-            found = word_windows(self.encoder_method, units, max_length)
-            yield [_with_head_inputs(window, words) for window in found]
-
-    def encode(self, records: Sequence[Sentence]) -> list[Example]:
-        outputs = {label: index for index, label in enumerate(self.facts["labels"])}
-
-        def example(sentence: Sentence, window: WordWindow) -> Example:
-            seen = sentence.tags[window.seen]
-            path = self.chain.path(seen) if self.chain else [outputs[tag] for tag in seen]
-            tags = np.array(path, np.int32)
-            owned = np.zeros(len(tags), bool)
-            owned[window.owned] = True
-            return Example((window.packed,), {"tags": tags, "owned": owned})
-
-        pairs = zip(records, self.windows(records), strict=True)
-        examples = ([example(one, window) for window in windows] for one, windows in pairs)
-        return list(itertools.chain.from_iterable(gathered(examples, len(records))))
-
-    def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
-        outputs = len(self.chain.states if self.chain else self.facts["labels"])
-        return HEADS[self.config.head.kind](
-            self.encoder_method.state_dim, outputs, self.config.head, rngs
-        )
-
-    def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
-        if self.chain is None:
-            return class_terms(outputs[:, 0], batch["tags"], batch["owned"])
-        transitions = self.chain.constrained(model.head.transitions[...])
-        words, real = word_counts(batch["inputs"])[:, 0], batch["real"][:, 0]
-        losses = -crf.log_likelihoods(outputs[:, 0], transitions, words, batch["tags"])
-        return {"tags": Term(losses.sum(where=real), real.sum())}
-
-    def publish(self, model: TaskNetwork) -> "Tagger":
-        return Tagger(self, model)
-
-
-def _with_head_inputs(window: WordWindow, words: Sequence[str]) -> WordWindow:
-    arrays = {**window.packed.arrays, **head_inputs(words[window.seen], window.positions)}
-    return window._replace(packed=dataclasses.replace(window.packed, arrays=arrays))
-
-
-def _first(records: Sequence[Sentence], tags: set[str]) -> tuple[Sentence, int]:
-    return next((one, i) for one in records for i, tag in enumerate(one.tags) if tag in tags)
-
-
-def _require_one_kind(records: Sequence[Sentence], labels: Sequence[str]) -> None:
-    """One mistyped tag, such as 0 for O, would otherwise switch span scores off."""
-    misfits = {label for label in labels if not mark_spans([label])}
-    if misfits and len(misfits) < sum("-" in label for label in set(labels) - misfits):
-        sentence, word = _first(records, misfits)
-        raise UserError(
-            f"{sentence.place(word)}: the other tags mark spans, and {sentence.tags[word]!r} does "
-            "not. Write the letter O, or a type after B-, I-, E- or S-."
-        )
 
 
 class Tagger(TaskModel[Sentence]):
@@ -479,7 +376,7 @@ class Tagger(TaskModel[Sentence]):
         self, logits: Sequence[np.ndarray], truth: Sequence[Tags]
     ) -> tuple[list[list[str]], list[float]]:
         """The best tags, and the losses of as much of the truth as the model has tags for."""
-        labels = self.task.facts["labels"]
+        labels = self.labels
         if chain := self.task.chain:
             return chain.decode(logits, self.module.head.transitions[...], truth)
         outputs = {label: index for index, label in enumerate(labels)}
@@ -506,8 +403,8 @@ class Tagger(TaskModel[Sentence]):
         return {**metrics, "accuracy": accuracy(truth, predicted), "loss": loss}, rows
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
-        labels = self.task.facts["labels"]
-        records = read_untagged(catalogue.locate(path), self.task.config.data.word_column, labels)
+        column = self.task.config.data.word_column
+        records = read_untagged(catalogue.locate(path), column, self.labels)
         for sentence, tags in zip(records, self._tags(records), strict=True):
             record: dict[str, Any] = {"words": list(sentence.words), "prediction": tags}
             if self.task.facts["scheme"]:
@@ -516,6 +413,97 @@ class Tagger(TaskModel[Sentence]):
                     for span in spans_of(tags)
                 ]
             yield record
+
+
+# Spans and their scores, by the rules of CoNLL's `conlleval`.
+
+
+class Span(NamedTuple):
+    type: str
+    start: int
+    stop: int
+
+
+def are_span_tags(tags: Iterable[str]) -> bool:
+    """Whether the tags are those of IOB1, IOB2, BIOES or BILOU."""
+    return all(map(_SPAN_TAG.fullmatch, set(tags)))
+
+
+def spans_of(tags: Tags) -> list[Span]:
+    """Tags that break their scheme still make spans: `B-PER I-LOC I-LOC` is two."""
+    spans: list[Span] = []
+    is_open = False
+    for index, tag in enumerate(tags):
+        role, _, kind = tag.partition("-")
+        if role != "O":
+            if is_open and role not in _OPENING and kind == spans[-1].type:
+                spans[-1] = spans[-1]._replace(stop=index + 1)
+            else:
+                spans.append(Span(kind, index, index + 1))
+        is_open = role != "O" and role not in _CLOSING
+    return spans
+
+
+def scheme_of(sentences: Sequence[Tags]) -> str | None:
+    """The name of the tagging scheme. None if the tags do not mark spans."""
+    distinct = {tag for tags in sentences for tag in tags}
+    if not are_span_tags(distinct):
+        return None
+    roles = {tag[0] for tag in distinct}
+    if roles & set(_CLOSING):
+        return "BILOU" if roles & set("LU") else "BIOES"
+    first = collections.Counter(tags[s.start][0] for tags in sentences for s in spans_of(tags))
+    return "IOB1" if first["I"] > first["B"] else "IOB2"
+
+
+def in_scheme(tags: Tags, scheme: str) -> list[str]:
+    """The same spans, as that scheme writes them."""
+    last, single = {"BIOES": ("E", "S"), "BILOU": ("L", "U")}.get(scheme, ("I", "B"))
+    written, before = ["O"] * len(tags), None
+    for kind, start, stop in spans_of(tags):
+        roles = single if stop - start == 1 else "B" + "I" * (stop - start - 2) + last
+        if scheme == "IOB1" and before != (kind, start):  # it has B only between two of a type
+            roles = "I" * len(roles)
+        written[start:stop] = [f"{role}-{kind}" if kind else role for role in roles]
+        before = kind, stop
+    return written
+
+
+def accuracy(truth: Sequence[Tags], predicted: Sequence[Tags]) -> float:
+    hits = [
+        a == b for pair in zip(truth, predicted, strict=True) for a, b in zip(*pair, strict=True)
+    ]
+    return sum(hits) / len(hits)
+
+
+def span_scores(
+    truth: Sequence[Tags], predicted: Sequence[Tags]
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Precision, recall and F1 over all spans, and a row for each type.
+
+    A span is right when its type and both its ends are.
+    """
+    true, found = (
+        {(span.type, index, span) for index, tags in enumerate(side) for span in spans_of(tags)}
+        for side in (truth, predicted)
+    )
+    counts = [collections.Counter(s[0] for s in spans) for spans in (true & found, found, true)]
+    rows = [
+        {"type": kind, **_f1_scores(*(count[kind] for count in counts)), "spans": counts[-1][kind]}
+        for kind in sorted({kind for kind, _, _ in true | found})
+    ]
+    return _f1_scores(*(count.total() for count in counts)), rows
+
+
+def _f1_scores(right: int, found: int, true: int) -> dict[str, float]:
+    return {
+        "f1": 2 * right / max(found + true, 1),
+        "precision": right / max(found, 1),
+        "recall": right / max(true, 1),
+    }
+
+
+# Evaluations.
 
 
 def tag(

@@ -5,7 +5,11 @@ import json
 import numpy as np
 
 import jaxpt
+from jaxpt.encoder import Encoder
+from jaxpt.layers.mix import MixSpec
 from jaxpt.method import Pretrained
+from jaxpt.methods.stack import stack_of
+from jaxpt.presets import checked
 from jaxpt.registry import method_class
 from tests import encoders
 
@@ -21,6 +25,15 @@ def write_pairs(path, labels=(0, 1), count=12):
 def built(name, members, *keys):
     """The task over the members, and its model. All weights are random."""
     usual = "init=members", "precision=float32", "head.dim=8", "train.batch_size=4"
-    config, kind = jaxpt.load_config(name, [*usual, *keys]), method_class(name)
-    task = kind(config, kind.prepare(config, Pretrained(tuple(members))))
+    config, kind = checked(jaxpt.load_config(name, [*usual, *keys])), method_class(name)
+    task = kind(*kind.resolve(config, Pretrained(tuple(members))))
     return task, encoders._random(task.build)
+
+
+def stacked(members):
+    """The encoders side by side, as a task reads them. One alone comes back as it is."""
+    if len(members) == 1:
+        return members[0]
+    methods, networks = zip(*(member.as_encoder() for member in members), strict=True)
+    stack = stack_of(methods, MixSpec())
+    return Encoder(stack.around(networks), stack)

@@ -4,15 +4,14 @@ import numpy as np
 
 from jaxpt.encoder import Packed
 from jaxpt.tasks.batches import Example, TaskDataset
-from jaxpt.tasks.config import task_config
+from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.padding import padded_lengths
 
 LENGTHS = np.random.default_rng(0).integers(1, 100, 1003)
 
 
 def dataset(seed=0):
-    config = task_config("classify")
-    config.seed, config.train.batch_size, config.encoder.max_length = seed, 8, 100
+    config = TaskConfig(seed=seed).replace({"train.batch_size": 8, "encoder.max_length": 100})
     packed = [Packed({"ids": np.ones(size, np.int32)}, size, (0,)) for size in LENGTHS]
     return TaskDataset(config, [Example((one,), {"number": n}) for n, one in enumerate(packed)])
 

@@ -1,5 +1,3 @@
-"""The head beside the paper's formulas, in NumPy, on one unpadded example at a time."""
-
 import jax
 import numpy as np
 import pytest
@@ -11,6 +9,8 @@ from jaxpt.tasks.heads import BiattentiveHead, Features
 
 
 def by_the_formulas(weights, texts):
+    """The biattentive head in NumPy, on one unpadded example."""
+
     def linear(name, x):
         return np.tensordot(x, weights[f"{name}.kernel"], 1) + weights[f"{name}.bias"]
 

@@ -1,18 +1,20 @@
+import subprocess
+import sys
+
 import pytest
 
 import jaxpt
-from jaxpt.tasks.config import FROZEN, fill_in_recipe, lengthen_if_short
+from jaxpt.tasks.configs import ClassifyConfig
 from tests.berts import random_bert
 
 
 @pytest.fixture(scope="module")
 def filled():
-    featurizer = random_bert().featurizer()
+    bert, _ = random_bert().as_encoder()
 
     def fill(*overrides):
-        config = jaxpt.load_config("classify", overrides)
-        fill_in_recipe(config, featurizer, "classify", FROZEN)
-        return config
+        config = ClassifyConfig.of(jaxpt.load_config("classify", overrides))
+        return config.with_recipe(bert.task_recipe("classify"), bert.max_positions)
 
     return fill
 
@@ -37,6 +39,17 @@ def test_the_length_cannot_exceed_the_encoders(filled):
 
 @pytest.mark.parametrize(("examples", "epochs"), [(3668, 3), (320, 20), (10, 50)])
 def test_small_sets_get_more_epochs(filled, examples, epochs):
-    config = filled()
-    lengthen_if_short(config, examples)
-    assert config.train.epochs == epochs
+    assert filled().with_enough_epochs(examples).train.epochs == epochs
+
+
+def test_a_mistake_in_a_custom_encoders_recipe_is_refused():
+    with pytest.raises(jaxpt.UserError, match=r"head\.kind.*'crf'"):
+        ClassifyConfig().with_recipe({"head.kind": "crf"}, None)
+
+
+def test_a_mistyped_set_is_refused_before_jax_is_imported(tmp_path):
+    arguments = ["train", "classify", "--workdir", str(tmp_path), "data.set=mrcp"]
+    program = f"import sys, jaxpt.cli; jaxpt.cli.main({arguments}); print('jax' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Did you mean 'mrpc'" in done.stderr
+    assert done.stdout == "False\n"

@@ -1,0 +1,219 @@
+"""What all tasks share. Most tests build a task and do not train it."""
+
+import json
+import string
+
+import jax
+import numpy as np
+import pytest
+
+import jaxpt
+from jaxpt.config import plain
+from jaxpt.data.conll import read_tagged
+from jaxpt.data.labelled import read_squad
+from jaxpt.formats.export import export
+from jaxpt.method import Context, Pretrained
+from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.presets import checked
+from jaxpt.registry import method_class
+from jaxpt.sharding import AbstractModel, weights_of
+from jaxpt.storage.migrations import migrate_config
+from jaxpt.tasks.base import split
+from jaxpt.training.step import GradientStep
+from tests import encoders
+from tests.tasks.building import built, write_pairs
+
+
+@pytest.fixture(scope="module")
+def gpt():
+    return encoders.gpt()
+
+
+@pytest.fixture
+def scores(tmp_path):
+    return f"data.train={write_pairs(tmp_path / 'scores.jsonl', labels=(0.5, 2))}"
+
+
+def test_a_stack_reports_the_mix_of_each_member_that_has_layers(gpt, scores):
+    task, model = built("classify", [encoders.vectors(), gpt], scores)
+    reported = task.publish(model).layer_weights()
+    assert list(reported) == [f"mix/encoder1/{name}" for name in ("0", "1", "2", "gamma")]
+    assert sum(list(reported.values())[:3]) == pytest.approx(1)
+    task, model = built("classify", [encoders.vectors(), gpt], scores, "encoder.mix=top")
+    assert list(task.publish(model).layer_weights()) == ["mix/encoder1/gamma"]
+
+
+def test_a_run_from_before_these_keys_has_the_weights_and_the_loss_that_it_had(gpt, scores):
+    task, _ = built("classify", [encoders.vectors(), gpt], scores, "encoder.frozen=false")
+    stored = plain(task.config)
+    for key in ("auxiliary_weight", "both_orders", "mix", "layer_norm", "gamma", "cache_gb"):
+        del stored["encoder"][key]
+    del stored["data"]["train_examples"]
+    config = task.config_class.of(migrate_config(stored, version=1))
+    older = type(task)(*task.resolve(config, Pretrained((encoders.vectors(), gpt))))
+    mixes = [name for name in AbstractModel(older.build).names() if "mix" in name]
+    assert mixes == ["encoder.mix.0.logits", "encoder.mix.1.logits", "mix.logits"]
+    assert older.scalars() == {}
+    assert older.dataset().batch(0, range(4))["real"].shape == (4, 1)
+
+
+def test_the_encoders_loss_is_weighted_at_run_time_and_absent_without_a_weight(gpt, scores):
+    task, model = built("classify", [gpt], scores, "encoder.auxiliary_weight=0.25")
+    assert task.scalars() == {"encoder.auxiliary_weight": 0.25}
+    batch = task.dataset().batch(0, range(4))
+
+    def weights(model, scalars):
+        return {n: t.weight for n, t in task.loss(model, batch, Context(None, scalars)).items()}
+
+    assert sorted(jax.jit(weights)(model, {"encoder.auxiliary_weight": 3.0}).values()) == [1, 3]
+    assert list(jax.eval_shape(weights, model, {})) == ["score"]
+
+
+def test_a_weight_that_could_have_no_effect_is_refused(gpt, scores):
+    with pytest.raises(jaxpt.UserError, match="frozen"):
+        built("classify", [gpt], scores, "encoder.auxiliary_weight=1", "encoder.frozen=true")
+    task, model = built("classify", [encoders.bert()], scores, "encoder.auxiliary_weight=1")
+    batch = task.dataset().batch(0, range(4))
+    with pytest.raises(jaxpt.UserError, match="no loss of its own"):
+        jax.eval_shape(lambda model: task.loss(model, batch, Context(None, task.scalars())), model)
+
+
+def test_gpt_reads_similarity_in_both_orders_and_other_pairs_in_one(gpt, scores, tmp_path):
+    task, model = built("classify", [gpt], scores)
+    pairs = [("ada saw", "bo"), ("bo", "ada saw"), ("ada saw", "cy")]
+    one, swapped, other = (r["prediction"] for r in task.publish(model).predict(pairs))
+    assert one == pytest.approx(swapped, abs=1e-5)
+    assert one != pytest.approx(other, abs=1e-5)
+    classes = f"data.train={write_pairs(tmp_path / 'classes.jsonl')}"
+    assert not built("classify", [gpt], classes)[0].config.encoder.both_orders
+    assert not built("classify", [encoders.bert()], scores)[0].config.encoder.both_orders
+
+
+def test_without_pretraining_frozen_word_vectors_are_drawn(scores):
+    vectors = encoders.vectors()
+    task, model = built("classify", [vectors], scores, "encoder.pretrained=false")
+    assert task.config.encoder.frozen
+    assert task.first_weights(Pretrained((vectors,))) == {}
+    assert weights_of(model)["encoder.vectors"].shape == vectors.vectors.shape
+
+
+def test_samples_grow_by_adding_examples_and_hold_out_the_same():
+    def parts(*keys):
+        return split(jaxpt.load_config("classify", keys), range(100))
+
+    few, more, every = (parts(f"data.train_examples={n}") for n in (5, 20, 1000))
+    assert [len(part.training) for part in (few, more, every)] == [5, 20, 90]
+    assert set(few.training) < set(more.training) < set(range(100)) - set(few.held_out)
+    assert few.held_out == more.held_out == parts().held_out
+    assert parts("data.train_examples=5", "seed=1").training != few.training
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["glue:mnli", "glue:stsb", "race", "squad", "conll2003"])
+def test_the_largest_step_needs_no_data(preset, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("jaxpt.data.catalogue.locate", None)
+    config = checked(jaxpt.load_config(preset, ["precision=float32", "init=vectors"]))
+    kind, encoder = method_class(config.method), WordEmbeddings(["a", "b"], np.eye(2, 8))
+    config, assets = kind.resolve(config, Pretrained((encoder,), dry_run=True))
+    task = kind(config, assets)
+    batch = task.stand_in_batch()
+    assert len(batch["real"]) == config.train.batch_size
+    assert any(config.encoder.max_length in array.shape for array in batch["inputs"].values())
+    assert GradientStep(task, task).flops(AbstractModel(task.build).abstract(), batch) > 0
+
+
+LONG = "mr ada saw bo and then cy went in di and ed"  # it fits BERT's 16 positions, but not 8
+
+
+def exported(name, data, folder):
+    task, network = built(name, [encoders.bert()], f"data.train={data}", "encoder.max_length=8")
+    export(model := task.publish(network), "hf", folder)
+    return model
+
+
+def test_a_classifier_keeps_its_labels_and_its_length(tmp_path):
+    data = write_pairs(tmp_path / "train.jsonl", ("sad", "glad"))
+    model = exported("classify", data, folder := tmp_path / "hf")
+    config = json.loads((folder / "config.json").read_text())
+    assert config["architectures"] == ["BertForSequenceClassification"]
+    assert config["id2label"] == {"0": "glad", "1": "sad"}
+    assert json.loads((folder / "tokenizer_config.json").read_text())["model_max_length"] == 8
+
+    again, pairs = jaxpt.load(folder), [("ada", "who"), (LONG, "who")]
+    assert (again.labels, again.task.config.encoder.max_length) == (["glad", "sad"], 8)
+    for ours, theirs in zip(model.predict(pairs), again.predict(pairs), strict=True):
+        assert theirs["prediction"] == ours["prediction"]
+        assert theirs["probabilities"] == pytest.approx(ours["probabilities"], abs=1e-6)
+
+
+@pytest.mark.full
+def test_a_tagger_keeps_its_tags_and_its_windows(tmp_path):
+    story = encoders.story(np.random.default_rng(0), 12)
+    model = exported("tag", encoders.write_tagged(tmp_path / "train.txt", [story]), tmp_path / "hf")
+    again = jaxpt.load(tmp_path / "hf")
+    assert again.task.facts["labels"] == ["B-LOC", "B-PER", "I-LOC", "I-PER", "O"]
+    data = str(tmp_path / "train.txt")
+    ours, theirs = (jaxpt.evaluate(one, "tag", data=data)["metrics"] for one in (model, again))
+    assert theirs == pytest.approx(ours, abs=1e-6)
+    words = [word for word, _ in story]
+    assert again.tag([words]) == model.tag([words])
+
+
+def saved(folder, kind, **settings):
+    import torch
+    import transformers
+
+    letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *encoders.NAMES, *letters]
+    tokenizer = transformers.BertTokenizer(vocab={piece: i for i, piece in enumerate(pieces)})
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=len(pieces), intermediate_size=16, initializer_range=0.1, **sizes, **settings
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, kind)(config).eval().requires_grad_(False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+@pytest.mark.full
+def test_a_tagger_reads_each_words_first_piece(tmp_path):
+    labels = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+    theirs, tokenizer = saved(tmp_path, "BertForTokenClassification", id2label=labels)
+    words = [word for word, _ in encoders.story(np.random.default_rng(0), 6)]
+    inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
+    best = theirs(**inputs).logits[0].argmax(-1).tolist()
+    expected = [labels[best[inputs.word_to_tokens(index).start]] for index in range(len(words))]
+    assert len(set(expected)) > 1
+    assert jaxpt.load(tmp_path).tag([words]) == [expected]
+
+
+@pytest.mark.full
+def test_an_answerer_picks_the_best_span_of_the_passage(tmp_path):
+    theirs, tokenizer = saved(tmp_path, "BertForQuestionAnswering")
+    data, expected = encoders.write_questions(tmp_path / "questions.json", 4), []
+    for question in read_squad(data):
+        inputs = tokenizer(question.text, question.passage, return_tensors="pt")
+        outputs = theirs(**inputs)
+        passage = [index for index, text in enumerate(inputs.sequence_ids()) if text == 1]
+        _, first, last = max(
+            (outputs.start_logits[0, i] + outputs.end_logits[0, j], i, j)
+            for i in passage
+            for j in passage
+            if i <= j < i + 30
+        )
+        start, stop = inputs.token_to_chars(first).start, inputs.token_to_chars(last).end
+        expected.append(question.passage[start:stop])
+    assert [one["prediction"] for one in jaxpt.load(tmp_path).predict_file(data)] == expected
+
+
+@pytest.mark.full
+def test_a_published_tagger_scores_well_on_conll2003(real_data):
+    # It writes IOB2, and the file IOB1.
+    data = real_data / "conll2003" / "eng.testa.gz"
+    result = jaxpt.evaluate(jaxpt.load("dslim/bert-base-NER"), "conll2003", data=data, limit=64)
+    assert result["protocol"]["partial"] == f"64 of {len(read_tagged(data)):,} examples"
+    assert result["metrics"]["f1"] > 0.85
+    assert result["metrics"]["accuracy"] > 0.97

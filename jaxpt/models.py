@@ -241,16 +241,24 @@ def _weighted(terms: Any, weight: float) -> list[tuple[str | np.ndarray, float]]
     return [tuple(term) if isinstance(term, tuple | list) else (term, weight) for term in terms]
 
 
+def _arrays_of(module: Any) -> list[Any]:
+    import jax
+
+    return jax.tree.leaves(module)
+
+
 class WordVectors(Model):
-    """A table of vectors, commonest word first."""
+    """A table of vectors, commonest word first. A change to `module`'s weights remakes it."""
 
     description = "word vectors"
 
+    _module: Any = None
+    _published_arrays: Sequence[Any] = ()  # the module's arrays when the table was made
+
     def __init__(self, words: Sequence[str], vectors: np.ndarray) -> None:
-        super().__init__()
         self.words = list(words)
-        self.vectors = np.asarray(vectors, np.float32).view()  # (words, dim)
-        self.vectors.flags.writeable = False  # `model[word] += x` would change the model
+        self._vectors = np.asarray(vectors, np.float32).view()
+        self._vectors.flags.writeable = False  # `model[word] += x` would change the model
         if self.vectors.ndim != 2 or len(self.vectors) != len(self.words):
             raise UserError(
                 f"{len(self.words):,} words need a matrix of as many rows, "
@@ -262,8 +270,38 @@ class WordVectors(Model):
             raise UserError(f"The word {repeated!r} is given twice. Keep one of its vectors.")
 
     @property
+    def module(self) -> Any:
+        if self._module is None:
+            self.module = self._default_module()
+        return self._module
+
+    @module.setter
+    def module(self, module: Any) -> None:
+        if self._module is None and module is not None:
+            self._published_arrays = _arrays_of(module)
+        self._module = module
+
+    def _default_module(self) -> Any:
+        """The module of vectors that no method trained, if a subclass can make one."""
+        return None
+
+    def _refresh(self) -> None:
+        """Publishes the module again if its arrays were replaced. That also drops every cache."""
+        if self._module is None or self.method is None:
+            return
+        if [*map(id, _arrays_of(self._module))] != [*map(id, self._published_arrays)]:
+            module = self._module if self._whole is None else self._whole
+            self.__dict__ = vars(self.method.as_model(module, self.metrics))
+
+    @property
+    def vectors(self) -> np.ndarray:
+        """The read-only matrix (words, dim)."""
+        self._refresh()
+        return self._vectors
+
+    @property
     def dim(self) -> int:
-        return self.vectors.shape[1]
+        return self._vectors.shape[1]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} words, {self.dim} dimensions>"

@@ -1,4 +1,4 @@
-"""Helpers for the tests of word2vec and fastText."""
+"""Helpers for the tests of word2vec, GloVe and fastText."""
 
 import jax
 import numpy as np
@@ -26,15 +26,18 @@ def topic_gap(model):
     return (one @ one.T)[np.triu_indices(10, 1)].mean() - (one @ other.T).mean()
 
 
+def resolved(preset, *overrides, init=None):
+    """The method of a preset, with the assets and keys that follow from its data."""
+    config = jaxpt.load_config(preset, overrides)
+    kind, pretrained = method_class(config.method), Pretrained(() if init is None else (init,))
+    return kind(*kind.resolve(kind.config_class.of(config), pretrained))
+
+
 class Trainer:
-    """Drives a method at a constant rate, without a run folder, so that tests can see its state."""
+    """Drives a method at a constant learning rate without a run folder, so tests see its state."""
 
     def __init__(self, preset, *overrides, init=None):
-        config = jaxpt.load_config(preset, overrides)
-        kind = method_class(config.method)
-        self.method = kind(
-            config, kind.prepare(config, Pretrained(() if init is None else (init,)))
-        )
+        self.method = resolved(preset, *overrides, init=init)
         self.mesh, self.abstract_model = make_mesh(), AbstractModel(self.method.build)
         self.step, self.losses = 0, []
         with jax.set_mesh(self.mesh):
@@ -48,12 +51,12 @@ class Trainer:
         with jax.set_mesh(self.mesh):
             while self.step < stop:
                 count = min(self.update.steps_per_call(self.step), stop - self.step)
-                rates = np.full(count, config.optimizer.learning_rate)
-                self.state, measures = self.update.advance(self.state, self.step, rates)
+                learning_rates = np.full(count, config.optimizer.learning_rate)
+                self.state, measures = self.update.advance(self.state, self.step, learning_rates)
                 term = jax.device_get(measures.terms["loss"])
                 self.losses.extend(term.total[:count] / np.maximum(term.count[:count], 1))
                 self.step += count
         return self
 
     def model(self):
-        return self.method.publish(self.abstract_model.merge(self.state.weights))
+        return self.method.as_model(self.abstract_model.merge(self.state.weights))

@@ -14,6 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid, log_softmax, relu, sigmoid, softmax
 
+from jaxpt.methods.glove import glove_loss
+from jaxpt.methods.word2vec import skipgram_loss
+
 Tree = Mapping[str, Any]
 
 
@@ -52,10 +55,13 @@ def _word_loss(w: Tree, batch: Tree, settings: Tree, hidden_BTD: Array) -> Array
         scores = jnp.einsum("btd,btpd->btp", hidden_BTD, w["nodes"][turns // 2])
         return -(log_sigmoid((1 - 2 * (turns % 2)) * scores) * (turns >= 0)).sum(-1)
     noise_BN = batch["draws"].objective
-    positive_BT = log_sigmoid((hidden_BTD * w["outputs"][words]).sum(-1))
-    negative_BTN = log_sigmoid(-jnp.einsum("btd,bnd->btn", hidden_BTD, w["outputs"][noise_BN]))
-    negative_BTN *= noise_BN[:, None] != words[..., None]
-    return -positive_BT - settings["model.negatives"] * negative_BTN.mean(-1)
+
+    def row_loss(hidden_TD: Array, words_T: Array, noise_N: Array) -> Array:
+        weights_TN = (noise_N != words_T[:, None]) * settings["model.negatives"] / len(noise_N)
+        noise_TND = w["outputs"][jnp.broadcast_to(noise_N, weights_TN.shape)]
+        return skipgram_loss(hidden_TD, w["outputs"][words_T], noise_TND, weights_TN)
+
+    return jax.vmap(row_loss)(hidden_BTD, words, noise_BN)
 
 
 def _undivided_mean(total: Array, count: Array) -> Array:
@@ -99,12 +105,11 @@ def glove(w: Tree, batch: Tree, settings: Tree) -> Array:
     """A row of the batch is a word i, then words j with their counts, for both X_ij and X_ji."""
     dim, words, contexts = settings["model.dim"], w["words"], w["contexts"]
     i, j, counts = batch["ids"][:, :1], batch["ids"][:, 1:], batch["counts"][:, 1:]
-    f = jnp.minimum(1, (counts / settings["model.x_max"]) ** settings["model.alpha"])
 
     def entries(i: Array, j: Array) -> Array:
         product = (words[i, :dim] * contexts[j, :dim]).sum(-1)
-        log_count = jnp.log(jnp.where(counts > 0, counts, 1))
-        return f * (product + words[i, dim] + contexts[j, dim + 1] - log_count) ** 2 / 2
+        scores = product + words[i, dim] + contexts[j, dim + 1]
+        return glove_loss(scores, counts, settings["model.x_max"], settings["model.alpha"])
 
     return (entries(i, j) + entries(j, i) * (i != j)).sum()
 

@@ -180,8 +180,8 @@ def _require_hashable(
     """Keeps the work of composing the words' vectors in proportion to the file."""
     characters, longest = sum(map(len, words)), max(map(len, words))
     count = (characters + 2 * len(words)) * min(ngrams.max_length, longest + 2)
-    most = _MAX_NGRAMS_PER_BYTE * (characters + inputs.nbytes) + (1 << 20)
-    if count * max(1, inputs.shape[1] / 100) > most:
+    limit = _MAX_NGRAMS_PER_BYTE * (characters + inputs.nbytes) + (1 << 20)
+    if count * max(1, inputs.shape[1] / 100) > limit:
         raise UserError(
             f"{path} has up to {count:,} n-grams in its words, far too many for a model of its "
             "size. Copy it again, or use the model's .vec file."

@@ -43,9 +43,9 @@ def features_of(
     model: "Encoder", lines: Iterable[str], count: int, pooled: bool, all_layers: bool
 ) -> Entries:
     method, _ = model.as_encoder()
-    most_words = _MAX_NUMBERS // (method.layer_count * method.state_dim)
+    max_words = _MAX_NUMBERS // (method.layer_count * method.state_dim)
     with progress("Embedding", count) as bar:
-        for part in _parts(lines, min(most_words * _CHARACTERS_PER_WORD, _MAX_CHARACTERS)):
+        for part in _parts(lines, min(max_words * _CHARACTERS_PER_WORD, _MAX_CHARACTERS)):
             arrays = model.pool(part) if pooled else model.embed(part)
             for line, array in zip(part, arrays, strict=True):
                 yield line, array if pooled or all_layers else array[-1]

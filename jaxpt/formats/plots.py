@@ -1,4 +1,4 @@
-"""A picture of some words, on the two principal components of their unit vectors."""
+"""Pictures: words on the two principal components of their unit vectors, and attention maps."""
 
 import math
 import os
@@ -14,6 +14,10 @@ from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, replacing
 
 _LABEL_POINTS = 9
+_MAX_TOKENS = 128
+_LONGEST_LABEL = 20
+_CELL_INCHES, _LETTER_INCHES, _TOKEN_POINTS = 0.17, 0.075, 8
+_DPI, _MAX_PIXELS = 150, 6000
 
 
 def picture_format(path: PathLike) -> str:
@@ -24,11 +28,11 @@ def picture_format(path: PathLike) -> str:
 
 
 def project(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Points (words, 2), and the share of the variance along each axis."""
+    """Points (words, 2), and the fraction of the variance along each axis."""
     centred = unit_length(vectors) - unit_length(vectors).mean(axis=0)
     centred = np.pad(centred, ((0, 1), (0, 1)))  # two components exist even for one word
-    left, spreads, _ = np.linalg.svd(centred, full_matrices=False)
-    return left[:-1, :2] * spreads[:2], spreads[:2] ** 2 / max((spreads**2).sum(), 1e-30)
+    left, singular, _ = np.linalg.svd(centred, full_matrices=False)
+    return left[:-1, :2] * singular[:2], singular[:2] ** 2 / max((singular**2).sum(), 1e-30)
 
 
 def draw_word_map(
@@ -40,7 +44,7 @@ def draw_word_map(
     from matplotlib.figure import Figure
 
     words = list(dict.fromkeys([*asked, *(word for group in groups.values() for word in group)]))
-    points, shares = project(model[words])
+    points, fractions = project(model[words])
     place = dict(zip(words, points, strict=True))
 
     with rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
@@ -57,8 +61,8 @@ def draw_word_map(
         mark(asked, marker="*", s=80, color="black")
         axes.margins(0.12)
         axes.set(xticks=[], yticks=[])
-        axes.set_xlabel(f"first principal component ({shares[0]:.0%} of the variance)")
-        axes.set_ylabel(f"second principal component ({shares[1]:.0%})")
+        axes.set_xlabel(f"first principal component ({fractions[0]:.0%} of the variance)")
+        axes.set_ylabel(f"second principal component ({fractions[1]:.0%})")
         titles = [f"near {title}" for title in groups]
         figure.legend(dots, titles, loc="upper center", ncols=5, frameon=False)
         _label(axes, place, bold=asked)
@@ -93,12 +97,6 @@ def _label(axes: Any, place: Mapping[str, np.ndarray], bold: Sequence[str]) -> N
         if spot[1]:
             line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
             axes.annotate("", point, spot, textcoords="offset points", arrowprops=line)
-
-
-_MAX_TOKENS = 128
-_LONGEST_LABEL = 20
-_CELL_INCHES, _LETTER_INCHES, _TOKEN_POINTS = 0.17, 0.075, 8
-_DPI, _MAX_PIXELS = 150, 6000
 
 
 def _token_label(token: str) -> str:

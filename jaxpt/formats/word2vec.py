@@ -1,4 +1,11 @@
-"""What all vector files share: the rules for their words and values, going in and coming out."""
+"""word2vec's and GloVe's files, and the checks of words and values that all vector files share.
+
+Text: per line, a word and its numbers, with ASCII spaces between them. word2vec's files and
+fastText's `.vec` open with a line `count dim`, and GloVe's do not.
+
+Binary: a line `count dim`, then per word its bytes, a space and dim float32. The original ends each
+row with a newline, and some other writers do not.
+"""
 
 import codecs
 import contextlib
@@ -22,8 +29,14 @@ from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, compressing
 
-BLOCK_BYTES = 1 << 23
+Rows = tuple[list[bytes], np.ndarray]
 
+BLOCK_BYTES = 1 << 23
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+_HEADER = re.compile(rb"[ \t]*([0-9]{1,30})[ \t]+([0-9]{1,30})\s*")
+_LONGEST_LINE = BLOCK_BYTES
+_MAX_DIMENSIONS = 1 << 16
 _UNWRITABLE = re.compile(r"[ \t\n\r\0\ud800-\udfff]|\A\Z")
 
 
@@ -172,18 +185,7 @@ def writing(model: WordVectors, path: PathLike) -> Iterator[IO[bytes]]:
         yield stream
 
 
-# Vectors as text: per line, a word and its numbers, with ASCII spaces between them.
-#
-# word2vec's files and fastText's `.vec` open with a line `count dim`, and GloVe's do not.
-
-
-Rows = tuple[list[bytes], np.ndarray]
-
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-
-_HEADER = re.compile(rb"[ \t]*([0-9]{1,30})[ \t]+([0-9]{1,30})\s*")
-_LONGEST_LINE = BLOCK_BYTES
-_MAX_DIMENSIONS = 1 << 16
+# Text
 
 
 def parse_header(line: bytes) -> tuple[int, int] | None:
@@ -380,14 +382,10 @@ def write_glove(model: WordVectors, path: PathLike) -> None:
         _write_rows(model, file)
 
 
-# word2vec's binary format: a line `count dim`, then per word its bytes, a space and dim float32.
-#
-# The original ends each row with a newline, and some other writers do not.
+# Binary
 
 
-def read_binary_rows(
-    source: Source, count: int, dim: int, max_words: int | None
-) -> tuple[list[bytes], np.ndarray]:
+def read_binary_rows(source: Source, count: int, dim: int, max_words: int | None) -> Rows:
     source.take_until(b"\n")
     words, values = [], bytearray()
     wanted = min(count, max_words or count)

@@ -1,8 +1,12 @@
-"""What word2vec, GloVe and fastText publish: word vectors that remember how they were made."""
+"""Word embeddings as a model and as an encoder: what word2vec, GloVe, fastText and files give.
+
+`Vectors` is the encoder that a task builds and stores. `WordEmbeddings` and `SubwordVectors` are
+the models. They look words up in NumPy arrays, which go to a device only when something needs that.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,15 +19,17 @@ from jaxpt.config import Config
 from jaxpt.encoder import BaseEncoderMethod, Encoder, Packed, States, Text, Tokens, words_and_spans
 from jaxpt.layers.basic import look_up, normal_param
 from jaxpt.layers.mix import mean_pooled
-from jaxpt.method import Assets, Batch
+from jaxpt.method import Assets, BaseMethod, Batch
 from jaxpt.models import WordVectors
-from jaxpt.sharding import Frozen
+from jaxpt.sharding import Frozen, to_host
 from jaxpt.text.words import NgramHasher, WordSplitter
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import store_fields, stored_fields
+from jaxpt.utils.files import PathLike, store_fields, stored_fields
 
 VECTORS_FILE, SPLITTER_FILE = "vectors.json", "splitter.json"
+_ORIGIN_FILE = "origin.json"  # in a saved model: what it knows beyond what an encoder needs
 _FORMAT = 1
+_WORDS_AT_ONCE = 1 << 15
 _UNKNOWN = -1
 _WORD = np.dtype([("row", np.int32), ("parts", object)])  # only an unknown word has parts
 
@@ -142,6 +148,20 @@ class Vectors(BaseEncoderMethod):
         states = states.astype(network.dtype)
         return States(states, states[None], pooled.astype(network.dtype))
 
+    def publish(self, model: VectorTables) -> "WordEmbeddings":
+        options: dict[str, Any] = {"splitter": self.splitter}
+        if _ORIGIN_FILE in self.assets:
+            with stored_fields(self.assets[_ORIGIN_FILE], "origin of vectors", _FORMAT) as fields:
+                options |= fields
+        options |= {"module": model, "method": self}
+        vectors = to_host(model.vectors.get_value())
+        if self.ngrams is None or model.ngrams is None:
+            return WordEmbeddings(self.words, vectors, **options)
+        ngram_rows = to_host(model.ngrams.get_value())
+        return SubwordVectors(
+            self.words, vectors, ngram_rows, self.ngrams, composed=True, **options
+        )
+
 
 def vector_assets(
     words: Sequence[str], dim: int, splitter: WordSplitter, ngrams: NgramHasher | None = None
@@ -152,11 +172,11 @@ def vector_assets(
     return {VECTORS_FILE: fields, SPLITTER_FILE: splitter.to_bytes()}
 
 
-_WORDS_AT_ONCE = 1 << 15
-
-
 class WordEmbeddings(WordVectors, Encoder):
-    """Word vectors with their splitter, their words' counts and their training tables."""
+    """Word vectors with their splitter, their words' counts and their training tables.
+
+    Those that no method trained, such as a file's, get `Vectors` as their method on first use.
+    """
 
     def __init__(
         self,
@@ -166,30 +186,69 @@ class WordEmbeddings(WordVectors, Encoder):
         splitter: WordSplitter | None = None,
         counts: np.ndarray | None = None,
         tables: Mapping[str, np.ndarray] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        module: nnx.Module | None = None,
+        method: BaseMethod | None = None,
     ) -> None:
+        """`settings` are training arguments for a `.bin` to record, under fastText's names."""
         super().__init__(words, vectors)
         self.splitter = splitter
         self.counts = None if counts is None else np.asarray(counts, np.int64)
+        self.settings = dict(settings or {})
         self._tables = dict(tables or {})
+        if method is not None:
+            self.module, self.method = module, method
 
     @staticmethod
     def of(vectors: WordVectors) -> "WordEmbeddings":
-        """Any word vectors, such as an outside method's, as an encoder."""
+        """Any word vectors, such as a custom method's, as an encoder."""
         if isinstance(vectors, WordEmbeddings):
             return vectors
         return WordEmbeddings(vectors.words, vectors.vectors)
 
+    @functools.cached_property
+    def method(self) -> Any:
+        origin = {"counts": None if self.counts is None else self.counts.tolist()}
+        origin |= {} if self.splitter else {"splitter": None}
+        stored = {_ORIGIN_FILE: store_fields(_FORMAT, settings=self.settings, **origin)}
+        return Vectors(VectorsConfig(precision="float32"), {**self._encoder_assets(), **stored})
+
+    def _default_module(self) -> VectorTables:
+        return self._on_device
+
+    def save(self, path: PathLike) -> None:
+        # A file's tables may take gigabytes, so they are written from where they are.
+        self.method.save(self._on_host() if self._module is None else self._module, path)
+
     def weights(self) -> dict[str, Any]:
-        """The training tables, from which `init=` goes on."""
+        """The training tables, from which `init=` goes on. Vectors from a file have none."""
+        self._refresh()
         return dict(self._tables)
 
     def as_encoder(self) -> tuple[Vectors, VectorTables]:
-        return self._encoder, VectorTables(self.vectors, self._ngram_table()[1], "float32")
+        return self._encoder, self._on_host()
+
+    def _run(
+        self, method: BaseEncoderMethod, network: nnx.Module, examples: Sequence[Packed], field: str
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        # Tables on the host would be copied for every batch.
+        return super()._run(method, self._on_device, examples, field)
 
     @functools.cached_property
     def _encoder(self) -> Vectors:
-        splitter, ngrams = self.splitter or WordSplitter(lowercase=False), self._ngram_table()[0]
-        return Vectors.from_assets(vector_assets(self.words, self.dim, splitter, ngrams))
+        return Vectors.from_assets(self._encoder_assets())
+
+    def _encoder_assets(self) -> Assets:
+        splitter = self.splitter or WordSplitter(lowercase=False)
+        return vector_assets(self.words, self.dim, splitter, self._ngram_table()[0])
+
+    def _on_host(self) -> VectorTables:
+        self._refresh()
+        return VectorTables(self._vectors, self._ngram_table()[1], "float32")
+
+    @functools.cached_property
+    def _on_device(self) -> VectorTables:
+        return jax.device_put(self._on_host())
 
     def _ngram_table(self) -> tuple[NgramHasher | None, np.ndarray | None]:
         return None, None
@@ -205,17 +264,6 @@ class WordEmbeddings(WordVectors, Encoder):
         return self.splitter.split(text) if self.splitter else super()._split(text)
 
 
-def sum_ngrams(
-    words: Sequence[str], ngram_rows: np.ndarray, ngrams: NgramHasher
-) -> tuple[np.ndarray, np.ndarray]:
-    """Per word, the sum of its n-grams' rows (words, dim) and their number (words, 1)."""
-    from scipy.sparse import csr_array
-
-    ids, offsets = ngrams.buckets_of(words)
-    hits = csr_array((np.ones(len(ids), np.float32), ids, offsets), (len(words), len(ngram_rows)))
-    return hits @ ngram_rows, np.diff(offsets).astype(np.float32)[:, None]
-
-
 class SubwordVectors(WordEmbeddings):
     """fastText's vectors: the mean of a word's own row and the rows of its n-grams.
 
@@ -229,33 +277,67 @@ class SubwordVectors(WordEmbeddings):
         ngram_rows: np.ndarray,
         ngrams: NgramHasher,
         *,
-        splitter: WordSplitter | None = None,
-        counts: np.ndarray | None = None,
-        tables: Mapping[str, np.ndarray] | None = None,
-        settings: Mapping[str, Any] | None = None,
+        composed: bool = False,
+        **options: Any,
     ) -> None:
-        """`settings` are training arguments for a `.bin` to record, under fastText's names."""
-        self.word_rows = np.asarray(word_rows, np.float32)  # (words, dim)
-        self.ngram_rows = np.ascontiguousarray(ngram_rows, np.float32)  # (buckets, dim)
+        """With `composed`, `word_rows` are the words' vectors, and not their own rows."""
         self.ngrams = ngrams
-        self.settings = dict(settings or {})
-        if self.ngram_rows.shape != (ngrams.buckets, self.word_rows.shape[1]):
+        self._ngram_rows = np.ascontiguousarray(ngram_rows, np.float32)
+        vectors = rows = np.asarray(word_rows, np.float32)
+        self._word_rows = None if composed else rows
+        if self._ngram_rows.shape != (ngrams.buckets, rows.shape[1]):
             raise UserError(
-                f"{ngrams.buckets:,} buckets of {self.word_rows.shape[1]} dimensions do not fit "
-                f"n-gram rows of shape {self.ngram_rows.shape}."
+                f"{ngrams.buckets:,} buckets of {rows.shape[1]} dimensions do not fit "
+                f"n-gram rows of shape {self._ngram_rows.shape}."
             )
-        vectors = np.empty_like(self.word_rows)
-        for start in range(0, len(words), _WORDS_AT_ONCE):
-            part = slice(start, start + _WORDS_AT_ONCE)
-            total, number = sum_ngrams(words[part], self.ngram_rows, ngrams)
-            vectors[part] = (self.word_rows[part] + total) / (number + 1)
-        super().__init__(words, vectors, splitter=splitter, counts=counts, tables=tables)
+        if not composed:
+            vectors = np.empty_like(rows)
+            for part, total, number in self._ngram_sums(words):
+                vectors[part] = (rows[part] + total) / (number + 1)
+        super().__init__(words, vectors, **options)
 
-    def _ngram_table(self) -> tuple[NgramHasher | None, np.ndarray | None]:
-        return (self.ngrams, self.ngram_rows) if self.ngrams.buckets else (None, None)
+    @property
+    def ngram_rows(self) -> np.ndarray:
+        """(buckets, dim)."""
+        self._refresh()
+        return self._ngram_rows
+
+    @property
+    def word_rows(self) -> np.ndarray:
+        """(words, dim): each word's own row."""
+        vectors = self.vectors
+        if self._word_rows is None:
+            self._word_rows = np.empty_like(vectors)
+            for part, total, number in self._ngram_sums(self.words):
+                self._word_rows[part] = vectors[part] * (number + 1) - total
+        return self._word_rows
 
     def get(self, word: str) -> np.ndarray | None:
         if word in self:
             return super().get(word)
         total, number = sum_ngrams([self._cased(word)], self.ngram_rows, self.ngrams)
         return total[0] / number[0] if number.item() else None
+
+    def _ngram_sums(self, words: Sequence[str]) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            part = slice(start, start + _WORDS_AT_ONCE)
+            yield part, *sum_ngrams(words[part], self._ngram_rows, self.ngrams)
+
+    def _ngram_table(self) -> tuple[NgramHasher | None, np.ndarray | None]:
+        return (self.ngrams, self._ngram_rows) if self.ngrams.buckets else (None, None)
+
+
+def sum_ngrams(
+    words: Sequence[str], ngram_rows: np.ndarray, ngrams: NgramHasher
+) -> tuple[np.ndarray, np.ndarray]:
+    """Per word, the sum of its n-grams' rows (words, dim) and their number (words, 1)."""
+    ids, offsets = ngrams.buckets_of(words)
+    return sum_rows(ngram_rows, ids, offsets), np.diff(offsets).astype(np.float32)[:, None]
+
+
+def sum_rows(table: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """For each i, the sum of the table's rows `ids[offsets[i] : offsets[i + 1]]`."""
+    from scipy.sparse import csr_array
+
+    shape = (len(offsets) - 1, len(table))
+    return csr_array((np.ones(len(ids), np.float32), ids, offsets), shape) @ table

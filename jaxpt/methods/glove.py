@@ -10,7 +10,7 @@ Pennington, Socher and Manning (2014), GloVe: Global Vectors for Word Representa
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,15 +20,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxpt.data.cooccurrence import GROUP_SIZE, Cooccurrences, cooccurrences
-from jaxpt.method import Measures, State, Term, Update
-from jaxpt.methods.sparse import (
-    MAX_STEPS,
-    EmbeddingMethod,
-    RowOptimizer,
-    StepLoop,
-    Tables,
-    gather,
-)
+from jaxpt.method import State, Term, Update
+from jaxpt.methods.configs import GloveConfig
+from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.methods.sparse import BlockUpdate, EmbeddingMethod, Place, Tables, gather
 from jaxpt.models import Model, WordVectors, require
 from jaxpt.sharding import Weights, constrain
 
@@ -38,21 +33,33 @@ GROUPS_PER_BLOCK = 1 << 16
 
 # Rows are [w, b, 1, 0...] and [w̃, 1, b̃, 0...], so that one product adds the biases too. The zeros
 # fill a row to whole SIMD registers, which halves the time that a CPU takes to update it.
-ROW_MULTIPLE = 8
+WIDTH_MULTIPLE = 8
 ONE_AFTER_VECTOR = {"words": 1, "contexts": 0}
 
 
+def glove_loss(scores: jax.Array, counts: jax.Array, x_max: float, alpha: float) -> jax.Array:
+    """The loss of each count X_ij, given the score w_i·w̃_j + b_i + b̃_j. A count of 0 has none.
+
+    Training runs `loss_and_gradients`, which is checked against this.
+    """
+    weights = jnp.where(counts > 0, jnp.minimum(1, (counts / x_max) ** alpha), 0)
+    return weights * (scores - jnp.log(jnp.where(counts > 0, counts, 1))) ** 2 / 2
+
+
 class Glove(EmbeddingMethod):
-    largest_usual_batch = 2**16
+    """Its tables are `words`, with w and b, and `contexts`, with w̃ and b̃."""
+
+    config_class = GloveConfig
+    config: GloveConfig
+    max_default_batch = 2**16
 
     def counts(self, key: str = "data.train") -> Cooccurrences:
         return cooccurrences(self.store(key), self.vocabulary, self.config.model.window)
 
-    def fill_in(self, init: WordVectors | None) -> None:
+    def derived_keys(self, init: WordVectors | None) -> dict[str, Any]:
         entries = len(self.counts()) * ENTRIES_PER_GROUP
-        if self.config.train.batch_size is None:
-            usual = 2 ** max(round(math.log2(entries) / 2), 6)
-            self.config.train.batch_size = min(usual, self.largest_usual_batch)
+        usual = min(2 ** max(round(math.log2(entries) / 2), 6), self.max_default_batch)
+        return {"train.batch_size": self.config.train.batch_size or usual}
 
     def build(self, rngs: nnx.Rngs) -> Tables:
         vectors = {
@@ -63,7 +70,7 @@ class Glove(EmbeddingMethod):
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         known, weights = require(init, WordVectors, "init").vectors, init.weights()
-        # Vectors from elsewhere are shared out unevenly: equal halves would stay equal for ever.
+        # Vectors from elsewhere are split unevenly: equal halves would stay equal for ever.
         apart = self.grown(known[:0], INITIAL_SCALE)
         tables = {}
         for name, sign in (("words", 1), ("contexts", -1)):
@@ -74,7 +81,9 @@ class Glove(EmbeddingMethod):
 
     def publish(self, model: Tables) -> WordVectors:
         tables, dim = model.on_host(), self.config.model.dim
-        return self.published(tables["words"][:, :dim] + tables["contexts"][:, :dim], tables)
+        vectors = tables["words"][:, :dim] + tables["contexts"][:, :dim]
+        options = self.model_options(model)
+        return WordEmbeddings(self.vocabulary.words, vectors, tables=tables, **options)
 
     def update(self, mesh: Mesh) -> Update:
         return GloveUpdate(self)
@@ -83,7 +92,7 @@ class Glove(EmbeddingMethod):
 def as_rows(name: str, vectors: Any) -> jax.Array:
     """The table of that name, for the vectors and biases of zero."""
     dim = vectors.shape[1]
-    rows = jnp.pad(vectors, [(0, 0), (0, 2 + -(dim + 2) % ROW_MULTIPLE)])
+    rows = jnp.pad(vectors, [(0, 0), (0, 2 + -(dim + 2) % WIDTH_MULTIPLE)])
     return rows.at[:, dim + ONE_AFTER_VECTOR[name]].set(1.0)
 
 
@@ -100,9 +109,9 @@ def loss_and_gradients(
     """The loss over X[word, others] and X[others, word], and its gradients for `RowOptimizer`."""
     ids, counts = groups
     # On the diagonal, the two entries are one.
-    share = jnp.where(counts > 0, jnp.where(ids == ids[:, :1], 0.5, 1.0), 0.0)
+    present = jnp.where(counts > 0, jnp.where(ids == ids[:, :1], 0.5, 1.0), 0.0)
     log_counts = jnp.log(jnp.where(counts > 0, counts, 1.0))
-    weight = share * jnp.exp(alpha * jnp.minimum(log_counts - math.log(x_max), 0.0))
+    weight = present * jnp.exp(alpha * jnp.minimum(log_counts - math.log(x_max), 0.0))
 
     rows = {name: gather(table, ids) for name, table in weights.items()}  # (group, place, width)
     partners = {"words": rows["contexts"], "contexts": rows["words"]}
@@ -120,58 +129,59 @@ def loss_and_gradients(
             jnp.where(is_word, _mean_square(of_word), slopes**2 * _mean_square(row)),
         )
     loss = jnp.sum(weight * (errors["words"] ** 2 + errors["contexts"] ** 2)) / 2
-    return Term(loss, 2 * share.sum()), gradients
+    return Term(loss, 2 * present.sum()), gradients
 
 
 def _mean_square(rows: jax.Array) -> jax.Array:
     return jnp.mean(rows**2, axis=-1, keepdims=True)
 
 
-class GloveUpdate(Update):
-    """Streams the counts from disk, a block at a time. Each epoch shuffles the blocks and, in
-    each block, the groups."""
+class GloveUpdate(BlockUpdate):
+    """Streams the counts from disk a block at a time, and shuffles each block's groups."""
 
     def __init__(self, method: Glove) -> None:
-        config = method.config
-        self._seed, self._dim, self._padding = config.seed, config.model.dim, len(method.vocabulary)
-        self._optimizer = RowOptimizer.from_config(config)
+        config, model = method.config, method.config.model
+        self._dim, self._padding = model.dim, len(method.vocabulary)
         self._score = functools.partial(
-            loss_and_gradients,
-            dim=config.model.dim,
-            x_max=config.model.x_max,
-            alpha=config.model.alpha,
+            loss_and_gradients, dim=model.dim, x_max=model.x_max, alpha=model.alpha
         )
-        self._loop = StepLoop(self._step)
+        self._loss = jax.jit(lambda weights, groups: self._score(weights, groups)[0])
         self._counts, self._words = method.counts(), len(method.store())
         self._valid = None
         if config.data.valid:  # its counts are scaled to the size of the training text
             scale = self._words / len(method.store("data.valid"))
             self._valid = method.counts("data.valid"), scale
 
-        self._groups_per_step = math.ceil(config.train.batch_size / ENTRIES_PER_GROUP)
-        self._steps_per_epoch = math.ceil(len(self._counts) / self._groups_per_step)
-        fitting = math.ceil(GROUPS_PER_BLOCK / self._groups_per_step)
-        self._steps_per_block = min(fitting, self._steps_per_epoch)
-        self._on_device = functools.lru_cache(maxsize=1)(self._shuffled_block)
+        groups_per_step = math.ceil(config.train.batch_size / ENTRIES_PER_GROUP)
+        steps = math.ceil(len(self._counts) / groups_per_step)
+        steps_per_block = min(math.ceil(GROUPS_PER_BLOCK / groups_per_step), steps)
+        self._block_shape = steps_per_block, groups_per_step
+        super().__init__(config, np.diff(np.arange(0, steps, steps_per_block), append=steps))
 
-    def steps_for(self, epochs: float) -> int:
-        return math.ceil(epochs * self._steps_per_epoch)
+    def read_block(self, epoch: int, block: int) -> Groups:
+        size = math.prod(self._block_shape)
+        groups = self._counts.read(block * size, (block + 1) * size)
+        order = np.random.default_rng([self.seed, epoch, block + 1]).permutation(len(groups))
+        padded = self._padded(groups.take(order), size)
+        return jax.device_put(Groups(*(array.reshape(*self._block_shape, -1) for array in padded)))
+
+    def step(
+        self, state: State, data: Groups, index: jax.Array, learning_rate: jax.Array
+    ) -> tuple[State, Term]:
+        groups = Groups(*(constrain(array[index], "batch") for array in data))
+        loss, gradients = self._score(state.weights, groups)
+        return State(*self.optimizer.apply(*state, gradients, learning_rate)), loss
+
+    def tokens(self, place: Place, steps: int) -> float:
+        return self._words * steps / self.steps_per_epoch
 
     def init(self, weights: Weights) -> Any:
-        # AdaGrad's first steps are as long as the rate, which would scramble vectors from `init`.
-        # The loss curves with their squared length, so long vectors start with shorter steps.
+        # AdaGrad's first steps are as long as the learning rate, and would scramble `init`. The
+        # loss curves with a vector's squared length, so long vectors start with shorter steps.
         return {
             name: start + (4 * jnp.sum(weights[name][:, : self._dim] ** 2, axis=1)) ** 2
-            for name, start in self._optimizer.init(weights).items()
+            for name, start in super().init(weights).items()
         }
-
-    def steps_per_call(self, step: int) -> int:
-        return min(self._locate(step)[3], MAX_STEPS)
-
-    def advance(self, state: State, step: int, rates: np.ndarray) -> tuple[State, Measures]:
-        epoch, block, done, _ = self._locate(step)
-        state, loss = self._loop(state, self._on_device(epoch, block), done, rates)
-        return state, Measures({"loss": loss}, self._words * len(rates) / self._steps_per_epoch)
 
     def validate(self, weights: Weights) -> dict[str, Term]:
         if self._valid is None:
@@ -183,40 +193,6 @@ class GloveUpdate(Update):
             loss = self._loss(weights, Groups(ids, found * scale))
             sums += float(loss.total), float(loss.count)
         return {"loss": Term(*sums)}
-
-    def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
-        data = self._on_device(0, 0), np.int32(0), np.float32(0)
-        return lambda state, data: self._step(state, *data)[0], data
-
-    @functools.cached_property
-    def _loss(self) -> Any:
-        return jax.jit(lambda weights, groups: self._score(weights, groups)[0])
-
-    def _step(
-        self, state: State, block: Groups, index: jax.Array, rate: jax.Array
-    ) -> tuple[State, Any, Any]:
-        groups = Groups(*(constrain(array[index], "batch") for array in block))
-        loss, gradients = self._score(state.weights, groups)
-        return State(*self._optimizer.apply(*state, gradients, rate)), loss.total, loss.count
-
-    def _locate(self, step: int) -> tuple[int, int, int, int]:
-        """A step's epoch and block, and how many of the block's steps are done and left."""
-        epoch, step = divmod(step, self._steps_per_epoch)
-        firsts = np.arange(0, self._steps_per_epoch, self._steps_per_block)
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(firsts))
-        lengths = np.diff(firsts, append=self._steps_per_epoch)[order]
-        ends = np.cumsum(lengths)
-        place = np.searchsorted(ends, step, "right")
-        left = int(ends[place] - step)
-        return epoch, int(order[place]), int(lengths[place]) - left, left
-
-    def _shuffled_block(self, epoch: int, block: int) -> Groups:
-        shape = (self._steps_per_block, self._groups_per_step)
-        size = math.prod(shape)
-        groups = self._counts.read(block * size, (block + 1) * size)
-        order = np.random.default_rng([self._seed, epoch, block + 1]).permutation(len(groups))
-        padded = self._padded(groups.take(order), size)
-        return jax.device_put(Groups(*(array.reshape(*shape, -1) for array in padded)))
 
     def _padded(self, groups: np.ndarray, size: int) -> tuple[Any, Any]:
         """The ids and counts of `size` groups. An id past the vocabulary is never updated."""

@@ -1,28 +1,36 @@
-"""What word2vec, GloVe and fastText share: config keys, the vocabulary, and `init=`."""
+"""What word2vec, GloVe and fastText share: tables, a vocabulary, and updates of a few rows a step.
 
+Autodiff would give a gradient as large as the table. These methods compute the gradients of the
+rows that a batch uses, and `RowOptimizer` adds them in place.
+"""
+
+import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
 
 from jaxpt.data.corpus import Corpus, dummy_text
 from jaxpt.data.word_store import WordStore, learn_phrases, word_store
-from jaxpt.method import Assets, Pretrained, SparseMethod, State, Term
-from jaxpt.methods.embeddings import WordEmbeddings
+from jaxpt.method import Assets, Measures, Pretrained, SparseMethod, State, Term, Update
+from jaxpt.methods.configs import EmbeddingConfig, WordData
+from jaxpt.methods.embeddings import SPLITTER_FILE, WordEmbeddings
 from jaxpt.models import WordVectors, require
-from jaxpt.sharding import constrain, shard_count, to_host, weights_of
+from jaxpt.sharding import Weights, constrain, shard_count, to_host, weights_of
 from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
-OPTIMIZERS = ("sgd", "adagrad")
+VOCABULARY_FILE = "vocabulary.json"
+ROW_MULTIPLE = 256  # of a run that shards its tables, so that it can resume on other meshes
+PLANNED_WORDS = 1_000_000  # in `jaxpt plan`, unless data.max_words is set
+MAX_STEPS = 4096  # in one call
 
 # The originals update a row after every use. Here a step's updates are all computed from the same
 # weights, and many of them summed would overshoot.
@@ -31,122 +39,7 @@ _COUNTERS = 2**16
 
 # An array, or several that stand for their concatenation, which a CPU makes slowly.
 Parts = jax.Array | tuple[jax.Array, ...]
-
-
-def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """The rows for `ids`, spread over the mesh. An id past the table's end is padding."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.empty and shard_count(mesh, "rows") > 1:
-        ids = constrain(ids)  # each device looks all of them up in its part of the table
-    return constrain(table.at[ids].get(mode="clip"), "batch")
-
-
-def _uses(parts: list[jax.Array], rows: int) -> list[jax.Array]:
-    """How often each id occurs. Rare rows share counters, so that the cost stays bounded."""
-    counters = min(rows, _COUNTERS)
-    slots = [jnp.where(i < counters, i, counters - 1 - i % (_COUNTERS // 2)) for i in parts]
-    counted = jnp.zeros(counters)
-    for ids, places in zip(parts, slots, strict=True):
-        counted = counted.at[places].add(jnp.where(ids < rows, 1.0, 0.0))
-    return [counted[places] for places in slots]
-
-
-@dataclasses.dataclass(frozen=True)
-class RowOptimizer:
-    """SGD or row-wise AdaGrad, on gradients that come as (ids, rows).
-
-    sgd:      row -= rate * sum(gradients) * min(1, MAX_USES / number of gradients)
-    adagrad:  G += sum(mean(gradient^2));  row -= rate * sum(gradients) / sqrt(G)
-    """
-
-    name: str
-    initial_accumulator: float = 0.1
-
-    @classmethod
-    def from_config(cls, config: ConfigDict) -> "RowOptimizer":
-        return cls(config.optimizer.name, config.optimizer.initial_accumulator)
-
-    def init(self, tables: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        """One accumulator per row of each table, or none for SGD."""
-        if self.name == "sgd":
-            return {}
-        return {
-            name: jnp.full(len(table), self.initial_accumulator, jnp.float32)
-            for name, table in tables.items()
-        }
-
-    def apply(
-        self,
-        tables: dict[str, jax.Array],
-        accumulators: dict[str, jax.Array],
-        gradients: Mapping[str, tuple[Parts, ...]],
-        rate: jax.Array,
-    ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim).
-
-        The rows' mean squares (...) may follow, from a caller that has a quick way to them.
-        """
-        tables, accumulators = dict(tables), dict(accumulators)
-        for name, gradient in gradients.items():
-            # Every device gets every row, and applies those it holds: no table is ever exchanged.
-            ids, rows, *known = ([constrain(a) for a in jax.tree.leaves(p)] for p in gradient)
-            if self.name == "sgd":
-                uses = _uses(ids, len(tables[name]))
-                scales = [MAX_USES / jnp.maximum(part, MAX_USES) for part in uses]
-            else:
-                squares = known[0] if known else [jnp.mean(part * part, axis=-1) for part in rows]
-                for part, square in zip(ids, squares, strict=True):
-                    accumulators[name] = accumulators[name].at[part].add(square, mode="drop")
-                sums = [accumulators[name].at[part].get(mode="clip") for part in ids]
-                scales = [jax.lax.rsqrt(part + 1e-12) for part in sums]
-            for part, scale, values in zip(ids, scales, rows, strict=True):
-                steps = (-rate * scale)[..., None] * values
-                tables[name] = tables[name].at[part].add(steps, mode="drop")
-        return tables, accumulators
-
-
-MAX_STEPS = 4096  # in one call
-
-# (state, data, the batch's place in the data, learning rate) to (state, total loss, count)
-Step = Callable[[State, Any, jax.Array, jax.Array], tuple[State, jax.Array, jax.Array]]
-
-
-class StepLoop:
-    """Repeats a step on the device.
-
-    The number of steps is a run-time argument, so every call runs the same program and the result
-    does not depend on how steps are cut into calls.
-    """
-
-    def __init__(self, step: Step) -> None:
-        def run(
-            state: State, data: Any, first: jax.Array, steps: jax.Array, rates: jax.Array
-        ) -> tuple[State, jax.Array, jax.Array]:
-            def body(i: jax.Array, carry: Any) -> Any:
-                state, totals, counts = carry
-                state, total, count = step(state, data, first + i, rates[i])
-                return state, totals.at[i].set(total), counts.at[i].set(count)
-
-            zeros = jnp.zeros(MAX_STEPS)
-            return jax.lax.fori_loop(0, steps, body, (state, zeros, zeros))
-
-        self.run = jax.jit(run, donate_argnums=0)
-
-    def __call__(
-        self, state: State, data: Any, first: int, rates: np.ndarray
-    ) -> tuple[State, Term]:
-        """Takes a step per rate, on batches `first`, `first + 1`, ... of `data`."""
-        padded = np.zeros(MAX_STEPS, np.float32)
-        padded[: len(rates)] = rates
-        state, totals, counts = self.run(state, data, np.int32(first), np.int32(len(rates)), padded)
-        return state, Term(totals, counts)
-
-
-SPLITTER = "splitter.json"
-VOCABULARY = "vocabulary.json"
-
-ROW_MULTIPLE = 256  # of a run that shards its tables, so that it can go on on other meshes
-PLANNED_WORDS = 1_000_000  # unless data.max_words says otherwise
+C = TypeVar("C", bound=EmbeddingConfig)
 
 
 class Tables(nnx.Module):
@@ -174,70 +67,62 @@ def _with_spare_rows(table: Any, multiple: int) -> Any:
 
 
 class EmbeddingMethod(SparseMethod):
-    """A method that learns tables with a row per word, from `static_config`'s keys."""
+    """A method that learns tables with a row per word."""
 
-    largest_usual_batch: ClassVar[int] = 2**13  # that `fill_in` chooses, for a very large corpus
+    config: EmbeddingConfig
+    max_default_batch: ClassVar[int] = 2**13  # the batch size that a very large corpus gets
 
     @classmethod
-    def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
+    def resolve(cls, config: C, pretrained: Pretrained) -> tuple[C, Assets]:
+        """Makes the splitter and the vocabulary, and sets the keys that follow from the data."""
         init = None if pretrained.init is None else require(pretrained.init, WordVectors, "init")
+        if pretrained.dry_run:
+            dummy = {"data.train": dummy_text(), "data.valid": None, "data.phrases": ()}
+            batch_size = config.train.batch_size or cls.max_default_batch
+            config = config.replace({**dummy, "train.batch_size": batch_size})
         corpus = Corpus(config.data.train, config.data.text_field)
-        splitter = _splitter(config, corpus, init)
-        store = word_store(corpus, splitter)
-        if init is None:
-            vocabulary = store.vocabulary(config.data.min_count, config.data.max_words)
-        else:
-            config.model.dim = init.dim
-            vocabulary = _extended(init, store, config)
-        if len(vocabulary) < 2:
-            raise UserError(
-                f"The vocabulary has one word, {vocabulary.words[0]!r}. "
-                "Give more text, or lower data.min_count."
-            )
-        assets = {SPLITTER: splitter.to_bytes(), VOCABULARY: vocabulary.to_bytes()}
-        method = cls(config, assets)
+        splitter = _splitter(config.data, corpus, init)
+        vocabulary = _vocabulary(config.data, word_store(corpus, splitter), init)
+        assets = {SPLITTER_FILE: splitter.to_bytes(), VOCABULARY_FILE: vocabulary.to_bytes()}
+
+        keys: dict[str, Any] = {"data.words": splitter.rule, "data.lowercase": splitter.lowercase}
+        if init is not None:
+            keys["model.dim"] = init.dim
+        if config.model.row_multiple is None and pretrained.dry_run:
+            keys["model.row_multiple"] = ROW_MULTIPLE
+        elif config.model.row_multiple is None and config.mesh.fsdp != 1:
+            keys["model.row_multiple"] = math.lcm(ROW_MULTIPLE, abs(config.mesh.fsdp))
+        method = cls(config.replace(keys), assets)
         for key in cls.sources(config):
             if not method.counts_in(method.store(key)).any():
                 raise UserError(
                     f"No word of {key} is in the vocabulary. "
                     "Give other text, or lower data.min_count."
                 )
-        method.fill_in(init)
-        if config.mesh.fsdp != 1 and config.model.get("row_multiple") is None:
-            config.model.row_multiple = math.lcm(ROW_MULTIPLE, abs(config.mesh.fsdp))
-        return assets
+        if pretrained.dry_run:
+            size = config.data.max_words or PLANNED_WORDS
+            assets = assets | {VOCABULARY_FILE: _with_dummy_words(vocabulary, size).to_bytes()}
+        return config.replace(keys | method.derived_keys(init)), assets
 
-    @classmethod
-    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        """A short text's words, then made-up ones."""
-        size = config.data.max_words or PLANNED_WORDS
-        config.data.update(train=dummy_text(), valid=None, phrases=())
-        config.train.batch_size = config.train.batch_size or cls.largest_usual_batch
-        config.model.row_multiple = config.model.get("row_multiple") or ROW_MULTIPLE
-        assets = cls.prepare(config, pretrained)
-        known = Vocabulary.from_bytes(assets[VOCABULARY]).words
-        words = list(dict.fromkeys([*known, *dummy_words(size)]))[: max(size, len(known))]
-        counts = len(words) // np.arange(1, len(words) + 1)
-        return {**assets, VOCABULARY: Vocabulary(words, counts).to_bytes()}
+    @abc.abstractmethod
+    def derived_keys(self, init: WordVectors | None) -> dict[str, Any]:
+        """Values for the method's own config keys that follow from the data or from `init`."""
 
     @property
     def row_multiple(self) -> int:
-        return self.config.model.get("row_multiple") or 1
+        return self.config.model.row_multiple or 1
 
     def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
         tables = super().first_weights(pretrained)
         return {name: _with_spare_rows(table, self.row_multiple) for name, table in tables.items()}
 
-    def fill_in(self, init: WordVectors | None) -> None:
-        """Sets the method's own config keys that follow from the data or from `init`."""
-
     @functools.cached_property
     def splitter(self) -> WordSplitter:
-        return WordSplitter.from_bytes(self.assets[SPLITTER])
+        return WordSplitter.from_bytes(self.assets[SPLITTER_FILE])
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.from_bytes(self.assets[VOCABULARY])
+        return Vocabulary.from_bytes(self.assets[VOCABULARY_FILE])
 
     def store(self, key: str = "data.train") -> WordStore:
         return word_store(Corpus(self.config[key], self.config.data.text_field), self.splitter)
@@ -258,14 +143,10 @@ class EmbeddingMethod(SparseMethod):
         new = np.random.default_rng(self.config.seed).uniform(-scale, scale, shape)
         return np.concatenate([rows, new / self.config.model.dim], dtype=np.float32)
 
-    def published(self, vectors: np.ndarray, tables: Mapping[str, Any]) -> WordEmbeddings:
-        return WordEmbeddings(
-            self.vocabulary.words,
-            vectors,
-            splitter=self.splitter,
-            counts=self.vocabulary.counts,
-            tables=tables,
-        )
+    def model_options(self, model: Tables) -> dict[str, Any]:
+        """The keyword arguments of `WordEmbeddings` that every method gives."""
+        counts = self.vocabulary.counts
+        return {"splitter": self.splitter, "counts": counts, "module": model, "method": self}
 
 
 def _counts_in(store: WordStore, vocabulary: Vocabulary) -> np.ndarray:
@@ -275,29 +156,191 @@ def _counts_in(store: WordStore, vocabulary: Vocabulary) -> np.ndarray:
     return counts
 
 
-def _splitter(config: ConfigDict, corpus: Corpus, init: WordVectors | None) -> WordSplitter:
-    splitter = WordSplitter(config.data.words, config.data.lowercase)
+def _splitter(data: WordData, corpus: Corpus, init: WordVectors | None) -> WordSplitter:
+    splitter = WordSplitter(data.words, data.lowercase)
     if isinstance(init, WordEmbeddings) and init.splitter:
         splitter = init.splitter
-        config.data.update(words=splitter.rule, lowercase=splitter.lowercase)
     elif init is not None and 10 * sum(word != word.lower() for word in init) > len(init):
         # Lower-cased text would never train a cased file's `Berlin`.
-        splitter = WordSplitter(config.data.words, lowercase=False)
-        config.data.lowercase = False
+        splitter = WordSplitter(data.words, lowercase=False)
     if splitter.phrases:
         notice("The phrases are those of init.")
         return splitter
-    return learn_phrases(corpus, splitter, config.data.phrases, config.data.min_count)
+    return learn_phrases(corpus, splitter, data.phrases, data.min_count)
 
 
-def _extended(init: WordVectors, store: WordStore, config: ConfigDict) -> Vocabulary:
-    """All of `init`'s words in their places, then the new text's other words."""
-    words = list(init.words)
-    if store.counts.max() >= config.data.min_count:
-        known = set(words)
-        found = store.vocabulary(config.data.min_count, config.data.max_words)
-        words += [word for word in found.words if word not in known]
-    counts = _counts_in(store, Vocabulary(words, np.zeros(len(words))))
-    if isinstance(init, WordEmbeddings) and init.counts is not None:
-        counts[: len(init.counts)] += init.counts
-    return Vocabulary(words, counts)
+def _vocabulary(data: WordData, store: WordStore, init: WordVectors | None) -> Vocabulary:
+    """All of `init`'s words in their places, then the text's other words."""
+    if init is None:
+        vocabulary = store.vocabulary(data.min_count, data.max_words)
+    else:
+        words = init.words
+        if store.counts.max() >= data.min_count:
+            found = store.vocabulary(data.min_count, data.max_words)
+            words = list(dict.fromkeys([*words, *found.words]))
+        counts = _counts_in(store, Vocabulary(words, np.zeros(len(words))))
+        if isinstance(init, WordEmbeddings) and init.counts is not None:
+            counts[: len(init.counts)] += init.counts
+        vocabulary = Vocabulary(words, counts)
+    if len(vocabulary) < 2:
+        raise UserError(
+            f"The vocabulary has one word, {vocabulary.words[0]!r}. "
+            "Give more text, or lower data.min_count."
+        )
+    return vocabulary
+
+
+def _with_dummy_words(known: Vocabulary, size: int) -> Vocabulary:
+    """A vocabulary of at least `size` words, with counts that follow Zipf's law."""
+    words = list(dict.fromkeys([*known.words, *dummy_words(size)]))[: max(size, len(known))]
+    return Vocabulary(words, len(words) // np.arange(1, len(words) + 1))
+
+
+def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows for `ids`, spread over the mesh. An id past the table's end is padding."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty and shard_count(mesh, "rows") > 1:
+        ids = constrain(ids)  # each device looks all of them up in its part of the table
+    return constrain(table.at[ids].get(mode="clip"), "batch")
+
+
+def _uses(parts: list[jax.Array], rows: int) -> list[jax.Array]:
+    """How often each id occurs. Rare rows share counters, so that the cost stays bounded."""
+    counters = min(rows, _COUNTERS)
+    slots = [jnp.where(i < counters, i, counters - 1 - i % (_COUNTERS // 2)) for i in parts]
+    counted = jnp.zeros(counters)
+    for ids, places in zip(parts, slots, strict=True):
+        counted = counted.at[places].add(jnp.where(ids < rows, 1.0, 0.0))
+    return [counted[places] for places in slots]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOptimizer:
+    """SGD or row-wise AdaGrad, on gradients that come as (ids, rows).
+
+    sgd:      row -= learning_rate * sum(gradients) * min(1, MAX_USES / number of gradients)
+    adagrad:  G += sum(mean(gradient^2));  row -= learning_rate * sum(gradients) / sqrt(G)
+    """
+
+    name: str
+    initial_accumulator: float = 0.1
+
+    def init(self, tables: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """One accumulator per row of each table, or none for SGD."""
+        if self.name == "sgd":
+            return {}
+        return {
+            name: jnp.full(len(table), self.initial_accumulator, jnp.float32)
+            for name, table in tables.items()
+        }
+
+    def apply(
+        self,
+        tables: dict[str, jax.Array],
+        accumulators: dict[str, jax.Array],
+        gradients: Mapping[str, tuple[Parts, ...]],
+        learning_rate: jax.Array,
+    ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+        """Takes a step. `gradients` maps a table's name to ids (...) and their rows (..., dim).
+
+        The rows' mean squares (...) may follow, from a caller that has a quick way to them.
+        """
+        tables, accumulators = dict(tables), dict(accumulators)
+        for name, gradient in gradients.items():
+            # Every device gets every row, and applies those it holds: no table is all-gathered.
+            ids, rows, *known = ([constrain(a) for a in jax.tree.leaves(p)] for p in gradient)
+            if self.name == "sgd":
+                uses = _uses(ids, len(tables[name]))
+                scales = [MAX_USES / jnp.maximum(part, MAX_USES) for part in uses]
+            else:
+                squares = known[0] if known else [jnp.mean(part * part, axis=-1) for part in rows]
+                for part, square in zip(ids, squares, strict=True):
+                    accumulators[name] = accumulators[name].at[part].add(square, mode="drop")
+                sums = [accumulators[name].at[part].get(mode="clip") for part in ids]
+                scales = [jax.lax.rsqrt(part + 1e-12) for part in sums]
+            for part, scale, values in zip(ids, scales, rows, strict=True):
+                steps = (-learning_rate * scale)[..., None] * values
+                tables[name] = tables[name].at[part].add(steps, mode="drop")
+        return tables, accumulators
+
+
+class Place(NamedTuple):
+    """Where a step is in the data."""
+
+    epoch: int
+    block: int
+    step: int  # within the block
+
+
+def locate(step: int, block_steps: np.ndarray, seed: int) -> Place:
+    """Each epoch visits the blocks in a new order. No earlier step has to be replayed."""
+    epoch, step = divmod(step, int(block_steps.sum()))
+    order = np.random.default_rng([seed, epoch]).permutation(len(block_steps))
+    ends = np.cumsum(block_steps[order])
+    turn = int(np.searchsorted(ends, step, side="right"))
+    block = int(order[turn])
+    return Place(epoch, block, int(step - ends[turn] + block_steps[block]))
+
+
+class BlockUpdate(Update):
+    """Puts a block of batches on the device, and loops over them there.
+
+    The number of steps is a run-time argument, so every call runs the same program and the result
+    does not depend on how steps are cut into calls.
+    """
+
+    def __init__(self, config: EmbeddingConfig, block_steps: np.ndarray) -> None:
+        self.seed, self.block_steps = config.seed, block_steps
+        self.steps_per_epoch = int(block_steps.sum())
+        self.optimizer = RowOptimizer(config.optimizer.name, config.optimizer.initial_accumulator)
+        self.loop = jax.jit(self._loop, donate_argnums=0)
+        self._block = functools.lru_cache(maxsize=1)(self.read_block)
+
+    @abc.abstractmethod
+    def read_block(self, epoch: int, block: int) -> Any:
+        """The data of a block's steps, on the device. All blocks give arrays of one shape."""
+
+    @abc.abstractmethod
+    def step(
+        self, state: State, data: Any, index: jax.Array, learning_rate: jax.Array
+    ) -> tuple[State, Term]:
+        """One gradient step on a block's batch `index`, and the loss before it."""
+
+    @abc.abstractmethod
+    def tokens(self, place: Place, steps: int) -> float:
+        """The words of the corpus that some steps stand for."""
+
+    def init(self, weights: Weights) -> Any:
+        return self.optimizer.init(weights)
+
+    def steps_for(self, epochs: float) -> int:
+        return math.ceil(epochs * self.steps_per_epoch)
+
+    def steps_per_call(self, step: int) -> int:
+        place = locate(step, self.block_steps, self.seed)
+        return min(int(self.block_steps[place.block]) - place.step, MAX_STEPS)
+
+    def advance(
+        self, state: State, step: int, learning_rates: np.ndarray
+    ) -> tuple[State, Measures]:
+        place, steps = locate(step, self.block_steps, self.seed), len(learning_rates)
+        padded = np.zeros(MAX_STEPS, np.float32)
+        padded[:steps] = learning_rates
+        data = self._block(place.epoch, place.block)
+        state, *sums = self.loop(state, data, np.int32(place.step), np.int32(steps), padded)
+        return state, Measures({"loss": Term(*sums)}, self.tokens(place, steps))
+
+    def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
+        data = self._block(0, 0), np.int32(0), np.float32(0)
+        return lambda state, data: self.step(state, *data)[0], data
+
+    def _loop(
+        self, state: State, data: Any, first: jax.Array, steps: jax.Array, learning_rates: jax.Array
+    ) -> tuple[State, jax.Array, jax.Array]:
+        def body(i: jax.Array, carry: Any) -> Any:
+            state, totals, counts = carry
+            state, loss = self.step(state, data, first + i, learning_rates[i])
+            return state, totals.at[i].set(loss.total), counts.at[i].set(loss.count)
+
+        zeros = jnp.zeros(MAX_STEPS)
+        return jax.lax.fori_loop(0, steps, body, (state, zeros, zeros))

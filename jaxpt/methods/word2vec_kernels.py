@@ -1,11 +1,15 @@
-"""Three ways to score the prediction of a word w from a hidden vector h, with their gradients.
+"""word2vec's fast path: batches of tiles, and the losses on them with hand-written gradients.
+
+A tile is a short run of consecutive words that survived subsampling. All of its hidden vectors are
+scored against a few shared output rows in one matrix product. The tests and `jaxpt bench` check
+this file against the plain formulas, for the prediction of a word w from a hidden vector h:
 
 negative_sampling:     -log σ(u_w·h) - k E_{n ~ noise} [n ≠ w] log σ(-u_n·h)
 hierarchical_softmax:  -Σ_{(node, bit) on w's Huffman path} log σ((1 - 2 bit) u_node·h)
 softmax:               -u_w·h + log Σ_v exp(u_v·h)
 
-Each scores all of a tile's hidden vectors against a few shared output rows in one product.
 Axes: b tile, i hidden vector, j predicted word, c output row, d dimension.
+An `optimization_barrier` makes a CPU compute a value once, and not again for each of its uses.
 """
 
 import abc
@@ -22,9 +26,14 @@ from jax.lax import optimization_barrier
 
 from jaxpt.data.word_store import WordStore
 from jaxpt.layers.basic import scramble
-from jaxpt.methods.sparse import Parts, gather
+from jaxpt.methods.sparse import Parts, Place, gather
 from jaxpt.sharding import constrain, shard_count
 from jaxpt.text.words import Vocabulary
+
+BLOCK_WORDS = 2**22
+
+
+# Batches
 
 
 def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -43,61 +52,149 @@ def uniform(bits: jax.Array) -> jax.Array:
     return (bits >> 8).astype(jnp.int32) * 2.0**-24
 
 
-class AliasTable(NamedTuple):
-    """Walker's alias method: pick a slot i; give i with chance `stay[i]`, or else `other[i]`."""
+class Tiles(NamedTuple):
+    """One batch, or with a first axis of steps, the batches of a block."""
 
-    stay: np.ndarray
-    other: np.ndarray
+    words: jax.Array  # (tiles, width); padding is the size of the vocabulary
+    lines: jax.Array  # (tiles, width): from 1; padding has negative ones, all different
+    draws: Any  # (tiles, ...): the predictor's random choices
 
+    def spread(self, padding: int) -> "Tiles":
+        """A batch cut across the current mesh, with empty tiles to make the parts equal."""
+        mesh = jax.sharding.get_abstract_mesh()
+        spare = 0 if mesh.empty else -len(self.words) % shard_count(mesh, "batch")
 
-def alias_table(weights: np.ndarray) -> AliasTable:
-    stay = (weights * (len(weights) / weights.sum())).tolist()
-    other = list(range(len(stay)))
-    light = [i for i, share in enumerate(stay) if share < 1]
-    heavy = [i for i, share in enumerate(stay) if share >= 1]
-    while light and heavy:
-        slot, giver = light.pop(), heavy[-1]
-        other[slot] = giver
-        stay[giver] -= 1 - stay[slot]
-        if stay[giver] < 1:
-            light.append(heavy.pop())
-    return AliasTable(np.array(stay, np.float32), np.array(other, np.int32))
+        def filled(array: jax.Array, empty: Any) -> jax.Array:
+            extra = jnp.full((spare, *array.shape[1:]), empty, array.dtype)
+            return constrain(jnp.concatenate([array, extra]), "batch")
 
-
-class HuffmanPaths(NamedTuple):
-    """Each word's way up to the root. A turn is 2 * inner node + the bit of the word's code."""
-
-    turns: np.ndarray  # (words, longest path)
-    lengths: np.ndarray  # (words,)
+        return Tiles(
+            filled(self.words, padding),
+            filled(self.lines, _no_lines(self.lines.shape[1])),
+            jax.tree.map(lambda draws: filled(draws, padding), self.draws),
+        )
 
 
-def huffman_paths(counts: np.ndarray) -> HuffmanPaths:
-    """Builds the tree. Its inner nodes are numbered from the root, 0, to len(counts) - 2."""
-    words = len(counts)
-    order = np.argsort(counts, kind="stable")
-    # Leaves and inner nodes each form a queue of rising weight.
-    weights = counts[order].tolist() + [np.inf] * words
-    parents = np.full(2 * words - 1, -1)
-    bits = np.zeros(2 * words - 1, np.int64)
-    leaf, inner = 0, words
-    for node in range(words, 2 * words - 1):
-        total = 0
-        for bit in (0, 1):
-            if leaf < words and weights[leaf] <= weights[inner]:
-                child, leaf = leaf, leaf + 1
-            else:
-                child, inner = inner, inner + 1
-            parents[child], bits[child] = node, bit
-            total += weights[child]
-        weights[node] = total
+def _no_lines(width: int) -> jax.Array:
+    return -1 - jnp.arange(width)
 
-    root = 2 * words - 2
-    nodes, levels = np.argsort(order), []
-    while (below := nodes != root).any():
-        levels.append(np.where(below, 2 * (root - parents[nodes]) + bits[nodes], -1))
-        nodes = np.where(below, parents[nodes], root)
-    turns = np.stack(levels, axis=1, dtype=np.int32)
-    return HuffmanPaths(turns, (turns >= 0).sum(axis=1, dtype=np.int32))
+
+def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:
+    """sqrt(t/f) + t/f for a word of frequency f, as in word2vec's code. t = 0 keeps all."""
+    if threshold == 0:
+        return np.ones(len(counts))
+    ratio = threshold * counts.sum() / np.maximum(counts, 1)
+    return np.minimum(np.sqrt(ratio) + ratio, 1)
+
+
+def has_pair(store: WordStore, vocabulary: Vocabulary) -> bool:
+    """Whether some line has two words of the vocabulary, and so gives anything to predict."""
+    known = store.ids_in(vocabulary) >= 0
+    for start in range(0, len(store), BLOCK_WORDS):
+        stop = start + BLOCK_WORDS
+        if (np.diff(store.lines_in(start, stop)[known[store.read(start, stop)]]) == 0).any():
+            return True
+    return False
+
+
+class TileStream:
+    """A corpus in equal blocks, each of which is subsampled, tiled and shuffled on the device.
+
+    A block's number of steps follows from the number of words that it is expected to keep.
+    """
+
+    def __init__(
+        self,
+        store: WordStore,
+        vocabulary: Vocabulary,
+        keep: np.ndarray,
+        shape: tuple[int, int],
+        draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
+        seed: int,
+    ) -> None:
+        """`keep` is the chance that each word of the vocabulary survives subsampling.
+
+        A batch has `shape` (tiles, width). `draw(constants, key, (steps, tiles))` makes its draws.
+        """
+        self._store, self._seed, self.shape = store, seed, shape
+        self.blocks = math.ceil(len(store) / BLOCK_WORDS)
+        self._block_words = math.ceil(len(store) / self.blocks)
+        self.words = len(vocabulary)
+        word_ids = store.ids_in(vocabulary)
+        keep_stored = np.where(word_ids >= 0, keep[word_ids], 0).astype(np.float32)
+        self.steps = np.array(
+            [self._steps_for(keep_stored[self._read(b)]) for b in range(self.blocks)]
+        )
+        self._lookup = jnp.asarray(word_ids), jnp.asarray(keep_stored)
+        self._cut = jax.jit(functools.partial(_cut, shape[1], self.words, draw))
+
+    def _bounds(self, block: int) -> tuple[int, int]:
+        words = len(self._store)
+        return words * block // self.blocks, words * (block + 1) // self.blocks
+
+    def _read(self, block: int) -> np.ndarray:
+        return self._store.read(*self._bounds(block))
+
+    def _steps_for(self, keep: np.ndarray) -> int:
+        """Enough steps for an unusually large sample, and for the shift of the tiles' edges."""
+        mean, variance = keep.sum(dtype=np.float64), (keep * (1 - keep)).sum(dtype=np.float64)
+        tiles, width = self.shape
+        return math.ceil((mean + 4 * math.sqrt(variance) + width - 1) / (tiles * width))
+
+    def corpus_words(self, place: Place, steps: int) -> int:
+        """The words, before subsampling, that some steps of a block stand for."""
+        start, stop = self._bounds(place.block)
+        words, parts = stop - start, int(self.steps[place.block])
+        return words * (place.step + steps) // parts - words * place.step // parts
+
+    def batches(self, epoch: int, block: int, constants: Any) -> Tiles:
+        """A block's batches. All blocks give arrays of one shape, padded with unused steps."""
+        start, stop = self._bounds(block)
+        stored = np.zeros(self._block_words, np.int32)
+        stored[: stop - start] = self._read(block)
+        lines = np.full(self._block_words, -1, np.int32)
+        lines[: stop - start] = self._store.lines_in(start, stop)
+
+        random = np.random.default_rng([self._seed, epoch, block + 1])
+        steps, tiles = self.steps[block], self.shape[0]
+        order = np.zeros((self.steps.max(), tiles), np.int32)
+        order[:steps] = random.permutation(steps * tiles).reshape(steps, tiles)
+        shift = np.int32(random.integers(self.shape[1]))
+        key = random.integers(2**32, size=(2, 2), dtype=np.uint32)
+        return self._cut(*self._lookup, constants, stored, lines, order, shift, key)
+
+
+def _cut(
+    width: int,
+    padding: int,
+    draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
+    word_ids: jax.Array,
+    keep: jax.Array,
+    constants: Any,
+    stored: jax.Array,
+    lines: jax.Array,
+    order: jax.Array,
+    shift: jax.Array,
+    key: jax.Array,
+) -> Tiles:
+    """Subsamples a block, packs what is left into tiles, and puts those in `order`."""
+    kept = (uniform(random_bits(key[0], stored.shape)) < keep[stored]) & (lines >= 0)
+    ends = shift + jnp.cumsum(kept, dtype=jnp.int32)
+    room = order.size * width
+    places = jnp.where(kept, ends - 1, room)
+    packed = jnp.full(room, len(stored)).at[places].set(jnp.arange(len(stored)), mode="drop")
+    # A block has a few more tiles than it fills. No step is left with empty ones alone.
+    order = order.at[:, 0].set(order[:, 0] % jnp.maximum(-(-ends[-1] // width), 1))
+    sources = packed.reshape(-1, width)[order]
+    filled = sources < len(stored)
+    return Tiles(
+        jnp.where(filled, word_ids[stored[sources]], padding),
+        jnp.where(filled, lines[sources] + 1, _no_lines(width)),
+        draw(constants, key[1], (order.shape[0], order.shape[1])),
+    )
+
+
+# Objectives
 
 
 class Predictions(NamedTuple):
@@ -147,7 +244,7 @@ def _classify(
 
 class Objective(abc.ABC):
     table: ClassVar[str] = "outputs"  # the name of its weights
-    least_width: ClassVar[int] = 16  # of a tile
+    min_width: ClassVar[int] = 16  # of a tile
 
     def constants(self, counts: np.ndarray) -> Any:
         """The arrays that it derives from the words' counts."""
@@ -163,6 +260,27 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def score(self, table: jax.Array, constants: Any, draws: Any, asked: Predictions) -> Scored: ...
+
+
+class AliasTable(NamedTuple):
+    """Walker's alias method: pick a slot i; give i with chance `stay[i]`, or else `other[i]`."""
+
+    stay: np.ndarray
+    other: np.ndarray
+
+
+def alias_table(weights: np.ndarray) -> AliasTable:
+    stay = (weights * (len(weights) / weights.sum())).tolist()
+    other = list(range(len(stay)))
+    light = [i for i, mass in enumerate(stay) if mass < 1]
+    heavy = [i for i, mass in enumerate(stay) if mass >= 1]
+    while light and heavy:
+        slot, giver = light.pop(), heavy[-1]
+        other[slot] = giver
+        stay[giver] -= 1 - stay[slot]
+        if stay[giver] < 1:
+            light.append(heavy.pop())
+    return AliasTable(np.array(stay, np.float32), np.array(other, np.int32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,6 +329,42 @@ class NegativeSampling(Objective):
         return Scored(own_loss + noise_loss, d_own * own + d_noisy @ noisy, (words, draws), d_rows)
 
 
+class HuffmanPaths(NamedTuple):
+    """Each word's way up to the root. A turn is 2 * inner node + the bit of the word's code."""
+
+    turns: np.ndarray  # (words, longest path)
+    lengths: np.ndarray  # (words,)
+
+
+def huffman_paths(counts: np.ndarray) -> HuffmanPaths:
+    """Builds the tree. Its inner nodes are numbered from the root, 0, to len(counts) - 2."""
+    words = len(counts)
+    order = np.argsort(counts, kind="stable")
+    # Leaves and inner nodes each form a queue of rising weight.
+    weights = counts[order].tolist() + [np.inf] * words
+    parents = np.full(2 * words - 1, -1)
+    bits = np.zeros(2 * words - 1, np.int64)
+    leaf, inner = 0, words
+    for node in range(words, 2 * words - 1):
+        total = 0
+        for bit in (0, 1):
+            if leaf < words and weights[leaf] <= weights[inner]:
+                child, leaf = leaf, leaf + 1
+            else:
+                child, inner = inner, inner + 1
+            parents[child], bits[child] = node, bit
+            total += weights[child]
+        weights[node] = total
+
+    root = 2 * words - 2
+    nodes, levels = np.argsort(order), []
+    while (below := nodes != root).any():
+        levels.append(np.where(below, 2 * (root - parents[nodes]) + bits[nodes], -1))
+        nodes = np.where(below, parents[nodes], root)
+    turns = np.stack(levels, axis=1, dtype=np.int32)
+    return HuffmanPaths(turns, (turns >= 0).sum(axis=1, dtype=np.int32))
+
+
 @dataclasses.dataclass(frozen=True)
 class HierarchicalSoftmax(Objective):
     """A tile's paths are laid end to end, with room for `nodes_per_word` on average.
@@ -219,7 +373,7 @@ class HierarchicalSoftmax(Objective):
     """
 
     table: ClassVar[str] = "nodes"
-    least_width: ClassVar[int] = 8  # every word brings a path of rows for the whole tile to score
+    min_width: ClassVar[int] = 8  # every word brings a path of rows for the whole tile to score
 
     nodes_per_word: int
 
@@ -274,168 +428,7 @@ class Softmax(Objective):
         )
 
 
-# A corpus as batches of tiles: short runs of consecutive words that survived subsampling.
-#
-# The corpus is cut into equal blocks. Each epoch visits them in a new order, and subsamples, tiles
-# and shuffles one at a time on the device. A block's number of steps follows from the number of
-# words that it is expected to keep, so any step can be found without replaying earlier ones.
-
-
-BLOCK_WORDS = 2**22
-
-
-class Tiles(NamedTuple):
-    """One batch, or with a first axis of steps, the batches of a block."""
-
-    words: jax.Array  # (tiles, width); padding is the size of the vocabulary
-    lines: jax.Array  # (tiles, width): from 1; padding has negative ones, all different
-    draws: Any  # (tiles, ...): the predictor's random choices
-
-    def spread(self, padding: int) -> "Tiles":
-        """A batch cut across the current mesh, with empty tiles to make the parts equal."""
-        mesh = jax.sharding.get_abstract_mesh()
-        spare = 0 if mesh.empty else -len(self.words) % shard_count(mesh, "batch")
-
-        def filled(array: jax.Array, empty: Any) -> jax.Array:
-            extra = jnp.full((spare, *array.shape[1:]), empty, array.dtype)
-            return constrain(jnp.concatenate([array, extra]), "batch")
-
-        return Tiles(
-            filled(self.words, padding),
-            filled(self.lines, _no_lines(self.lines.shape[1])),
-            jax.tree.map(lambda draws: filled(draws, padding), self.draws),
-        )
-
-
-def _no_lines(width: int) -> jax.Array:
-    return -1 - jnp.arange(width)
-
-
-class Place(NamedTuple):
-    epoch: int
-    block: int
-    step: int  # within the block
-
-
-def keep_probabilities(counts: np.ndarray, threshold: float) -> np.ndarray:
-    """sqrt(t/f) + t/f for a word of frequency f, as in word2vec's code. t = 0 keeps all."""
-    if threshold == 0:
-        return np.ones(len(counts))
-    ratio = threshold * counts.sum() / np.maximum(counts, 1)
-    return np.minimum(np.sqrt(ratio) + ratio, 1)
-
-
-def has_pair(store: WordStore, vocabulary: Vocabulary) -> bool:
-    """Whether some line has two words of the vocabulary, and so gives anything to predict."""
-    known = store.ids_in(vocabulary) >= 0
-    for start in range(0, len(store), BLOCK_WORDS):
-        stop = start + BLOCK_WORDS
-        if (np.diff(store.lines_in(start, stop)[known[store.read(start, stop)]]) == 0).any():
-            return True
-    return False
-
-
-class TileStream:
-    def __init__(
-        self,
-        store: WordStore,
-        vocabulary: Vocabulary,
-        keep: np.ndarray,
-        shape: tuple[int, int],
-        draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
-        seed: int,
-    ) -> None:
-        """`keep` is the chance that each word of the vocabulary survives subsampling.
-
-        A batch has `shape` (tiles, width). `draw(constants, key, (steps, tiles))` makes its draws.
-        """
-        self._store, self._seed, self.shape = store, seed, shape
-        self.blocks = math.ceil(len(store) / BLOCK_WORDS)
-        self._block_words = math.ceil(len(store) / self.blocks)
-        self.words = len(vocabulary)
-        word_ids = store.ids_in(vocabulary)
-        keep_stored = np.where(word_ids >= 0, keep[word_ids], 0).astype(np.float32)
-        self.steps = np.array(
-            [self._steps_for(keep_stored[self._read(b)]) for b in range(self.blocks)]
-        )
-        self.steps_per_epoch = int(self.steps.sum())
-        self._lookup = jnp.asarray(word_ids), jnp.asarray(keep_stored)
-        self._cut = jax.jit(functools.partial(_cut, shape[1], self.words, draw))
-
-    def _bounds(self, block: int) -> tuple[int, int]:
-        words = len(self._store)
-        return words * block // self.blocks, words * (block + 1) // self.blocks
-
-    def _read(self, block: int) -> np.ndarray:
-        return self._store.read(*self._bounds(block))
-
-    def _steps_for(self, keep: np.ndarray) -> int:
-        """Enough steps for an unusually large sample, and for the shift of the tiles' edges."""
-        mean, variance = keep.sum(dtype=np.float64), (keep * (1 - keep)).sum(dtype=np.float64)
-        tiles, width = self.shape
-        return math.ceil((mean + 4 * math.sqrt(variance) + width - 1) / (tiles * width))
-
-    def locate(self, step: int) -> Place:
-        epoch, step = divmod(step, self.steps_per_epoch)
-        order = np.random.default_rng([self._seed, epoch]).permutation(self.blocks)
-        ends = np.cumsum(self.steps[order])
-        turn = int(np.searchsorted(ends, step, side="right"))
-        block = int(order[turn])
-        return Place(epoch, block, int(step - ends[turn] + self.steps[block]))
-
-    def corpus_words(self, place: Place, steps: int) -> int:
-        """The words, before subsampling, that some steps of a block stand for."""
-        start, stop = self._bounds(place.block)
-        words, parts = stop - start, int(self.steps[place.block])
-        return words * (place.step + steps) // parts - words * place.step // parts
-
-    def batches(self, epoch: int, block: int, constants: Any) -> Tiles:
-        """A block's batches. All blocks give arrays of one shape, padded with unused steps."""
-        start, stop = self._bounds(block)
-        stored = np.zeros(self._block_words, np.int32)
-        stored[: stop - start] = self._read(block)
-        lines = np.full(self._block_words, -1, np.int32)
-        lines[: stop - start] = self._store.lines_in(start, stop)
-
-        random = np.random.default_rng([self._seed, epoch, block + 1])
-        steps, tiles = self.steps[block], self.shape[0]
-        order = np.zeros((self.steps.max(), tiles), np.int32)
-        order[:steps] = random.permutation(steps * tiles).reshape(steps, tiles)
-        shift = np.int32(random.integers(self.shape[1]))
-        key = random.integers(2**32, size=(2, 2), dtype=np.uint32)
-        return self._cut(*self._lookup, constants, stored, lines, order, shift, key)
-
-
-def _cut(
-    width: int,
-    padding: int,
-    draw: Callable[[Any, jax.Array, tuple[int, int]], Any],
-    word_ids: jax.Array,
-    keep: jax.Array,
-    constants: Any,
-    stored: jax.Array,
-    lines: jax.Array,
-    order: jax.Array,
-    shift: jax.Array,
-    key: jax.Array,
-) -> Tiles:
-    kept = (uniform(random_bits(key[0], stored.shape)) < keep[stored]) & (lines >= 0)
-    ends = shift + jnp.cumsum(kept, dtype=jnp.int32)
-    room = order.size * width
-    places = jnp.where(kept, ends - 1, room)
-    packed = jnp.full(room, len(stored)).at[places].set(jnp.arange(len(stored)), mode="drop")
-    # A block has a few more tiles than it fills. No step is left with empty ones alone.
-    order = order.at[:, 0].set(order[:, 0] % jnp.maximum(-(-ends[-1] // width), 1))
-    sources = packed.reshape(-1, width)[order]
-    filled = sources < len(stored)
-    return Tiles(
-        jnp.where(filled, word_ids[stored[sources]], padding),
-        jnp.where(filled, lines[sources] + 1, _no_lines(width)),
-        draw(constants, key[1], (order.shape[0], order.shape[1])),
-    )
-
-
-ARCHITECTURES = ("skipgram", "cbow")
+# Architectures
 
 
 class Draws(NamedTuple):
@@ -453,7 +446,7 @@ def _neighbours(values: jax.Array, offsets: np.ndarray) -> list[jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """Barriers make a CPU compute a value once, where it would do so anew for each of its uses."""
+    """Skip-gram or CBOW: which hidden vectors of a tile predict which of its words."""
 
     architecture: str
     window: int
@@ -462,7 +455,7 @@ class Predictor:
     @property
     def tile_width(self) -> int:
         """Wider tiles cut fewer windows short, but waste more scores and make updates noisier."""
-        width = self.objective.least_width * math.ceil(self.window / 6)
+        width = self.objective.min_width * math.ceil(self.window / 6)
         return width if self.architecture == "skipgram" else 2 * width
 
     def draw(self, constants: Any, key: jax.Array, shape: tuple[int, ...]) -> Draws:
@@ -484,7 +477,7 @@ class Predictor:
     def _skipgram(
         self, inputs: jax.Array, tiles: Tiles, objective: Callable[[Predictions], Scored]
     ) -> tuple[Scored, jax.Array]:
-        """The loss is a sum over pairs, so the random radius gives way to its expectation."""
+        """The loss is a sum over pairs, so the random radius is replaced by its expectation."""
         width = inputs.shape[1]
         distance = np.abs(np.arange(width)[:, None] - np.arange(width))
         within_radius = np.maximum(self.window - distance + 1, 0) / self.window * (distance > 0)
@@ -512,8 +505,8 @@ class Predictor:
         sees = within(tiles.draws.radii)
         seen_by = within(jnp.stack(_neighbours(tiles.draws.radii, offsets)))
         sizes = sees.sum(axis=0)
-        shares = optimization_barrier(1 / jnp.maximum(sizes, 1))
-        means = optimization_barrier(total(sees, inputs) * shares[:, :, None])
+        inverse_sizes = optimization_barrier(1 / jnp.maximum(sizes, 1))
+        means = optimization_barrier(total(sees, inputs) * inverse_sizes[:, :, None])
         predicted = jnp.minimum(sizes, 1)
         scored = objective(Predictions(means, tiles.words, predicted))
         # As in the original, a context word gets the mean's gradient undivided.

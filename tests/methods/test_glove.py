@@ -5,11 +5,11 @@ import pytest
 from flax import nnx
 
 import jaxpt
-from jaxpt.method import Pretrained, State
+from jaxpt.method import State
 from jaxpt.methods import glove
-from jaxpt.methods.glove import Glove
 from jaxpt.sharding import weights_of
 from tests import runs
+from tests.word_methods import resolved
 
 pytestmark = pytest.mark.xdist_group("glove")
 
@@ -30,8 +30,7 @@ def trained(corpus):
 
 
 def method_for(corpus, *overrides, init=None):
-    config = jaxpt.load_config("glove:tiny", [f"data.train={corpus}", *overrides])
-    return Glove(config, Glove.prepare(config, Pretrained(inits=(init,) if init else ())))
+    return resolved("glove:tiny", f"data.train={corpus}", *overrides, init=init)
 
 
 def papers_loss(counts, w, w_tilde, b, b_tilde):
@@ -60,7 +59,7 @@ def random_tables(method):
 def test_loss_and_gradients_are_the_papers(corpus):
     method = method_for(corpus, "train.batch_size=100000")
     tables, counts = random_tables(method), dense_counts(method)
-    groups = glove.Groups(*(array[0] for array in method.update(None)._shuffled_block(0, 0)))
+    groups = glove.Groups(*(array[0] for array in method.update(None).read_block(0, 0)))
     score = jax.jit(lambda tables: glove.loss_and_gradients(tables, groups, DIM, 10.0, 0.75))
     loss, gradients = score(tables)
 

@@ -5,9 +5,6 @@ import sys
 import numpy as np
 import pytest
 
-import jaxpt
-from jaxpt.method import Pretrained
-from jaxpt.methods.word2vec import Word2Vec
 from jaxpt.models import WordVectors
 from jaxpt.utils.errors import UserError
 from tests import runs
@@ -48,11 +45,11 @@ def test_the_loss_is_a_mean_over_predictions_in_training_and_validation(tmp_path
     assert valid_loss() == pytest.approx(math.log(10), abs=0.15)
 
 
-def test_one_compilation_serves_any_steps_and_rates(tmp_path):
+def test_one_compilation_serves_any_steps_and_learning_rates(tmp_path):
     trainer = Trainer("word2vec:tiny", f"data.train={write_topics(tmp_path / 'text', 400)}")
     for steps in (1, 3, 40):
         trainer.train(steps)
-    assert trainer.update.loop.run._cache_size() == 1
+    assert trainer.update.loop._cache_size() == 1
 
 
 def test_init_goes_on_with_new_text_and_adds_its_words(tmp_path):
@@ -125,9 +122,8 @@ def test_what_cannot_work_is_refused(tmp_path, text, override, message):
 
 def test_text_that_shares_no_word_with_the_vocabulary_is_refused(tmp_path):
     (tmp_path / "text").write_text("some other words")
-    config = jaxpt.load_config("word2vec", [f"data.train={tmp_path / 'text'}"])
     with pytest.raises(UserError, match=r"No word of data\.train"):
-        Word2Vec.prepare(config, Pretrained((WordVectors(["a", "b"], np.eye(2)),)))
+        Trainer("word2vec", f"data.train={tmp_path / 'text'}", init=WordVectors("ab", np.eye(2)))
 
 
 EXCHANGES = """
@@ -136,8 +132,8 @@ from tests.word_methods import Trainer
 trainer = Trainer("word2vec:tiny", f"data.train={sys.argv[1]}", "train.batch_size=200")
 update = trainer.update
 with jax.set_mesh(trainer.mesh):
-    data = update.constants, update.train.batches(0, 0, update.constants["objective"])
-    print(update.loop.run.lower(trainer.state, data, 0, 1, np.ones(4096)).compile().as_text())
+    data = update.read_block(0, 0)
+    print(update.loop.lower(trainer.state, data, 0, 1, np.ones(4096)).compile().as_text())
 """
 
 

@@ -6,6 +6,7 @@ import jaxpt
 from jaxpt.formats.export import export
 from jaxpt.methods import fasttext as ngram_rows
 from jaxpt.methods.fasttext import VocabularyNgrams, share_movement
+from jaxpt.methods.sparse import locate
 from jaxpt.text.words import NgramHasher
 from jaxpt.utils.errors import UserError
 from tests import runs
@@ -49,7 +50,7 @@ def test_an_exact_step_gives_each_row_its_words_gradient(tmp_path, monkeypatch, 
     assert bucket_rows.any()
 
     # The gradients of whole vectors are word2vec's, which have their own tests.
-    place = update.train.locate(3)
+    place = locate(3, update.block_steps, update.seed)
     tiles = jax.tree.map(lambda a: a[place.step], update.train.batches(*place[:2], ()))
     vectors = np.take(before.vectors, tiles.words, axis=0, mode="clip")
     outputs = jax.device_put(before.weights()["outputs"])

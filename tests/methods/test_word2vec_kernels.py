@@ -8,6 +8,11 @@ import numpy as np
 import pytest
 from scipy.special import expit, log_expit, log_softmax
 
+from jaxpt.data.corpus import Corpus
+from jaxpt.data.word_store import word_store
+from jaxpt.methods import word2vec_kernels
+from jaxpt.methods.sparse import locate
+from jaxpt.methods.word2vec import skipgram_loss
 from jaxpt.methods.word2vec_kernels import (
     Draws,
     HierarchicalSoftmax,
@@ -15,8 +20,11 @@ from jaxpt.methods.word2vec_kernels import (
     Predictor,
     Softmax,
     Tiles,
+    TileStream,
     huffman_paths,
+    keep_probabilities,
 )
+from jaxpt.text.words import WordSplitter
 
 COUNTS = np.array([90, 40, 30, 12, 7, 5, 2])
 WINDOW = 3
@@ -109,6 +117,14 @@ def test_tiles_give_the_plain_formula(architecture, objective, draws, formula):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+def test_the_formula_in_word2vec_is_the_one_that_tiles_are_checked_against():
+    expected = [negative_sampling(INPUTS[0, at], word, 0)[0] for at, word in enumerate(WORDS[0])]
+    noise = np.broadcast_to(NOISE[0], (8, 3))
+    weights = (noise != WORDS[0, :, None]) * 5 / 3
+    found = jax.jit(skipgram_loss)(INPUTS[0], TABLE[WORDS[0]], TABLE[noise], weights)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
 def test_paths_without_enough_room_are_right_on_average():
     needed = np.append(huffman_paths(COUNTS).lengths, 0)[WORDS].sum(axis=1)
     assert (needed > 2 * 8).all()
@@ -139,12 +155,77 @@ def test_noise_follows_the_counts_to_a_power(power):
     objective = NegativeSampling(5, 100, power)
     constants = jax.device_put(objective.constants(np.append(COUNTS, 0)))
     draws = objective.draw(constants, np.array([1, 2], np.uint32), (2000,))
-    shares = np.bincount(np.ravel(draws), minlength=8) / draws.size
-    np.testing.assert_allclose(shares[:7], COUNTS**power / (COUNTS**power).sum(), atol=0.004)
-    assert shares[7] == 0  # a word of `init` that the new text lacks
+    fractions = np.bincount(np.ravel(draws), minlength=8) / draws.size
+    np.testing.assert_allclose(fractions[:7], COUNTS**power / (COUNTS**power).sum(), atol=0.004)
+    assert fractions[7] == 0  # a word of `init` that the new text lacks
 
 
 def test_cbow_draws_each_radius_equally_often():
     draws = Predictor("cbow", 5, Softmax()).draw((), np.array([1, 2], np.uint32), (3000,))
-    shares = np.bincount(np.ravel(draws.radii)) / draws.radii.size
-    np.testing.assert_allclose(shares, [0, 0.2, 0.2, 0.2, 0.2, 0.2], atol=0.006)
+    fractions = np.bincount(np.ravel(draws.radii)) / draws.radii.size
+    np.testing.assert_allclose(fractions, [0, 0.2, 0.2, 0.2, 0.2, 0.2], atol=0.006)
+
+
+@pytest.fixture
+def stream_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(word2vec_kernels, "BLOCK_WORDS", 2**14)
+
+    def make(text, threshold=0, min_count=1, seed=0):
+        (tmp_path / "text").write_text(text)
+        store = word_store(Corpus(str(tmp_path / "text")), WordSplitter("whitespace", False))
+        vocabulary = store.vocabulary(min_count)
+        keep = keep_probabilities(vocabulary.counts, threshold)
+        return TileStream(store, vocabulary, keep, (8, 24), lambda *_: (), seed), vocabulary
+
+    return make
+
+
+def places_of(stream, epoch):
+    steps = int(stream.steps.sum())
+    return [locate(epoch * steps + step, stream.steps, stream._seed) for step in range(steps)]
+
+
+def epoch_of(stream, epoch):
+    """The words and lines of an epoch's tiles, in the order of training."""
+    blocks = [stream.batches(epoch, block, ()) for block in range(stream.blocks)]
+    blocks = [np.array(block[:2]) for block in blocks]
+    places = places_of(stream, epoch)
+    return np.concatenate([blocks[place.block][:, place.step] for place in places], axis=1)
+
+
+def test_all_of_one_long_line_is_trained_on_in_runs_of_consecutive_words(stream_of):
+    stream, vocabulary = stream_of(" ".join(f"{i:05}" for i in range(50_000)))
+    assert stream.blocks == 4
+    words, _ = epoch_of(stream, 1)
+    real = words < len(vocabulary)
+    uses = np.bincount(words[real])
+    assert len(uses) == 50_000
+    assert uses.min() == 1
+    assert uses.mean() < 1.01
+    assert (np.diff(words)[real[:, 1:] & real[:, :-1]] == 1).all()
+    assert sum(stream.corpus_words(place, 1) for place in places_of(stream, 0)) == 50_000
+
+
+def test_words_share_a_line_number_only_within_a_line(stream_of):
+    lines = [" ".join([f"{line:03}"] * (2 + line % 9) + [f"rare{line}"]) for line in range(200)]
+    stream, vocabulary = stream_of("\n".join(lines), min_count=2)
+    words, numbers = epoch_of(stream, 0)
+    same_word = (words[:, :, None] == words[:, None, :]) & (words < len(vocabulary))[:, :, None]
+    same_line = numbers[:, :, None] == numbers[:, None, :]
+    np.testing.assert_array_equal(same_line, same_word | np.eye(24, dtype=bool))
+
+
+def test_subsampling_keeps_the_originals_fraction(stream_of):
+    stream, _ = stream_of("the the the the the the of of of cat " * 10_000, threshold=0.06)
+    kept = np.bincount(epoch_of(stream, 0)[0].ravel())[:3]
+    fractions = [0.1**0.5 + 0.1, 0.2**0.5 + 0.2, 1]
+    np.testing.assert_allclose(kept / [60_000, 30_000, 10_000], fractions, rtol=0.03)
+
+
+def test_batches_follow_from_the_seed_and_the_epoch(stream_of):
+    text = " ".join(str(i % 500) for i in range(3000))
+    (one, _), (same, _), (other, _) = stream_of(text), stream_of(text), stream_of(text, seed=1)
+    first, second = epoch_of(one, 0), epoch_of(one, 1)
+    np.testing.assert_array_equal(epoch_of(same, 1), second)
+    assert (first[0] != second[0]).mean() > 0.8
+    assert (first[0] != epoch_of(other, 0)[0]).mean() > 0.8

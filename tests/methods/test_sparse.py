@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpt.methods.sparse import MAX_USES, OPTIMIZERS, RowOptimizer
+from jaxpt.methods.sparse import MAX_USES, RowOptimizer
 
 TABLE = np.arange(8, dtype=np.float32).reshape(4, 2)
 
@@ -38,7 +38,7 @@ def test_adagrad_keeps_one_accumulator_per_row():
     np.testing.assert_allclose(moved, [[0, 0], [0, 0], [-0.5 * 7 / 4, -0.5 * 3 / 4], [0, 0]])
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["sgd", "adagrad"])
 def test_parts_stand_for_their_concatenation(name):
     ids, rows = jnp.array([2, 2, 0, 2, 2]), jnp.arange(10.0).reshape(5, 2)
     optimizer, tables = RowOptimizer(name), {"table": jnp.asarray(TABLE)}

@@ -18,9 +18,8 @@ from jaxpt.training.train import train
 Result = dict[str, Any]
 Arrays = Mapping[str, np.ndarray]
 
-# Relative errors allowed in the loss and in each weight's gradient. An accelerator rounds the
-# factors of a product even in float32.
-_FLOAT32_TOLERANCES, _ROUNDED_TOLERANCES = (2e-5, 1e-3), (1e-2, 0.15)
+# Relative errors allowed in the loss and in each weight's gradient.
+_FLOAT32_TOLERANCES, _ROUNDED_LOSS_TOLERANCE = (2e-5, 1e-3), 5e-3
 _LEARNING_STEPS, _SPARSE_LEARNING_STEPS, _MIN_FALL = 30, 300, 0.02
 # A GPU adds in no fixed order. A lost optimizer state or a wrong batch costs far more.
 _GPU_RESUMING_TOLERANCE = 0.05
@@ -45,7 +44,7 @@ def gradients(method: str, settings: Settings) -> Result:
     with jax.default_matmul_precision("highest"):
         program = jax.jit(jax.value_and_grad(plain), compiler_options=options)
         expected = jax.device_get(program(*arguments))
-    return _compare(_loss_and_gradients(trainer), expected, trainer.precision)
+    return _compare(method, _loss_and_gradients(trainer), expected, trainer.precision)
 
 
 def learning(method: str, settings: Settings) -> Result:
@@ -89,7 +88,9 @@ def sharding(method: str, settings: Settings) -> Result:
     sharded = Trainer(method, settings | {f"mesh.{axis}": size for axis, size in mesh.items()})
     single = Trainer(method, settings, devices=jax.devices()[:1])
     sharded.set_weights(_randomise(single, settings))
-    result = _compare(_loss_and_gradients(sharded), _loss_and_gradients(single), single.precision)
+    result = _compare(
+        method, _loss_and_gradients(sharded), _loss_and_gradients(single), single.precision
+    )
     return result | {"mesh": dict(sharded.mesh.shape)}
 
 
@@ -159,9 +160,12 @@ def _loss_and_gradients(trainer: Trainer) -> tuple[float, Arrays]:
     return loss, {n: (before[n] - after[n]) / _LARGE_STEP for n in trainer.trained_names()}
 
 
-def _compare(found: tuple[Any, Arrays], expected: tuple[Any, Arrays], precision: str) -> Result:
-    is_exact = precision == "float32" and jax.default_backend() == "cpu"
-    loss_tolerance, tolerance = _FLOAT32_TOLERANCES if is_exact else _ROUNDED_TOLERANCES
+def _compare(
+    method: str, found: tuple[Any, Arrays], expected: tuple[Any, Arrays], precision: str
+) -> Result:
+    loss_tolerance, tolerance = _FLOAT32_TOLERANCES
+    if precision != "float32" or jax.default_backend() != "cpu":  # accelerators round float32 too
+        loss_tolerance, tolerance = _ROUNDED_LOSS_TOLERANCE, WORKLOADS[method].rounded_tolerance
     norms = {name: np.linalg.norm(gradient) for name, gradient in expected[1].items()}
     floor = max(norms.values()) / 100  # some gradients, such as a key bias's, are zero in theory
     errors = {

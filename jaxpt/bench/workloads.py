@@ -61,6 +61,7 @@ class Workload:
     checked: Settings
     cpu: Settings | None = None
     accelerator: Settings | None = None
+    rounded_tolerance: float = 0.1  # of a gradient's relative error, where products are rounded
 
 
 _WORD2VEC = {"data.subsample": 1e-4, "model.window": 5, "model.negatives": 5}
@@ -124,6 +125,7 @@ WORKLOADS = {
         _elmo(32, 64, (8, 16, 32), 500, batch=8) | _keys("model", cell_clip=1, projection_clip=1),
         _elmo(128, 256, (16, 32, 80, 128, 128), 8000, batch=32),
         _elmo(512, 4096, (32, 32, 64, 128, 256, 512, 1024), 50_000, batch=128),
+        rounded_tolerance=0.3,  # rounding changes which window a filter pools, and what is clipped
     ),
     "transformer": Workload(
         "transformer:base",
@@ -150,7 +152,8 @@ WORKLOADS = {
         _transformer(2, 128, 4, 1024, batch=16) | _context(128),
         _transformer(12, 768, 12, 50_257, batch=16) | _context(1024),
     ),
-    "gpt3": Workload("gpt3:125m", 1e-3, {"model.window": 48, "train.ramp_steps": 0}, _SMALL_GPT),
+    # So narrow a band that one position too many shows in bfloat16.
+    "gpt3": Workload("gpt3:125m", 1e-3, {"model.window": 4, "train.ramp_steps": 0}, _SMALL_GPT),
 }
 
 NAMES = (
@@ -211,7 +214,8 @@ def settings_for(method: str, size: str, folder: pathlib.Path, devices: int) -> 
             sentences = (lexicon[row[:length]] for row, length in zip(side, lengths, strict=True))
             _write(prefix.with_suffix(f".{language}"), sentences)
         if method == "cove":
-            vectors = random.normal(0, 0.4, (distinct, settings["model.dim"])).round(2).astype(str)
+            numbers = np.array([f"{number / 100}" for number in range(-70, 71)], object)
+            vectors = random.choice(numbers, (distinct, settings["model.dim"]))
             settings["init"] = _write(prefix.with_suffix(".vec"), np.c_[lexicon, vectors])
         return settings | {"data.train": prefix}
 

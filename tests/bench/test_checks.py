@@ -43,8 +43,10 @@ def test_an_optimizer_that_moves_nothing_fails(check, monkeypatch):
 
 def test_a_gradient_that_is_not_a_number_fails():
     right = {"a": np.ones(2), "b": np.ones(2)}
-    assert checks._compare((1.0, right), (1.0, right), "float32")["passed"]
-    assert not checks._compare((1.0, right | {"b": [np.nan, 1]}), (1.0, right), "float32")["passed"]
+    assert checks._compare("gpt", (1.0, right), (1.0, right), "float32")["passed"]
+    assert not checks._compare("gpt", (1.0, right | {"b": [np.nan, 1]}), (1.0, right), "float32")[
+        "passed"
+    ]
 
 
 @pytest.mark.full
@@ -86,9 +88,8 @@ def test_a_lost_optimizer_state_fails_even_with_a_gpus_tolerance(check, monkeypa
 @pytest.mark.parametrize("method", ["cove", "flair", "elmo", *ATTENDING])
 def test_bfloat16_passes_with_room_to_spare(check, method):
     result = check("gradients", method, **BFLOAT16)
-    print(result)
     assert result["loss_error"] < result["loss_tolerance"] / 2
-    assert result["gradient_error"] < result["gradient_tolerance"] / 1.5
+    assert result["gradient_error"] < result["gradient_tolerance"] / 2
 
 
 @pytest.mark.full
@@ -96,7 +97,6 @@ def test_a_window_that_is_off_by_one_fails_even_in_bfloat16(check, monkeypatch):
     right = attention.causal_mask
     monkeypatch.setattr(attention, "causal_mask", lambda d, window: right(d, window and window + 1))
     result = check("gradients", "gpt3", **BFLOAT16)
-    print(result)
     assert not result["passed"]
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from jaxpt import loading
 from jaxpt.bench.workloads import WORKLOADS, Settings
 from jaxpt.method import Measures, SparseMethod, State
 from jaxpt.presets import load_config
@@ -42,13 +41,12 @@ class Trainer:
         devices: Sequence[Any] | None = None,
         one_batch: bool = False,
     ) -> None:
-        config = config_for(name, settings)
-        kind, mesh = runner.check(config)
+        kind, config, mesh = runner.check(config_for(name, settings))
         self.mesh = make_mesh(devices=devices) if devices else mesh
         pretrained = runner.load_pretrained(config, False)
         config, _, assets = runner.resolve(kind, config, pretrained)
         self._method: Any = kind(config, assets)
-        self._in_float32 = loading.in_float32(kind, config, assets)
+        self._in_float32 = self._method.with_keys({"precision": "float32"})
         self.precision: str = config.precision
         self.is_sparse = isinstance(self._method, SparseMethod)
         with jax.set_mesh(self.mesh):
@@ -91,7 +89,7 @@ class Trainer:
             if not self.is_sparse:
                 dataset = self._method.dataset()
                 return dict(dataset.batch(0, range(dataset.batch_size(0))))
-            data = jax.device_get(self.update.stand_in_step()[1][0])
+            data = jax.device_get(self.update.dummy_step()[1][0])
         constants, batches = ({}, data) if hasattr(data, "_fields") else data
         return constants | jax.tree.map(lambda array: array[0], batches)._asdict()
 
@@ -162,7 +160,7 @@ def _timed_round(trainer: Trainer, first: int, learning_rate: float) -> tuple[in
     """Steps, tokens and seconds. As in training, the next call is queued while one runs."""
     step, tokens, previous, started = first, 0.0, None, time.perf_counter()
     while time.perf_counter() - started < _SECONDS_PER_ROUND:
-        steps = trainer.update.reach(step)
+        steps = trainer.update.steps_per_call(step)
         measures = trainer.advance(step, learning_rate, steps)
         jax.block_until_ready(previous)
         step, tokens, previous = step + steps, tokens + np.sum(measures.tokens), measures

@@ -59,11 +59,12 @@ def test_a_timing_is_printed_and_leaves_the_users_caches_alone(cli, monkeypatch,
         return advance(*arguments)
 
     monkeypatch.setattr(trainer.Trainer, "advance", watched)
-    status, output, _ = cli("bench", *only("speeds/glove"))
+    status, output, error = cli("bench", *only("speeds/glove"))
+    assert status == 0, error
 
     name, *figures = output.splitlines()[-1].replace(",", "").replace("%", "").split()
     tokens, gigaflops, percent, _, mebibytes = map(float, figures)
-    assert (status, name) == (0, "glove")
+    assert name == "glove"
     assert f"jax {jax.__version__}" in output
     assert min(tokens, mebibytes) > 0
     assert percent == pytest.approx(gigaflops, abs=0.11)

@@ -2,26 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpt.bench import formulas
 from jaxpt.layers.character_cnn import CharacterCnn, _distinct
+from jaxpt.sharding import weights_of
 from tests.encoders import _random
 
 SIZE = 30
 
 
 def plain(cnn, words):
-    """The formula, on every word and at every position."""
-    vectors, pooled = cnn.characters[...][words], []
-    for filters in cnn.filters:
-        layout = ("NWC", "WIO", "NWC")
-        responses = jax.lax.conv_general_dilated(
-            vectors, filters.kernel[...], (1,), "VALID", dimension_numbers=layout
-        )
-        pooled.append(jnp.tanh((responses + filters.bias[...]).max(1)))
-    x = jnp.concatenate(pooled, -1)
-    for highway in cnn.highways:
-        gate = jax.nn.sigmoid(highway.gate(x))
-        x = gate * jax.nn.relu(highway.transform(x)) + (1 - gate) * x
-    return cnn.projection(x)
+    return formulas.character_cnn(weights_of(cnn), words, jnp.tanh)
 
 
 def spellings():

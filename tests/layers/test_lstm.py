@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxpt.bench import formulas
 from jaxpt.formats.torch_models import bilstm_from_torch, lstm_from_torch
 from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState
 from jaxpt.sharding import AbstractModel
@@ -23,24 +24,6 @@ def case(**options):
     weights = {name: draw(*value.shape) for name, value in abstract_model.abstract().items()}
     state = LSTMState(draw(3, options.get("projection", 4)), draw(3, 4))
     return abstract_model, weights, draw(3, 5, 2), state
-
-
-def plain(weights, x, state, lengths, reverse, cell_clip=np.inf, projection_clip=np.inf, **_):
-    """The formula, for autodiff."""
-
-    def step(state, t):
-        h, c = state
-        gates = x[:, t] @ weights["input_kernel"] + h @ weights["recurrent_kernel"]
-        i, f, g, o = jnp.split(gates + weights["bias"], 4, axis=1)
-        c = jnp.clip(jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g), -cell_clip, cell_clip)
-        h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        if "projection" in weights:
-            h = jnp.clip(h @ weights["projection"], -projection_clip, projection_clip)
-        live = (t < lengths)[:, None]
-        return LSTMState(jnp.where(live, h, state[0]), jnp.where(live, c, state[1])), h * live
-
-    state, outputs = jax.lax.scan(step, state, jnp.arange(x.shape[1]), reverse=reverse)
-    return outputs.swapaxes(0, 1), state
 
 
 def with_gradients(function, *arguments):
@@ -71,7 +54,8 @@ def test_outputs_and_gradients_are_those_of_the_formula(
         return abstract_model.merge(weights)(x.astype(dtype), lengths, state, reverse=reverse)
 
     def slow(*arguments):
-        return plain(*arguments, np.full(3, 5) if lengths is None else lengths, reverse, **options)
+        clips = {name: value for name, value in options.items() if name.endswith("clip")}
+        return formulas.lstm(*arguments, lengths, reverse, **clips)
 
     found, wanted = with_gradients(fast, *arguments), with_gradients(slow, *arguments)
     assert found[1][0].dtype == dtype

@@ -186,9 +186,7 @@ def stored_encoder(assets: Assets, precision: str) -> BaseEncoderMethod:
     return kind(config, {n: a for n, a in assets.items() if n not in (DESCRIPTION_FILE, CODE_FILE)})
 
 
-FEATURIZERS = {  # TRANSITION
-    "bert": "jaxpt.methods.bert:BertFeaturizer",
-}
+FEATURIZERS: dict[str, str] = {}  # TRANSITION
 
 
 class Featurizer(BaseEncoderMethod):  # TRANSITION

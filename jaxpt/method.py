@@ -286,3 +286,19 @@ def require_methods(method: BaseMethod, network: Any, calls: Mapping[str, Sequen
                 f"{type(method).__name__}.build returns a {type(network).__name__}, which lacks "
                 f"{name}({', '.join(arguments)}). Define it."
             ) from None
+
+
+def require_shapes(network: Any, ids: jax.Array, states: Any, vocab_size: int) -> None:
+    """Refuses a network whose `states` for these ids, or whose logits, have the wrong shape."""
+    name = type(network).__name__
+    if not hasattr(states, "shape") or states.shape[:-1] != ids.shape:
+        raise UserError(
+            f"{name}.__call__ must return states of shape (batch, length, dim). For ids of "
+            f"shape {ids.shape} it gave {jax.tree.map(np.shape, states)}."
+        )
+    shape = network.logits(jax.numpy.zeros_like(states)).shape
+    if shape[:-1] != ids.shape or shape[-1] < vocab_size:
+        raise UserError(
+            f"{name}.logits must give a logit for each of the tokenizer's {vocab_size:,} tokens. "
+            f"For states of shape {states.shape} it gave {shape}."
+        )

@@ -6,12 +6,12 @@ import string
 import jax
 import numpy as np
 
-from jaxpt.methods.bert import BertEncoder, BertModel, BertNetwork, BertSpec
 from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings
 from jaxpt.sharding import AbstractModel
 from jaxpt.text.bpe import ByteBpe
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.text.words import NgramHasher
+from tests.berts import bert_method
 from tests.gpts import random_gpt
 
 NAMES = ["ada", "bo", "cy", "di", "ed", "flo"]
@@ -48,13 +48,9 @@ def bert():
     letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, *letters]
     tokenizer = WordPiece.from_pieces(pieces, lowercase=True)
-    spec = BertSpec(layers=1, dim=8, heads=2, mlp_dim=8, context=CONTEXT)
-
-    def build(rngs):
-        encoder = BertEncoder(spec, len(pieces), "float32", rngs)
-        return BertNetwork(encoder, rngs, words=False, next_sentence=False)
-
-    return BertModel(_random(build), tokenizer)
+    sizes = {"layers": 1, "dim": 8, "mlp_dim": 8, "context": CONTEXT}
+    method = bert_method(tokenizer=tokenizer, words=False, next_sentence=False, **sizes)
+    return method.as_model(_random(method.build))
 
 
 def write_vectors(path):

@@ -1,13 +1,11 @@
 """BERT in the layout of transformers. Its kernels are (out, in), the transpose of ours."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from etils import epath
-from flax import nnx
 
 from jaxpt.encoder import Encoder, LinearHead
 from jaxpt.formats.huggingface import (
@@ -17,9 +15,18 @@ from jaxpt.formats.huggingface import (
     assemble,
     fraction,
     sizes,
+    stock_weights,
     their_activation,
 )
-from jaxpt.methods.bert import BertFeaturizer, BertModel, BertNetwork, BertSpec
+from jaxpt.methods.bert import (
+    NO_WORD_HEAD_FILE,
+    TOKENIZER_FILE,
+    Bert,
+    BertModel,
+    pretraining_weights,
+)
+from jaxpt.methods.configs import BertConfig, BertSpec
+from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, to_host
 from jaxpt.text.subwords import stated_length, tokenizer_files
 from jaxpt.text.wordpiece import WordPiece
@@ -72,7 +79,6 @@ _MODULES = {
     "word_head.norm": ["cls.predictions.transform.LayerNorm"],
     "sentence_head": ["cls.seq_relationship"],
 }
-_PRETRAINED = ("encoder.", "word_head.", "sentence_head.")
 _BY_TOKEN = ("encoder.tokens.embedding", "word_head.bias")
 
 
@@ -95,7 +101,7 @@ def _modern_name(name: str) -> str:
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name.removeprefix("bert.")))
 
 
-def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertModel:
+def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
     spec, tokenizer = _read_spec(folder, config), WordPiece.from_folder(folder)
     (rows,) = sizes(folder, config, "vocab_size")
     if tokenizer.vocab_size > rows or spec.dim % spec.heads:
@@ -105,16 +111,20 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertMo
         )
     tensors.rename(_modern_name)
     _require_sizes(spec, rows, tensors)
+    keys = {
+        "tokenizer.vocab_size": tokenizer.vocab_size,
+        "tokenizer.lowercase": tokenizer.lowercase,
+        "objective.next_sentence": "cls.seq_relationship.weight" in tensors,
+        "data.length": spec.context,
+        "data.final_length": spec.context,
+    }
+    assets = {TOKENIZER_FILE: tokenizer.to_bytes()}
+    if not ("cls.predictions.bias" in tensors and config.get("tie_word_embeddings", True)):
+        assets[NO_WORD_HEAD_FILE] = b"This BERT was imported without a head that fills in masks.\n"
+    method = Bert(BertConfig(method="bert", precision="float32", model=spec).replace(keys), assets)
+    method.tokenizer = tokenizer
 
-    def build(rngs: nnx.Rngs) -> BertNetwork:
-        return BertNetwork(
-            BertFeaturizer(spec, tokenizer).build_network(rngs, "float32"),
-            rngs,
-            words="cls.predictions.bias" in tensors and config.get("tie_word_embeddings", True),
-            next_sentence="cls.seq_relationship.weight" in tensors,
-        )
-
-    abstract_model = AbstractModel(build)
+    abstract_model = AbstractModel(method.build)
     weights: dict[str, np.ndarray] = {}
     if "pooler.dense.weight" not in tensors:  # then the pooled vector is tanh of `[CLS]`'s state
         weights["encoder.pooler.kernel"] = np.eye(spec.dim, dtype=np.float32)
@@ -128,7 +138,10 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> BertMo
             for theirs, view in _parts(name, weights[name]):
                 view[...] = tensors.get(theirs, *view.shape)
     head = _read_head(folder, config, tensors, spec)
-    return BertModel(assemble(abstract_model, weights), tokenizer, head)
+    model = method.as_model(assemble(abstract_model, weights))
+    assert isinstance(model, BertModel)
+    model.imported_head = head
+    return model
 
 
 def _require_sizes(spec: BertSpec, rows: int, tensors: Tensors) -> None:
@@ -190,28 +203,27 @@ def _read_labels(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -
 
 
 def save(model: Encoder) -> Saved:
-    featurizer, head = model.featurizer(), model.linear_head()
-    assert isinstance(featurizer, BertFeaturizer)
-    spec, tokenizer = featurizer.spec, featurizer.tokenizer
+    method, head = model.as_encoder()[0], model.linear_head()
+    assert isinstance(method, Bert)
+    spec, tokenizer = method.config.model, method.tokenizer
     if spec.left_to_right:
         raise UserError(
             "The hf format holds bidirectional BERTs, and this one has model.left_to_right=true. "
             "Use the run folder with jaxpt."
         )
-    if head is not None:
-        weights = {f"encoder.{name}": value for name, value in model.encoder_weights().items()}
-    elif isinstance(model, BertModel):
-        # A subclass's own heads have no place in transformers.
-        weights = {n: w for n, w in model.weights().items() if n.startswith(_PRETRAINED)}
-    else:
+    if head is None and not isinstance(model, BertModel):
         raise UserError(
             "transformers has no class for this model's head. Train it with encoder.frozen=false "
             "head.kind=linear, or use `jaxpt predict`."
         )
+    # A subclass's own heads have no place in transformers, so only the stock weights are taken.
+    stock = AbstractModel(Bert(method.config, method.assets).build).abstract()
+    kept = {name: a for name, a in stock.items() if head is None or name.startswith("encoder.")}
+    weights = stock_weights(pretraining_weights(model), kept, "BERT")
     if spec.segments < 2:  # their tokenizer marks a second text whatever the model is
         row = weights.get("encoder.segments", np.zeros((1, spec.dim), np.float32))
-        weights["encoder.segments"] = np.repeat(row, 2, axis=0)
-        spec = dataclasses.replace(spec, segments=2)
+        weights["encoder.segments"] = np.repeat(to_host(row), 2, axis=0)
+        spec = spec.replace({"segments": 2})
 
     tensors: dict[str, np.ndarray] = {}
     for name, value in weights.items():

@@ -15,6 +15,7 @@ from jaxpt.formats.huggingface import (
     assemble,
     fraction,
     sizes,
+    stock_weights,
     their_activation,
 )
 from jaxpt.methods.configs import GptConfig, GptSpec
@@ -146,15 +147,9 @@ def save(model: Encoder) -> Saved:
             "transformers has no place for the special tokens of a GPT that was trained on a task. "
             "Use `jaxpt predict`, or export the language model that it started from."
         )
-    spec, tokenizer, weights = model.config.model, model.tokenizer, model.weights()
-    for name, wanted in (
-        AbstractModel(Gpt(model.config, model.method.assets).build).abstract().items()
-    ):
-        if name not in weights or weights[name].shape != wanted.shape:
-            raise UserError(
-                f"transformers has no layout for this network: it lacks GPT-2's {name} of shape "
-                f"{wanted.shape}. Use the run folder with jaxpt."
-            )
+    spec, tokenizer = model.config.model, model.tokenizer
+    stock = AbstractModel(Gpt(model.config, model.method.assets).build).abstract()
+    weights = stock_weights(model.weights(), stock, "GPT-2")
     table = to_host(weights["tokens.embedding"])[: tokenizer.vocab_size]
     tensors: dict[str, np.ndarray | Layer] = {_token_table(spec): table}
     for ours, theirs, shape in _names(spec):

@@ -223,7 +223,20 @@ def _placed(weight: np.ndarray | list[np.ndarray], wanted: jax.ShapeDtypeStruct)
     return jax.make_array_from_callback(wanted.shape, wanted.sharding, part)
 
 
-# By the name of the model's featurizer: a function of the model that gives `Saved`.
+def stock_weights(
+    weights: Mapping[str, Any], stock: Mapping[str, jax.ShapeDtypeStruct], family: str
+) -> dict[str, Any]:
+    """The weights that the stock network has too. A network that lacks one is refused."""
+    for name, wanted in stock.items():
+        if name not in weights or weights[name].shape != wanted.shape:
+            raise UserError(
+                f"transformers has no layout for this network: it lacks {family}'s {name} of shape "
+                f"{wanted.shape}. Use the run folder with jaxpt."
+            )
+    return {name: weights[name] for name in stock}
+
+
+# By method: a function of the model that gives `Saved`.
 _WRITERS = {
     "bert": "jaxpt.formats.hf_bert:save",
     "gpt": "jaxpt.formats.hf_gpt2:save",
@@ -232,12 +245,11 @@ _WRITERS = {
 
 def write_huggingface(model: Encoder, path: PathLike) -> None:
     method = model.as_encoder()[0]
-    kind = "gpt" if isinstance(method, registry.method_class("gpt")) else model.description
-    kind = getattr(method, "name", kind)  # TRANSITION
-    if kind not in _WRITERS:
+    kind = next((k for k in _WRITERS if isinstance(method, registry.method_class(k))), None)
+    if kind is None:
         raise UserError(
-            f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not {kind}. "
-            "`jaxpt export --help` lists the other formats."
+            f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not "
+            f"{model.description}. `jaxpt export --help` lists the other formats."
         )
     saved = pkgutil.resolve_name(_WRITERS[kind])(model)
     files: dict[str, bytes | Iterable[bytes]] = {

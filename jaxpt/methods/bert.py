@@ -1,30 +1,38 @@
-"""BERT: a bidirectional Transformer that restores hidden tokens and judges pairs of passages.
+"""BERT: a bidirectional Transformer that restores masked tokens and judges pairs of passages.
 
-    loss = - mean over chosen t of log P(token t | the disguised pair)
+    loss = - mean over chosen t of log P(token t | the corrupted pair)
            - mean over pairs of log P(whether the second passage follows the first)
 
 Devlin, Chang, Lee and Toutanova (2019), "BERT: Pre-training of Deep Bidirectional Transformers for
-Language Understanding".
+Language Understanding". The batches are made in bert_batches.py.
 """
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.interpreters.partial_eval import dce_jaxpr
 from ml_collections import ConfigDict
 
-from jaxpt.config import changed
 from jaxpt.data.corpus import Corpus, dummy_text, training_corpus
-from jaxpt.data.datasets import shuffled_examples
 from jaxpt.data.readers import read_lines
 from jaxpt.data.store import TokenStore, trained_wordpiece, wordpiece_store
-from jaxpt.encoder import Encoder, Featurizer, LinearHead, Packed, States, Text, Tokens
+from jaxpt.encoder import (
+    BaseEncoderMethod,
+    Encoder,
+    EncoderMethod,
+    LinearHead,
+    Packed,
+    States,
+    Text,
+    Tokens,
+)
+from jaxpt.inference.scoring import causal_states
 from jaxpt.layers.basic import (
     Keys,
     LayerNorm,
@@ -36,53 +44,60 @@ from jaxpt.layers.basic import (
     log_probabilities,
     normal_param,
 )
+from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import ACTIVATIONS, Transformer, TransformerSpec
-from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
+from jaxpt.method import (
+    Assets,
+    Batch,
+    Context,
+    Dataset,
+    Method,
+    Pretrained,
+    Term,
+    accepts,
+    offers,
+    require_methods,
+    require_shapes,
+)
+from jaxpt.methods.bert_batches import MaskedPairs
+from jaxpt.methods.configs import BertConfig, BertSpec
 from jaxpt.models import Attending, AttentionMap, Model, Predictor
-from jaxpt.sharding import AbstractModel, constrain, weights_of
+from jaxpt.sharding import AbstractModel, Weights, constrain, weights_of
 from jaxpt.text.wordpiece import CONTINUATION, MASK, WordPiece, dummy_wordpiece
+from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length, padded
 
-_DEVIATION = 0.02
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BertSpec:
-    """The keys of `config.model`."""
-
-    layers: int
-    dim: int
-    heads: int
-    mlp_dim: int
-    context: int
-    segments: int = 2  # rows of the segment table; with fewer than two, the texts look alike
-    left_to_right: bool = False
-    activation: str = "gelu"
-    norm_eps: float = 1e-12
-    dropout: float = 0.1
-    attention_dropout: float = 0.1
-    scan: bool = False
-    remat: bool = False
-
-    def transformer(self) -> TransformerSpec:
-        shared = dataclasses.asdict(self)
-        del shared["context"], shared["segments"]
-        causal = shared.pop("left_to_right")
-        return TransformerSpec(causal=causal, pre_norm=False, init_std=_DEVIATION, **shared)
+TOKENIZER_FILE = "tokenizer.json"
+NO_WORD_HEAD_FILE = "no-word-head.txt"  # among the assets of a model that was imported without one
+_STD = 0.02  # of the first weights
+_NOT_FROM_INIT = ("dropout", "attention_dropout", "scan", "remat", "left_to_right")
+_CANDIDATES = 5
+_LINES_PER_GROUP = 512
+_TOKENS_PER_CALL = 2048
+_BASE_DIM = 768
+# positions, batch size, learning rate, epochs, dropout before the head
+_RECIPES = {
+    "classify": (128, 32, 2e-5, 3.0, 0.1),
+    "tag": (512, 32, 5e-5, 3.0, 0.1),
+    "span": (384, 12, 3e-5, 2.0, 0.0),
+    "multiple_choice": (512, 16, 2e-5, 3.0, 0.1),
+}
 
 
 class BertEncoder(nnx.Module):
+    """Embeddings, post-norm blocks and the pooler: the part that a task fine-tunes."""
+
     def __init__(self, spec: BertSpec, vocab_size: int, dtype: str, rngs: nnx.Rngs) -> None:
-        self.tokens = TokenEmbedding(vocab_size, spec.dim, _DEVIATION, rngs)
-        self.positions = normal_param(rngs, (spec.context, spec.dim), _DEVIATION, (None, "embed"))
+        self.tokens = TokenEmbedding(vocab_size, spec.dim, _STD, rngs)
+        self.positions = normal_param(rngs, (spec.context, spec.dim), _STD, (None, "embed"))
         if spec.segments:
             shape = (spec.segments, spec.dim)
-            self.segments = normal_param(rngs, shape, _DEVIATION, (None, "embed"))
+            self.segments = normal_param(rngs, shape, _STD, (None, "embed"))
         self.embedding_norm = LayerNorm(spec.dim, spec.norm_eps)
-        self.transformer = Transformer(spec.transformer(), rngs)
-        self.pooler = Linear((spec.dim, spec.dim), ("embed", None), _DEVIATION, rngs)
+        blocks = TransformerSpec.of(spec, causal=spec.left_to_right, pre_norm=False, init_std=_STD)
+        self.transformer = Transformer(blocks, rngs)
+        self.pooler = Linear((spec.dim, spec.dim), ("embed", None), _STD, rngs)
         self.spec, self.dtype = spec, dtype
 
     def __call__(
@@ -103,16 +118,20 @@ class BertEncoder(nnx.Module):
         return self.embedding_norm(constrain(x, "batch")).astype(self.dtype)
 
     def pool(self, top: jax.Array, lengths: jax.Array) -> jax.Array:
-        """The whole text, as `[CLS]` sees it. From left to right, only the last position can."""
+        """One vector per row, from the state at `[CLS]`; from left to right, from the last one."""
         summary = top[jnp.arange(len(top)), lengths - 1] if self.spec.left_to_right else top[:, 0]
         return jnp.tanh(self.pooler(summary))
 
+    def attention_maps(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
+        """(layers, batch, heads, queries, keys)."""
+        return self.transformer.attention_maps(self.embed(ids, 0 * ids), mask.sum(1))["self"]
+
 
 class WordHead(nnx.Module):
-    """States to logits over the vocabulary, through the token table."""
+    """States to logits over the vocabulary, through the tied embedding."""
 
     def __init__(self, spec: BertSpec, rows: int, rngs: nnx.Rngs) -> None:
-        self.transform = Linear((spec.dim, spec.dim), ("embed", None), _DEVIATION, rngs)
+        self.transform = Linear((spec.dim, spec.dim), ("embed", None), _STD, rngs)
         self.norm = LayerNorm(spec.dim, spec.norm_eps)
         self.bias = nnx.Param(jnp.zeros(rows), axes=("vocab",))
         self.activation = spec.activation
@@ -132,50 +151,262 @@ class BertNetwork(nnx.Module):
         self.encoder = encoder
         self.word_head = WordHead(spec, rows, rngs) if words else None
         self.sentence_head = (
-            Linear((spec.dim, 2), ("embed", None), _DEVIATION, rngs) if next_sentence else None
+            Linear((spec.dim, 2), ("embed", None), _STD, rngs) if next_sentence else None
         )
+
+    def __call__(
+        self,
+        ids: jax.Array,
+        mask: jax.Array,
+        keys: Keys = None,
+        *,
+        segments: jax.Array | None = None,
+    ) -> jax.Array:
+        """(batch, length) ids to (batch, length, dim) states. Padding goes on the right."""
+        return self.encoder(ids, 0 * ids if segments is None else segments, mask.sum(1), keys).top
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        if self.word_head is None:
+            raise UserError(
+                f"This BERT was saved without the head that fills in {MASK}. Use a pre-trained "
+                "one, such as google-bert/bert-base-uncased."
+            )
+        return self.word_head(states, self.encoder.tokens)
 
     def word_logits(self, top: jax.Array, positions: jax.Array) -> jax.Array:
         """(batch, chosen, vocabulary): only the chosen positions are projected."""
-        assert self.word_head is not None
-        chosen = jnp.take_along_axis(top, positions[..., None], axis=1)
-        return self.word_head(chosen, self.encoder.tokens)
+        return self.logits(_at(top, positions))
+
+    def pool(self, states: jax.Array, mask: jax.Array) -> jax.Array:
+        return self.encoder.pool(states, mask.sum(1))
+
+    def hidden_states(
+        self, ids: jax.Array, mask: jax.Array, keys: Keys = None, *, segments: jax.Array
+    ) -> list[jax.Array]:
+        """The embeddings, and each layer's states."""
+        return list(self.encoder(ids, segments, mask.sum(1), keys).layers)
+
+    def without_heads(self) -> nnx.Module:
+        return self.encoder if isinstance(self.encoder, BertEncoder) else self
 
 
-TOKENIZER_FILE = "tokenizer.json"
-_SPEC_FILE = "bert.json"
-_FORMAT = 1
-
-_BASE_DIM = 768
-# positions, batch size, learning rate, epochs, dropout before the head
-_RECIPES = {
-    "classify": (128, 32, 2e-5, 3.0, 0.1),
-    "tag": (512, 32, 5e-5, 3.0, 0.1),
-    "span": (384, 12, 3e-5, 2.0, 0.0),
-    "multiple_choice": (512, 16, 2e-5, 3.0, 0.1),
-}
+def _at(states: jax.Array, positions: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(states, positions[..., None], axis=1)
 
 
-class BertFeaturizer(Featurizer):
-    name = "bert"
+def _mask(lengths: jax.Array, width: int) -> jax.Array:
+    """True at real tokens. A row that only fills a batch keeps one, so that it stays finite."""
+    return jnp.arange(width) < jnp.maximum(lengths, 1)[:, None]
 
-    def __init__(self, spec: BertSpec, tokenizer: WordPiece) -> None:
-        self.spec, self.tokenizer = spec, tokenizer
-        self.dim, self.layer_count, self.max_positions = spec.dim, spec.layers + 1, spec.context
+
+def _call(function: Any, ids: jax.Array, keys: Keys, batch: Batch) -> Any:
+    """Calls `function(ids, mask, keys)`, with the batch's segment ids if it takes them."""
+    mask, spare = _mask(batch["length"], ids.shape[1]), ids.shape[1] - batch["ids"].shape[1]
+    if not accepts(function, "segments"):
+        return function(ids, mask, keys)
+    return function(ids, mask, keys, segments=jnp.pad(batch["segments"], [(0, 0), (0, spare)]))
+
+
+def top_states(network: Any, batch: Batch, keys: Keys, context: int) -> jax.Array:
+    """The network's (batch, length, dim) states, for a batch of `ids`, `segments` and `length`."""
+    call = functools.partial(_call, network.__call__, batch=batch)
+    return causal_states(call, batch["ids"], keys, context)
+
+
+def pooled_states(network: Any, states: jax.Array, lengths: jax.Array) -> jax.Array:
+    """One vector per row: the network's own `pool`, or else the mean of the real tokens' states."""
+    if hasattr(network, "pool"):
+        return network.pool(states, _mask(lengths, states.shape[1]))
+    return mean_pooled(states, lengths, None)
+
+
+def _loss_and_accuracy(
+    name: str, logits: jax.Array, targets: jax.Array, loss_mask: jax.Array
+) -> dict[str, Term]:
+    losses, right = -log_probabilities(logits, targets), argmax(logits) == targets
+    return {
+        name: Term(losses.sum(where=loss_mask), loss_mask.sum()),
+        f"{name}_accuracy": Term(right.sum(where=loss_mask), loss_mask.sum(), weight=0.0),
+    }
+
+
+class Bert(EncoderMethod):
+    """A masked language model. A subclass's `build` may return any NNX module with these:
+
+    - `__call__(ids, mask, keys)`, from (batch, length) ids to (batch, length, dim) states. `mask`
+      is true at real tokens, and the padding after them must not change their states;
+    - `logits(states)`, from states at any number of positions to (batch, positions, vocabulary).
+
+    It may also offer:
+
+    - a keyword `segments` in `__call__`: 0 in the first text of a pair, and 1 in the second;
+    - `pool(states, mask)`, one vector per row. The default is the mean of the states;
+    - `sentence_head(pooled)`, two logits, of which the first says that the second text follows;
+    - `hidden_states(ids, mask, keys)`, a list of each layer's states, the top one last;
+    - `attention_maps(ids, mask)`, as (layers, batch, heads, queries, keys);
+    - `cross_entropy(states, targets)`, a fused form of each target's loss under `logits`;
+    - `without_heads()`, the part that tasks keep, which is called as the whole is.
+
+    The last four are ignored once the method that they stand in for is overridden.
+
+    A batch has `ids`, `segments`, `length` and `follows`; and the chosen `positions`, their
+    original `targets`, and which of these are `scored`.
+    """
+
+    config_class = BertConfig
+    config: BertConfig
+
+    def __init__(self, config: BertConfig | ConfigDict, assets: Assets) -> None:
+        super().__init__(config, assets)
+        self.max_positions = self.config.model.context
+
+    @functools.cached_property
+    def tokenizer(self) -> WordPiece:
+        """It has `vocab_size`, `pieces`, `encode(text)`, and special tokens' ids such as `mask`."""
+        return WordPiece.from_bytes(self.assets[TOKENIZER_FILE])
+
+    def build(self, rngs: nnx.Rngs) -> Any:
+        config, words = self.config, NO_WORD_HEAD_FILE not in self.assets
+        encoder = BertEncoder(config.model, self.tokenizer.vocab_size, config.precision, rngs)
+        return BertNetwork(encoder, rngs, words=words, next_sentence=config.objective.next_sentence)
+
+    def loss(self, model: Any, batch: Batch, context: Context) -> dict[str, Term]:
+        spec, targets, loss_mask = self.config.model, batch["targets"], batch["scored"]
+        states = top_states(model, batch, context.keys, spec.context)
+        chosen = _at(states, batch["positions"])
+        name = "next_token" if spec.left_to_right else "masked_token"
+        # An accuracy needs the logits that a fused loss avoids, so then only validation has one.
+        if context.keys is not None and offers(model, "cross_entropy", over="logits"):
+            losses = model.cross_entropy(chosen, targets)
+            terms = {name: Term(losses.sum(where=loss_mask), loss_mask.sum())}
+        else:
+            terms = _loss_and_accuracy(name, model.logits(chosen), targets, loss_mask)
+        if self.config.objective.next_sentence:
+            logits = model.sentence_head(pooled_states(model, states, batch["length"]))
+            labels = 1 - batch["follows"]  # in the published models, 0 means that it follows
+            terms |= _loss_and_accuracy("next_sentence", logits, labels, batch["length"] > 0)
+        return terms
+
+    def dataset(self) -> Dataset:
+        data = self.config.data
+
+        def store(source: Any) -> TokenStore:
+            return wordpiece_store(Corpus(source, data.text_field), self.tokenizer)
+
+        valid = store(data.valid) if data.valid else None
+        return MaskedPairs(self.config, self.tokenizer, store(data.train), valid)
+
+    @classmethod
+    def resolve(cls, config: BertConfig, pretrained: Pretrained) -> tuple[BertConfig, Assets]:
+        """Chooses or trains the tokenizer, and takes the sizes of `init`."""
+        spec, data, settings = config.model, config.data, config.tokenizer
+        corpus = None if pretrained.dry_run else training_corpus(data)
+        if (init := pretrained.init) is not None:
+            method = init.as_encoder()[0] if isinstance(init, Encoder) else None
+            if not isinstance(method, Bert):
+                raise UserError(f"init needs a BERT model, not {init.description}.")
+            if not issubclass(cls, kind := type(method)) and kind.__name__ != cls.__name__:
+                notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
+            theirs, tokenizer = method.config.model, method.tokenizer
+            shared = [key for key in spec if key in theirs and key not in _NOT_FROM_INIT]
+            spec = spec.replace({key: theirs[key] for key in shared})
+        elif pretrained.tokenizer is not None:
+            tokenizer = WordPiece.from_folder(pretrained.tokenizer)
+        elif corpus is None:
+            tokenizer = dummy_wordpiece(settings.vocab_size)
+        else:
+            tokenizer = trained_wordpiece(corpus, settings.vocab_size, lowercase=settings.lowercase)
+        final_length = data.final_length or max(config.model.context, data.length)
+        keys = {
+            "model": spec.replace({"mlp_dim": spec.mlp_dim or 4 * spec.dim}),
+            "tokenizer.vocab_size": tokenizer.vocab_size,
+            "tokenizer.lowercase": tokenizer.lowercase,
+            "data.length": min(data.length, spec.context),
+            "data.final_length": min(final_length, spec.context),
+        }
+        config, assets = config.replace(keys), {TOKENIZER_FILE: tokenizer.to_bytes()}
+        if cls is not Bert and config.objective.next_sentence:
+            built = AbstractModel(cls(config, assets).build)
+            if getattr(built.merge(built.abstract()), "sentence_head", None) is None:
+                config = config.replace({"objective.next_sentence": False})
+        return config, assets
+
+    def warm_start(self, init: Model) -> Mapping[str, Any]:
+        """The encoder, and the pre-training heads that `init` still has."""
+        assert isinstance(init, Encoder)
+        weights = pretraining_weights(init)
+        taken = {
+            name: weights[name] for name in AbstractModel(self.build).names() if name in weights
+        }
+        if not taken:
+            raise UserError(
+                f"init has none of the weights of {type(self).__name__}'s network. Start from a "
+                "run of the same method, or take only the tokenizer with tokenizer.source=MODEL."
+            )
+        return taken
+
+    def stand_in_batch(self) -> Batch:
+        return Method.stand_in_batch(
+            self.with_keys({"data.train": dummy_text(), "data.valid": None})
+        )
+
+    def check_network(self, model: Any) -> None:
+        if type(self) is Bert:
+            return
+        require_methods(self, model, {"__call__": ("ids", "mask", "keys"), "logits": ("states",)})
+        if hasattr(model, "pool"):
+            require_methods(self, model, {"pool": ("states", "mask")})
+        ids, name = jnp.zeros((2, self.config.data.length), jnp.int32), type(model).__name__
+
+        def states_of(lengths: jax.Array) -> jax.Array:
+            batch = {"ids": ids, "segments": ids, "length": lengths}
+            return top_states(model, batch, None, self.config.model.context)
+
+        traced, states = jax.make_jaxpr(states_of, return_shape=True)(ids[:, 0])
+        require_shapes(model, ids, states, self.tokenizer.vocab_size)
+        _, (reads_mask,) = dce_jaxpr(traced.jaxpr, [True])
+        if not (reads_mask or self.config.model.left_to_right):
+            raise UserError(
+                f"{name}.__call__ ignores its mask, so padding would change the states of real "
+                "tokens. Keep the positions where mask is false from reaching the others."
+            )
+
+    def precompute(self, weights: Weights) -> None:
+        """Warns of a custom network that reads its mask, and yet lets padding through."""
+        if type(self) is Bert:
+            return
+        model = AbstractModel(self.with_keys({"precision": "float32"}).build).merge(weights)
+        model.eval()
+        if type(self.encoder_network(model)) is BertEncoder:
+            return
+        length, context = self.config.data.length, self.config.model.context
+        ids = np.random.default_rng(0).integers(self.tokenizer.vocab_size, size=(1, length))
+        if _padding_shows(model, ids, context):
+            warn(
+                f"In {type(model).__name__}, padding changes the states of real tokens, so a "
+                "text's states will depend on its batch. Apply the mask wherever positions mix."
+            )
+
+    def publish(self, model: Any) -> "BertModel":
+        return BertModel(model, self)
+
+    # As an encoder: [CLS] text [SEP], or [CLS] text [SEP] text [SEP].
+
+    word_tokens = BaseEncoderMethod.word_tokens  # a word's first piece stands for it
 
     def task_recipe(self, task: str) -> Mapping[str, Any]:
-        positions, batch_size, rate, epochs, dropout = _RECIPES[task]
-        # The paper's rates barely move a narrow model (Turc et al., 2019, search up to 3e-4).
-        rate *= max(_BASE_DIM / self.dim, 1)
+        positions, batch_size, learning_rate, epochs, dropout_rate = _RECIPES[task]
+        # The paper's values barely move a narrow model (Turc et al., 2019, search up to 3e-4).
+        learning_rate *= max(_BASE_DIM / self.config.model.dim, 1)
         return {
             "encoder.frozen": False,
-            "encoder.max_length": min(positions, self.spec.context),
+            "encoder.max_length": min(positions, self.config.model.context),
             "head.kind": "linear",
-            "head.dropout": dropout,
+            "head.dropout": dropout_rate,
             "train.batch_size": batch_size,
             "train.epochs": epochs,
             "optimizer.name": "adamw",
-            "optimizer.learning_rate": float(f"{rate:.2g}"),
+            "optimizer.learning_rate": float(f"{learning_rate:.2g}"),
             "optimizer.weight_decay": 0.01,
             "optimizer.clip_norm": 1.0,
             "optimizer.eps": 1e-6,
@@ -198,315 +429,61 @@ class BertFeaturizer(Featurizer):
         segments = (np.arange(len(ids)) >= boundary).astype(np.int32)
         return Packed({"ids": ids, "segments": segments}, len(ids), (1, boundary) if rest else (1,))
 
-    def build_network(self, rngs: nnx.Rngs, precision: str) -> BertEncoder:
-        return BertEncoder(self.spec, self.tokenizer.vocab_size, precision, rngs)
+    def encoder_network(self, model: Any) -> nnx.Module:
+        calls = "__call__", "hidden_states", "pool"
+        is_offered = all(offers(model, "without_heads", over=call) for call in calls)
+        return model.without_heads() if is_offered else model
 
-    def encoder_states(self, network: BertEncoder, batch: Batch, keys: jax.Array | None) -> States:
-        return network(batch["ids"], batch["segments"], batch["length"], keys)
-
-    def spec_assets(self) -> Assets:
-        return {
-            TOKENIZER_FILE: self.tokenizer.to_bytes(),
-            _SPEC_FILE: store_fields(_FORMAT, **dataclasses.asdict(self.spec)),
-        }
-
-    @classmethod
-    def from_assets(cls, assets: Assets) -> Self:
-        with stored_fields(assets.get(_SPEC_FILE, b""), "description of BERT", _FORMAT) as fields:
-            return cls(BertSpec(**fields), WordPiece.from_bytes(assets[TOKENIZER_FILE]))
-
-
-_TRIES_FOR_ANOTHER_DOCUMENT = 10
-
-
-class Pair(NamedTuple):
-    first: np.ndarray
-    second: np.ndarray
-    follows: bool
-
-
-class _Document(NamedTuple):
-    """As much of a document as lies in one stretch."""
-
-    start: int
-    stop: int
-    number: int
-
-
-def word_starts(tokenizer: WordPiece) -> np.ndarray:
-    """By id, whether a piece begins a word."""
-    return np.array([not piece.startswith(CONTINUATION) for piece in tokenizer.pieces])
-
-
-class Passages:
-    """Some stretches of a store, as (start, stop) rows. No passage reaches outside them."""
-
-    def __init__(self, store: TokenStore, stretches: np.ndarray, starts_word: np.ndarray) -> None:
-        self._store, self._stretches, self._starts_word = store, stretches, starts_word
-        self._line_ends = np.asarray(store.line_ends)
-        self._document_ends = np.asarray(store.document_ends)
-        self._ends = np.cumsum(np.diff(stretches))
-        self.size = int(np.diff(stretches).sum())  # tokens
-
-    def pair(self, place: int, size: int, follows: bool, rng: np.random.Generator) -> Pair:
-        """At most `size` tokens of a document around a place, cut in two between sentences.
-
-        Unless it `follows`, the second passage is replaced by one like it from another document.
-        Where there is no end of a sentence to cut at, the cut falls between words.
-        """
-        anchor, document = self._locate(place)
-        start = self._start_near(anchor, size, document)
-        tokens = self._store.read(start, min(start + size, document.stop))
-        cuts = self._line_starts(start + 1, start + len(tokens)) - start
-        at_sentence = len(cuts) > 0
-        if not at_sentence:
-            cuts = np.flatnonzero(self._starts_word[tokens[1:]]) + 1
-        cut = cuts[rng.integers(len(cuts))] if len(cuts) else max(len(tokens) - 1, 1)
-        first, second = tokens[:cut], tokens[cut:]
-        if follows:
-            return Pair(first, second, True)
-
-        # How the stranger begins and ends, and its length, must not give it away.
-        anchor, other = self._elsewhere(document, rng)
-        ends_document = start + len(tokens) == document.stop
-        latest = max(other.stop - max(len(second), 1), other.start)
-        start = latest if ends_document else min(anchor, latest)
-        if at_sentence:
-            start = self._sentence_near(start, other, may_be_later=ends_document)
+    def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
+        if isinstance(network, BertEncoder):
+            return network(batch["ids"], batch["segments"], batch["length"], keys)
+        if offers(network, "hidden_states", over="__call__"):
+            layers = _call(network.hidden_states, batch["ids"], keys, batch)
         else:
-            start = self._word_start(start)
-        stop = min(start + (size - cut if ends_document else len(second)), other.stop)
-        return Pair(first, self._store.read(start, stop), False)
-
-    def _elsewhere(self, document: _Document, rng: np.random.Generator) -> tuple[int, _Document]:
-        for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT):  # there may be only one
-            offset, other = self._locate(int(rng.integers(self.size)))
-            if other.number != document.number:
-                break
-        return offset, other
-
-    def _locate(self, place: int) -> tuple[int, _Document]:
-        """The offset in the store of a place in the stretches, and the document there."""
-        stretch = self._ends.searchsorted(place, "right")
-        start, stop = self._stretches[stretch]
-        offset = stop - (self._ends[stretch] - place)
-        index = self._document_ends.searchsorted(offset, "right")
-        begins = self._document_ends[index - 1] if index else 0
-        return offset, _Document(max(start, begins), min(stop, self._document_ends[index]), index)
-
-    def _line_starts(self, start: int, stop: int) -> np.ndarray:
-        first, last = self._line_ends.searchsorted([start, stop])
-        return self._line_ends[first:last]
-
-    def _sentence_near(self, offset: int, document: _Document, may_be_later: bool) -> int:
-        """The start of the sentence that holds the offset, or of the next if that is nearer."""
-        line = self._line_ends.searchsorted(offset, "right")
-        before = max(self._line_ends[line - 1] if line else 0, document.start)
-        after = self._line_ends[line]
-        is_nearer = after < document.stop and after - offset < offset - before
-        return after if may_be_later and is_nearer else before
-
-    def _word_start(self, offset: int) -> int:
-        return offset + self._starts_word[self._store.read(offset, offset + 8)].argmax()
-
-    def _start_near(self, anchor: int, size: int, document: _Document) -> int:
-        """Where `size` tokens that hold the anchor begin: at a sentence, if one is near enough."""
-        earliest = max(anchor - size + 1, document.start)
-        starts = self._line_starts(earliest, anchor + 1).tolist()
-        if earliest == document.start:
-            starts.insert(0, earliest)
-        if not starts:
-            return min(self._word_start(max(min(anchor, document.stop - size), earliest)), anchor)
-        # Near the end of a document, earlier sentences fill the room that would be padding.
-        return next((start for start in starts if start + size >= document.stop), starts[-1])
+            layers = [top_states(network, batch, keys, self.config.model.context)]
+        pooled = pooled_states(network, layers[-1], batch["length"])
+        return States(layers[-1], jnp.stack(layers), pooled)
 
 
-_MARKERS = 3  # [CLS] first [SEP] second [SEP]
-_MAX_BLOCKS = 1000
-_SPLIT, _TRAINING, _VALIDATION = range(3)  # streams of random numbers
-
-
-class MaskedPairs(Dataset):
-    """Batches of `ids`, `segments`, `length` and `follows`, and of what is to be predicted.
-
-    That is `targets`, from the states at `positions`, wherever `scored` is true. Without a
-    validation store, a seeded `data.valid_share` of the text is held out, in blocks.
-    """
-
-    def __init__(
-        self, config: ConfigDict, tokenizer: WordPiece, train: TokenStore, valid: TokenStore | None
-    ) -> None:
-        super().__init__(config)
-        self._tokenizer, self._starts_word = tokenizer, word_starts(tokenizer)
-        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
-        self._objective = config.objective.to_dict()  # a ConfigDict is slow to read
-        self._left_to_right, self._short_share = config.model.left_to_right, config.data.short_share
-
-        kept, held_out = self._split(len(train), config.data.valid_share if valid is None else 0)
-        self._train = Passages(train, kept, self._starts_word)
-        self._valid = (
-            Passages(train, held_out, self._starts_word)
-            if valid is None
-            else Passages(valid, np.array([[0, len(valid)]]), self._starts_word)
-        )
-        self.examples = -(-self._train.size // config.data.length)
-        steps = config.train.steps or self.steps_for(config.train.epochs)
-        self._first_long_step = steps - round(config.data.final_share * steps)
-
-    def _split(self, tokens: int, share: float) -> tuple[np.ndarray, np.ndarray]:
-        """The stretches to train on, and those that are held out."""
-        blocks = min(max(tokens // (4 * self.config.data.length), 1), _MAX_BLOCKS)
-        edges = np.arange(blocks + 1) * tokens // blocks
-        count = min(int(np.ceil(share * blocks)), blocks - 1)
-        rng = np.random.default_rng([self.config.seed, _SPLIT])
-        chosen = np.sort(rng.choice(blocks, count, replace=False))
-        held_out = np.stack([edges[chosen], edges[chosen + 1]], axis=1)
-        return np.r_[0, held_out.ravel(), tokens].reshape(-1, 2), held_out
-
-    def batch(self, step: int, rows: range) -> Batch:
-        data, seed, size = self.config.data, self.config.seed, self._train.size
-        length = data.length if step < self._first_long_step else data.final_length
-        # An epoch visits each window of the text once, at a random place within it.
-        positions = step * self.batch_size(step) + np.asarray(rows)
-        starts = shuffled_examples(positions, -(-size // length), seed) * length
-        rngs = [np.random.default_rng([seed, _TRAINING, step, row]) for row in rows]
-        places = [r.integers(s, min(s + length, size)) for s, r in zip(starts, rngs, strict=True)]
-        return self._examples(self._train, places, rngs, (len(rows), length))
-
-    def tokens(self, batch: Batch) -> int:
-        return int(batch["length"].sum())
-
-    def validation(self) -> Iterator[Batch]:
-        """Evenly spread examples, at the first phase's length, with masks that never change."""
-        data, rows, size = self.config.data, self.config.train.batch_size, self._valid.size
-        count = min(-(-size // data.length), data.valid_limit)
-        for start in range(0, count, rows):
-            numbers = range(start, min(start + rows, count))
-            rngs = [np.random.default_rng([0, _VALIDATION, number]) for number in numbers]
-            places = [number * size // count for number in numbers]
-            yield self._examples(self._valid, places, rngs, (rows, data.length))
-
-    def _examples(
-        self,
-        passages: Passages,
-        places: Sequence[int],
-        rngs: Sequence[np.random.Generator],
-        shape: tuple[int, int],
-    ) -> Batch:
-        """Rows past the last place are empty, and count for nothing."""
-        rows, length = shape
-        slots = length - 1 if self._left_to_right else self._mask_count(length)
-        ids, segments = np.zeros((2, rows, length), np.int32)
-        positions, targets = np.zeros((2, rows, slots), np.int32)
-        lengths, counts = np.zeros((2, rows), np.int32)
-        follows = np.zeros(rows, bool)
-        start, separator = [self._tokenizer.start], [self._tokenizer.separator]
-        for row, (place, rng) in enumerate(zip(places, rngs, strict=True)):
-            size = length - _MARKERS
-            if rng.random() < self._short_share:
-                size = int(rng.integers(2, size + 1))
-            is_true = rng.random() < 0.5 or not self._objective["next_sentence"]
-            first, second, follows[row] = passages.pair(place, size, is_true, rng)
-            text = np.concatenate([start, first, separator, second, separator])
-            if self._left_to_right:
-                chosen, wanted = np.arange(len(text) - 1), text[1:]
-            else:
-                chosen = self._choose(text, rng)
-                wanted = text[chosen]
-                text[chosen] = self._disguise(wanted, rng)
-            lengths[row], counts[row] = len(text), len(chosen)
-            ids[row, : len(text)], segments[row, len(first) + 2 : len(text)] = text, 1
-            positions[row, : len(chosen)], targets[row, : len(chosen)] = chosen, wanted
-        return {
-            "ids": ids,
-            "segments": segments,
-            "length": lengths,
-            "follows": follows,
-            "positions": positions,
-            "targets": targets,
-            "scored": np.arange(slots) < counts[:, None],
-        }
-
-    def _mask_count(self, length: int) -> int:
-        return max(round(self._objective["mask_rate"] * length), 1)
-
-    def _choose(self, text: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The positions to predict. A word too long for the count that is left is passed over."""
-        count = self._mask_count(len(text))
-        is_marker = (text == self._tokenizer.start) | (text == self._tokenizer.separator)
-        if not self._objective["whole_words"]:
-            return rng.permutation(np.flatnonzero(~is_marker))[:count]
-        bounds = np.flatnonzero(self._starts_word[text] | np.roll(is_marker, 1)).tolist()
-        chosen: list[int] = []
-        for word in rng.permutation(np.flatnonzero(~is_marker[bounds])).tolist():
-            if len(chosen) + bounds[word + 1] - bounds[word] <= count:
-                chosen += range(bounds[word], bounds[word + 1])
-        return np.array(chosen, int)
-
-    def _disguise(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        masked, random = self._objective["mask_share"], self._objective["random_share"]
-        draws = rng.random(len(tokens))
-        others = self._ordinary[rng.integers(len(self._ordinary), size=len(tokens))]
-        unmasked = np.where(draws < masked + random, others, tokens)
-        return np.where(draws < masked, self._tokenizer.mask, unmasked)
-
-
-_CANDIDATES = 5
-_LINES_PER_GROUP = 512
-_TOKENS_PER_CALL = 2048
-
-
-@functools.partial(jax.jit, static_argnames="markers")
-@jax.default_matmul_precision("highest")
-def _likeliest(
-    network: BertNetwork,
-    ids: jax.Array,
-    lengths: jax.Array,
-    positions: jax.Array,
-    markers: tuple[int, ...],
-) -> tuple[jax.Array, jax.Array]:
-    top = network.encoder(ids, 0 * ids, lengths).top
-    probabilities = jax.nn.softmax(network.word_logits(top, positions[:, None])[:, 0])
-    chances, pieces = jax.lax.top_k(probabilities.at[:, markers].set(-1), _CANDIDATES)
-    return constrain(chances), constrain(pieces)
-
-
-@jax.jit
-@jax.default_matmul_precision("highest")
-def _attention(encoder: BertEncoder, ids: jax.Array) -> jax.Array:
-    return constrain(encoder.transformer.attention_maps(encoder.embed(ids, 0 * ids))["self"][:, 0])
+def pretraining_weights(model: Encoder) -> Mapping[str, Any]:
+    """The weights of a BERT, or of a task's BERT, under their names in pre-training."""
+    if isinstance(model, BertModel):
+        return model.weights()
+    network = model.as_encoder()[1]
+    prefix = "encoder." if isinstance(network, BertEncoder) else ""
+    return {prefix + name: value for name, value in weights_of(network).items()}
 
 
 class BertModel(Encoder, Predictor, Attending):
+    """A trained or imported BERT."""
+
     description = "a BERT model"
+    method: Bert
 
-    def __init__(
-        self, network: BertNetwork, tokenizer: WordPiece, head: LinearHead | None = None
-    ) -> None:
-        super().__init__(network)
-        self.tokenizer = tokenizer
-        self._head = head
-
-    def featurizer(self) -> BertFeaturizer:
-        return BertFeaturizer(self.module.encoder.spec, self.tokenizer)
-
-    def encoder_weights(self) -> Mapping[str, Any]:
-        return weights_of(self.module.encoder)
+    def __init__(self, module: nnx.Module, method: Bert) -> None:
+        super().__init__(module, method)
+        self.tokenizer = method.tokenizer
+        self.imported_head: LinearHead | None = None
 
     def linear_head(self) -> LinearHead | None:
-        return self._head
+        return self.imported_head
 
     def attention(self, text: str) -> dict[str, AttentionMap]:
-        """Over `[CLS] text [SEP]`. A `[MASK]` in the text is the marker."""
-        tokenizer, encoder = self.tokenizer, self.module.encoder
-        ids = [tokenizer.start, *self._with_masks(text)[0], tokenizer.separator]
-        if len(ids) > encoder.spec.context:
+        """Over `[CLS] text [SEP]`. A `[MASK]` in the text is the special token."""
+        tokenizer, context = self.tokenizer, self.config.model.context
+        if not offers(network := self.as_encoder()[1], "attention_maps", over="__call__"):
             raise UserError(
-                f"The text has {len(ids):,} tokens, and the model sees {encoder.spec.context:,}. "
+                "This network does not show its attention. For that, define "
+                "attention_maps(ids, mask) beside its __call__."
+            )
+        ids = [tokenizer.start, *self._with_masks(text)[0], tokenizer.separator]
+        if len(ids) > context:
+            raise UserError(
+                f"The text has {len(ids):,} tokens, and the model sees {context:,}. "
                 "Give a shorter one."
             )
         pieces = [tokenizer.pieces[piece] for piece in ids]
-        weights = np.asarray(_attention(encoder, np.array([ids], np.int32)))
+        weights = np.asarray(_attention(network, np.array([ids], np.int32)))
         return {"self": AttentionMap(weights, pieces, pieces)}
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
@@ -526,16 +503,11 @@ class BertModel(Encoder, Predictor, Attending):
                 }
 
     def fill_masks(self, texts: Sequence[str]) -> list[list[list[tuple[str, float]]]]:
-        """Per text and `[MASK]` in it, the five likeliest pieces with their probabilities.
+        """Per text and `[MASK]` in it, the five most probable pieces with their probabilities.
 
         In a text that is too long for the model, each mask sees a window around itself.
         """
-        spec, tokenizer = self.module.encoder.spec, self.tokenizer
-        if self.module.word_head is None:
-            raise UserError(
-                f"This BERT was saved without the head that fills in {MASK}. Use a pre-trained "
-                "one, such as google-bert/bert-base-uncased."
-            )
+        spec, tokenizer = self.config.model, self.tokenizer
         rows, places = [], []
         per_text = [self._windows(text, spec.context - 2) for text in texts]
         for window, place in itertools.chain.from_iterable(per_text):
@@ -543,12 +515,14 @@ class BertModel(Encoder, Predictor, Attending):
             places.append(place if spec.left_to_right else place + 1)  # which predicts the next
 
         found: dict[int, list[tuple[str, float]]] = {}
+        is_special = np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
         for group, shape in by_length(list(map(len, rows)), spec.context, _TOKENS_PER_CALL):
             lengths, positions = padded(
                 [[len(rows[i]) for i in group], [places[i] for i in group]], (2, shape[0])
             )
             ids = padded([rows[i] for i in group], shape)
-            best = _likeliest(self.module, ids, lengths, positions, tuple(tokenizer.special_ids))
+            batch = {"ids": ids, "segments": 0 * ids, "length": lengths, "positions": positions}
+            best = _top_candidates(self.module, batch, is_special, spec.context)
             for index, chances, pieces in zip(group, *map(np.asarray, best), strict=False):
                 names = (tokenizer.pieces[piece] for piece in pieces[chances >= 0])
                 found[index] = list(zip(names, chances.tolist(), strict=False))
@@ -580,103 +554,33 @@ def _filled(text: str, pieces: Sequence[str]) -> str:
     return filled
 
 
-_SHORTEST = 5  # three markers, and a token of each passage
-_SIZES = ("layers", "dim", "heads", "mlp_dim", "context", "segments")
+@functools.partial(jax.jit, static_argnames="context")
+@jax.default_matmul_precision("highest")
+def _top_candidates(
+    network: Any, batch: Batch, is_special: jax.Array, context: int
+) -> tuple[jax.Array, jax.Array]:
+    """The probabilities and ids of the best ordinary tokens, at one position of each row."""
+    chosen = _at(top_states(network, batch, None, context), batch["positions"][:, None])
+    probabilities = jax.nn.softmax(network.logits(chosen)[:, 0])[:, : len(is_special)]
+    chances, pieces = jax.lax.top_k(jnp.where(is_special, -1, probabilities), _CANDIDATES)
+    return constrain(chances), constrain(pieces)
 
 
-class Bert(Method):
-    def __init__(self, config: ConfigDict, assets: Assets) -> None:
-        super().__init__(config, assets)
-        self.tokenizer = WordPiece.from_bytes(assets[TOKENIZER_FILE])
-
-    @classmethod
-    def prepare(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        corpus = training_corpus(config.data)
-        learn = functools.partial(trained_wordpiece, corpus, lowercase=config.tokenizer.lowercase)
-        return _settle(config, pretrained, learn)
-
-    @classmethod
-    def stand_in_assets(cls, config: ConfigDict, pretrained: Pretrained) -> Assets:
-        return _settle(config, pretrained, dummy_wordpiece)
-
-    def stand_in_batch(self) -> Batch:
-        config = changed(self.config, {"data.train": dummy_text(), "data.valid": None})
-        return Method.stand_in_batch(type(self)(config, self.assets))
-
-    def dataset(self) -> Dataset:
-        data = self.config.data
-
-        def store(source: Any) -> TokenStore:
-            return wordpiece_store(Corpus(source, data.text_field), self.tokenizer)
-
-        valid = store(data.valid) if data.valid else None
-        return MaskedPairs(self.config, self.tokenizer, store(data.train), valid)
-
-    def build(self, rngs: nnx.Rngs) -> BertNetwork:
-        config = self.config
-        spec = BertSpec(**config.model)
-        encoder = BertEncoder(spec, self.tokenizer.vocab_size, config.precision, rngs)
-        return BertNetwork(encoder, rngs, words=True, next_sentence=config.objective.next_sentence)
-
-    def warm_start(self, init: Model) -> Mapping[str, Any]:
-        """The encoder, and the pre-training heads that `init` still has."""
-        assert isinstance(init, Encoder)
-        weights = init.weights() if isinstance(init, BertModel) else {}
-        weights |= {f"encoder.{name}": value for name, value in init.encoder_weights().items()}
-        return {
-            name: weights[name] for name in AbstractModel(self.build).names() if name in weights
-        }
-
-    def loss(self, model: BertNetwork, batch: Batch, context: Context) -> dict[str, Term]:
-        encoder = model.encoder
-        states = encoder(batch["ids"], batch["segments"], batch["length"], context.keys)
-        logits = model.word_logits(states.top, batch["positions"])
-        name = "next_token" if encoder.spec.left_to_right else "masked_token"
-        terms = _loss_and_accuracy(name, logits, batch["targets"], batch["scored"])
-        if model.sentence_head is not None:
-            logits = model.sentence_head(encoder.pool(states.top, batch["length"]))
-            labels = 1 - batch["follows"]  # in the published models, 0 means that it follows
-            terms |= _loss_and_accuracy("next_sentence", logits, labels, batch["length"] > 0)
-        return terms
-
-    def publish(self, model: BertNetwork) -> Model:
-        return BertModel(model, self.tokenizer)
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _attention(network: Any, ids: jax.Array) -> jax.Array:
+    return constrain(network.attention_maps(ids, jnp.ones(ids.shape, bool))[:, 0])
 
 
-def _settle(
-    config: ConfigDict, pretrained: Pretrained, learn: Callable[[int], WordPiece]
-) -> Assets:
-    """Chooses the tokenizer, which `learn` makes if none is given, and fills in the sizes."""
-    data, model, settings = config.data, config.model, config.tokenizer
-    context = model.context
-    if pretrained.init is not None:
-        featurizer = _featurizer_of(pretrained.init)
-        tokenizer = featurizer.tokenizer
-        for key in (*_SIZES, "activation", "norm_eps"):
-            model[key] = getattr(featurizer.spec, key)
-    elif pretrained.tokenizer is not None:
-        tokenizer = WordPiece.from_folder(pretrained.tokenizer)
-    else:
-        tokenizer = learn(settings.vocab_size)
-    settings.vocab_size, settings.lowercase = tokenizer.vocab_size, tokenizer.lowercase
-    model.mlp_dim = model.mlp_dim or 4 * model.dim
-    data.length = min(data.length, model.context)
-    data.final_length = min(data.final_length or max(context, data.length), model.context)
-    return {TOKENIZER_FILE: tokenizer.to_bytes()}
-
-
-def _featurizer_of(init: Model) -> BertFeaturizer:
-    featurizer = init.featurizer() if isinstance(init, Encoder) else None
-    if not isinstance(featurizer, BertFeaturizer):
-        raise UserError(f"init needs a BERT model, not {init.description}.")
-    return featurizer
-
-
-def _loss_and_accuracy(
-    name: str, logits: jax.Array, targets: jax.Array, scored: jax.Array
-) -> dict[str, Term]:
-    losses, right = -log_probabilities(logits, targets), argmax(logits) == targets
-    return {
-        name: Term(losses.sum(where=scored), scored.sum()),
-        f"{name}_accuracy": Term(right.sum(where=scored), scored.sum(), weight=0.0),
-    }
+@functools.partial(jax.jit, static_argnames="context")
+@jax.default_matmul_precision("highest")
+def _padding_shows(network: Any, ids: jax.Array, context: int) -> jax.Array:
+    """Whether the first half of a row has other states alone than with the rest as padding."""
+    half = ids.shape[1] // 2
+    alone, followed = (
+        top_states(
+            network, {"ids": row, "segments": 0 * row, "length": jnp.full(1, half)}, None, context
+        )
+        for row in (ids[:, :half], ids)
+    )
+    return constrain(jnp.abs(followed[:, :half] - alone).max() > 1e-4 * jnp.abs(alone).max())

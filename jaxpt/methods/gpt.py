@@ -38,7 +38,17 @@ from jaxpt.layers.basic import (
     normal_param,
 )
 from jaxpt.layers.transformer import AttentionFn, Transformer, TransformerSpec
-from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, offers, require_methods
+from jaxpt.method import (
+    Assets,
+    Batch,
+    Context,
+    Dataset,
+    Pretrained,
+    Term,
+    offers,
+    require_methods,
+    require_shapes,
+)
 from jaxpt.methods.configs import GptConfig, GptSpec
 from jaxpt.models import (
     require,
@@ -224,19 +234,8 @@ class Gpt(EncoderMethod):
         if type(self) is Gpt:
             return
         require_methods(self, model, {"__call__": ("ids", "keys"), "logits": ("states",)})
-        name, ids = type(model).__name__, jnp.zeros((2, self.config.data.length), jnp.int32)
-        states = model(ids, None)
-        if not isinstance(states, jax.Array) or states.shape[:-1] != ids.shape:
-            raise UserError(
-                f"{name}.__call__ must return states of shape (batch, length, dim). For ids of "
-                f"shape {ids.shape} it gave {jax.tree.map(jnp.shape, states)}."
-            )
-        shape, size = model.logits(states).shape, self.tokenizer.vocab_size
-        if shape[:-1] != ids.shape or shape[-1] < size:
-            raise UserError(
-                f"{name}.logits must give a logit for each of the tokenizer's {size:,} tokens. "
-                f"For states of shape {states.shape} it gave {shape}."
-            )
+        ids = jnp.zeros((2, self.config.data.length), jnp.int32)
+        require_shapes(model, ids, model(ids, None), self.tokenizer.vocab_size)
 
     def publish(self, model: Any) -> "GptLanguageModel":
         return GptLanguageModel(model, self)

@@ -114,7 +114,8 @@ def _cove(assets: Assets) -> Assets:
     return _described("cove", model=model)
 
 
-# BERT
+def _bert(assets: Assets) -> Assets:
+    return _described("bert", model=_fields(assets, "bert.json"))
 
 
 def _gpt(assets: Assets) -> Assets:
@@ -134,7 +135,6 @@ _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
     "transformer": _transformer,
     "cove": _cove,
     #
-    # BERT
-    #
+    "bert": _bert,
     "gpt": _gpt,
 }

@@ -172,12 +172,10 @@ def test_a_fine_tuned_export_predicts_the_same_in_transformers(kind, head, segme
         inputs = {name: tensor[None] for name, tensor in inputs.items()}
     theirs = np.stack([output.detach().ravel() for output in peer(**inputs).values()], -1)
 
-    featurizer = model.featurizer()
-    packed = featurizer.pack_tokens(*featurizer.tokenize_texts(texts))
+    method = model.method
+    packed = method.pack_tokens(*method.tokenize_texts(texts))
     batch = {name: array[None] for name, array in packed.arrays.items()}
-    states = featurizer.encoder_states(
-        model.module.encoder, batch | {"length": np.int32([10])}, None
-    )
+    states = method.encoder_states(model.module.encoder, batch | {"length": np.int32([10])}, None)
     features = states.top if head.task in ("tag", "span") else states.pooled
     ours = features @ head.kernel + head.bias
     np.testing.assert_allclose(ours.ravel(), theirs.ravel(), atol=1e-4)

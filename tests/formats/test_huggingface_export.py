@@ -49,7 +49,7 @@ def test_a_bert_is_written_as_the_class_that_has_its_heads(tmp_path, words, next
 def test_an_export_replaces_an_earlier_one_and_nothing_else(gpt, tmp_path):
     export(gpt, "hf", tmp_path)
     export(random_bert(), "hf", tmp_path)
-    assert jaxpt.load(tmp_path).featurizer().name == "bert"
+    assert jaxpt.load(tmp_path).config.method == "bert"
     (tmp_path / "notes.txt").write_text("mine")
     before = contents(tmp_path)
     with pytest.raises(jaxpt.UserError, match="holds other files"):

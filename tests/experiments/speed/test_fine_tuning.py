@@ -8,9 +8,9 @@ from tests.berts import TOKENIZER, random_bert
 
 
 def test_the_peer_gets_our_examples_with_no_more_padding_than_it_needs():
-    featurizer = random_bert().featurizer()
-    a, b = featurizer.tokenize_texts(["a", "b b"])
-    examples = [Example((featurizer.pack_tokens(a, b),)), Example((featurizer.pack_tokens(a, a),))]
+    method = random_bert().method
+    a, b = method.tokenize_texts(["a", "b b"])
+    examples = [Example((method.pack_tokens(a, b),)), Example((method.pack_tokens(a, a),))]
     batch = fine_tuning.task_batch(collate(examples, 4, 1, 16), np.array([1, 0, 0, 0]))
     assert [TOKENIZER.decode(ids) for ids in batch["input_ids"]] == [
         "[CLS] a [SEP] b b [SEP]",

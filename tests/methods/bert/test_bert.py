@@ -4,7 +4,7 @@ import pytest
 from scipy.special import erf, log_softmax, softmax
 
 import jaxpt
-from jaxpt.encoder import pad
+from jaxpt.encoder import pad, stored_encoder
 from jaxpt.formats.export import export
 from jaxpt.method import Context, Pretrained
 from jaxpt.methods.bert import Bert
@@ -68,10 +68,6 @@ def model():
     return random_bert()
 
 
-def terms_of(network, batch):
-    return Bert(jaxpt.load_config("bert"), ASSETS).loss(network, batch, Context(None, {}))
-
-
 @pytest.mark.parametrize(
     ("settings", "name"),
     [({}, "masked_token"), ({"left_to_right": True, "segments": 0, "scan": True}, "next_token")],
@@ -84,7 +80,7 @@ def test_losses_and_accuracies_are_the_papers(settings, name):
     )
     best = words[4].argmax()  # one of the three targets is right
     batch = BATCH | {"targets": np.array([[best, 31], [32, 0], [0, 0]])}
-    terms = jax.jit(terms_of)(model.module, batch)
+    terms = jax.jit(lambda *both: model.method.loss(*both, Context(None, {})))(model.module, batch)
     scores = log_softmax([words[4], words[2], other_words[1]], -1)[range(3), [best, 31, 32]]
     expected = {
         name: (-scores.sum(), 3, 1),
@@ -115,16 +111,15 @@ def test_a_batch_that_masks_nothing_has_a_finite_loss_and_gradient():
     assert logged["loss"] == pytest.approx(terms["next_sentence"].total / 2)
 
 
-def test_the_featurizer_packs_a_pair_and_pools_it_as_the_paper_does(model):
-    featurizer = model.featurizer()
-    featurizer = type(featurizer).from_assets(featurizer.to_assets())
-    packed = featurizer.pack_tokens(*featurizer.tokenize_texts(["Unable.", ["[SEP]"]]))
+def test_a_pair_is_packed_and_pooled_as_the_paper_does(model):
+    method = stored_encoder(model.method.to_assets(), "float32")
+    packed = method.pack_tokens(*method.tokenize_texts(["Unable.", ["[SEP]"]]))
     ids, segments = packed.arrays["ids"], packed.arrays["segments"]
     assert " ".join(PIECES[i] for i in ids) == "[CLS] un ##able . [SEP] [ sep ] [SEP]"
     assert (segments.tolist(), packed.starts) == ([0] * 5 + [1] * 4, (1, 5))
 
-    states = jax.jit(featurizer.apply)(model.module.encoder, pad([packed], (2, 16)), None)
-    assert states.layers.shape == (featurizer.layer_count, 2, 16, featurizer.dim)
+    states = jax.jit(method.encoder_states)(model.module.encoder, pad([packed], (2, 16)), None)
+    assert states.layers.shape == (3, 2, 16, 16)
     np.testing.assert_array_equal(states.layers[-1], states.top)
     weights = model.weights()
     logits = states.pooled[0] @ weights["sentence_head.kernel"] + weights["sentence_head.bias"]
@@ -141,7 +136,7 @@ def test_predict_fills_in_masks(model, tmp_path):
         chances = softmax(plain_bert(model, ids, 0 * ids)[0][ids == TOKENIZER.mask], -1)
         filled = record["text"]
         for candidates, row in zip(record["candidates"], chances, strict=True):
-            best = 5 + np.argsort(-row[5:])[:5]  # never a marker
+            best = 5 + np.argsort(-row[5:])[:5]  # never a special token
             assert candidates == pytest.approx({PIECES[i]: row[i] for i in best}, abs=1e-5)
             filled = filled.replace("[MASK]", PIECES[best[0]], 1)
         assert record["prediction"] == filled.replace(" ##", "")

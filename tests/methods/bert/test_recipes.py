@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.methods.bert import BertFeaturizer, BertSpec
 from jaxpt.optimizers import learning_rates, make_optimizer, optimizer_numbers
 from jaxpt.registry import config_class
-from tests.berts import TOKENIZER
+from tests.berts import bert_method
 
 
 def assert_steps_as_the_original(settings, rate):
@@ -41,8 +40,7 @@ def test_pre_training_has_the_papers_recipe(variant):
     ],
 )
 def test_fine_tuning_has_the_papers_recipe(task, rate, batch_size, epochs):
-    spec = BertSpec(layers=12, dim=768, heads=12, mlp_dim=3072, context=512)
-    bert = BertFeaturizer(spec, TOKENIZER)
+    bert = bert_method(layers=12, dim=768, heads=12, mlp_dim=3072, context=512)
     config = config_class(task)().with_recipe(bert.task_recipe(task), bert.max_positions)
     assert (config.train.batch_size, config.train.epochs) == (batch_size, epochs)
     assert_steps_as_the_original(config.optimizer, rate)

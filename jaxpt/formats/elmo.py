@@ -18,6 +18,7 @@ from etils import epath
 
 from jaxpt.encoder import Encoder
 from jaxpt.formats import MAX_LAYERS
+from jaxpt.formats.checks import require_same_outputs, require_stock_weights
 from jaxpt.layers.character_cnn import ACTIVATIONS
 from jaxpt.methods.configs import ElmoConfig, ElmoSpec, are_filters
 from jaxpt.methods.elmo import CHARACTERS, DIRECTIONS, SPLITTER_FILE, Elmo, elmo_of
@@ -224,29 +225,20 @@ def write_elmo(model: Encoder, path: PathLike) -> None:
     # A pytree's structure holds its modules' classes and settings, so a stock ELMo needs no trial.
     is_stock = jax.tree.structure(encoder) == jax.tree.structure(exported.module)
     if type(method) is not Elmo or not is_stock:
-        for ours, theirs in zip(model.embed(_PROBE), exported.embed(_PROBE), strict=True):
-            if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-4, atol=1e-4):
-                raise _no_layout("the exported model would give other hidden states")
+        outputs = ({"hidden states": np.hstack(one.embed(_PROBE))} for one in (model, exported))
+        require_same_outputs("elmo", *outputs)
     options = json.dumps(_options(spec), indent=2).encode() + b"\n"
     write_folder(path, {_OPTIONS: options, _WEIGHTS: content.getvalue()})
 
 
 def _arrays(config: ElmoConfig, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """An encoder's weights as the file's arrays."""
-    for name, wanted in AbstractModel(Elmo(config, {}).build).abstract().items():
-        if name not in weights or weights[name].shape != wanted.shape:
-            raise _no_layout(f"it lacks ELMo's {name} of shape {wanted.shape}")
+    require_stock_weights("elmo", weights, AbstractModel(Elmo(config, {}).build).abstract(), "ELMo")
     arrays = {}
     for array in _layout(config.model):
         joined = np.concatenate([to_host(weights[name]) for name in array.weights])
         arrays[array.name] = array.write(joined).reshape(array.shape)
     return arrays
-
-
-def _no_layout(cause: str) -> UserError:
-    return UserError(
-        f"The elmo format cannot hold this network: {cause}. Use the run folder with jaxpt."
-    )
 
 
 # HDF5, read without following links and without unpacking more than the file could hold.

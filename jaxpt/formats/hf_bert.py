@@ -1,13 +1,16 @@
 """BERT in the layout of transformers. Its kernels are (out, in), the transpose of ours."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
-from jaxpt.encoder import Encoder, LinearHead
+from jaxpt.encoder import Encoder, LinearHead, Tokens, pad
+from jaxpt.formats.checks import require_stock_weights
 from jaxpt.formats.huggingface import (
     ACTIVATIONS,
     Saved,
@@ -15,19 +18,22 @@ from jaxpt.formats.huggingface import (
     assemble,
     fraction,
     sizes,
-    stock_weights,
     their_activation,
 )
+from jaxpt.method import Batch
 from jaxpt.methods.bert import (
     NO_WORD_HEAD_FILE,
     TOKENIZER_FILE,
     Bert,
     BertModel,
+    all_states,
+    pooled_states,
     pretraining_weights,
+    top_states,
 )
 from jaxpt.methods.configs import BertConfig, BertSpec
 from jaxpt.models import Model
-from jaxpt.sharding import AbstractModel, to_host
+from jaxpt.sharding import AbstractModel, constrain, to_host
 from jaxpt.text.subwords import stated_length, tokenizer_files
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.utils.console import warn
@@ -80,6 +86,8 @@ _MODULES = {
     "sentence_head": ["cls.seq_relationship"],
 }
 _BY_TOKEN = ("encoder.tokens.embedding", "word_head.bias")
+_READ_POSITIONS = ("tag", "span")  # and not the pooled vector; their classes have no pooler
+_PROBED_LOGITS = 64  # positions
 
 
 def _parts(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
@@ -219,7 +227,8 @@ def save(model: Encoder) -> Saved:
     # A subclass's own heads have no place in transformers, so only the stock weights are taken.
     stock = AbstractModel(Bert(method.config, method.assets).build).abstract()
     kept = {name: a for name, a in stock.items() if head is None or name.startswith("encoder.")}
-    weights = stock_weights(pretraining_weights(model), kept, "BERT")
+    require_stock_weights("hf", own := pretraining_weights(model), kept, "BERT")
+    weights = {name: own[name] for name in kept}
     if spec.segments < 2:  # their tokenizer marks a second text whatever the model is
         row = weights.get("encoder.segments", np.zeros((1, spec.dim), np.float32))
         weights["encoder.segments"] = np.repeat(to_host(row), 2, axis=0)
@@ -242,7 +251,7 @@ def save(model: Encoder) -> Saved:
         layer = _HEADS[head.task][1]
         tensors |= {f"{layer}.weight": head.kernel.T, f"{layer}.bias": head.bias}
         config |= _label_keys(head)
-        if head.task in ("tag", "span"):  # their classes for these have no pooler
+        if head.task in _READ_POSITIONS:
             del tensors["bert.pooler.dense.weight"], tensors["bert.pooler.dense.bias"]
     length = (head and head.max_length) or spec.context
     return Saved(config, tensors, tokenizer_files(tokenizer, model_max_length=length))
@@ -261,3 +270,53 @@ def _label_keys(head: LinearHead) -> dict[str, Any]:
     if head.task == "classify":
         return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
     return {}
+
+
+def probe(model: Encoder) -> dict[str, Any]:
+    """The outputs for a pair of texts that, with a little padding, fills the context."""
+    (method, network), head = model.as_encoder(), model.linear_head()
+    assert isinstance(method, Bert)
+    context, vocab_size = method.config.model.context, method.tokenizer.vocab_size
+    count = max(context - context // 16 - 3, 0)
+    ids = np.random.default_rng(0).integers(vocab_size, size=count, dtype=np.int32)
+    text = Tokens(ids, np.zeros((count, 2), np.int32), np.arange(count))
+    packed = method.pack_tokens(text[: count // 2], text[count // 2 :])
+    batch = pad([packed], (1, max(context, packed.length)))
+    # Without the method as an argument, a stock model and its export share one compiled program.
+    custom = None if type(method).encoder_states is Bert.encoder_states else method
+    top, pooled = map(to_host, _encoder_outputs(network, batch, custom, context))
+    outputs = {"hidden states": top[:, : packed.length]}
+    if head is not None:
+        features = outputs["hidden states"] if head.task in _READ_POSITIONS else pooled
+        return outputs | {"outputs of the task's head": features @ head.kernel + head.bias}
+    outputs["pooled vectors"] = pooled
+    heads = NO_WORD_HEAD_FILE not in method.assets, method.config.objective.next_sentence
+    return outputs | _head_outputs(model.module, batch, context, vocab_size, *heads)
+
+
+@functools.partial(jax.jit, static_argnames=("custom", "context"))
+@jax.default_matmul_precision("highest")
+def _encoder_outputs(
+    network: Any, batch: Batch, custom: Bert | None, context: int
+) -> tuple[jax.Array, jax.Array]:
+    if custom is None:
+        states = all_states(network, batch, None, context)
+    else:
+        states = custom.encoder_states(network, batch, None)
+    return constrain(states.top), constrain(states.pooled)
+
+
+@functools.partial(jax.jit, static_argnames=("context", "vocab_size", "words", "next_sentence"))
+@jax.default_matmul_precision("highest")
+def _head_outputs(
+    network: Any, batch: Batch, context: int, vocab_size: int, words: bool, next_sentence: bool
+) -> dict[str, jax.Array]:
+    states, outputs = top_states(network, batch, None, context), {}
+    if words:
+        outputs["logits"] = network.logits(states[:, : min(_PROBED_LOGITS, context // 2)])[
+            ..., :vocab_size
+        ]
+    if next_sentence:
+        pooled = pooled_states(network, states, batch["length"])
+        outputs["next-sentence logits"] = network.sentence_head(pooled)
+    return jax.tree.map(constrain, outputs)

@@ -1,12 +1,15 @@
 """GPT-2 and GPT (`openai-gpt`) in transformers' layouts. Kernels are (in, out), as ours are."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
 from jaxpt.encoder import Encoder
+from jaxpt.formats.checks import require_stock_weights
 from jaxpt.formats.huggingface import (
     ACTIVATIONS,
     Layer,
@@ -15,13 +18,12 @@ from jaxpt.formats.huggingface import (
     assemble,
     fraction,
     sizes,
-    stock_weights,
     their_activation,
 )
 from jaxpt.methods.configs import GptConfig, GptSpec
 from jaxpt.methods.gpt import TOKENIZER_FILE, Gpt, GptLanguageModel
 from jaxpt.models import Model
-from jaxpt.sharding import AbstractModel, to_host
+from jaxpt.sharding import AbstractModel, constrain, to_host
 from jaxpt.text.bpe import Bpe
 from jaxpt.text.subwords import tokenizer_files
 from jaxpt.utils.errors import UserError, require_choice
@@ -33,6 +35,7 @@ _ONLY_SUPPORTED = {
     "tie_word_embeddings": True,
 }
 _GPT_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu"}  # there, "gelu" is the approximation
+_PROBED_LOGITS = 64  # positions
 
 
 def _token_table(spec: GptSpec) -> str:
@@ -147,9 +150,9 @@ def save(model: Encoder) -> Saved:
             "transformers has no place for the special tokens of a GPT that was trained on a task. "
             "Use `jaxpt predict`, or export the language model that it started from."
         )
-    spec, tokenizer = model.config.model, model.tokenizer
+    spec, tokenizer, weights = model.config.model, model.tokenizer, model.weights()
     stock = AbstractModel(Gpt(model.config, model.method.assets).build).abstract()
-    weights = stock_weights(model.weights(), stock, "GPT-2")
+    require_stock_weights("hf", weights, stock, "GPT-2")
     table = to_host(weights["tokens.embedding"])[: tokenizer.vocab_size]
     tensors: dict[str, np.ndarray | Layer] = {_token_table(spec): table}
     for ours, theirs, shape in _names(spec):
@@ -176,3 +179,20 @@ def save(model: Encoder) -> Saved:
         {f"transformer.{name}": tensor for name, tensor in tensors.items()},
         tokenizer_files(tokenizer, model_max_length=model.context_length),
     )
+
+
+def probe(model: GptLanguageModel) -> dict[str, jax.Array]:
+    """The outputs for two documents that fill the context, so that any sliding window shows."""
+    tokenizer, length = model.tokenizer, model.context_length
+    ids = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(1, length), dtype=np.int32)
+    ids[0, length // 8] = tokenizer.end_of_text
+    states, logits = _outputs(model.module, ids, tokenizer.vocab_size)
+    return {"hidden states": states, "logits": logits}
+
+
+@functools.partial(jax.jit, static_argnames="vocab_size")
+@jax.default_matmul_precision("highest")
+def _outputs(network: Any, ids: jax.Array, vocab_size: int) -> tuple[jax.Array, jax.Array]:
+    states = network(ids, None)
+    logits = network.logits(states[:, -_PROBED_LOGITS:])
+    return constrain(states), constrain(logits[..., :vocab_size])

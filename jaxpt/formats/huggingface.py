@@ -1,6 +1,7 @@
 """Hugging Face models, from the hub or a folder. Only safetensors are read, so no code runs."""
 
 import dataclasses
+import importlib
 import json
 import math
 import pkgutil
@@ -17,68 +18,22 @@ from etils import epath
 
 from jaxpt import registry
 from jaxpt.encoder import Encoder
+from jaxpt.formats.checks import require_same_outputs
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, Module, to_host
+from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import PathLike, is_local, read_json, write_folder
+from jaxpt.utils.files import (
+    PathLike,
+    filling_temporary_folder,
+    is_local,
+    read_json,
+    require_replaceable,
+    write_folder,
+)
 
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "F64": np.float64}
-
-
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """One layer of a stacked weight. It stays on the devices until it is written."""
-
-    stacked: Any
-    index: int
-    shape: tuple[int, ...]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(to_host(self.stacked[self.index]).reshape(self.shape), dtype)
-
-
-def map_tensors(path: epath.Path) -> dict[str, np.ndarray]:
-    """A file's floating-point tensors, as read-only views of a memory map."""
-    if is_local(path):
-        return _mapped(str(path), path)
-    with tempfile.NamedTemporaryFile() as copy, path.open("rb") as original:
-        shutil.copyfileobj(original, copy, 1 << 24)
-        copy.flush()
-        return _mapped(copy.name, path)
-
-
-def _mapped(file: str, origin: epath.Path) -> dict[str, np.ndarray]:
-    import safetensors
-
-    try:
-        with safetensors.safe_open(file, "numpy") as opened:  # it checks every size and offset
-            names = set(opened.keys())
-        content = np.asarray(np.memmap(file, np.uint8, "r"))
-        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-        header, data = json.loads(content[8:start].tobytes()), content[start:]
-        return {
-            name: data[slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
-            for name, entry in header.items()
-            if name in names and (dtype := _TYPES.get(entry["dtype"]))
-        }
-    # The library accepts some headers that are not the format's, and shapes that NumPy does not.
-    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{origin} is damaged ({error}). Download or save it again.") from None
-
-
-def serialised(tensors: Mapping[str, np.ndarray | Layer]) -> Iterator[bytes]:
-    """The pieces of a file that holds the tensors in float32."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, tensor in tensors.items():
-        start, end = end, end + 4 * math.prod(tensor.shape)
-        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for tensor in tensors.values():
-        yield np.asarray(tensor, "<f4").tobytes()
-
+_BYTES_AT_ONCE = 1 << 24
 
 # By `model_type`: a function of (folder, config, tensors) that gives the model.
 _LAYOUTS = {
@@ -86,6 +41,10 @@ _LAYOUTS = {
     "gpt2": "jaxpt.formats.hf_gpt2:read",
     "openai-gpt": "jaxpt.formats.hf_gpt2:read",
 }
+
+# By method: a module with `save(model)`, which gives `Saved`, and `probe(model)`, which gives the
+# float32 outputs that an export must keep, by name.
+_WRITERS = {"bert": "jaxpt.formats.hf_bert", "gpt": "jaxpt.formats.hf_gpt2"}
 
 # Their names to ours. Of two, the first is the one that is written.
 ACTIVATIONS = {
@@ -100,16 +59,7 @@ _INDEX = "model.safetensors.index.json"
 _FILE_NAME = re.compile(r"[^/\0\ud800-\udfff]{1,255}")
 
 
-class Saved(NamedTuple):
-    """What a model's folder will hold."""
-
-    config: dict[str, Any]
-    tensors: Mapping[str, np.ndarray | Layer]
-    tokenizer_files: dict[str, bytes]
-
-
-def their_activation(ours: str) -> str:
-    return next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)
+# Reading
 
 
 def download(name: str, *, weights: bool) -> epath.Path:
@@ -188,6 +138,35 @@ def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
     return map_tensors(path)
 
 
+def map_tensors(path: epath.Path) -> dict[str, np.ndarray]:
+    """A file's floating-point tensors, as read-only views of a memory map."""
+    if is_local(path):
+        return _mapped(str(path), path)
+    with tempfile.NamedTemporaryFile() as copy, path.open("rb") as original:
+        shutil.copyfileobj(original, copy, _BYTES_AT_ONCE)
+        copy.flush()
+        return _mapped(copy.name, path)
+
+
+def _mapped(file: str, origin: epath.Path) -> dict[str, np.ndarray]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:  # it checks every size and offset
+            names = set(opened.keys())
+        content = np.asarray(np.memmap(file, np.uint8, "r"))
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        header, data = json.loads(content[8:start].tobytes()), content[start:]
+        return {
+            name: data[slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
+            for name, entry in header.items()
+            if name in names and (dtype := _TYPES.get(entry["dtype"]))
+        }
+    # The library accepts some headers that are not the format's, and shapes that NumPy does not.
+    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{origin} is damaged ({error}). Download or save it again.") from None
+
+
 def sizes(folder: epath.Path, config: Mapping[str, Any], *keys: str) -> list[int]:
     """Values of config.json that must be positive whole numbers."""
     for key in keys:
@@ -223,27 +202,49 @@ def _placed(weight: np.ndarray | list[np.ndarray], wanted: jax.ShapeDtypeStruct)
     return jax.make_array_from_callback(wanted.shape, wanted.sharding, part)
 
 
-def stock_weights(
-    weights: Mapping[str, Any], stock: Mapping[str, jax.ShapeDtypeStruct], family: str
-) -> dict[str, Any]:
-    """The weights that the stock network has too. A network that lacks one is refused."""
-    for name, wanted in stock.items():
-        if name not in weights or weights[name].shape != wanted.shape:
-            raise UserError(
-                f"transformers has no layout for this network: it lacks {family}'s {name} of shape "
-                f"{wanted.shape}. Use the run folder with jaxpt."
-            )
-    return {name: weights[name] for name in stock}
+# Writing
 
 
-# By method: a function of the model that gives `Saved`.
-_WRITERS = {
-    "bert": "jaxpt.formats.hf_bert:save",
-    "gpt": "jaxpt.formats.hf_gpt2:save",
-}
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One layer of a stacked weight. It stays on the devices until it is written."""
+
+    stacked: Any
+    index: int
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(to_host(self.stacked[self.index]).reshape(self.shape), dtype)
+
+
+def serialised(tensors: Mapping[str, np.ndarray | Layer]) -> Iterator[bytes]:
+    """The pieces of a file that holds the tensors in float32."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 4 * math.prod(tensor.shape)
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for tensor in tensors.values():
+        yield np.asarray(tensor, "<f4").tobytes()
+
+
+class Saved(NamedTuple):
+    """What a model's folder will hold."""
+
+    config: dict[str, Any]
+    tensors: Mapping[str, np.ndarray | Layer]
+    tokenizer_files: dict[str, bytes]
+
+
+def their_activation(ours: str) -> str:
+    return next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)
 
 
 def write_huggingface(model: Encoder, path: PathLike) -> None:
+    """Writes the model to a temporary folder, and copies that once it has passed the check."""
     method = model.as_encoder()[0]
     kind = next((k for k in _WRITERS if isinstance(method, registry.method_class(k))), None)
     if kind is None:
@@ -251,9 +252,31 @@ def write_huggingface(model: Encoder, path: PathLike) -> None:
             f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not "
             f"{model.description}. `jaxpt export --help` lists the other formats."
         )
-    saved = pkgutil.resolve_name(_WRITERS[kind])(model)
-    files: dict[str, bytes | Iterable[bytes]] = {
-        "config.json": json.dumps(saved.config, indent=2).encode(),
+    writer = importlib.import_module(_WRITERS[kind])
+    with tempfile.TemporaryDirectory() as name:
+        draft = epath.Path(name)
+        names = _write_draft(writer.save(model), draft, path)
+        with progress("Checking"):
+            require_same_outputs("hf", writer.probe(model), writer.probe(read_model(draft)))
+        write_folder(path, {name: _pieces(draft / name) for name in names})
+
+
+def _write_draft(saved: Saved, draft: epath.Path, target: PathLike) -> list[str]:
+    """Writes the files, and returns their names. A target that cannot be replaced is refused."""
+    files: dict[str, Iterable[bytes]] = {
+        "config.json": [json.dumps(saved.config, indent=2).encode()],
         "model.safetensors": serialised(saved.tensors),
+        **{name: [content] for name, content in saved.tokenizer_files.items()},
     }
-    write_folder(path, {**files, **saved.tokenizer_files})
+    require_replaceable(target, files)
+    with progress("Converting"), filling_temporary_folder():
+        for name, pieces in files.items():
+            with (draft / name).open("wb") as file:
+                file.writelines(pieces)
+    return list(files)
+
+
+def _pieces(path: epath.Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while piece := file.read(_BYTES_AT_ONCE):
+            yield piece

@@ -220,6 +220,18 @@ def pooled_states(network: Any, states: jax.Array, lengths: jax.Array) -> jax.Ar
     return mean_pooled(states, lengths, None)
 
 
+def all_states(network: Any, batch: Batch, keys: Keys, context: int) -> States:
+    """What a task reads of the stock encoder, or of a custom network."""
+    if isinstance(network, BertEncoder):
+        return network(batch["ids"], batch["segments"], batch["length"], keys)
+    if offers(network, "hidden_states", over="__call__"):
+        layers = _call(network.hidden_states, batch["ids"], keys, batch)
+    else:
+        layers = [top_states(network, batch, keys, context)]
+    pooled = pooled_states(network, layers[-1], batch["length"])
+    return States(layers[-1], jnp.stack(layers), pooled)
+
+
 def _loss_and_accuracy(
     name: str, logits: jax.Array, targets: jax.Array, loss_mask: jax.Array
 ) -> dict[str, Term]:
@@ -435,14 +447,7 @@ class Bert(EncoderMethod):
         return model.without_heads() if is_offered else model
 
     def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
-        if isinstance(network, BertEncoder):
-            return network(batch["ids"], batch["segments"], batch["length"], keys)
-        if offers(network, "hidden_states", over="__call__"):
-            layers = _call(network.hidden_states, batch["ids"], keys, batch)
-        else:
-            layers = [top_states(network, batch, keys, self.config.model.context)]
-        pooled = pooled_states(network, layers[-1], batch["length"])
-        return States(layers[-1], jnp.stack(layers), pooled)
+        return all_states(network, batch, keys, self.config.model.context)
 
 
 def pretraining_weights(model: Encoder) -> Mapping[str, Any]:

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -31,10 +32,15 @@ HEADS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    export(random_bert(), "hf", folder := tmp_path_factory.mktemp("hf"))
+    return folder
+
+
 @pytest.fixture
-def folder(tmp_path):
-    export(random_bert(), "hf", tmp_path / "hf")
-    return tmp_path / "hf"
+def folder(exported, tmp_path):
+    return shutil.copytree(exported, tmp_path / "hf")
 
 
 def edit_config(folder, **values):
@@ -71,6 +77,16 @@ def test_a_bare_encoder_without_a_pooler_pools_the_first_state(folder):
     expected = random_bert().encoder_weights()
     expected |= {"pooler.kernel": np.eye(16), "pooler.bias": np.zeros(16)}
     assert_same(jaxpt.load(folder).weights(), {f"encoder.{n}": a for n, a in expected.items()})
+
+
+def test_an_import_without_heads_is_saved_with_its_current_weights(folder, tmp_path):
+    edit_tensors(folder, lambda name: name if name.startswith("bert.") else None)
+    model = jaxpt.load(folder)
+    model.module.encoder.pooler.bias[...] += 1
+    model.save(tmp_path / "run")
+    again = jaxpt.load(tmp_path / "run")
+    assert_same(again.weights(), model.weights())
+    assert (again.config.model.mlp_dim, again.module.word_head) == (24, None)
 
 
 @pytest.mark.parametrize("head", [head for _, head in HEADS])

@@ -1,11 +1,17 @@
 import contextlib
 import json
+import tempfile
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxpt
+from jaxpt.encoder import LinearHead
 from jaxpt.formats.export import export
+from jaxpt.layers.attention import attend
+from jaxpt.layers.basic import LayerNorm
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.text.bpe import ByteBpe
 from jaxpt.utils import files
@@ -82,6 +88,87 @@ def test_what_transformers_cannot_hold_is_refused(tmp_path):
     with pytest.raises(jaxpt.UserError, match="left_to_right"):
         export(random_bert(left_to_right=True), "hf", tmp_path)
     assert not contents(tmp_path)
+
+
+def overridden(model, **methods):
+    """The model, whose network now has these methods. Each is first given the stock one."""
+    stock = type(model.module)
+
+    def method(name, function):
+        return lambda self, *arguments, **options: function(
+            getattr(stock, name).__get__(self), *arguments, **options
+        )
+
+    model.module.__class__ = type(
+        "Changed", (stock,), {n: method(n, f) for n, f in methods.items()}
+    )
+    return model
+
+
+def scaled(stock, *arguments, **options):
+    return 0.99 * stock(*arguments, **options)
+
+
+def windowed(stock, ids, keys):
+    def attention_fn(query, key, value, window):
+        return attend(query, key, value, causal=True, window=200)
+
+    return stock(ids, keys, attention_fn=attention_fn)
+
+
+class UncentredNorm(LayerNorm):
+    def __call__(self, x):
+        return x / jnp.std(x, -1, keepdims=True) * self.scale[...] + self.bias[...]
+
+
+def with_another_norm(model):
+    model.module.final_norm = UncentredNorm(8, 1e-5)
+    return model
+
+
+def without_positions(model):
+    del model.module.positions
+    return model
+
+
+def small_bert(head=None):
+    return random_bert(head, layers=1)
+
+
+TAGGER = LinearHead("tag", ("O", "X"), np.eye(16, 2, dtype=np.float32), np.zeros(2, np.float32))
+CHANGED = {
+    "gpt-states": (lambda: overridden(random_gpt(), __call__=scaled), "other hidden states"),
+    "gpt-logits": (lambda: overridden(random_gpt(), logits=scaled), "other logits"),
+    "gpt-norm": (lambda: with_another_norm(random_gpt()), "other hidden states"),
+    "gpt-weights": (lambda: without_positions(random_gpt()), "lacks GPT-2's positions"),
+    "gpt-window": (lambda: overridden(random_gpt(context=256), __call__=windowed), "other hidden"),
+    "bert-states": (lambda: overridden(small_bert(), __call__=scaled), "other hidden states"),
+    "bert-logits": (lambda: overridden(small_bert(), logits=scaled), "other logits"),
+    "bert-pool": (lambda: overridden(small_bert(), pool=scaled), "other pooled vectors"),
+    "bert-tagger": (lambda: overridden(small_bert(TAGGER), __call__=scaled), "other hidden"),
+}
+QUICK = ("gpt-states", "gpt-logits", "gpt-weights", "bert-logits")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in CHANGED],
+)
+def test_a_network_that_computes_something_else_is_refused(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    make, message = CHANGED[name]
+    with pytest.raises(jaxpt.UserError, match=message):
+        export(make(), "hf", tmp_path / "new" / "hf")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("make", [random_gpt, pytest.param(small_bert, marks=pytest.mark.full)])
+def test_an_added_head_is_left_out(make, tmp_path):
+    model = overridden(make(), logits=lambda stock, states: stock(states))
+    names = model.weights().keys()
+    model.module.detector = nnx.Linear(8, 1, rngs=nnx.Rngs(0))
+    export(model, "hf", tmp_path)
+    assert jaxpt.load(tmp_path).weights().keys() == names
 
 
 @pytest.mark.full

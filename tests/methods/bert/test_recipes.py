@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.optimizers import learning_rates, make_optimizer, optimizer_numbers
+from jaxpt.optimizers import learning_rates, make_optimizer
 from jaxpt.registry import config_class
 from tests.berts import bert_method
 
@@ -13,7 +13,7 @@ from tests.berts import bert_method
 def assert_steps_as_the_original(settings, rate):
     """Adam without bias correction. The smallest gradient shows epsilon, the largest is clipped."""
     weights, gradient = {"kernel": np.float32([1, -2, 3])}, np.float32([2e-5, -1e-3, 2])
-    optimizer = make_optimizer(settings, optimizer_numbers(settings), settings.learning_rate)
+    optimizer = make_optimizer(settings, settings.learning_rate)
     step = jax.jit(lambda g: optimizer.update({"kernel": g}, optimizer.init(weights), weights)[0])
     clipped = gradient / np.linalg.norm(gradient)
     direction = 0.1 * clipped / (np.sqrt(0.001 * clipped**2) + 1e-6)

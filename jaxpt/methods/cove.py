@@ -24,7 +24,7 @@ from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import Memory
 from jaxpt.method import Assets, Batch
 from jaxpt.methods.configs import CoveConfig, CoveSpec
-from jaxpt.methods.embeddings import Vectors, VectorTables, WordEmbeddings, vector_assets
+from jaxpt.methods.embeddings import Vectors, WordEmbeddings, vector_assets
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, WordVectors
 from jaxpt.sharding import Frozen
@@ -38,10 +38,9 @@ _PAPERS_WORDS, _PAPERS_DIM = 2_200_000, 300  # GloVe 840B
 class CoveEncoder(nnx.Module):
     """A BiLSTM over word vectors, which are fixed while it learns to translate."""
 
-    def __init__(self, spec: CoveSpec, words: VectorTables, rngs: nnx.Rngs) -> None:
-        dim = words.vectors.shape[1]
-        self.words: Any = _with_vectors_as(Frozen, words)
-        self.lstm = BiLSTM(dim, spec.dim, rngs, layers=spec.layers, dropout=spec.dropout)
+    def __init__(self, spec: CoveSpec, vectors: Vectors, rngs: nnx.Rngs) -> None:
+        self.lstm = BiLSTM(vectors.dim, spec.dim, rngs, layers=spec.layers, dropout=spec.dropout)
+        self.words = _with_vectors_as(Frozen, vectors.build(rngs))
 
     def vectors(self, source: Batch) -> jax.Array:
         return self.words(source).astype(self.words.dtype)
@@ -128,9 +127,9 @@ class CoveNetwork(nnx.Module):
     """The translator. Without a target vocabulary it is the encoder alone."""
 
     def __init__(
-        self, spec: CoveSpec, words: VectorTables, vocab_size: int | None, rngs: nnx.Rngs
+        self, spec: CoveSpec, vectors: Vectors, vocab_size: int | None, rngs: nnx.Rngs
     ) -> None:
-        self.encoder = CoveEncoder(spec, words, rngs)
+        self.encoder = CoveEncoder(spec, vectors, rngs)
         self.decoder: Any = None if vocab_size is None else Decoder(spec, vocab_size, rngs)
         self.dropout = spec.dropout
 
@@ -182,7 +181,7 @@ class Cove(TranslationMethod):
 
     def build(self, rngs: nnx.Rngs) -> Any:
         vocab_size = self.tokenizer.vocab_size if self.has_decoder else None
-        return CoveNetwork(self.config.model, self.vectors.build(rngs), vocab_size, rngs)
+        return CoveNetwork(self.config.model, self.vectors, vocab_size, rngs)
 
     def source_of(self, batch: Batch) -> Batch:
         none = jnp.zeros_like(batch["source"][:, :1])  # a word without a row is a vector of zeros

@@ -143,7 +143,7 @@ def _as_plain_descent(method: str, settings: Settings) -> Settings:
     )
 
 
-def _randomise(trainer: Trainer, settings: Settings) -> Arrays:
+def _randomise(trainer: Trainer, settings: Settings) -> dict[str, np.ndarray]:
     """Adds noise to the weights. Zero biases and nearly uniform attention would hide mistakes."""
     random, weights = np.random.default_rng(0), trainer.weights()
     for value in weights.values():

@@ -146,7 +146,7 @@ def lstm(
 
 def character_cnn(w: Tree, spellings: Array, activation: Callable[[Array], Array]) -> Array:
     """(words, characters) to (words, D): every filter at every position of every word."""
-    vectors, pooled = w["characters"][spellings], []
+    vectors, pooled = w["characters"][spellings], list[Array]()
     while filters := under(w, f"filters.{len(pooled)}"):
         layout = ("NWC", "WIO", "NWC")
         responses = jax.lax.conv_general_dilated(

@@ -45,15 +45,16 @@ class Trainer:
         self.mesh = make_mesh(devices=devices) if devices else mesh
         pretrained = runner.load_pretrained(config, False)
         config, _, assets = runner.resolve(kind, config, pretrained)
-        self._method: Any = kind(config, assets)
+        method: Any = kind(config, assets)
+        self._method = method
         self._in_float32 = self._method.with_keys({"precision": "float32"})
         self.precision: str = config.precision
         self.is_sparse = isinstance(self._method, SparseMethod)
         with jax.set_mesh(self.mesh):
             if one_batch:
-                dataset = self._method.dataset()
+                dataset = method.dataset()
                 batch = functools.partial(dataset.batch, 0)
-                dataset.batch, self._method.dataset = lambda _, rows: batch(rows), lambda: dataset
+                dataset.batch, method.dataset = lambda _, rows: batch(rows), lambda: dataset
             self.update = runner._update(self._method, self._in_float32, self.mesh)
             layout = StateLayout(AbstractModel(self._method.build), self.update, self.mesh)
             self.state = layout.start(config.seed, self._method.first_weights(pretrained))

@@ -38,9 +38,10 @@ def run_train(args: argparse.Namespace) -> None:
     Any number of key=value arguments change the config. `jaxpt list CONFIG` shows its keys.
     """
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
-        from jaxpt.presets import load_config
+        from jaxpt.presets import checked, load_config
 
         config = load_config(args.config, join_flag_values(args.extra))
+        checked(config)
 
         from jaxpt.storage.run_folder import RunFolder
         from jaxpt.training.train import train

@@ -4,7 +4,7 @@ A key that is merely newer than a run needs nothing here: it takes its dataclass
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from jaxpt import registry
@@ -35,9 +35,9 @@ def migrate_config(config: Json, version: int) -> Json:
 
 
 def migrate_assets(assets: Assets, version: int) -> Assets:
-    """tokenizer/. It only adds files, so a run that is cut short while it is upgraded is sound."""
+    """tokenizer/. No file changes, so a run that is cut short while it is upgraded is sound."""
     if version == 1 and "task.json" in assets:
-        return assets | _encoder(_fields(assets, "task.json")["featurizer"], assets)
+        return _encoder(json.loads(assets["task.json"])["featurizer"], dict(assets))
     return assets
 
 
@@ -50,8 +50,9 @@ def migrate_sweep(record: Json) -> Json:
     return record
 
 
-def _fields(assets: Mapping[str, bytes], name: str) -> Json:
-    fields = json.loads(assets[name])
+def _fields(assets: Assets, name: str) -> Json:
+    """Takes an old file out of the assets, so that later runs do not inherit it."""
+    fields = json.loads(assets.pop(name))
     del fields["format"]
     return fields
 
@@ -63,18 +64,23 @@ def _described(method: str, **config: Any) -> Assets:
 def _encoder(kind: str, assets: Assets) -> Assets:
     """A task of format 1 stored a spec of its encoder. Now it has the encoder's own config."""
     if kind not in _ENCODERS:  # TRANSITION
-        return _described("featurizer", name=kind)
+        return assets | _described("featurizer", name=kind)
     if kind not in _ENCODERS:
         raise UserError(f"The run has an encoder of the unknown kind {kind!r}.")
-    return _ENCODERS[kind](assets)
+    added = _ENCODERS[kind](assets)
+    return assets | added
+
+
+def _taken(assets: Assets, prefix: str) -> Assets:
+    return {n.removeprefix(prefix): assets.pop(n) for n in list(assets) if n.startswith(prefix)}
 
 
 def _custom(assets: Assets) -> Assets:
     fields = _fields(assets, "outside.json")
-    own = {n.removeprefix("own."): file for n, file in assets.items() if n.startswith("own.")}
+    own = _taken(assets, "own.")
     config = {key: value for key, value in fields["config"].items() if key != "method"}
     described = _described(f"encoder.py:{fields['name']}", **config)
-    return own | described | {"encoder.py": assets["outside-encoder.py"]}
+    return own | described | {"encoder.py": assets.pop("outside-encoder.py")}
 
 
 def _stack(assets: Assets) -> Assets:
@@ -82,9 +88,8 @@ def _stack(assets: Assets) -> Assets:
     mix = {"top_only": False, "layer_norm": True, "scaled": False} | fields.get("mix", {})
     added = _described("stack", model={"members": len(fields["members"]), **mix})
     for index, kind in enumerate(fields["members"]):
-        prefix = f"{index}."
-        own = {n.removeprefix(prefix): f for n, f in assets.items() if n.startswith(prefix)}
-        added |= {prefix + name: file for name, file in _encoder(kind, own).items()}
+        own = _encoder(kind, _taken(assets, f"{index}."))
+        added |= {f"{index}.{name}": file for name, file in own.items()}
     return added
 
 

@@ -22,12 +22,12 @@ def write_pairs(path, labels=(0, 1), count=12):
     return path
 
 
-def built(name, members, *keys):
+def built(name, members, *keys, with_network=True):
     """The task over the members, and its model. All weights are random."""
     usual = "init=members", "precision=float32", "head.dim=8", "train.batch_size=4"
     config, kind = checked(jaxpt.load_config(name, [*usual, *keys])), method_class(name)
     task = kind(*kind.resolve(config, Pretrained(tuple(members))))
-    return task, encoders._random(task.build)
+    return task, encoders._random(task.build) if with_network else None
 
 
 def stacked(members):

@@ -217,3 +217,25 @@ def test_a_published_tagger_scores_well_on_conll2003(real_data):
     assert result["protocol"]["partial"] == f"64 of {len(read_tagged(data)):,} examples"
     assert result["metrics"]["f1"] > 0.85
     assert result["metrics"]["accuracy"] > 0.97
+
+
+def test_a_model_sees_a_changed_weight_and_saves_it(scores, tmp_path):
+    task, network = built("classify", [encoders.vectors()], scores, "head.kind=linear")
+    model, pairs = task.as_model(network, {"loss": 1.0}), [("ada", "who")]
+    assert (model.module, model.config, model.metrics) == (network, task.config, {"loss": 1.0})
+    [before] = model.predict(pairs)
+    network.head.output.bias[...] += 1
+    [after] = model.predict(pairs)
+    assert after["prediction"] - before["prediction"] == pytest.approx(0.75, abs=1e-4)  # one std
+    model.save(tmp_path / "saved")
+    assert jaxpt.load(tmp_path / "saved").predict(pairs) == [after]
+
+
+def test_a_task_passes_on_its_encoders_files_and_none_of_its_own(gpt, scores):
+    task, network = built("classify", [gpt], scores)
+    first, files = task.as_model(network), ["encoder.json", "tokenizer.json"]
+    alone, _ = built("classify", [first], scores, with_network=False)
+    assert sorted(alone.assets) == sorted([*files, "task.json"])
+    stack, _ = built("classify", [first, gpt], scores, with_network=False)
+    members = [f"{index}.{name}" for index in range(2) for name in files]
+    assert sorted(stack.assets) == [*members, "encoder.json", "task.json"]

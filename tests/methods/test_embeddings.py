@@ -5,7 +5,7 @@ from flax import nnx
 
 import jaxpt
 from jaxpt.methods import embeddings as module
-from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings
+from jaxpt.methods.embeddings import SubwordVectors, Vectors, WordEmbeddings, vector_assets
 from jaxpt.text.words import NgramHasher, WordSplitter
 from tests.vector_files import composed, fasttext_file, text_file
 from tests.word_methods import Trainer, write_topics
@@ -126,3 +126,15 @@ def test_tables_are_not_copied_until_a_device_needs_them():
     assert model.config.method == "vectors"
     assert np.shares_memory(model.vectors, table)
     assert np.shares_memory(model.as_encoder()[1].vectors.get_value(), table)
+
+
+def test_a_custom_methods_plain_vectors_follow_its_module():
+    class Plain(Vectors):
+        def publish(self, model):
+            return jaxpt.WordVectors(self.words, model.vectors[...])
+
+    model = Plain.from_assets(vector_assets(WORDS, 4, LOWER)).as_model(subword().module, {"x": 1})
+    assert model["fox"].all()
+    model.module.vectors[1] = 0
+    assert not model["fox"].any()
+    assert model.metrics == {"x": 1}

@@ -7,9 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
+    from jaxpt.config import Config as Config
+    from jaxpt.config import Section as Section
     from jaxpt.data.corpus import Corpus as Corpus
     from jaxpt.encoder import Encoder as Encoder
     from jaxpt.encoder import EncoderMethod as EncoderMethod
+    from jaxpt.encoder import Packed as Packed
+    from jaxpt.encoder import States as States
+    from jaxpt.encoder import Tokens as Tokens
     from jaxpt.evaluation.harness import harness_model as harness_model
     from jaxpt.evaluation.prompted.task import PromptTask as PromptTask
     from jaxpt.evaluation.registry import evaluate as evaluate
@@ -43,6 +48,8 @@ _HOMES = {
     "harness_model": "jaxpt.evaluation.harness",
     "load_config": "jaxpt.presets",
     "base_config": "jaxpt.presets",
+    "Config": "jaxpt.config",
+    "Section": "jaxpt.config",
     "Model": "jaxpt.models",
     "LanguageModel": "jaxpt.models",
     "WordVectors": "jaxpt.models",
@@ -51,6 +58,9 @@ _HOMES = {
     "Corpus": "jaxpt.data.corpus",
     "Method": "jaxpt.method",
     "EncoderMethod": "jaxpt.encoder",
+    "Tokens": "jaxpt.encoder",
+    "Packed": "jaxpt.encoder",
+    "States": "jaxpt.encoder",
     "Bert": "jaxpt.methods.bert",
     "Gpt": "jaxpt.methods.gpt",
     "Dataset": "jaxpt.method",

@@ -1,4 +1,10 @@
-"""The one device mesh, and the table that maps logical axis names onto it."""
+"""The device mesh, and where a module's weights lie on it.
+
+A module is used as an `AbstractModel`, which has no values, and a flat dictionary of arrays. The
+dictionary's names, such as `blocks.mlp.up.kernel`, are the names in checkpoints. A variable names
+its last logical axes as metadata, `nnx.Param(value, axes=("embed", "mlp"))`, and one table maps
+those to the mesh.
+"""
 
 import math
 import os
@@ -16,6 +22,8 @@ from jaxpt.utils.errors import UserError
 
 Axes = Sequence[str | None]
 Shape = tuple[int, int, int]
+Weights = dict[str, jax.Array]
+Module = TypeVar("Module", bound=nnx.Module)
 
 MESH_AXES = ("data", "fsdp", "model")
 
@@ -33,6 +41,7 @@ LOGICAL_TO_MESH: dict[str, tuple[str, ...]] = {
 
 USABLE_FRACTION = 0.9  # of an accelerator's memory
 
+_SMALLEST_SHARDED = 1024  # elements of a weight that names no axes
 _BYTES_FETCHED_AT_ONCE = 2**28
 
 
@@ -177,16 +186,6 @@ def to_host(array: Any) -> np.ndarray:
     return whole
 
 
-# An NNX module taken apart: a abstract_model without values, and a flat dictionary of arrays.
-#
-# The dictionary's names, such as `blocks.mlp.up.kernel`, are the names in checkpoints. A variable
-# names its last logical axes as metadata: `nnx.Param(value, axes=("embed", "mlp"))`.
-
-
-Weights = dict[str, jax.Array]
-Module = TypeVar("Module", bound=nnx.Module)
-
-
 class Carry(nnx.Variable):
     """State with one row per example of the global batch, such as an LSTM's.
 
@@ -207,6 +206,19 @@ def weights_of(module: nnx.Module) -> Weights:
     return {_name(path): variable.get_value() for path, variable in flat}
 
 
+def _axes_of(variable: nnx.Variable, mesh: Mesh) -> Axes:
+    """A matrix that names no axes is still sharded by `fsdp`, along the longest that divides."""
+    shape = variable.get_value().shape
+    if isinstance(variable, Carry):
+        return ("batch",)
+    if named := variable.get_metadata().get("axes"):
+        return (*[None] * (len(shape) - len(named)), *named)  # stacked layers come first
+    if len(shape) < 2 or math.prod(shape) < _SMALLEST_SHARDED:
+        return ()
+    sizes = [size * (size % shard_count(mesh, "embed") == 0) for size in shape]
+    return (*[None] * sizes.index(max(sizes)), "embed")
+
+
 class AbstractModel(Generic[Module]):
     """The structure of a model. Making one allocates nothing."""
 
@@ -225,10 +237,7 @@ class AbstractModel(Generic[Module]):
         described = {}
         for name, (_, variable) in self._variables.items():
             value = variable.get_value()
-            named = variable.get_metadata().get("axes", ())
-            stacked = (None,) * (value.ndim - len(named))
-            axes = ("batch",) if isinstance(variable, Carry) else (*stacked, *named)
-            place = None if mesh is None else sharding(mesh, value.shape, axes)
+            place = None if mesh is None else sharding(mesh, value.shape, _axes_of(variable, mesh))
             described[name] = jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=place)
         return described
 

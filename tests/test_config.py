@@ -1,12 +1,17 @@
 import copy
+import dataclasses
+from typing import Literal
 
 import numpy as np
 import optax
 import pytest
+from ml_collections import ConfigDict
 
 import jaxpt
+from jaxpt.method import Pretrained
 from jaxpt.optimizers import learning_rates
-from jaxpt.presets import checked, preset_files
+from jaxpt.presets import apply_overrides, checked, preset_files
+from jaxpt.training.train import resolve
 from jaxpt.utils.user_code import import_file
 
 
@@ -89,3 +94,61 @@ def test_schedules(name, after_warmup, warmup):
     config.schedule.update(name=name, warmup=warmup, final_share=0.25)
     expected = [*np.linspace(0.2, 2, 10), *after_warmup]
     np.testing.assert_allclose(learning_rates(config, STEPS, 100), expected, rtol=1e-5)
+
+
+def test_a_checked_config_is_frozen_and_keeps_a_users_keys():
+    class Mine(jaxpt.Gpt):
+        pass
+
+    config = jaxpt.load_config("gpt2:tiny", ["data.train=text"])
+    with config.unlocked():
+        config.model.sizes, config.mine = [1, 2], ConfigDict({"on": True})
+    with pytest.raises(jaxpt.UserError, match=r"'model\.sizes', which nothing reads"):
+        checked(config)
+    config.method = Mine
+    frozen = checked(config)
+    assert (frozen.model.sizes, frozen.mine.on, frozen["model.dim"]) == ([1, 2], True, 128)
+    assert dict(**frozen.model) == frozen.model.to_dict() == config.model.to_dict()
+    assert hash(frozen.model) == hash(checked(config).model)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        frozen.model.dim = 1
+    assert (frozen.replace({"train.epochs": 2}).train.steps, frozen.train.steps) == (None, 1500)
+
+
+def test_a_subclass_fills_in_keys_in_prepare_beside_its_parents(tmp_path):
+    class Counting(jaxpt.Gpt):
+        @classmethod
+        def prepare(cls, config, pretrained):
+            assets = super().prepare(config, pretrained)
+            config.model.wide = 2 * config.model.mlp_dim
+            return {**assets, "own.txt": b"kept"}
+
+    config = jaxpt.load_config("gpt2:tiny", [f"data.train={__file__}", "tokenizer.vocab_size=257"])
+    config.method = Counting
+    resolved, requested, assets = resolve(Counting, checked(config), Pretrained())
+    assert (resolved.model.wide, assets["own.txt"]) == (1024, b"kept")
+    assert requested["model.mlp_dim"] is None
+
+
+def test_a_methods_own_dataclass_gives_its_keys_defaults_and_choices():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Spec(jaxpt.Section):
+        gate: Literal["sigmoid", "tanh"] = "tanh"
+        width: int | None = None
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Keys(jaxpt.Config):
+        model: Spec = Spec()
+
+    class Typed(jaxpt.Method):
+        config_class = Keys
+        build = dataset = loss = None
+
+    config = jaxpt.base_config(Typed)
+    apply_overrides(config, ["model.width=3"])
+    assert Typed(config, {}).config.model == Spec(width=3)
+    config.model.gate = "tahn"
+    with pytest.raises(
+        jaxpt.UserError, match=r"model\.gate cannot be 'tahn'\. Did you mean 'tanh'"
+    ):
+        checked(config)

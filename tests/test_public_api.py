@@ -18,13 +18,16 @@ CALLS = {
     "base_config": "method",
     "WordVectors": "words vectors",
     "Corpus": "source text_field",
+    "Tokens": "values spans words",
+    "Packed": "arrays length starts",
+    "States": "top layers pooled auxiliary",
     "Term": "total count weight",
     "Table": "title rows source note against axis",
     "Cell": "model metric paper options step note",
     "Run": "config settings init seeds search flops note",
 }
 MEMBERS = {
-    "Model": "weights",
+    "Model": "weights module config metrics save",
     "LanguageModel": "loglikelihood token_loglikelihoods count_tokens rolling_loglikelihood "
     "generate stream",
     "WordVectors": "dim get similarity most_similar sentence_vector",
@@ -32,8 +35,11 @@ MEMBERS = {
     "Translator": "translate",
     "Corpus": "texts documents",
     "Method": "check prepare build dataset loss scalars warm_start publish stand_in_assets "
-    "stand_in_batch",
-    "EncoderMethod": "word_ids states max_positions",
+    "stand_in_batch config_class resolve optimizer check_network",
+    "EncoderMethod": "word_ids states max_positions tokenize_texts pack_tokens encoder_network "
+    "encoder_states word_tokens task_recipe",
+    "Section": "replace to_dict get",
+    "Config": "check",
     "Bert": "build loss",
     "Gpt": "build loss",
     "Dataset": "batch batch_size steps_for tokens validation",

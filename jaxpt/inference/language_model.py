@@ -89,8 +89,8 @@ class CausalLanguageModel(TokenScorer, Attending):
         """`is_tested` says that a module of this structure is known to be right with a cache."""
         super().__init__(module)
         self.tokenizer, self.context_length = tokenizer, context
-        self._tested = jax.tree.structure(module) if is_tested else None
-        self._probed: tuple[Any, list[Any], bool] = None, [], False
+        self._tested = jax.tree.structure(module if is_tested else None)
+        self._probed: tuple[Any, list[Any], bool] = self._tested, [], False
 
     def _network(self) -> CausalNetwork:
         """Made for each call, so that it has the module's current weights."""

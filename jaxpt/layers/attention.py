@@ -6,21 +6,13 @@ Queries, keys and values are (batch, length, heads, head size).
 import jax
 import jax.numpy as jnp
 
+from jaxpt.layers.attention_kernels import (
+    cudnn_attend,
+    cudnn_can_run,
+    splash_attend,
+    splash_can_run,
+)
 from jaxpt.layers.basic import Keys, dropout
-from jaxpt.layers.splash import splash_attend, splash_can_run
-from jaxpt.sharding import platform
-
-
-def _cudnn_can_run(query: jax.Array) -> bool:
-    _, length, _, head_size = query.shape
-    return (
-        platform() == "gpu"
-        and float(getattr(jax.devices()[0], "compute_capability", 0)) >= 8
-        and query.dtype == jnp.bfloat16
-        and head_size % 8 == 0
-        and head_size <= 128
-        and length % 2 == 0
-    )
 
 
 def masked_softmax(scores: jax.Array, visible: jax.Array) -> jax.Array:
@@ -69,17 +61,8 @@ def attend(
     may_fuse = not dropping and query.shape == value.shape
     if may_fuse and splash_can_run(query):
         return splash_attend(query, key, value, causal=causal, lengths=lengths, window=window)
-    if may_fuse and _cudnn_can_run(query):
-        return jax.nn.dot_product_attention(
-            query,
-            key,
-            value,
-            is_causal=causal,
-            key_value_seq_lengths=lengths,
-            local_window_size=None if window is None else (window - 1, 0),
-            implementation="cudnn",
-        )
-
+    if may_fuse and cudnn_can_run(query):
+        return cudnn_attend(query, key, value, causal=causal, lengths=lengths, window=window)
     weights = attention_weights(query, key, causal=causal, lengths=lengths, window=window)
     weights = dropout(weights.astype(value.dtype), dropout_rate, keys)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value)

@@ -1,6 +1,7 @@
-"""Linear maps, embeddings and layer normalisation: float32 weights with logical axis names.
+"""Linear maps, embeddings, layer normalisation, dropout and the cross-entropy.
 
-Each computes in the type of its input, so a model sets its precision once, at the embedding.
+Weights are float32, with logical axis names. Each layer computes in the type of its input, so a
+model sets its precision once, at the embedding.
 """
 
 import math
@@ -10,27 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.sharding import Axes, constrain, platform, shard_count
+from jaxpt.layers import cpu_kernels
+from jaxpt.sharding import Axes, constrain, shard_count
 
-_ROWS_PER_SUM = 16
-_LARGE_MATRIX = 1 << 19
-_ROWS_WORTH_A_COPY = 512
+Keys = jax.Array | None  # (batch,) random keys in training; None switches dropout off
 
 
 def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, axes: Axes) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=tuple(axes))
-
-
-def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    is_large_vector_product = len(x) == 1 and kernel.size >= _LARGE_MATRIX
-    if not is_large_vector_product or len(kernel) % _ROWS_PER_SUM or platform() != "cpu":
-        return jnp.tensordot(x, kernel, 1)
-    # XLA gives a vector's product, which is all of decoding at batch 1, to one core. Written as
-    # sums of scaled rows, it is shared among them.
-    scales = x.reshape(-1, _ROWS_PER_SUM, 1)
-    rows = kernel.reshape(len(scales), _ROWS_PER_SUM, -1)
-    sums = sum(scales[:, i] * rows[:, i] for i in range(_ROWS_PER_SUM))
-    return (jnp.ones(len(scales), x.dtype) @ sums).reshape(1, *kernel.shape[1:])
 
 
 class Linear(nnx.Module):
@@ -42,7 +30,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         # On a CPU, the kernel's gradient is much faster over one leading axis than over several.
-        y = _product(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
+        y = cpu_kernels.matmul(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
         return (y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], *y.shape[1:])
 
 
@@ -64,19 +52,11 @@ def _parts(axis: str) -> int:
     return 1 if mesh.empty else shard_count(mesh, axis)
 
 
-def _scores(x: jax.Array, table: jax.Array) -> jax.Array:
-    if platform() != "cpu" or x.size < _ROWS_WORTH_A_COPY * x.shape[-1]:
-        return jnp.einsum("...d,vd->...v", x, table)
-    # A CPU finds the gradient of a wide matrix nearly twice as fast as that of a tall one.
-    wide = jax.lax.optimization_barrier(table.T)
-    return (x.reshape(-1, x.shape[-1]) @ wide).reshape(*x.shape[:-1], -1)
-
-
 def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows of a table whose axes are `vocab` and `embed`."""
     if _parts("embed") == 1 or not ids.ndim:
         return table[ids]
-    # Each device looks up its columns for its neighbours too: vectors move, and no table does.
+    # This avoids all-gathering the table under FSDP: each device looks up its own columns.
     columns = constrain(table, "vocab", "embed")[constrain(ids, "replica")]  # and so its gradient
     return constrain(constrain(columns, "replica", *[None] * (ids.ndim - 1), "embed"), "batch")
 
@@ -99,18 +79,18 @@ class TokenEmbedding(nnx.Module):
         """One logit per row of the table. The rows past the vocabulary get no probability."""
         table, (examples, tokens) = self.embedding[...].astype(x.dtype), ("batch", "vocab")
         if _parts("embed") > 1 and len(table) % _parts("outputs") == 0:
-            # Each device scores its rows for its neighbours too: states move, and no table does.
+            # This avoids all-gathering the table under FSDP: each device scores its own rows.
             examples, tokens = "replica", "outputs"
             table, x = constrain(table, tokens), constrain(x, examples)
         leading = [examples, *[None] * x.ndim][: x.ndim - 1]
-        logits = constrain(_scores(x, table), *leading, tokens)
+        logits = constrain(cpu_kernels.scores(x, table), *leading, tokens)
         if len(table) == self.vocab_size:
             return logits
         return jnp.where(jnp.arange(len(table)) < self.vocab_size, logits, -jnp.inf)
 
 
 def argmax(logits: jax.Array) -> jax.Array:
-    """`argmax`, which on a sharded vocabulary would exchange an index for every logit."""
+    """Like `jnp.argmax`, which on a sharded vocabulary would exchange an index per logit."""
     is_best = logits == logits.max(-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), logits.shape[-1]).min(-1)
 
@@ -130,16 +110,13 @@ def scramble(bits: jax.Array) -> jax.Array:
     return bits ^ (bits >> 16)
 
 
-Keys = jax.Array | None  # (batch,) in training; None switches dropout off
-
-
 def fold(keys: Keys, site: int | jax.Array) -> Keys:
     """Independent keys for one place in a model."""
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
 def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
-    """Drops elements of `x`, (batch, ...), and scales the others to keep the expectation."""
+    """Dropout on (batch, ...). With a key per example, no mask depends on micro-batches."""
     if keys is None or rate == 0:
         return x
     # A keyed hash of the position costs a fifth of Threefry's operations, and fuses with its user.

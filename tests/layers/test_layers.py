@@ -7,7 +7,8 @@ import pytest
 from flax import nnx
 
 from jaxpt.layers import attention
-from jaxpt.layers.basic import TokenEmbedding, _product, argmax, dropout, fold, log_probabilities
+from jaxpt.layers.basic import TokenEmbedding, argmax, dropout, fold, log_probabilities
+from jaxpt.layers.cpu_kernels import matmul
 from jaxpt.layers.transformer import Transformer, TransformerSpec
 from jaxpt.sharding import AbstractModel, weights_of
 
@@ -49,7 +50,7 @@ def test_the_cudnn_call_asks_for_the_same_attention(monkeypatch, causal):
         asked.append(implementation)
         return real(*arrays, **options)
 
-    monkeypatch.setattr(attention, "_cudnn_can_run", lambda query: True)
+    monkeypatch.setattr(attention, "cudnn_can_run", lambda query: True)
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     fused = attention.attend(*qkv, causal=causal, lengths=lengths)
     assert asked == ["cudnn"]
@@ -60,7 +61,7 @@ def test_the_cudnn_call_asks_for_the_same_attention(monkeypatch, causal):
 def test_one_row_times_a_large_matrix_is_the_plain_product():
     random = np.random.default_rng(0)
     x, kernel = (random.normal(size=s).astype(np.float32) for s in ((1, 512), (512, 2, 512)))
-    np.testing.assert_allclose(jax.jit(_product)(x, kernel), np.tensordot(x, kernel, 1), atol=1e-3)
+    np.testing.assert_allclose(jax.jit(matmul)(x, kernel), np.tensordot(x, kernel, 1), atol=1e-3)
 
 
 def test_padded_vocabulary_rows_get_no_probability():

@@ -1,6 +1,6 @@
-"""Attention by JAX's splash kernel for TPUs, which never holds a whole matrix of scores.
+"""Fused attention, which never holds a whole matrix of scores: cuDNN on GPUs, splash on TPUs.
 
-It skips the blocks that a causal or banded mask hides. The compiler cannot partition a kernel, so
+Splash skips the blocks that a causal or banded mask hides. The compiler cannot partition it, so
 each device runs it on its own examples and heads, under `shard_map`.
 """
 
@@ -11,6 +11,38 @@ from jaxpt.sharding import partition, platform
 
 _BLOCKS = (512, 256, 128)  # positions; the largest that divides the length is used
 _HEAD_SIZE_MULTIPLE = 8
+
+
+def cudnn_can_run(query: jax.Array) -> bool:
+    _, length, _, head_size = query.shape
+    return (
+        platform() == "gpu"
+        and float(getattr(jax.devices()[0], "compute_capability", 0)) >= 8
+        and query.dtype == jnp.bfloat16
+        and head_size % 8 == 0
+        and head_size <= 128
+        and length % 2 == 0
+    )
+
+
+def cudnn_attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    causal: bool,
+    lengths: jax.Array | None = None,
+    window: int | None = None,
+) -> jax.Array:
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        is_causal=causal,
+        key_value_seq_lengths=lengths,
+        local_window_size=None if window is None else (window - 1, 0),
+        implementation="cudnn",
+    )
 
 
 def splash_can_run(query: jax.Array) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxpt.layers.attention import attend
-from jaxpt.layers.splash import splash_attend
+from jaxpt.layers.attention_kernels import splash_attend
 from jaxpt.sharding import make_mesh
 from tests import runs
 

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST = -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all lint
+.PHONY: demo docs test test-all lint
 .PRECIOUS: .venv/%/ready
 
 demo: .venv/demo/ready
@@ -16,6 +16,9 @@ test: .venv/dev/ready
 # The summary lists every test that was skipped, and why.
 test-all: .venv/peers/tpu
 	.venv/peers/bin/python $(PYTEST) -rs
+
+docs: .venv/dev/ready
+	.venv/dev/bin/python docs/api.py
 
 lint: .venv/dev/ready
 	.venv/dev/bin/ruff check

@@ -345,13 +345,3 @@ def plain(config: Section | ConfigDict) -> dict[str, Any]:
         raise UserError(f"A config holds only numbers, text, paths and lists, not {value!r}.")
 
     return json.loads(json.dumps(config.to_dict(), default=as_json))
-
-
-def changed(config: Any, values: Mapping[str, Any]) -> Any:  # TRANSITION
-    frozen = Config.of(config).replace(values)
-    return frozen if isinstance(config, Section) else frozen.editable()
-
-
-def require_range(config: Any, *keys: str, **bounds: float) -> None:  # TRANSITION
-    for key in keys:
-        Range(**bounds).require(key, flatten(config).get(key))

@@ -9,7 +9,6 @@ import abc
 import dataclasses
 import functools
 import itertools
-import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -23,7 +22,7 @@ from jaxpt.config import plain
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, BaseMethod, Batch, Method, Term
 from jaxpt.models import Model
-from jaxpt.sharding import AbstractModel, to_host, weights_of
+from jaxpt.sharding import to_host, weights_of
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
@@ -174,41 +173,11 @@ def stored_encoder(assets: Assets, precision: str) -> BaseEncoderMethod:
     """The method that `to_assets` stored, as a task uses it. It runs any code among the assets."""
     with stored_fields(assets.get(DESCRIPTION_FILE, b""), "encoder", _FORMAT) as fields:
         name = fields["method"]
-    if name == "featurizer":  # TRANSITION
-        from_assets = pkgutil.resolve_name(FEATURIZERS[fields["name"]]).from_assets
-        old = from_assets(assets)
-        old.precision = precision
-        return old
     kind = registry.method_class(
         name, (assets[CODE_FILE], CODE_FILE) if CODE_FILE in assets else None
     )
     config = kind.config_class.of(fields).replace({"precision": precision, **kind.fine_tuning_keys})
     return kind(config, {n: a for n, a in assets.items() if n not in (DESCRIPTION_FILE, CODE_FILE)})
-
-
-FEATURIZERS: dict[str, str] = {}  # TRANSITION
-
-
-class Featurizer(BaseEncoderMethod):  # TRANSITION
-    name: ClassVar[str]
-    precision = "float32"
-    dim: int
-    layer_count: int = 0
-    build_network: Any
-    spec_assets: Any
-
-    def build(self, rngs: nnx.Rngs) -> nnx.Module:
-        return self.build_network(rngs, self.precision)
-
-    @property
-    def state_dim(self) -> int:
-        return self.dim
-
-    def to_assets(self) -> Assets:
-        return {
-            **self.spec_assets(),
-            DESCRIPTION_FILE: store_fields(1, method="featurizer", name=self.name),
-        }
 
 
 class EncoderMethod(BaseEncoderMethod, Method):
@@ -295,16 +264,7 @@ class Encoder(Model):
 
     def as_encoder(self) -> tuple[BaseEncoderMethod, nnx.Module]:
         """The encoder's method, and the network that its `encoder_states` reads."""
-        if type(self).featurizer is not Encoder.featurizer:  # TRANSITION
-            if "_old" not in vars(self):
-                old, given = self.featurizer(), self.encoder_weights()
-                built = AbstractModel(old.build)
-                self._old = old, built.merge({n: jnp.asarray(given[n]) for n in built.names()})
-            return self._old
         return self.method, self.method.encoder_network(self.module)
-
-    def featurizer(self) -> Any:  # TRANSITION
-        return self.as_encoder()[0]
 
     def encoder_weights(self) -> Mapping[str, Any]:
         return weights_of(self.as_encoder()[1])

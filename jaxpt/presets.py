@@ -75,13 +75,18 @@ def base_config(method: str | type) -> ConfigDict:
     return _remember(config, Origin("", _as_json(config)))
 
 
-def checked(config: Config | ConfigDict) -> Config:
-    """The frozen form of a config that is fit to train. A built-in method's needs no JAX."""
+def validated(config: Config | ConfigDict) -> Config:
+    """The frozen form of a config whose every key is valid. A built-in method's needs no JAX."""
     name = registry.method_name(config.method)
     frozen = registry.config_class(name).of(config).replace({"method": name})
     frozen.validate()
     _refuse_unread_keys(frozen)
-    frozen.check()
+    return frozen
+
+
+def checked(config: Config | ConfigDict) -> Config:
+    """`validated`, for a config that must also be complete and consistent enough to train."""
+    (frozen := validated(config)).check()
     return frozen
 
 

@@ -49,7 +49,9 @@ def test_eval_gives_the_perplexity_that_training_reported(cli, trained):
 def test_a_task_fine_tunes_it(trained):
     *_, folder, model = trained
     lines = [line for line in (folder / "corpus.txt").read_text().splitlines() if line]
-    rows = [f"{line.removesuffix(' today')},{line[5] in 'ae'}" for line in lines]  # the topic's vowel
+    rows = [
+        f"{line.removesuffix(' today')},{line[5] in 'ae'}" for line in lines
+    ]  # the topic's vowel
     (folder / "topics.csv").write_text("\n".join(["text,label", *rows]))
     keys = [f"init={folder}/run", f"data.train={folder}/topics.csv", "data.valid_share=0.25"]
     keys += ["train.steps=80", "train.batch_size=32", "optimizer.learning_rate=0.01"]

@@ -16,6 +16,8 @@ from jaxpt.utils.errors import UserError
 from jaxpt.utils.signals import stop_requests
 
 if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
     from jaxpt.models import Model
     from jaxpt.training.plan import Plan
 
@@ -38,11 +40,9 @@ def run_train(args: argparse.Namespace) -> None:
     Any number of key=value arguments change the config. `jaxpt list CONFIG` shows its keys.
     """
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
-        from jaxpt.presets import checked, load_config
+        config = _config_of(args)
 
-        config = load_config(args.config, join_flag_values(args.extra))
-        checked(config)
-
+        from jaxpt.registry import is_custom
         from jaxpt.storage.run_folder import RunFolder
         from jaxpt.training.train import train
         from jaxpt.utils.files import read_json
@@ -54,10 +54,27 @@ def run_train(args: argparse.Namespace) -> None:
         checkpoint = os.path.join(args.workdir, "checkpoints", str(best["step"]))
         print(printable(f"\nThe best {best['metric']}, {best['value']:.4f}, is {checkpoint}'s."))
     if hosts.count() == 1:
-        _preview(model, [str(item) for item in config.log.preview], args.workdir)
+        _preview(
+            model,
+            [str(item) for item in config.log.preview],
+            args.workdir,
+            args.trust_code or is_custom(config.method),
+        )
 
 
-def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
+def _config_of(args: argparse.Namespace) -> "ConfigDict":
+    """Reports a mistyped key or choice before JAX is imported."""
+    from jaxpt.presets import load_config, validated
+
+    config = load_config(args.config, join_flag_values(args.extra))
+    if tasks := validated(config).eval.tasks:
+        from jaxpt.evaluation.registry import Evaluators
+
+        Evaluators(tasks)
+    return config
+
+
+def _preview(model: "Model", items: Sequence[str], workdir: str, has_code: bool) -> None:
     """Shows what the model has learned, and what to try next."""
     from jaxpt.models import LanguageModel, Translator, WordVectors
     from jaxpt.tasks.base import TaskModel
@@ -102,7 +119,7 @@ def _preview(model: "Model", items: Sequence[str], workdir: str) -> None:
     if commands:
         print("\nTry next:")
         for command in commands:
-            print(printable(f"  jaxpt {shlex.join(command)}"))
+            print(printable(f"  jaxpt {shlex.join(command)}{' --trust-code' * has_code}"))
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,10 +154,8 @@ def run_plan(args: argparse.Namespace) -> None:
     if not 0 < args.utilisation <= 1:
         raise UserError(f"--utilisation is a fraction above 0 and up to 1, not {args.utilisation}.")
 
-    from jaxpt.presets import load_config
-
     keep_off_the_tpu(accelerator)  # a config's file may compute
-    config = load_config(args.config, join_flag_values(args.extra))
+    config = _config_of(args)
 
     from jaxpt.training.plan import plan
     from jaxpt.utils.files import write_bytes

@@ -24,7 +24,10 @@ _PERIOD = 100_000  # a mixture's weights are rounded to one in so many
 
 
 class Dataset(abc.ABC):
-    """Batches as a function of the seed and the step, so that resuming needs no iterator."""
+    """Batches as a function of the seed and the step, so that resuming needs no iterator.
+
+    A subclass sets `examples`, the number in one epoch.
+    """
 
     examples: int  # in one epoch
 
@@ -36,6 +39,7 @@ class Dataset(abc.ABC):
         return self.config.train.batch_size
 
     def steps_for(self, epochs: float) -> int:
+        """The number of steps in so many epochs."""
         return int(np.ceil(epochs * self.examples / self.config.train.batch_size))
 
     @abc.abstractmethod

@@ -5,7 +5,7 @@ import inspect
 import os
 import pkgutil
 import typing
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
@@ -154,3 +154,34 @@ def _check_options(who: str, names: Iterable[str], known: Collection[str]) -> No
                 f"{who} has no option {name!r}.{did_you_mean(name, known)} "
                 f"Its options are: {', '.join(known)}."
             )
+
+
+class Evaluators:
+    """A config's `eval.tasks`: each a task's name, or a dictionary of `task` and its options."""
+
+    def __init__(self, entries: Iterable[str | Mapping[str, Any]]) -> None:
+        self._tasks: dict[str, tuple[str, dict[str, Any]]] = {}
+        for entry in entries:
+            options = dict(entry) if isinstance(entry, Mapping) else {"task": entry}
+            task = str(options.pop("task", None))
+            name = options.pop("name", task)
+            check_options(task, options)
+            if name in self._tasks:
+                raise UserError(f"eval.tasks has {name!r} twice. Give each its own 'name'.")
+            self._tasks[name] = task, options
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
+
+    def names(self) -> list[str]:
+        return list(self._tasks)
+
+    def dry_run(self, model: Model) -> None:
+        """Meets missing data or a wrong kind of model now, and not after hours of training."""
+        for task, options in self._tasks.values():
+            evaluate(model, task, **options | {"limit": 16})
+
+    def __call__(self, model: Model) -> dict[str, Result]:
+        return {
+            name: evaluate(model, task, **options) for name, (task, options) in self._tasks.items()
+        }

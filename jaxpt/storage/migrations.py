@@ -63,8 +63,6 @@ def _described(method: str, **config: Any) -> Assets:
 
 def _encoder(kind: str, assets: Assets) -> Assets:
     """A task of format 1 stored a spec of its encoder. Now it has the encoder's own config."""
-    if kind not in _ENCODERS:  # TRANSITION
-        return assets | _described("featurizer", name=kind)
     if kind not in _ENCODERS:
         raise UserError(f"The run has an encoder of the unknown kind {kind!r}.")
     added = _ENCODERS[kind](assets)
@@ -134,12 +132,10 @@ _ENCODERS: dict[str, Callable[[Assets], Assets]] = {
     "outside": _custom,
     "stack": _stack,
     "vectors": _vectors,
-    #
     "elmo": _elmo,
     "flair": _flair,
     "transformer": _transformer,
     "cove": _cove,
-    #
     "bert": _bert,
     "gpt": _gpt,
 }

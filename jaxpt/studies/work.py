@@ -37,7 +37,6 @@ from jaxpt.studies.jobs import (
 from jaxpt.tasks.base import TaskModel
 from jaxpt.training.plan import cost_of, steps_within
 from jaxpt.training.train import (
-    Evaluators,
     check,
     check_keys,
     load_pretrained,
@@ -211,7 +210,6 @@ def check_run(config: ConfigDict, *, on_devices: bool) -> dict[str, Any]:
     Without `on_devices`, it leaves out the mesh, and the method's search for its files.
     """
     kind, frozen = check(config)[:2] if on_devices else check_keys(config)
-    Evaluators(frozen.eval.tasks)
     return (kind if on_devices else BaseMethod).sources(frozen)
 
 

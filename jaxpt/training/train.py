@@ -2,7 +2,7 @@
 
 import base64
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxpt import loading, registry
 from jaxpt.config import Config, flatten, plain
 from jaxpt.data.cache import shared_through, withdraw
 from jaxpt.data.corpus import fingerprints, warn_of_training_split
-from jaxpt.evaluation import registry as evaluations
+from jaxpt.evaluation.registry import Evaluators
 from jaxpt.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.models import Model, Result
 from jaxpt.presets import checked, load_config
@@ -53,7 +53,6 @@ def train_observed(
     if not isinstance(requested, Config | ConfigDict):
         requested = load_config(requested)
     kind, config, mesh = check(requested)
-    Evaluators(config.eval.tasks)  # a mistake in them shows before any work
     run = RunFolder(workdir)
     if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
         raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
@@ -200,6 +199,7 @@ def check_keys(requested: Config | ConfigDict) -> tuple[type[BaseMethod], Config
     """The part of `check` that does not depend on the devices."""
     config = checked(requested)
     kind = registry.method_class(config.method)
+    Evaluators(config.eval.tasks)
     kind.check(config.editable() if kind.config_class is Config else config)
     return kind, config
 
@@ -301,35 +301,3 @@ def _made(run: RunFolder) -> Iterator[None]:
         if not existed:
             remove_if_empty(run.path)
         raise
-
-
-class Evaluators:
-    """Each entry is a task's name, or a dictionary of `task`, its options, and perhaps a `name`."""
-
-    def __init__(self, entries: Iterable[str | Mapping[str, Any]]) -> None:
-        self._tasks: dict[str, tuple[str, dict[str, Any]]] = {}
-        for entry in entries:
-            options = dict(entry) if isinstance(entry, Mapping) else {"task": entry}
-            task = str(options.pop("task", None))
-            name = options.pop("name", task)
-            evaluations.check_options(task, options)
-            if name in self._tasks:
-                raise UserError(f"eval.tasks has {name!r} twice. Give each its own 'name'.")
-            self._tasks[name] = task, options
-
-    def __bool__(self) -> bool:
-        return bool(self._tasks)
-
-    def names(self) -> list[str]:
-        return list(self._tasks)
-
-    def dry_run(self, model: Model) -> None:
-        """Meets missing data or a wrong kind of model now, and not after hours of training."""
-        for task, options in self._tasks.values():
-            evaluations.evaluate(model, task, **options | {"limit": 16})
-
-    def __call__(self, model: Model) -> dict[str, Result]:
-        return {
-            name: evaluations.evaluate(model, task, **options)
-            for name, (task, options) in self._tasks.items()
-        }

@@ -38,6 +38,11 @@ def test_a_mistyped_key_or_choice_is_reported_before_jax_is_imported():
     slips = {
         "train gpt2:tiny --workdir run model.dimm=8": "'model.dim'",
         "plan gpt2:tiny --accelerator v5e-8 model.dimm=8": "'model.dim'",
+        "train gpt2:tiny --workdir run model.activation=gleu": "Did you mean 'gelu'",
+        "train word2vec --workdir run optimizer.name=adam": "sgd, adagrad",
+        "train tag --workdir run head.kind=bilstm": "Did you mean 'bilstm_crf'",
+        "train glove --workdir run eval.tasks=[analgy]": "'analogy'",
+        "plan gpt3:tiny --accelerator v5e-8 schedule.name=cosin": "'cosine'",
         "plan gpt2:tiny --accelerator v5e-9": "v5e-8",
         "list gpt2:tine": "'tiny'",
         "export model --format word2vek --out vectors.txt": "word2vec-binary",

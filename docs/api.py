@@ -78,6 +78,9 @@ def _entries(name: str, members: str) -> Iterator[str]:
     has_fields = dataclasses.is_dataclass(public) or hasattr(public, "_fields")
     is_called = inspect.isfunction(public) or (has_fields and not members)
     yield _entry(f"### `jaxpt.{name}{_call(public) if is_called else ''}`", public.__doc__)
+    if is_called and has_fields:
+        comments = re.findall(r"^    (\w+): .*  # (.*)", inspect.getsource(public), re.MULTILINE)
+        yield from ["\n".join(f"- `{field}`: {text}" for field, text in comments)] * bool(comments)
     for member in members.split():
         value = getattr(public, member)
         if inspect.isfunction(value) or inspect.ismethod(value):

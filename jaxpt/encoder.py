@@ -44,7 +44,7 @@ _CASED = WordSplitter("split", lowercase=False)
 class Tokens:
     """One text, tokenised. Given words, each has at least one token, and spaces join them."""
 
-    values: np.ndarray  # (tokens, ...): the method's own business, such as ids
+    values: np.ndarray  # (tokens, ...): ids, or whatever `pack_tokens` reads
     spans: np.ndarray  # (tokens, 2): character offsets into the text
     words: np.ndarray  # (tokens,): the index of the word that each token is part of
 
@@ -65,7 +65,7 @@ class Packed:
 
 
 class States(NamedTuple):
-    """The compiler drops the fields that a caller does not use."""
+    """A batch's hidden states. The compiler drops the fields that a caller does not use."""
 
     top: jax.Array  # (batch, positions, dim)
     layers: jax.Array  # (layers, batch, positions, dim): the embeddings first, the top layer last

@@ -32,9 +32,10 @@ def load(
     """Opens a model, recognised by its content.
 
     A run folder gives its newest checkpoint, and `RUN/checkpoints/STEP` gives that one. The run of
-    a custom method holds code, which runs only with `trust_code`. `max_words`
-    and `lenient` (accept words that are not UTF-8) apply to vector files. Weights are sharded over
-    the current mesh, if there is one, and over all devices if one has no room for them.
+    a custom method holds code, which runs only with `trust_code`. `max_words` and `lenient` (accept
+    words that are not UTF-8) apply to vector files. Weights are sharded over the current mesh, if
+    there is one, and over all devices if one has no room for them.
+
     CoVe's state file is given with the word vectors that it reads, as `FILE+VECTORS`.
     """
     if joined := _file_and_vectors(model):

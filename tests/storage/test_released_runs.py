@@ -33,7 +33,6 @@ def test_opens_with_the_same_features(expected, name):
     np.testing.assert_allclose(layers[-1].ravel(), expected["top_layer"], atol=1e-4)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", COMMITS)
 def test_resumes_with_the_same_losses(expected, name):
     config, *keys = expected["command"].split()

@@ -270,8 +270,10 @@ class AbstractModel(Generic[Module]):
                     f"init has {name} of shape {value.shape}, and this model has {here}. "
                     "Start from a run of the same method and sizes."
                 )
-            # A copy, because training gives its arrays up to the next step.
-            weights[name] = to_devices(value, wanted.sharding).astype(wanted.dtype).copy()
+            placed = to_devices(value, wanted.sharding)
+            if placed.dtype != wanted.dtype:  # a random key, as in `nnx.Dropout`, has no `astype`
+                placed = placed.astype(wanted.dtype)
+            weights[name] = placed.copy()  # training donates its arrays to the next step
         return weights
 
     def merge(self, weights: Mapping[str, Any]) -> Module:

@@ -54,6 +54,6 @@ def test_a_key_that_is_newer_than_the_run_cannot_change_it(expected, name, key):
 
 @pytest.mark.parametrize("name", ["over-gpt2", "over-bytes"])
 def test_a_tasks_old_descriptions_of_its_encoder_are_not_passed_on(expected, name):
-    old = {"gpt.json", "outside.json", "outside-encoder.py"}
+    old = {"gpt.json", "stack.json", "0.outside.json", "0.outside-encoder.py"}
     assert old & RunFolder(name).info()["assets"].keys()
     assert not old & RunFolder(name).assets().keys()

@@ -2,8 +2,8 @@
 
     jaxpt sweep bert_grid:mrpc --workdir runs/mrpc-grid init=google-bert/bert-base-uncased
 
-Twelve trials, ranked by the task's own metric on its development set. The rates suit BERT-base and
--large; a narrow model needs higher ones, such as optimizer.learning_rate=3e-4,1e-4,5e-5.
+Twelve trials, ranked by the task's own metric on its development set. The learning rates suit
+BERT-base and -large; a narrow model needs higher ones: optimizer.learning_rate=3e-4,1e-4,5e-5.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     jaxpt train conll2000 --workdir runs/chunks init=MODEL
 
-The set has no development part, so a tenth of the training sentences is held out.
+The set has no development split, so a tenth of the training sentences is held out.
 """
 
 from ml_collections import ConfigDict

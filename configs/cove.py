@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxpt import base_config
 
-VARIANTS = {"paper": 300, "tiny": 128}  # cells in each direction
+VARIANTS = {"paper": 300, "tiny": 128}  # hidden size in each direction
 
 # The paper's learning rate of 1 is for a loss per sentence, and ours is per token.
 _TOKENS_PER_SENTENCE = 14

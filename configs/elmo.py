@@ -17,7 +17,7 @@ from jaxpt import base_config
 
 _SHORT_RUN = {
     "model.highways": 1,
-    "model.dropout": 0.0,  # there is no time to see a sentence twice
+    "model.dropout": 0.0,  # under one epoch, so nothing overfits
     "optimizer.name": "adam",
     "optimizer.b2": 0.99,
     "optimizer.clip_norm": 1.0,
@@ -55,7 +55,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def get_config(variant: str = "original") -> ConfigDict:
     config = base_config("elmo")
     config.train.update(batch_size=384, epochs=10.0)
-    # The original multiplies the loss by 20, and has an accumulator of 1 and a clip of 10.
+    # The original multiplies the loss by 20, and has an accumulator of 1 and clips gradients at 10.
     config.optimizer.update(
         name="adagrad", learning_rate=0.2, initial_accumulator=1 / 20**2, clip_norm=10 / 20
     )

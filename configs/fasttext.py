@@ -1,8 +1,8 @@
-"""fastText: word vectors from character n-grams, which also cover unseen words.
+"""fastText: word vectors from character n-grams, which also cover out-of-vocabulary words.
 
     jaxpt train fasttext --workdir runs/fasttext data.train=text8
 
-skipgram      the program's defaults: 100 dimensions, n-grams of 3 to 6, 2 million buckets
+skipgram      the original's defaults: 100 dimensions, n-grams of 3 to 6, 2 million buckets
 cbow          the same with CBOW
 paper         300 dimensions, and n-grams updated at every step, which is many times slower
 large_batch   skip-gram with 8,192 words a step, to keep an accelerator busy

@@ -3,8 +3,8 @@
     jaxpt train flair:tiny --workdir runs/flair data.train=plays.txt
 
 `paper` has the paper's sizes and optimizer; its steps are about five billion characters. `small`
-is sized for a CPU, and `tiny` for a quick trial. Both use Adam, and start a fifth of the rows from
-a zero state at each step.
+is sized for a CPU, and `tiny` for a quick trial. Both use Adam, and reset the hidden state of a
+fifth of the rows at each step.
 """
 
 from ml_collections import ConfigDict

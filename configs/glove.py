@@ -1,9 +1,9 @@
-"""GloVe.
+"""GloVe: word vectors from co-occurrence counts.
 
     jaxpt train glove --workdir runs/glove data.train=text8
 
-default   100 dimensions, window 10, x_max 10, 15 passes
-paper     Pennington et al. (2014): 300 dimensions, x_max 100, 400,000 words, 100 passes
+default   100 dimensions, window 10, x_max 10, 15 epochs
+paper     Pennington et al. (2014): 300 dimensions, x_max 100, 400,000 words, 100 epochs
 tiny      for a quick trial
 
 On 17 million words of Wikipedia, the default takes about two minutes on two cores and answers

@@ -1,4 +1,4 @@
-"""GPT: a post-norm Transformer language model over lower-cased words, cut by BPE.
+"""GPT: a post-norm Transformer language model, with BPE within lower-cased words.
 
     jaxpt train gpt:tiny --workdir runs/gpt data.train=books.txt
     jaxpt train glue:sst2 --workdir runs/sst2 init=runs/gpt
@@ -22,7 +22,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
     if variant == "tiny":
         config.tokenizer.vocab_size = 2048
         config.model.update(dropout=0.0, attention_dropout=0.0)
-        config.optimizer.learning_rate = 5e-4  # at 2e-3, post-norm never gets past word counts
+        config.optimizer.learning_rate = 5e-4  # at 2e-3, post-norm stays at the unigram loss
         config.schedule.warmup = 0.1
     else:
         config.tokenizer.vocab_size = 40478

@@ -1,10 +1,10 @@
-"""GPT-3: GPT-2 with a longer context, and banded attention in every second layer.
+"""GPT-3: GPT-2 with a longer context, and sliding-window attention in every second layer.
 
     jaxpt train gpt3:tiny --workdir runs/gpt3 data.train=[web.jsonl,books.txt] data.weights=[3,1]
 
-The sizes are the paper's, and each trains on its 300 billion tokens. Two rows of its table do not
-multiply out: `1.3b` has 16 heads here, not 24, and `13b` is 5,120 wide, not 5,140. The paper gives
-no width for the band, and only a range, 4 to 12 billion tokens, for the batch's ramp.
+The sizes are the paper's, and each trains on its 300 billion tokens. Two rows of its table are
+inconsistent: `1.3b` has 16 heads here, not 24, and `13b` is 5,120 wide, not 5,140. The paper gives
+no window size, and only a range, 4 to 12 billion tokens, for the batch size warm-up.
 """
 
 from ml_collections import ConfigDict

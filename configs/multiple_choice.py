@@ -1,4 +1,4 @@
-"""One of several choices, for your own questions.
+"""Multiple choice on your own questions.
 
     jaxpt train multiple_choice --workdir runs/quiz init=MODEL data.train=quiz.jsonl
 

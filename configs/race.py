@@ -2,7 +2,7 @@
 
     jaxpt train race --workdir runs/race init=MODEL
 
-Each of 87,866 questions has four readings of a long article, so fine-tuning needs an accelerator.
+Each of 87,866 questions encodes a long article four times, so fine-tuning needs an accelerator.
 GPT's paper reports a test accuracy of 59.0.
 """
 

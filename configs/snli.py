@@ -1,4 +1,4 @@
-"""Entailment, contradiction or neither, between image captions (Bowman et al., 2015).
+"""SNLI: natural language inference on image captions (Bowman et al., 2015).
 
     jaxpt train snli --workdir runs/snli init=MODEL
 

@@ -1,8 +1,8 @@
-"""Answers that are spans of a passage, for your own file in SQuAD's layout.
+"""Extractive question answering on your own file in SQuAD's format.
 
     jaxpt train span --workdir runs/answers init=MODEL data.train=train.json
 
-The encoder's recipe sets the rest.
+The encoder's recipe sets the hyperparameters.
 """
 
 from ml_collections import ConfigDict

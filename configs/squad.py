@@ -3,7 +3,7 @@
     jaxpt train squad --workdir runs/squad init=google-bert/bert-base-uncased
 
 With BERT this is its paper's recipe, for which the paper reports a development F1 of 88.5. It needs
-an accelerator: two epochs are about 30 million positions.
+an accelerator: two epochs are about 30 million tokens.
 """
 
 from ml_collections import ConfigDict

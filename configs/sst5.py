@@ -2,8 +2,8 @@
 
     jaxpt train sst5 --workdir runs/sst5 init=MODEL
 
-A pass over its 8,544 sentences takes seconds with frozen word vectors. ELMo's paper reports a test
-accuracy of 54.7, under the head that head.kind=biattentive gives.
+An epoch of its 8,544 sentences takes seconds with frozen word vectors. ELMo's paper reports a test
+accuracy of 54.7, with the classifier of head.kind=biattentive.
 """
 
 from ml_collections import ConfigDict

@@ -1,8 +1,8 @@
-"""A tagger for your own file: CoNLL's columns or CoNLL-U.
+"""Sequence tagging on your own file, in CoNLL or CoNLL-U format.
 
     jaxpt train tag --workdir runs/tagger init=MODEL data.train=train.conll
 
-The encoder's recipe sets the rest.
+The encoder's recipe sets the hyperparameters.
 """
 
 from ml_collections import ConfigDict

@@ -17,12 +17,12 @@ from tests.docs import manual
 pytestmark = pytest.mark.full
 
 # Later pages use the runs that these make.
-FIRST = [f"docs/{name}.md" for name in ("glove", "fasttext", "gpt", "translation")]
+FIRST = [f"docs/{name}.md" for name in ("glove", "word2vec", "gpt", "translation")]
 BRIEFLY = ["train.steps=2", "log.tensorboard=false"]
 SMALL = ["model.dim=8", "model.layers=1", "model.heads=2", *BRIEFLY]
 # That the commands ask about.
 WORDS = "king woman man play ice steam solid gas water fashion misspelling She wrote a play ."
-STAND_INS = {"runs/translator": "runs/en-de", "runs/word2vec-small": "runs/bytes"}
+STAND_INS = {"runs/word2vec-small": "runs/bytes"}
 NEEDS_PUBLISHED_FILES = ("wmtlstm-8f474287.pth+glove.840B.300d.txt",)
 
 
@@ -97,8 +97,7 @@ def test_the_manuals_commands_run(cli, tmp_path, monkeypatch):
     write_files(tmp_path)
     write_hub(cli)
     failures = {}
-    # table-results.md's command has placeholders for the names of real runs.
-    for page in dict.fromkeys([*FIRST, *sorted(manual.PAGES.keys() - {"docs/table-results.md"})]):
+    for page in dict.fromkeys([*FIRST, *sorted(manual.PAGES)]):
         for command in manual.commands(page):
             arguments, files = manual.redirected(command)
             if set(arguments) & set(NEEDS_PUBLISHED_FILES):

@@ -10,7 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -22,7 +22,6 @@ from jaxpt.formats.checks import require_same_outputs, require_stock_weights
 from jaxpt.layers.character_cnn import ACTIVATIONS
 from jaxpt.methods.configs import ElmoConfig, ElmoSpec, are_filters
 from jaxpt.methods.elmo import CHARACTERS, DIRECTIONS, SPLITTER_FILE, Elmo, elmo_of
-from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, to_host, weights_of
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.errors import UserError
@@ -183,7 +182,7 @@ def is_elmo(path: epath.Path) -> bool:
     return path.name.endswith(_OPTIONS) or _is_hdf5(path)
 
 
-def read_elmo(path: epath.Path) -> Model:
+def read_elmo(path: epath.Path) -> Encoder:
     """Opens the folder of the two files, or either of them."""
     if path.is_dir():
         path = _only(path, _OPTIONS)
@@ -202,14 +201,15 @@ def read_elmo(path: epath.Path) -> Model:
     return _model(ElmoConfig(method="elmo", precision="float32", model=spec), stored)
 
 
-def _model(config: ElmoConfig, stored: dict[str, np.ndarray]) -> Model:
+def _model(config: ElmoConfig, stored: dict[str, np.ndarray]) -> Encoder:
     """The model of a file's arrays, which it uses up."""
-    spec, weights = config.model, {}
-    for array in _layout(spec):
+    weights: dict[str, np.ndarray] = {}
+    for array in _layout(config.model):
         parts = np.split(array.read(stored.pop(array.name)), len(array.weights))
         weights.update(zip(array.weights, parts, strict=True))
     method = Elmo(config, {SPLITTER_FILE: WordSplitter(lowercase=False).to_bytes()})
-    return method.as_model(AbstractModel(method.build).merge(jax.device_put(weights)))
+    module = AbstractModel(method.build).merge(jax.device_put(weights))
+    return cast(Encoder, method.as_model(module))
 
 
 def write_elmo(model: Encoder, path: PathLike) -> None:
@@ -223,8 +223,8 @@ def write_elmo(model: Encoder, path: PathLike) -> None:
         file.update(arrays)
     exported = _model(method.config, arrays)
     # A pytree's structure holds its modules' classes and settings, so a stock ELMo needs no trial.
-    is_stock = jax.tree.structure(encoder) == jax.tree.structure(exported.module)
-    if type(method) is not Elmo or not is_stock:
+    structures = {jax.tree.structure(module) for module in (encoder, exported.module)}
+    if type(method) is not Elmo or len(structures) > 1:
         outputs = ({"hidden states": np.hstack(one.embed(_PROBE))} for one in (model, exported))
         require_same_outputs("elmo", *outputs)
     options = json.dumps(_options(spec), indent=2).encode() + b"\n"

@@ -13,10 +13,10 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxpt.config import Config
 from jaxpt.config import Mesh as MeshKeys
 from jaxpt.data.corpus import dummy_text
 from jaxpt.method import BaseMethod, Method, SparseMethod, State
+from jaxpt.presets import validated
 from jaxpt.sharding import (
     MESH_AXES,
     USABLE_FRACTION,
@@ -117,7 +117,7 @@ def plan(
 
 
 def _dummy_method(requested: ConfigDict, trust_code: bool) -> BaseMethod:
-    frozen = Config.of(requested)
+    frozen = validated(requested)
     precision = "bfloat16" if frozen.precision == "auto" else frozen.precision
     keys = {"data.train": frozen.data.train or dummy_text(), "precision": precision}
     kind, config = check_keys(frozen.replace(keys))

@@ -8,8 +8,10 @@ import re
 import subprocess
 import sys
 
+import jax
 import pytest
 
+from jaxpt.training import plan as planning
 from tests import runs
 
 ROWS, DIM = 12_800, 256  # of the tables; no other axis has as many rows
@@ -85,6 +87,28 @@ def test_13_billion_parameters_do_not_fit_eight_small_chips(planned):
     assert plan["parameters"] == pytest.approx(12.85e9, rel=0.01)
     assert plan["state_bytes"] == pytest.approx(12 * plan["parameters"] / 8, rel=0.01)
     assert "more chips" in plan["advice"]
+
+
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "word2vec",
+        "glove",
+        "gpt2",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("fasttext", "elmo", "flair", "transformer", "gpt", "gpt3", "bert")
+        ),
+    ],
+)
+def test_a_step_is_planned_without_data(cli, monkeypatch, preset):
+    """The CPU's compiler takes the place of the TPU's, so this runs where libtpu does not."""
+    monkeypatch.setattr(planning, "described_devices", lambda _: jax.devices()[:1])
+    status, output, error = cli("plan", f"{preset}:tiny", "--accelerator=v5e-1", "--json")
+    assert status == 0, error
+    plan = json.loads(output)
+    assert plan["fits"]
+    assert plan["memory_bytes"] >= plan["state_bytes"] >= 4 * plan["parameters"] > 0
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ assets alone make the method, which is why a run folder opens without its data.
 
 import abc
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -130,6 +131,11 @@ class BaseMethod(abc.ABC):
     @abc.abstractmethod
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
         """The network, with random weights. Training, evaluation and tasks all call this one."""
+
+    @functools.cached_property
+    def abstract_model(self) -> AbstractModel[Any]:
+        """The structure of what `build` makes, without values. It is traced once."""
+        return AbstractModel(self.build)
 
     def check_network(self, model: Any) -> None:  # noqa: B027 (an optional hook)
         """Raises `UserError` if the network lacks something. It is traced before the first step."""

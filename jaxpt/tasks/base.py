@@ -32,7 +32,7 @@ from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Te
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.methods.stack import Stack, stack_of
 from jaxpt.models import Model, Predictor, WordVectors, require
-from jaxpt.sharding import AbstractModel, Weights, constrain, weights_of
+from jaxpt.sharding import Weights, constrain, weights_of
 from jaxpt.tasks.batches import Example, TaskDataset, collate, inference_batches
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
@@ -256,7 +256,7 @@ class Task(Method, Generic[TypedConfig, Record]):
         is_shared = not (config.data.valid or config.data.train_examples)
         with _quietly():
             others = self.encode(self.validation_records) if is_shared else []
-        model = AbstractModel(self.build).merge(weights)
+        model = self.abstract_model.merge(weights)
         dataset.use(self.feature_cache.with_states(model, dataset.members, others))
 
     # Validation and prediction.
@@ -377,7 +377,7 @@ def with_its_head(model: Model) -> Model:
     task = kind(config, _assets(method, facts))
     output = {"head.output.kernel": head.kernel, "head.output.bias": head.bias}
     weights = jax.tree.map(jnp.asarray, _under_encoder(network) | output)
-    return task.as_model(AbstractModel(task.build).merge(weights))
+    return task.as_model(task.abstract_model.merge(weights))
 
 
 def _encoders(pretrained: Pretrained) -> list[tuple[BaseEncoderMethod, nnx.Module]]:

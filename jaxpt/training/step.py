@@ -19,7 +19,6 @@ from jax.sharding import Mesh
 from jaxpt.method import Batch, Context, Measures, Method, State, Term, Update
 from jaxpt.optimizers import hyperparameters, make_optimizer
 from jaxpt.sharding import (
-    AbstractModel,
     Carry,
     Frozen,
     Weights,
@@ -55,7 +54,7 @@ class Loss:
 
     def __init__(self, method: Method) -> None:
         self._method = method
-        self._abstract_model = AbstractModel(method.build)
+        self._abstract_model = method.abstract_model
         self.parameters = self._abstract_model.names(nnx.Param)
         self.carried = self._abstract_model.names(Carry)
         constant = {*self.parameters, *self._abstract_model.names(Frozen), *self.carried}

@@ -75,7 +75,7 @@ def train_observed(
         method = kind(config, assets)
         scoring_method = method.with_keys({"precision": "float32"})
         scoring_model, evaluators = (
-            AbstractModel(scoring_method.build),
+            scoring_method.abstract_model,
             Evaluators(config.eval.tasks),
         )
         check_network(scoring_method, scoring_model)
@@ -101,7 +101,7 @@ def train_observed(
             total_steps = config.train.steps or update.steps_for(method.config.train.epochs)
             trainer = _trainer_state(run, step, total_steps)
             with progress("Making the model"):
-                layout = StateLayout(AbstractModel(method.build), update, mesh)
+                layout = StateLayout(method.abstract_model, update, mesh)
                 state = (
                     layout.start(config.seed, given) if step is None else layout.restore(run, step)
                 )

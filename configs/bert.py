@@ -2,10 +2,10 @@
 
     jaxpt train bert:tiny --workdir runs/bert data.train=sentences.txt
 
-`tiny` takes a few CPU minutes, and learns little more than which words are common. `tiny-long` is
-the same model, trained until it reads their context. `base` and `large` are the paper's: a million
-steps of 256 sequences, the last tenth of them at length 512. `small` has the same recipe at the
-size of Turc et al. (2019).
+`tiny` learns to read a word's context in a few CPU minutes, because its heads start by attending to
+neighbours. `tiny-long` is the same model from the paper's random start, which takes more steps.
+`base` and `large` are the paper's: a million steps of 256 sequences, the last tenth of them at
+length 512. `small` has the same recipe at the size of Turc et al. (2019).
 """
 
 from ml_collections import ConfigDict
@@ -35,11 +35,13 @@ def get_config(variant: str = "base") -> ConfigDict:
         config.model.update(context=128, dropout=0.0, attention_dropout=0.0)
         config.tokenizer.vocab_size = 2048
         config.data.update(length=32, final_share=0.02)
-        config.train.update(batch_size=32, steps=1500)
+        config.train.update(batch_size=32, steps=3000)
         config.optimizer.update(learning_rate=2e-3, b2=0.98, bias_correction=True)
         config.schedule.update(name="linear", warmup=0.1)
         if variant == "tiny-long":  # the loss rests on a plateau for the first 3,000 steps
             config.train.steps, config.optimizer.learning_rate = 10_000, 7e-4
+        else:
+            config.model.local_init, config.objective.mask_rate = True, 0.25
     else:
         config.checkpoint.every_steps = 10_000
         config.log.every_steps = 100

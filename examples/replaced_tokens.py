@@ -1,6 +1,6 @@
 """A new objective on BERT's network and batches: tell which tokens were replaced at random.
 
-    loss = - mean over tokens of log P(whether it is the original | the disguised text)
+    loss = - mean over tokens of log P(whether it is the original | the corrupted text)
 
 It is ELECTRA's (Clark, Luong, Le and Manning, 2020), without the network that chooses replacements.
 

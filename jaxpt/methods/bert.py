@@ -71,7 +71,8 @@ from jaxpt.utils.padding import by_length, padded
 TOKENIZER_FILE = "tokenizer.json"
 NO_WORD_HEAD_FILE = "no-word-head.txt"  # among the assets of a model that was imported without one
 _STD = 0.02  # of the first weights
-_NOT_FROM_INIT = ("dropout", "attention_dropout", "scan", "remat", "left_to_right")
+_NEIGHBOUR_SCORE = 6.5  # a head's first attention logit for its neighbour, with model.local_init
+_NOT_FROM_INIT = ("local_init", "dropout", "attention_dropout", "scan", "remat", "left_to_right")
 _CANDIDATES = 5
 _LINES_PER_GROUP = 512
 _TOKENS_PER_CALL = 2048
@@ -99,6 +100,8 @@ class BertEncoder(nnx.Module):
         self.transformer = Transformer(blocks, rngs)
         self.pooler = Linear((spec.dim, spec.dim), ("embed", None), _STD, rngs)
         self.spec, self.dtype = spec, dtype
+        if spec.local_init:
+            _attend_to_neighbours(self)
 
     def __call__(
         self, ids: jax.Array, segments: jax.Array, lengths: jax.Array, keys: Keys = None
@@ -125,6 +128,34 @@ class BertEncoder(nnx.Module):
     def attention_maps(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
         """(layers, batch, heads, queries, keys)."""
         return self.transformer.attention_maps(self.embed(ids, 0 * ids), mask.sum(1))["self"]
+
+
+def _attend_to_neighbours(encoder: BertEncoder) -> None:
+    """Sets the first weights so that each head attends to a position one to four places away.
+
+    From random weights, the loss stays near the unigram entropy for thousands of steps, until the
+    positions and the heads have found each other. Here the first columns of the position table are
+    sinusoids, a key copies them, and a query rotates them by its head's offset. All stay trainable.
+    """
+    spec, qkv = encoder.spec, encoder.transformer.blocks.attention.qkv.kernel
+    head_size = spec.dim // spec.heads
+    if not (waves := min(8, head_size // 2)):
+        return
+    frequencies, width = np.geomspace(2.5, 0.04, waves), 2 * waves
+    angles = np.arange(spec.context)[:, None] * frequencies
+    amplitude = _STD * (spec.dim / waves) ** 0.5  # a row is as long as a token's
+    table = amplitude * np.hstack([np.cos(angles), np.sin(angles)])
+    encoder.positions[...] = jnp.pad(np.float32(table), [(0, 0), (0, spec.dim - width)])
+
+    kernels = np.zeros((spec.layers, width, 2, spec.heads, head_size), np.float32)
+    for layer, head in np.ndindex(spec.layers, spec.heads):
+        offset = (1 if head % 2 else -1) * (1 + (layer + head // 2) % 4)
+        cos, sin = np.diag(np.cos(offset * frequencies)), np.diag(np.sin(offset * frequencies))
+        kernels[layer, :, 0, head, :width] = np.block([[cos, sin], [-sin, cos]])
+        kernels[layer, :, 1, head, :width] = np.eye(width)
+    # After the norm, a third of a state's squared length is its position's.
+    gain = (_NEIGHBOUR_SCORE * head_size**0.5 / (spec.dim / 3)) ** 0.5
+    qkv[...] = qkv[...].at[:, :width, :2].add(gain * kernels.reshape(spec.layers, width, 2, -1))
 
 
 class WordHead(nnx.Module):
@@ -181,9 +212,15 @@ class BertNetwork(nnx.Module):
         return self.encoder.pool(states, mask.sum(1))
 
     def hidden_states(
-        self, ids: jax.Array, mask: jax.Array, keys: Keys = None, *, segments: jax.Array
+        self,
+        ids: jax.Array,
+        mask: jax.Array,
+        keys: Keys = None,
+        *,
+        segments: jax.Array | None = None,
     ) -> list[jax.Array]:
         """The embeddings, and each layer's states."""
+        segments = 0 * ids if segments is None else segments
         return list(self.encoder(ids, segments, mask.sum(1), keys).layers)
 
     def without_heads(self) -> nnx.Module:

@@ -139,6 +139,7 @@ class BertSpec(BlocksSpec):
     context: PairLength = 512
     segments: Natural = 2  # rows of the segment table; with fewer than two, the texts look alike
     left_to_right: bool = False
+    local_init: bool = False  # each head starts by attending to a neighbouring position
     activation: Activation = "gelu"
     norm_eps: Positive = 1e-12
     dropout: BelowOne = 0.1

@@ -16,6 +16,9 @@ Assets = dict[str, bytes]
 
 RUN_FORMAT = 2
 
+# A run of format 1 does not name its preset, which is recognised by its values. These have changed.
+FORMAT_1_PRESETS = {"bert:tiny": {"model.local_init": False, "objective.mask_rate": 0.15}}
+
 
 def migrate_info(info: Json) -> Json:
     """run.json. Format 1 does not say which preset a run had, or which keys its user set."""

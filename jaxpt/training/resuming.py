@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxpt.config import LENGTH_KEYS, Config, flatten, plain
 from jaxpt.presets import load_config, origin_of, preset_names, users_keys
+from jaxpt.storage.migrations import FORMAT_1_PRESETS
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
@@ -95,7 +96,7 @@ def _is_nearest(
     """Whether no built-in preset of the run's method is more like it than this one."""
 
     def distance(name: str) -> float:
-        values = flatten(plain(load_config(name)))
+        values = flatten(plain(load_config(name))) | FORMAT_1_PRESETS.get(name, {})
         if values["method"] != was["method"] and "method" not in ignored:
             return float("inf")
         return sum(differs(key, value) for key, value in values.items() if key not in ignored)

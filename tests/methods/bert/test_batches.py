@@ -35,7 +35,7 @@ def dataset(tmp_path):
         (tmp_path / "text.txt").write_text(text)
         settings = f"data.train={tmp_path / 'text.txt'} data.length=40 data.final_length=64"
         settings += " train.batch_size=100 train.steps=100 data.final_share=0.1"
-        config = jaxpt.load_config("bert:tiny", [*settings.split(), *overrides])
+        config = jaxpt.load_config("bert:tiny-long", [*settings.split(), *overrides])
         return Bert(config, {"tokenizer.json": TOKENIZER.to_bytes()}).dataset()
 
     return make

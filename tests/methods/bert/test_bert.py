@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy.special import erf, log_softmax, softmax
 
 import jaxpt
@@ -12,7 +13,7 @@ from jaxpt.sharding import AbstractModel
 from jaxpt.training.loop import means
 from jaxpt.training.step import Loss
 from tests import runs
-from tests.berts import PIECES, SIZES, TOKENIZER, random_bert
+from tests.berts import PIECES, SIZES, TOKENIZER, bert_method, random_bert
 
 ASSETS = {"tokenizer.json": TOKENIZER.to_bytes()}
 BATCH = {
@@ -124,6 +125,15 @@ def test_a_pair_is_packed_and_pooled_as_the_paper_does(model):
     weights = model.weights()
     logits = states.pooled[0] @ weights["sentence_head.kernel"] + weights["sentence_head.bias"]
     np.testing.assert_allclose(logits, plain_bert(model, ids, segments)[1], atol=1e-5)
+
+
+def test_with_local_init_each_head_starts_by_attending_to_its_neighbour():
+    method = bert_method(dim=128, context=32, local_init=True)
+    model = method.as_model(nnx.jit(method.build)(nnx.Rngs(0)))
+    weights = model.attention("a b c d e f g h i j k l m n o p q r s t")["self"].weights
+    offsets = weights.argmax(-1) - np.arange(22)
+    assert np.median(offsets, -1).tolist() == [[-1, 1], [-2, 2]]
+    assert np.median(weights.max(-1)) > 0.5
 
 
 def test_predict_fills_in_masks(model, tmp_path):

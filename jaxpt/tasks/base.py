@@ -316,12 +316,21 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
         return {name: float(value) for name, value in self.module.layer_weights().items()}
 
     def linear_head(self) -> LinearHead | None:
-        if self.task.config.head.kind != "linear":
+        if self.task.config.head.kind != "linear" or not self._has_stock_head():
             return None
         output: LinearOutput = self.module.head.output
         kernel, bias = np.asarray(output.kernel[...]), np.asarray(output.bias[...])
         max_length = self.task.config.encoder.max_length
         return LinearHead(self.task.name, tuple(self.labels), kernel, bias, max_length)
+
+    def _has_stock_head(self) -> bool:
+        """Whether the head is made of the built-in task's modules, so one matrix describes it."""
+        if self.task.name not in registry.BUILT_IN or type(self.module) is not TaskNetwork:
+            return False
+        build = registry.method_class(self.task.name).build_head
+        heads = self.module.head, nnx.eval_shape(lambda: build(self.task, nnx.Rngs(0)))
+        own, stock = ([(path, type(one)) for path, one in nnx.iter_modules(h)] for h in heads)
+        return own == stock
 
     def outputs(
         self, records: Iterable[Sequence[Example]], count: int, streamed: bool = False

@@ -132,6 +132,15 @@ def exported(name, data, folder):
     return model
 
 
+def test_a_head_that_is_more_than_its_matrix_is_not_exported(scores, tmp_path):
+    task, network = built("classify", [encoders.bert()], scores)
+    stock = type(network.head)
+    halved = {"__call__": lambda *arguments: stock.__call__(*arguments) / 2}
+    network.head.__class__ = type("Halved", (stock,), halved)
+    with pytest.raises(jaxpt.UserError, match="no class for this model's head"):
+        export(task.publish(network), "hf", tmp_path / "hf")
+
+
 def test_a_classifier_keeps_its_labels_and_its_length(tmp_path):
     data = write_pairs(tmp_path / "train.jsonl", ("sad", "glad"))
     model = exported("classify", data, folder := tmp_path / "hf")

@@ -1,4 +1,4 @@
-"""BERT: masked-token and next-sentence prediction over WordPiece.
+"""BERT: masked language modelling and next-sentence prediction, over WordPiece.
 
     jaxpt train bert:tiny --workdir runs/bert data.train=sentences.txt
 

@@ -172,4 +172,6 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     wanted = abstract_model.placed_for_use()
     weights = run.read_frozen({name: wanted.pop(name) for name in abstract_model.names(Frozen)})
     weights |= stored_weights(run.checkpoints, step, wanted, average)
-    return method.as_model(abstract_model.merge(weights), run.checkpoints.notes(step)["metrics"])
+    return method.as_model(
+        abstract_model.merge(weights), run.checkpoints.trainer_state(step)["metrics"]
+    )

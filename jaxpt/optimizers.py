@@ -80,7 +80,7 @@ def learning_rates(config: Config, steps: np.ndarray, total_steps: int) -> np.nd
     if schedule.name == "inverse_sqrt":
         fraction = np.sqrt(max(warmup, 1) / (steps + 1))
     else:
-        # A decay that is measured from step 0 makes the rate drop where the warm-up ends.
+        # A decay that is measured from step 0 makes the learning rate drop after the warm-up.
         decay, from_start, _ = schedule.name.partition("_from_start")
         start = 0 if from_start else warmup
         length = max(schedule.decay_end * total_steps - start, 1)

@@ -20,7 +20,7 @@ from jaxpt.formats.huggingface import (
     sizes,
     their_activation,
 )
-from jaxpt.methods.configs import GptConfig, GptSpec
+from jaxpt.methods.configs import Activation, GptConfig, GptSpec
 from jaxpt.methods.gpt import TOKENIZER_FILE, Gpt, GptLanguageModel
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, constrain, to_host
@@ -34,7 +34,8 @@ _ONLY_SUPPORTED = {
     "add_cross_attention": False,
     "tie_word_embeddings": True,
 }
-_GPT_ACTIVATIONS = {"gelu": "gelu_tanh", "relu": "relu"}  # there, "gelu" is the approximation
+# There, "gelu" is the approximation.
+_GPT_ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu_tanh", "relu": "relu"}
 _PROBED_LOGITS = 64  # positions
 
 

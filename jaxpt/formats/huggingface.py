@@ -19,6 +19,7 @@ from etils import epath
 from jaxpt import registry
 from jaxpt.encoder import Encoder
 from jaxpt.formats.checks import require_same_outputs
+from jaxpt.methods.configs import Activation
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, Module, to_host
 from jaxpt.utils.console import progress
@@ -47,7 +48,7 @@ _LAYOUTS = {
 _WRITERS = {"bert": "jaxpt.formats.hf_bert", "gpt": "jaxpt.formats.hf_gpt2"}
 
 # Their names to ours. Of two, the first is the one that is written.
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu": "gelu",

@@ -89,7 +89,7 @@ class CausalLanguageModel(TokenScorer, Attending):
         """`is_tested` says that a module of this structure is known to be right with a cache."""
         super().__init__(module)
         self.tokenizer, self.context_length = tokenizer, context
-        self._tested = jax.tree.structure(module if is_tested else None)
+        self._tested: object = jax.tree.structure(module if is_tested else None)
         self._probed: tuple[Any, list[Any], bool] = self._tested, [], False
 
     def _network(self) -> CausalNetwork:
@@ -100,7 +100,7 @@ class CausalLanguageModel(TokenScorer, Attending):
             return plain
         cached = CausalNetwork(for_decoding(self.module), *sizes, has_cache=True)
         weights, structure = jax.tree.flatten(self.module)
-        if structure == self._tested:
+        if self._tested == structure:
             return cached
         if structure != self._probed[0] or not all(map(operator.is_, weights, self._probed[1])):
             self._probed = structure, weights, _agree(cached, plain)

@@ -72,7 +72,6 @@ TOKENIZER_FILE = "tokenizer.json"
 NO_WORD_HEAD_FILE = "no-word-head.txt"  # among the assets of a model that was imported without one
 _STD = 0.02  # of the first weights
 _NEIGHBOUR_SCORE = 6.5  # a head's first attention logit for its neighbour, with model.local_init
-_NOT_FROM_INIT = ("local_init", "dropout", "attention_dropout", "scan", "remat", "left_to_right")
 _CANDIDATES = 5
 _LINES_PER_GROUP = 512
 _TOKENS_PER_CALL = 2048
@@ -356,9 +355,8 @@ class Bert(EncoderMethod):
                 raise UserError(f"init needs a BERT model, not {init.description}.")
             if not issubclass(cls, kind := type(method)) and kind.__name__ != cls.__name__:
                 notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
-            theirs, tokenizer = method.config.model, method.tokenizer
-            shared = [key for key in spec if key in theirs and key not in _NOT_FROM_INIT]
-            spec = spec.replace({key: theirs[key] for key in shared})
+            spec = spec.sized_as(method.config.model, "local_init", "left_to_right")
+            tokenizer = method.tokenizer
         elif pretrained.tokenizer is not None:
             tokenizer = WordPiece.from_folder(pretrained.tokenizer)
         elif corpus is None:

@@ -7,7 +7,7 @@ default, so a new key's default must keep the old behaviour.
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from jaxpt.config import (
     AUTO,
@@ -67,6 +67,11 @@ class BlocksSpec(Section):
     def check(self) -> None:
         if self.dim % self.heads:
             raise UserError(f"model.heads={self.heads} must divide model.dim={self.dim}.")
+
+    def sized_as(self, init: Section, *also_kept: str) -> Self:
+        """Takes the keys of a starting model, except those that only say how to train."""
+        kept = ("dropout", "attention_dropout", "scan", "remat", *also_kept)
+        return self.replace({key: init[key] for key in self if key in init and key not in kept})
 
 
 # GPT, GPT-2 and GPT-3

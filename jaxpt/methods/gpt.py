@@ -63,7 +63,6 @@ _STD = 0.02  # of the first weights
 _START, _DELIMITER, _END = -1, -2, -3  # the special tokens of fine-tuning
 _DROPOUT = 0.1  # in fine-tuning
 _PAPERS_TASKS = ("classify", "multiple_choice")
-_NOT_FROM_INIT = ("dropout", "attention_dropout", "scan", "remat")
 
 
 class GptNetwork(nnx.Module):
@@ -207,8 +206,7 @@ class Gpt(EncoderMethod):
             init = require(pretrained.init, GptLanguageModel, "init")
             if not issubclass(cls, kind := type(init.method)) and kind.__name__ != cls.__name__:
                 notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
-            shared = [key for key in spec if key in init.config.model and key not in _NOT_FROM_INIT]
-            spec = spec.replace({key: init.config.model[key] for key in shared})
+            spec = spec.sized_as(init.config.model)
             tokenizer = init.tokenizer
         elif pretrained.tokenizer is not None:
             tokenizer = Bpe.from_folder(pretrained.tokenizer)

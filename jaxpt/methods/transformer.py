@@ -30,7 +30,6 @@ from jaxpt.sharding import constrain
 
 _NORM_EPS = 1e-5
 _WARMUP_STEPS = 4000  # the paper's
-_NOT_FROM_INIT = ("dropout", "attention_dropout", "scan", "remat")
 
 
 def sinusoids(length: int, dim: int) -> np.ndarray:
@@ -147,8 +146,7 @@ class Transformer(TranslationMethod):
         """Takes the sizes of `init`, and derives the paper's learning rate."""
         if init is not None:
             theirs = require(init, TransformerTranslator, "init").config
-            shared = [k for k in config.model if k in theirs.model and k not in _NOT_FROM_INIT]
-            config = config.replace({f"model.{key}": theirs.model[key] for key in shared})
+            config = config.replace({"model": config.model.sized_as(theirs.model)})
             if config.model.positions == "learned":
                 config = config.replace({"data.max_length": theirs.data.max_length})
         spec, warmup = config.model, config.schedule.warmup

@@ -1,4 +1,4 @@
-"""Checkpoints: Orbax arrays, the runner's notes, and checksums of both.
+"""Checkpoints: Orbax arrays, the trainer's state, and checksums of both.
 
 Orbax restores a flipped bit without complaint. `checksums.json` is written last, so it also marks
 a checkpoint as complete. All hosts call everything here, and share the reading of the files.
@@ -26,7 +26,7 @@ from jaxpt.utils.errors import Interrupted, StorageError, UserError
 from jaxpt.utils.files import copy_file, files_under, is_local, read_json, write_json
 
 _CHECKSUMS = "checksums.json"
-_NOTES = "notes.json"
+_TRAINER_STATE = "notes.json"
 _SAVING = "saving"  # what hosts say on this topic, they may say in the background
 _LONGEST_SAVE_SECONDS = 24 * 3600  # Orbax's own 20 minutes are too few for a slow bucket
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -154,18 +154,20 @@ class Checkpoints:
         names = [path.name for path in self._folder.iterdir()] if self._folder.exists() else []
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def notes(self, step: int) -> dict[str, Any]:
-        return read_json(self.path(step) / _NOTES)
+    def trainer_state(self, step: int) -> dict[str, Any]:
+        return read_json(self.path(step) / _TRAINER_STATE)
 
-    def amend(self, step: int, notes: dict[str, Any]) -> None:
-        """Gives a complete checkpoint other notes."""
+    def amend(self, step: int, trainer_state: dict[str, Any]) -> None:
+        """Gives a complete checkpoint another trainer state."""
 
         def rewrite(folder: epath.Path) -> None:
             checksums = read_json(folder / _CHECKSUMS)
-            checksums.pop(_NOTES, None)  # so that it is sound wherever this is cut short
+            checksums.pop(_TRAINER_STATE, None)  # so that it is sound wherever this is cut short
             write_json(folder / _CHECKSUMS, checksums)
-            write_json(folder / _NOTES, notes)
-            write_json(folder / _CHECKSUMS, checksums | {_NOTES: _digest(folder / _NOTES)})
+            write_json(folder / _TRAINER_STATE, trainer_state)
+            write_json(
+                folder / _CHECKSUMS, checksums | {_TRAINER_STATE: _digest(folder / _TRAINER_STATE)}
+            )
 
         self.wait()
         hosts.on_leader(lambda: rewrite(self.path(step)))
@@ -210,7 +212,7 @@ class Checkpoints:
         self,
         step: int,
         arrays: Mapping[str, jax.Array],
-        notes: dict[str, Any],
+        trainer_state: dict[str, Any],
         *,
         keep_last: int,
         keep_step: int | None,
@@ -231,7 +233,9 @@ class Checkpoints:
         def finish() -> None:
             with begun:
                 checkpointer.wait_until_finished()
-                hosts.on_leader(lambda: write_json(self.path(step) / _NOTES, notes), _SAVING)
+                hosts.on_leader(
+                    lambda: write_json(self.path(step) / _TRAINER_STATE, trainer_state), _SAVING
+                )
                 _seal(self.path(step))
             hosts.on_leader(remove_old, _SAVING)
 

@@ -253,7 +253,7 @@ def train_until(
 
 def _step_short_of_the_end(run: RunFolder) -> int | None:
     step = run.checkpoints.newest_sound()
-    return step if step and step < run.checkpoints.notes(step)["total_steps"] else None
+    return step if step and step < run.checkpoints.trainer_state(step)["total_steps"] else None
 
 
 def _unseeded(job: Job) -> Job:
@@ -266,9 +266,9 @@ def _cost(run: RunFolder, trust_code: bool) -> dict[str, Any]:
     if step is None:
         raise UserError(f"{run.path} has no sound checkpoint. Delete it to train it again.")
     cost = cost_of(loading.stored_method(run, trust_code))
-    notes = run.checkpoints.notes(step)
+    trainer = run.checkpoints.trainer_state(step)
     metrics = {"parameters": cost.parameters, "flops": cost.flops_per_step * step}
-    return {"metrics": metrics | {name: notes[name] for name in ("tokens", "seconds")}}
+    return {"metrics": metrics | {name: trainer[name] for name in ("tokens", "seconds")}}
 
 
 def _reason(error: Exception) -> str:

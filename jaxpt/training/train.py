@@ -171,7 +171,7 @@ def _update(method: BaseMethod, scoring_method: BaseMethod, mesh: Mesh) -> Updat
 def _trainer_state(run: RunFolder, step: int | None, total_steps: int) -> TrainerState:
     if step is None:
         return TrainerState(total_steps=total_steps)
-    trainer = TrainerState(**run.checkpoints.notes(step))
+    trainer = TrainerState(**run.checkpoints.trainer_state(step))
     if total_steps < step:
         raise UserError(
             f"{run.path} is already at step {step:,}, past the {total_steps:,} steps asked for. "

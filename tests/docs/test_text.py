@@ -68,4 +68,5 @@ def test_config_keys_exist(page, every_key):
     named = re.findall(rf"[` ]((?:{sections})\.[a-z_0-9]+)[`= ]", manual.PAGES[page])
     files = (".json", ".jsonl", ".bin", ".txt", ".py", ".conll", ".csv", ".safetensors", ".en")
     attributes = {"model.words", "model.vectors"}  # of WordVectors
-    assert {key for key in named if not key.endswith(files)} <= every_key | attributes
+    added = set(re.findall(r"config\.([\w.]+) = ", manual.PAGES[page]))  # by the page's own code
+    assert {key for key in named if not key.endswith(files)} <= every_key | attributes | added

@@ -99,7 +99,7 @@ def test_a_checkpoint_stays_sound_wherever_new_notes_are_cut_short(tmp_path, mon
         with contextlib.suppress(KeyboardInterrupt):
             run.checkpoints.amend(1, {"attempt": allowed})
         assert run.checkpoints.newest_sound() == 1
-    assert run.checkpoints.notes(1) == {"attempt": 2}
+    assert run.checkpoints.trainer_state(1) == {"attempt": 2}
 
 
 def test_a_read_only_run_opens_and_is_not_trained(cli, tmp_path):

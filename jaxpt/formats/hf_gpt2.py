@@ -73,7 +73,6 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
         if config.get(key, supported) != supported:
             raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
     is_gpt2 = config["model_type"] == "gpt2"
-    known: dict[str, Any]
     key, known = ("activation_function", ACTIVATIONS) if is_gpt2 else ("afn", _GPT_ACTIVATIONS)
     activation = config.get(key, "gelu_new" if is_gpt2 else "gelu")
     require_choice(f"{key} in {folder}", activation, known)

@@ -31,7 +31,7 @@ SECTIONS = {
     },
     "Writing a method": {
         "Method": "build dataset loss optimizer scalars config_class resolve prepare check "
-        "check_network warm_start publish stand_in_assets stand_in_batch",
+        "check_network check_outputs warm_start publish stand_in_assets stand_in_batch",
         "Gpt": "tokenizer",
         "Bert": "tokenizer",
         "EncoderMethod": "word_ids states max_positions tokenize_texts pack_tokens word_tokens "

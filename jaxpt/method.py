@@ -27,7 +27,7 @@ from jaxpt.data.datasets import Batch as Batch
 from jaxpt.data.datasets import Dataset as Dataset
 from jaxpt.models import Model
 from jaxpt.optimizers import make_optimizer
-from jaxpt.sharding import AbstractModel, Weights
+from jaxpt.sharding import AbstractModel, Weights, constrain
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike
 
@@ -139,6 +139,9 @@ class BaseMethod(abc.ABC):
 
     def check_network(self, model: Any) -> None:  # noqa: B027 (an optional hook)
         """Raises `UserError` if the network lacks something. It is traced before the first step."""
+
+    def check_outputs(self, model: Any) -> None:  # noqa: B027 (an optional hook)
+        """Like `check_network`, for faults that show only in values. A new run calls it once."""
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         """The weights, by name, that are taken from `init`. The others start at random."""
@@ -308,3 +311,21 @@ def require_shapes(network: Any, ids: jax.Array, states: Any, vocab_size: int) -
             f"{name}.logits must give a logit for each of the tokenizer's {vocab_size:,} tokens. "
             f"For states of shape {states.shape} it gave {shape}."
         )
+
+
+def outputs_differ(network: Any, outputs: Callable[[Any], tuple[jax.Array, jax.Array]]) -> bool:
+    """Whether two outputs of a network, which should be equal, differ by more than rounding."""
+
+    @jax.default_matmul_precision("highest")
+    def difference(network: Any) -> jax.Array:
+        # With noise on the weights, a branch that starts at zero shows what it will come to do.
+        def noisy(weight: jax.Array) -> jax.Array:
+            return weight + 0.02 * jax.random.normal(jax.random.key(0), weight.shape, weight.dtype)
+
+        graph, weights, rest = nnx.split(network, nnx.Param, ...)
+        one, other = outputs(nnx.merge(graph, jax.tree.map(noisy, weights), rest))
+        return constrain(abs(one - other).max() / abs(one).max())
+
+    traced = jax.jit(difference).trace(network)
+    is_half_precision = "f16[" in str(traced.jaxpr)  # whatever the config says
+    return bool(traced.lower().compile()(network) > (3e-2 if is_half_precision else 1e-4))

@@ -56,15 +56,16 @@ from jaxpt.method import (
     Term,
     accepts,
     offers,
+    outputs_differ,
     require_methods,
     require_shapes,
 )
 from jaxpt.methods.bert_batches import MaskedPairs
 from jaxpt.methods.configs import BertConfig, BertSpec
 from jaxpt.models import Attending, AttentionMap, Model, Predictor
-from jaxpt.sharding import AbstractModel, Weights, constrain, weights_of
+from jaxpt.sharding import AbstractModel, constrain, weights_of
 from jaxpt.text.wordpiece import CONTINUATION, MASK, WordPiece, dummy_wordpiece
-from jaxpt.utils.console import notice, warn
+from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import by_length, padded
 
@@ -418,20 +419,22 @@ class Bert(EncoderMethod):
                 "tokens. Keep the positions where mask is false from reaching the others."
             )
 
-    def precompute(self, weights: Weights) -> None:
-        """Warns of a custom network that reads its mask, and yet lets padding through."""
-        if type(self) is Bert:
-            return
-        model = AbstractModel(self.with_keys({"precision": "float32"}).build).merge(weights)
-        model.eval()
-        if type(self.encoder_network(model)) is BertEncoder:
+    def check_outputs(self, model: Any) -> None:
+        if type(self).build is Bert.build:
             return
         length, context = self.config.data.length, self.config.model.context
         ids = np.random.default_rng(0).integers(self.tokenizer.vocab_size, size=(1, length))
-        if _padding_shows(model, ids, context):
-            warn(
+        half = length // 2
+
+        def alone_and_padded(network: Any) -> Any:
+            rows = jnp.asarray(ids[:, :half]), jnp.asarray(ids)
+            batches = [{"ids": r, "segments": 0 * r, "length": jnp.full(1, half)} for r in rows]
+            return [top_states(network, batch, None, context)[:, :half] for batch in batches]
+
+        if outputs_differ(model, alone_and_padded):
+            raise UserError(
                 f"In {type(model).__name__}, padding changes the states of real tokens, so a "
-                "text's states will depend on its batch. Apply the mask wherever positions mix."
+                "text's states would depend on its batch. Apply the mask wherever positions mix."
             )
 
     def publish(self, model: Any) -> "BertModel":
@@ -610,17 +613,3 @@ def _top_candidates(
 @jax.default_matmul_precision("highest")
 def _attention(network: Any, ids: jax.Array) -> jax.Array:
     return constrain(network.attention_maps(ids, jnp.ones(ids.shape, bool))[:, 0])
-
-
-@functools.partial(jax.jit, static_argnames="context")
-@jax.default_matmul_precision("highest")
-def _padding_shows(network: Any, ids: jax.Array, context: int) -> jax.Array:
-    """Whether the first half of a row has other states alone than with the rest as padding."""
-    half = ids.shape[1] // 2
-    alone, followed = (
-        top_states(
-            network, {"ids": row, "segments": 0 * row, "length": jnp.full(1, half)}, None, context
-        )
-        for row in (ids[:, :half], ids)
-    )
-    return constrain(jnp.abs(followed[:, :half] - alone).max() > 1e-4 * jnp.abs(alone).max())

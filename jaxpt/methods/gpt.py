@@ -18,9 +18,6 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-# The GPTs' network: learned positions, causal blocks and a tied output matrix.
-#
-# GPT normalises after each sum. GPT-2 and GPT-3 normalise before each branch, and once at the top.
 from jaxpt.config import Range
 from jaxpt.data.corpus import Corpus, training_corpus
 from jaxpt.data.datasets import BatchRamp, Mixture, Windows
@@ -46,13 +43,12 @@ from jaxpt.method import (
     Pretrained,
     Term,
     offers,
+    outputs_differ,
     require_methods,
     require_shapes,
 )
 from jaxpt.methods.configs import GptConfig, GptSpec
-from jaxpt.models import (
-    require,
-)
+from jaxpt.models import require
 from jaxpt.sharding import constrain, shard_count
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
 from jaxpt.utils.console import notice
@@ -66,7 +62,10 @@ _PAPERS_TASKS = ("classify", "multiple_choice")
 
 
 class GptNetwork(nnx.Module):
-    """Learned positions, causal blocks, and an output matrix that is tied to the embedding."""
+    """Learned positions, causal blocks, and an output matrix that is tied to the embedding.
+
+    GPT normalises after each sum. GPT-2 and GPT-3 do so before each branch, and once at the top.
+    """
 
     markers: nnx.Param  # the special tokens' embeddings, in a copy from `with_special_tokens`
 
@@ -141,7 +140,8 @@ def next_token_loss(model: Any, states: jax.Array, targets: jax.Array, mask: jax
 class Gpt(EncoderMethod):
     """A causal language model. A subclass's `build` may return any NNX module with these:
 
-    - `__call__(ids, keys)`, from (batch, length) ids to (batch, length, dim) states;
+    - `__call__(ids, keys)`, from (batch, length) ids to (batch, length, dim) states, each of which
+      depends on no later token;
     - `logits(states)`, from those to (batch, length, vocabulary).
 
     A batch has `inputs`, `targets` and `mask`, each (batch, length).
@@ -234,6 +234,24 @@ class Gpt(EncoderMethod):
         require_methods(self, model, {"__call__": ("ids", "keys"), "logits": ("states",)})
         ids = jnp.zeros((2, self.config.data.length), jnp.int32)
         require_shapes(model, ids, model(ids, None), self.tokenizer.vocab_size)
+
+    def check_outputs(self, model: Any) -> None:
+        if type(self).build is Gpt.build:
+            return
+        length = self.config.data.length
+        cut = length // 2 | 1  # odd, so that it falls inside any block that is computed together
+        ids = np.random.default_rng(0).integers(self.tokenizer.vocab_size - 1, size=(1, length))
+        rows = ids, ids + (np.arange(length) >= cut)
+
+        def beginnings(network: Any) -> Any:
+            return [network.logits(network(jnp.asarray(row), None))[:, :cut] for row in rows]
+
+        if outputs_differ(model, beginnings):
+            raise UserError(
+                f"{type(model).__name__} is not causal: its logits at a position depend on later "
+                "tokens, so it would see what it predicts. Mask attention causally, pad "
+                "convolutions on the left, and take no mean over positions."
+            )
 
     def publish(self, model: Any) -> "GptLanguageModel":
         return GptLanguageModel(model, self)

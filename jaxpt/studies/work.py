@@ -36,13 +36,7 @@ from jaxpt.studies.jobs import (
 )
 from jaxpt.tasks.base import TaskModel
 from jaxpt.training.plan import cost_of, steps_within
-from jaxpt.training.train import (
-    check,
-    check_keys,
-    load_pretrained,
-    resolve,
-    train_observed,
-)
+from jaxpt.training.train import check, check_keys, load_pretrained, resolve, train_observed
 from jaxpt.utils.console import notice, printable
 from jaxpt.utils.errors import (
     Diverged,

@@ -86,10 +86,13 @@ def train_observed(
         def evaluate(weights: Weights) -> dict[str, Result]:
             return evaluators(publish(weights)) if evaluators else {}
 
+        def scoring_network(weights: Weights) -> nnx.Module:
+            network = scoring_model.merge(weights)
+            network.eval()
+            return network
+
         def score(weights: Weights) -> dict[str, float | None]:
-            model = scoring_model.merge(weights)
-            model.eval()
-            return scoring_method.score(model)
+            return scoring_method.score(scoring_network(weights))
 
         given: Mapping[str, Any] = {}
         if step is None:
@@ -106,6 +109,8 @@ def train_observed(
                     layout.start(config.seed, given) if step is None else layout.restore(run, step)
                 )
             del given
+            if step is None:
+                scoring_method.check_outputs(scoring_network(state.weights))
             if evaluators:
                 evaluators.dry_run(publish(state.weights))
             hosts.on_leader(lambda: run.write(config, assets, **record))

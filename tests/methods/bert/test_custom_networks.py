@@ -146,15 +146,21 @@ def test_a_network_that_breaks_the_contract_is_refused(methods, message):
         check_network(method, AbstractModel(method.build))
 
 
-def test_padding_that_gets_past_the_mask_is_reported(capsys):
-    def leaky(self, ids, mask, keys):
-        return Averager.__call__(self, ids, jnp.ones_like(mask), keys) * mask[..., None]
+def _mean_of_all(self, ids, mask, keys):
+    return Averager.__call__(self, ids, jnp.ones_like(mask), keys) * mask[..., None]
 
-    for kind, is_reported in (Custom, False), (with_methods(__call__=leaky), True):
-        model = random_bert(kind=kind)
-        check_network(model.method, AbstractModel(model.method.build))
-        model.method.precompute(model.weights())
-        assert ("padding changes" in capsys.readouterr().err) == is_reported
+
+def _mean_with_zeros(self, ids, mask, keys):
+    x = self.table[...][ids] * mask[..., None]
+    return x + x.mean(1, keepdims=True)
+
+
+@pytest.mark.parametrize("leaky", [_mean_of_all, _mean_with_zeros])
+def test_padding_that_gets_past_the_mask_is_refused(leaky):
+    model = random_bert(kind=with_methods(__call__=leaky))
+    check_network(model.method, AbstractModel(model.method.build))
+    with pytest.raises(jaxpt.UserError, match="padding changes"):
+        model.method.check_outputs(model.module)
 
 
 @pytest.mark.parametrize(("kind", "has_head"), [(Custom, False), (Scaled, True)])

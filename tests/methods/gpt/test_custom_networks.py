@@ -203,6 +203,28 @@ class Pooled(Mixer):
         return super().__call__(ids).mean(1)
 
 
+class SeesAhead(Mixer):
+    """Its mixing starts at zero, so its first outputs hide the fault."""
+
+    def __call__(self, ids, keys):
+        return self.table(ids) + jnp.tril(self.mixing[...], 1) @ self.table(ids)
+
+
+class Fourier(Mixer):
+    """A causal convolution whose rounding errors do depend on later tokens."""
+
+    def __call__(self, ids, keys):
+        x, size = self.table(ids), 2 * ids.shape[1]
+        kernel = jnp.fft.rfft(self.mixing[0], size)[:, None]
+        mixed = jnp.fft.irfft(jnp.fft.rfft(x, size, axis=1) * kernel, axis=1)
+        return x + mixed[:, : ids.shape[1]]
+
+
+def test_rounding_is_not_taken_for_seeing_ahead():
+    model = random_gpt(kind=method_of(Fourier))
+    assert model.method.with_keys({"data.length": CONTEXT}).check_outputs(model.module) is None
+
+
 @pytest.mark.parametrize(
     ("network", "message"),
     [
@@ -210,10 +232,11 @@ class Pooled(Mixer):
         (NoKeys, r"lacks __call__\(ids, keys\)"),
         (FewLogits, "a logit for each of the tokenizer's 257 tokens"),
         (Pooled, r"states of shape \(batch, length, dim\)"),
+        (SeesAhead, "SeesAhead is not causal"),
         (lambda *_: {}, "build must return an nnx.Module, not dict"),
     ],
 )
-def test_a_network_that_lacks_something_is_refused_before_the_first_step(
+def test_a_network_that_breaks_the_contract_is_refused_before_the_first_step(
     tmp_path, network, message
 ):
     config = jaxpt.load_config("gpt2:tiny", [f"data.train={__file__}", "tokenizer.vocab_size=257"])

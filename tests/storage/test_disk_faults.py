@@ -84,7 +84,7 @@ def test_a_folder_that_cannot_be_made_fails_at_once(tmp_path):
         )
 
 
-def test_a_checkpoint_stays_sound_wherever_new_notes_are_cut_short(tmp_path, monkeypatch):
+def test_a_checkpoint_stays_sound_wherever_a_new_trainer_state_is_cut_short(tmp_path, monkeypatch):
     save(run := RunFolder(tmp_path), 1)
     write_json = checkpoints.write_json
     for allowed in range(3):

@@ -147,6 +147,16 @@ class BaseMethod(abc.ABC):
         """The weights, by name, that are taken from `init`. The others start at random."""
         return init.weights()
 
+    def matching_weights(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of a starting model's weights that this network has. It may lack a head."""
+        taken = {name: weights[name] for name in self.abstract_model.names() if name in weights}
+        if not taken:
+            raise UserError(
+                f"init has none of the weights of {type(self).__name__}'s network. Start from a "
+                "run of the same method, or take only the tokenizer with tokenizer.source=MODEL."
+            )
+        return taken
+
     def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
         """`warm_start`, if there is an `init`. A method that takes several overrides this."""
         return {} if pretrained.init is None else self.warm_start(pretrained.init)
@@ -274,6 +284,12 @@ def offers(network: nnx.Module, ability: str, *, over: str) -> bool:
         if ability in scope or over in scope:
             return ability in scope
     return False
+
+
+def fastest_logits(network: Any, states: jax.Array) -> jax.Array:
+    """`logits`, or the built-in networks' wider form, whose last columns are minus infinity."""
+    is_offered = offers(network, "padded_logits", over="logits")
+    return (network.padded_logits if is_offered else network.logits)(states)
 
 
 def accepts(function: Callable[..., Any], *names: str) -> bool:

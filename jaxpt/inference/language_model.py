@@ -40,7 +40,6 @@ from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import JaxptError, UserError
 
 _STEPS_BETWEEN_STOP_CHECKS = 4
-_PROBE_TOKENS = 128
 
 
 class TokenScorer(LanguageModel):
@@ -215,7 +214,7 @@ def _agree(cached: CausalNetwork, plain: CausalNetwork) -> bool:
 
     They do not if the network mixes positions other than in `attention_fn`, or ignores `positions`.
     """
-    length = min(plain.context, _PROBE_TOKENS)
+    length = plain.context  # a sliding window of the network's own may show only at the end
     ids = np.random.default_rng(0).integers(plain.vocab_size, size=(2, length), dtype=np.int32)
     ids[1, : length // 2] = ids[0, : length // 2]
     expected, tree = np.asarray(plain_states(plain, ids)), PrefixTree(list(ids), [length] * 2)

@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxpt.layers.basic import argmax, log_probabilities
 from jaxpt.layers.kv_cache import KeysAndValues
+from jaxpt.method import fastest_logits
 from jaxpt.sharding import constrain
 from jaxpt.utils.console import Progress, progress
 from jaxpt.utils.padding import bucket, by_length, padded
@@ -44,7 +45,7 @@ class CausalNetwork:
 
     def logits(self, states: jax.Array) -> jax.Array:
         """(rows, dim) to (rows, vocabulary)."""
-        return self.module.logits(states[:, None])[:, 0]
+        return fastest_logits(self.module, states[:, None])[:, 0]
 
 
 def causal_states(module: Any, ids: jax.Array, keys: Any, context: int) -> jax.Array:

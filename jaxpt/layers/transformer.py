@@ -245,8 +245,17 @@ class Transformer(nnx.Module):
             return top, every.reshape(-1, *top.shape), top[:, 0]
         layers = unstacked(per_layer)
         states = unrolled(x, layers)
-        first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), 1)
+        first = states[-1]
+        if self._has_stock_blocks():
+            first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), 1)
         return states[-1], jnp.stack(states[1:]), first[:, 0]
+
+    def _has_stock_blocks(self) -> bool:
+        """Any other may mix positions outside attention, and then needs them all."""
+        parts = [part for _, part in nnx.iter_modules(self.blocks)]
+        parts += [value for part in parts for value in vars(part).values() if callable(value)]
+        kinds = (Block, SelfAttention, CrossAttention, Mlp, Linear, LayerNorm, nnx.Param)
+        return all(type(part) in kinds for part in parts)
 
     def layers(self) -> list[Block]:
         """Each block by itself."""

@@ -55,6 +55,7 @@ from jaxpt.method import (
     Pretrained,
     Term,
     accepts,
+    fastest_logits,
     offers,
     outputs_differ,
     require_methods,
@@ -109,8 +110,12 @@ class BertEncoder(nnx.Module):
         """`ids` and `segments` (0 or 1) are (batch, length), padded on the right."""
         x = dropout(self.embed(ids, segments), self.spec.dropout, fold(keys, 0))
         lengths = jnp.maximum(lengths, 1)  # a row that only fills a batch must attend to something
-        top, layers, first = self.transformer.with_first(x, lengths, fold(keys, 1))
-        pooled = self.pool(top if self.spec.left_to_right else first[:, None], lengths)
+        if offers(self.transformer, "with_first", over="__call__") and not self.spec.left_to_right:
+            top, layers, first = self.transformer.with_first(x, lengths, fold(keys, 1))
+            pooled = self.pool(first[:, None], lengths)
+        else:
+            top, layers = self.transformer(x, lengths, fold(keys, 1))
+            pooled = self.pool(top, lengths)
         return States(top, jnp.concatenate([x[None], layers]), pooled)
 
     def embed(self, ids: jax.Array, segments: jax.Array) -> jax.Array:
@@ -179,7 +184,7 @@ class BertNetwork(nnx.Module):
         self, encoder: BertEncoder, rngs: nnx.Rngs, *, words: bool, next_sentence: bool
     ) -> None:
         spec, rows = encoder.spec, encoder.tokens.embedding.shape[0]
-        self.encoder = encoder
+        self.encoder, self.vocab_size = encoder, encoder.tokens.vocab_size
         self.word_head = WordHead(spec, rows, rngs) if words else None
         self.sentence_head = (
             Linear((spec.dim, 2), ("embed", None), _STD, rngs) if next_sentence else None
@@ -197,6 +202,9 @@ class BertNetwork(nnx.Module):
         return self.encoder(ids, 0 * ids if segments is None else segments, mask.sum(1), keys).top
 
     def logits(self, states: jax.Array) -> jax.Array:
+        return self.padded_logits(states)[..., : self.vocab_size]
+
+    def padded_logits(self, states: jax.Array) -> jax.Array:
         if self.word_head is None:
             raise UserError(
                 f"This BERT was saved without the head that fills in {MASK}. Use a pre-trained "
@@ -329,7 +337,7 @@ class Bert(EncoderMethod):
             losses = model.cross_entropy(chosen, targets)
             terms = {name: Term(losses.sum(where=loss_mask), loss_mask.sum())}
         else:
-            terms = _loss_and_accuracy(name, model.logits(chosen), targets, loss_mask)
+            terms = _loss_and_accuracy(name, fastest_logits(model, chosen), targets, loss_mask)
         if self.config.objective.next_sentence:
             logits = model.sentence_head(pooled_states(model, states, batch["length"]))
             labels = 1 - batch["follows"]  # in the published models, 0 means that it follows
@@ -382,16 +390,7 @@ class Bert(EncoderMethod):
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         """The encoder, and the pre-training heads that `init` still has."""
         assert isinstance(init, Encoder)
-        weights = pretraining_weights(init)
-        taken = {
-            name: weights[name] for name in AbstractModel(self.build).names() if name in weights
-        }
-        if not taken:
-            raise UserError(
-                f"init has none of the weights of {type(self).__name__}'s network. Start from a "
-                "run of the same method, or take only the tokenizer with tokenizer.source=MODEL."
-            )
-        return taken
+        return self.matching_weights(pretraining_weights(init))
 
     def stand_in_batch(self) -> Batch:
         return Method.stand_in_batch(

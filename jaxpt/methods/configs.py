@@ -25,6 +25,7 @@ from jaxpt.config import (
     Section,
     Train,
 )
+from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError, require_choice
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
@@ -69,8 +70,11 @@ class BlocksSpec(Section):
             raise UserError(f"model.heads={self.heads} must divide model.dim={self.dim}.")
 
     def sized_as(self, init: Section, *also_kept: str) -> Self:
-        """Takes the keys of a starting model, except those that only say how to train."""
-        kept = ("dropout", "attention_dropout", "scan", "remat", *also_kept)
+        """Takes the keys of a starting model, except those of training and the user's own."""
+        own = {key: value for key, value in self.extras.items() if key in init}
+        if others := [f"model.{key}={init[key]}" for key in own if init[key] != own[key]]:
+            notice(f"init had {' '.join(others)}. This run keeps the values of its own config.")
+        kept = ("dropout", "attention_dropout", "scan", "remat", *also_kept, *own)
         return self.replace({key: init[key] for key in self if key in init and key not in kept})
 
 

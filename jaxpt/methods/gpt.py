@@ -42,13 +42,14 @@ from jaxpt.method import (
     Dataset,
     Pretrained,
     Term,
+    fastest_logits,
     offers,
     outputs_differ,
     require_methods,
     require_shapes,
 )
 from jaxpt.methods.configs import GptConfig, GptSpec
-from jaxpt.models import require
+from jaxpt.models import Model, require
 from jaxpt.sharding import constrain, shard_count
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
 from jaxpt.utils.console import notice
@@ -79,6 +80,7 @@ class GptNetwork(nnx.Module):
         self.transformer = Transformer(blocks, rngs)
         self.final_norm = LayerNorm(spec.dim, spec.norm_eps) if spec.pre_norm else None
         self.context, self.dropout, self.dtype = spec.context, spec.dropout, dtype
+        self.vocab_size = vocab_size
 
     def __call__(
         self,
@@ -95,6 +97,9 @@ class GptNetwork(nnx.Module):
         return self._states(ids, keys, positions, attention_fn)[-1]
 
     def logits(self, states: jax.Array) -> jax.Array:
+        return self.padded_logits(states)[..., : self.vocab_size]
+
+    def padded_logits(self, states: jax.Array) -> jax.Array:
         return self.tokens.logits(states)
 
     def hidden_states(self, ids: jax.Array, keys: Keys = None) -> list[jax.Array]:
@@ -133,7 +138,7 @@ def next_token_loss(model: Any, states: jax.Array, targets: jax.Array, mask: jax
     if offers(model, "cross_entropy", over="logits"):
         losses = model.cross_entropy(states, targets)
     else:
-        losses = -log_probabilities(model.logits(states), targets)
+        losses = -log_probabilities(fastest_logits(model, states), targets)
     return Term(losses.sum(where=mask), mask.sum())
 
 
@@ -222,6 +227,9 @@ class Gpt(EncoderMethod):
             "data.length": config.data.length or min(config.model.context, spec.context),
         }
         return config.replace(keys), {TOKENIZER_FILE: tokenizer.to_bytes()}
+
+    def warm_start(self, init: Model) -> Mapping[str, Any]:
+        return self.matching_weights(init.weights())
 
     def stand_in_batch(self) -> Batch:
         shape = (self.config.train.batch_size, self.config.data.length)
@@ -334,5 +342,6 @@ class GptLanguageModel(CausalLanguageModel, Encoder):
 
     def __init__(self, module: nnx.Module, method: Gpt) -> None:
         context = method.config.model.context
-        super().__init__(module, method.tokenizer, context, is_tested=type(method) is Gpt)
+        is_stock = type(method).build is Gpt.build
+        super().__init__(module, method.tokenizer, context, is_tested=is_stock)
         self.method = method

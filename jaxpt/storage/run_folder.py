@@ -121,16 +121,13 @@ class RunFolder:
         module: nnx.Module,
     ) -> None:
         """Writes a new folder with a module's weights as the checkpoint of step 0."""
-        weights, wanted = weights_of(module), built.abstract()
-        for name in sorted(weights.keys() | wanted.keys()):
-            if (
-                name not in weights
-                or name not in wanted
-                or weights[name].shape != wanted[name].shape
-            ):
+        weights = weights_of(module)
+        own, wanted = _structure(module), _structure(built.merge(built.abstract()))
+        for name in sorted(own.keys() | wanted.keys()):
+            if own.get(name) != wanted.get(name):
                 raise UserError(
-                    f"The module's {name} is not as the method builds it, so the model could not "
-                    "be opened again. Make the change in the method's build."
+                    f"The module's {name or 'class'} is not as the method builds it, so the model "
+                    "could not be opened again. Make the change in the method's build."
                 )
         if hosts.on_leader(lambda: self.path.exists() and not _is_empty_folder(self.path)):
             raise UserError(f"{self.path} is not empty. Give a new folder.")
@@ -150,6 +147,14 @@ class RunFolder:
         if damage := find_damage(self.frozen_folder):
             raise UserError(f"{self.frozen_folder} is damaged: {damage}. Restore it from a copy.")
         return read_arrays(self.frozen_folder, wanted)
+
+
+def _structure(module: nnx.Module) -> dict[str, Any]:
+    """Each weight's shape, and each submodule's class. `build` may define one anew at each call."""
+    classes = {
+        ".".join(map(str, at)): type(one).__qualname__ for at, one in nnx.iter_modules(module)
+    }
+    return classes | {name: value.shape for name, value in weights_of(module).items()}
 
 
 def _digest(content: bytes) -> str:

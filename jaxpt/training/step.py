@@ -153,6 +153,11 @@ class GradientStep:
     def init(self, weights: Weights) -> Any:
         peak = jnp.float32(self._method.config.optimizer.learning_rate)
         state = self._optimizer(peak, self.scalars).init(pick(weights, self.loss.parameters))
+        if any(map(_is_lookahead, jax.tree.leaves(state, is_leaf=_is_lookahead))):
+            raise UserError(
+                "optax.lookahead needs two sets of weights in place of one. Write it as a "
+                "transformation that keeps the slow weights in its state."
+            )
         return jax.tree.map(_strongly_typed, state)
 
     def train(
@@ -224,6 +229,10 @@ def _with_hyperparams(state: Any, initial: Callable[[], Any]) -> Any:
     if not any(map(has_them, jax.tree.leaves(state, is_leaf=has_them))):
         return state
     return jax.tree.map(renewed, state, initial(), is_leaf=has_them)
+
+
+def _is_lookahead(node: Any) -> bool:
+    return isinstance(node, optax.LookaheadState)
 
 
 def _strongly_typed(value: Any, dtype: Any = None) -> jax.Array:

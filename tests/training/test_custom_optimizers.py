@@ -100,3 +100,9 @@ def test_what_is_no_transformation_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(OPTIMIZERS, "uncalled", lambda rate: optax.adam)
     with pytest.raises(jaxpt.UserError, match=r"Line\.optimizer must return an optax"):
         jaxpt.train(config_of("uncalled"), tmp_path)
+
+
+def test_a_transformation_that_changes_the_weights_structure_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "pair", lambda rate: optax.lookahead(optax.sgd(rate), 2, 0.5))
+    with pytest.raises(jaxpt.UserError, match="lookahead needs two sets of weights"):
+        jaxpt.train(config_of("pair"), tmp_path)

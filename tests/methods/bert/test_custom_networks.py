@@ -146,6 +146,37 @@ def test_a_network_that_breaks_the_contract_is_refused(methods, message):
         check_network(method, AbstractModel(method.build))
 
 
+class Shifting(nnx.Module):
+    """An MLP that also reads the next position."""
+
+    def __init__(self, mlp):
+        self.mlp = mlp
+
+    def __call__(self, x):
+        return self.mlp(x + jnp.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)]))
+
+
+def test_the_pooled_state_of_a_changed_block_is_not_computed_alone():
+    class Changed(jaxpt.Bert):
+        def build(self, rngs):
+            model = super().build(rngs)
+            blocks = model.encoder.transformer.blocks
+            blocks.mlp = Shifting(blocks.mlp)
+            return model
+
+    assert random_bert().module.encoder.transformer._has_stock_blocks()
+    model = random_bert(kind=Changed)
+    encoder = model.as_encoder()[1]
+    states = jax.jit(model.method.encoder_states)(encoder, BATCH, None)
+    np.testing.assert_allclose(states.pooled, encoder.pool(states.top, BATCH["length"]), atol=1e-5)
+
+
+def test_logits_have_one_column_per_token():
+    model = random_bert()
+    logits = jax.eval_shape(model.module.logits, jnp.ones((1, 2, model.config.model.dim)))
+    assert logits.shape == (1, 2, len(PIECES))
+
+
 def _mean_of_all(self, ids, mask, keys):
     return Averager.__call__(self, ids, jnp.ones_like(mask), keys) * mask[..., None]
 

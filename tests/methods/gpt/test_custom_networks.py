@@ -8,7 +8,7 @@ import scipy.special
 from flax import nnx
 
 import jaxpt
-from jaxpt.method import Context
+from jaxpt.method import Context, Pretrained
 from jaxpt.methods.gpt import GptNetwork
 from tests import runs
 from tests.gpts import random_gpt
@@ -37,7 +37,7 @@ class Shifted(GptNetwork):
 
 class Capped(GptNetwork):
     def logits(self, states):
-        return jnp.tanh(super().logits(states)[..., : self.tokens.vocab_size])
+        return jnp.tanh(super().logits(states))
 
 
 class Mixer(nnx.Module):
@@ -160,6 +160,48 @@ def test_a_changed_weight_is_seen_and_saved(tmp_path):
     model.module.probe = nnx.Param(jnp.zeros(2))
     with pytest.raises(jaxpt.UserError, match="probe is not as the method builds it"):
         model.save(tmp_path / "other")
+    opened.module.__class__ = Capped
+    with pytest.raises(jaxpt.UserError, match="class is not as the method builds it"):
+        opened.save(tmp_path / "other")
+
+
+def test_a_window_that_shows_only_in_long_texts_is_not_bypassed():
+    def local(query, key, value, window=None):
+        return jax.nn.dot_product_attention(query, key, value, local_window_size=(130, 0))
+
+    class Windowed(GptNetwork):
+        def __call__(self, ids, keys=None, *, positions=None, attention_fn=None):
+            attention_fn = attention_fn or local
+            return super().__call__(ids, keys, positions=positions, attention_fn=attention_fn)
+
+    for context, has_cache in (128, True), (192, False):
+        model = random_gpt(kind=method_of(Windowed), layers=1, context=context)
+        assert model._network().has_cache == has_cache
+
+
+def test_logits_have_one_finite_column_per_token():
+    """The table's spare rows would give a learned temperature or label smoothing a NaN."""
+    model = random_gpt(layers=1)
+    logits = model.module.logits(jnp.ones((1, 2, 8)))
+    assert logits.shape == (1, 2, model.tokenizer.vocab_size)
+    assert len(model.module.tokens.embedding[...]) > model.tokenizer.vocab_size
+    assert np.isfinite(logits).all()
+
+
+def test_init_gives_its_sizes_and_weights_but_not_the_users_keys_or_a_head(capsys):
+    class Headed(jaxpt.Gpt):
+        def build(self, rngs):
+            model = super().build(rngs)
+            model.head = nnx.Param(jnp.zeros(3))
+            return model
+
+    init = random_gpt(kind=Headed, layers=1, strength=0.1)
+    config = init.config.replace({"model.dim": 16, "model.strength": 0.5})
+    resolved, assets = Headed.resolve(config, Pretrained(inits=(init,), dry_run=True))
+    assert (resolved.model.dim, resolved.model.strength) == (8, 0.5)
+    assert "init had model.strength=0.1" in capsys.readouterr().err
+    taken = jaxpt.Gpt(resolved, assets).warm_start(init)
+    assert init.weights().keys() - taken.keys() == {"head"}
 
 
 class Fused(GptNetwork):
@@ -172,12 +214,14 @@ class FusedThenCapped(Fused):
         return jnp.zeros_like(super().logits(states))
 
 
-@pytest.mark.parametrize(("network", "loss"), [(Fused, 7.0), (FusedThenCapped, np.log(128))])
+@pytest.mark.parametrize(("network", "loss"), [(Fused, 7.0), (FusedThenCapped, None)])
 def test_a_fused_loss_is_used_unless_it_would_bypass_logits(network, loss):
     model, ids = random_gpt(kind=method_of(network), layers=1), np.ones((1, 4), np.int32)
     batch = {"inputs": ids, "targets": ids, "mask": ids > 0}
     term = jax.jit(lambda m: model.method.loss(m, batch, Context(None, {})))(model.module)
-    assert term["next_token"].total == pytest.approx(4 * loss)
+    assert term["next_token"].total == pytest.approx(
+        4 * (loss or np.log(model.tokenizer.vocab_size))
+    )
 
 
 class NoLogits(nnx.Module):

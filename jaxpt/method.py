@@ -338,8 +338,8 @@ def outputs_differ(network: Any, outputs: Callable[[Any], tuple[jax.Array, jax.A
         def noisy(weight: jax.Array) -> jax.Array:
             return weight + 0.02 * jax.random.normal(jax.random.key(0), weight.shape, weight.dtype)
 
-        graph, weights, rest = nnx.split(network, nnx.Param, ...)
-        one, other = outputs(nnx.merge(graph, jax.tree.map(noisy, weights), rest))
+        graph, weights, *rest = nnx.split(network, nnx.Param, ...)
+        one, other = outputs(nnx.merge(graph, jax.tree.map(noisy, weights), *rest))
         return constrain(abs(one - other).max() / abs(one).max())
 
     traced = jax.jit(difference).trace(network)

@@ -145,7 +145,8 @@ def test_pairing(pretrained, tmp_path, encoder, task, frozen):
 
     model = jaxpt.load(tmp_path / "run", trust_code=encoder == "outside")
     before, after = stacked(members).encoder_weights(), model.encoder_weights()
-    assert all(np.array_equal(before[name], after[name]) for name in before) == frozen
+    pretrained_names = [name for name in before if not name.startswith("mix.")]
+    assert all(np.array_equal(before[name], after[name]) for name in pretrained_names) == frozen
     if encoder == "stack":  # its mix of layers learns either way
         assert np.any(after["mix.1.logits"])
     assert ["prediction" in record for record in model.predict_file(data)] == [True] * EXAMPLES

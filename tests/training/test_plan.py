@@ -116,7 +116,7 @@ def test_a_step_is_planned_without_data(cli, monkeypatch, preset):
     [
         ("--accelerator v5e-12", "v5e-8, v5e-16"),
         ("--accelerator v5litepd-8", "Did you mean 'v5litepod-8'"),
-        ("--accelerator v5e-8 --utilisation 40", "a share"),
+        ("--accelerator v5e-8 --utilisation 40", "a fraction"),
     ],
 )
 def test_mistakes_are_refused(cli, arguments, message):

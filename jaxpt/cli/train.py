@@ -40,7 +40,9 @@ def run_train(args: argparse.Namespace) -> None:
     Any number of key=value arguments change the config. `jaxpt list CONFIG` shows its keys.
     """
     with stop_requests():  # importing JAX takes seconds, and a signal may come meanwhile
-        config = _config_of(args)
+        from jaxpt.presets import checked
+
+        checked(config := _config_of(args))
 
         from jaxpt.registry import is_custom
         from jaxpt.storage.run_folder import RunFolder

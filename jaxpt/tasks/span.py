@@ -21,7 +21,7 @@ from flax import nnx
 from scipy.special import log_softmax
 
 from jaxpt.data import catalogue
-from jaxpt.data.labelled import SpanQuestion, read_squad
+from jaxpt.data.squad import SpanQuestion, read_squad
 from jaxpt.encoder import Tokens, Window, gathered, windows
 from jaxpt.layers.basic import Keys, dropout, fold, log_probabilities, normal_param
 from jaxpt.method import Batch, Term

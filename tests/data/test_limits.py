@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxpt.data import labelled, readers, tables
+from jaxpt.data import readers, squad, tables
 from jaxpt.data.conll import read_tagged
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.labelled import as_number
@@ -39,7 +39,7 @@ def winograd(path):
     return list(read_winograd(path))
 
 
-JSON_READERS = [corpus, table, labelled.read_squad, read_coqa]
+JSON_READERS = [corpus, table, squad.read_squad, read_coqa]
 WHOLE_READERS = [*JSON_READERS, read_tagged, read_analogies, read_rated_pairs, winograd]
 
 

@@ -10,7 +10,7 @@ import pytest
 import jaxpt
 from jaxpt.config import plain
 from jaxpt.data.conll import read_tagged
-from jaxpt.data.labelled import read_squad
+from jaxpt.data.squad import read_squad
 from jaxpt.formats.export import export
 from jaxpt.method import Context, Pretrained
 from jaxpt.methods.embeddings import WordEmbeddings

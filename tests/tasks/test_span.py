@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.labelled import SpanQuestion, read_squad
+from jaxpt.data.squad import SpanQuestion, read_squad
 from jaxpt.encoder import windows
 from jaxpt.tasks.span import Reading, answer_scores, best_span
 from tests import encoders, runs

@@ -153,7 +153,8 @@ def _corpus_and_splitter(args: argparse.Namespace) -> tuple["Corpus", "WordSplit
     from jaxpt.data.corpus import Corpus
     from jaxpt.text.words import WordSplitter
 
-    return Corpus(args.corpus, args.text_field), WordSplitter(args.words, not args.cased)
+    corpus = Corpus(args.corpus, args.text_field)
+    return corpus, WordSplitter(args.words, not args.cased).for_language_of(corpus.texts())
 
 
 def _measure(args: argparse.Namespace) -> None:
@@ -187,7 +188,7 @@ def _cooccurrence(args: argparse.Namespace) -> None:
     corpus, splitter = _corpus_and_splitter(args)
     store = word_store(corpus, splitter)
     vocabulary = store.vocabulary(args.min_count)
-    words = [word if args.cased else word.lower() for word in args.compared]
+    words = [splitter.cased(word) for word in args.compared]
     for word in words:
         if word not in vocabulary.index:
             raise UserError(

@@ -3,6 +3,7 @@
 The ids cover all of the corpus's distinct words, so one store serves any vocabulary.
 """
 
+import array
 import collections
 import dataclasses
 import functools
@@ -140,17 +141,21 @@ def _split(splitter: WordSplitter, chunks: list[Chunk]) -> _Shard:
 def _words_of(splitter: WordSplitter, pieces: pa.Array) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Words, the pieces' words end to end as indices into them, and how many each piece has."""
     is_plain = pc.ascii_is_alnum(pieces)  # one word under any rule, and most pieces are so
-    plain = pieces.filter(is_plain)
-    words = (pc.ascii_lower(plain) if splitter.lowercase else plain).to_pylist()
-    others = list(map(splitter.split, pieces.filter(pc.invert(is_plain)).to_pylist()))
-    words.extend(itertools.chain.from_iterable(others))
+    plain = pieces.filter(is_plain).to_pylist()
+    # A piece of Chinese may have millions of words, so only the distinct ones are kept as strings.
+    others: dict[str, int] = collections.defaultdict(itertools.count(len(plain)).__next__)
+    found, ends = array.array("i"), [0]
+    for piece in pieces.filter(pc.invert(is_plain)).to_pylist():
+        found.extend(map(others.__getitem__, splitter.cut(piece)))
+        ends.append(len(found))
 
     is_other = ~is_plain.to_numpy(zero_copy_only=False)
     lengths = np.ones(len(pieces), np.int32)
-    lengths[is_other] = np.fromiter(map(len, others), np.int32, len(others))
-    indices = np.empty(len(words), np.int32)
-    indices[np.argsort(np.repeat(is_other, lengths), kind="stable")] = np.arange(len(words))
-    return words, indices, lengths
+    lengths[is_other] = np.diff(ends)
+    in_other = np.repeat(is_other, lengths)
+    indices = np.empty(len(in_other), np.int32)
+    indices[in_other], indices[~in_other] = found, np.arange(len(plain))
+    return list(map(splitter.cased, [*plain, *others])), indices, lengths
 
 
 # Phrases, such as new_york. text/words.py gives the score.

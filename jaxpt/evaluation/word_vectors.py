@@ -11,6 +11,7 @@ and Explicit Word Representations".
 """
 
 import csv
+import functools
 import heapq
 import itertools
 import math
@@ -26,7 +27,7 @@ from jaxpt.data.catalogue import check_size, locate
 from jaxpt.data.readers import read_text
 from jaxpt.data.tables import unquoted
 from jaxpt.models import Result, WordVectors, unit_length
-from jaxpt.text.words import WordSplitter
+from jaxpt.text.words import WordSplitter, fold_case, is_turkic
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError, require_choice
 from jaxpt.utils.files import PathLike
@@ -70,7 +71,7 @@ def analogy(
     check_size(data, len(questions))
     questions = questions[:limit]
     words = model.words[: restrict_vocab or None]
-    index = CaselessIndex(words)
+    index = CaselessIndex(words, _is_turkic(model))
     rows = np.stack([index.rows(question.words) for question in questions])
     scored = rows.min(axis=1) >= 0
     correct = np.zeros(len(questions), bool)
@@ -101,6 +102,8 @@ def analogy(
             "words_searched": len(words),
             "case": CASE_RULE,
             "unknown_words": "skipped",
+            "known_words": _known_fraction([q.words for q in questions], rows >= 0),
+            "known_questions": float(scored.mean()),
         },
         "examples": int(scored.sum()),
         "metrics": {
@@ -168,7 +171,7 @@ def similarity(
     pairs = read_rated_pairs(locate(data))
     check_size(data, len(pairs))
     pairs = pairs[:limit]
-    index = CaselessIndex(model.words)
+    index = CaselessIndex(model.words, _is_turkic(model))
 
     def vector(word: str) -> np.ndarray | None:
         (row,) = index.rows([word])
@@ -177,9 +180,10 @@ def similarity(
         composed = model.get(word) if compose_unknown else None
         return composed if composed is not None and composed.any() else None
 
-    cosines, ratings = [], []
+    cosines, ratings, known = [], [], []
     for pair in pairs:
         first, second = vector(pair.first), vector(pair.second)
+        known.append((first is not None, second is not None))
         if first is not None and second is not None:
             cosines.append(float(unit_length(first) @ unit_length(second)))
             ratings.append(pair.rating)
@@ -197,6 +201,8 @@ def similarity(
             "pairs": len(pairs),
             "case": CASE_RULE,
             "unknown_words": "composed where possible" if compose_unknown else "skipped",
+            "known_words": _known_fraction([pair[:2] for pair in pairs], np.array(known)),
+            "known_pairs": len(ratings) / len(pairs),
         },
         "examples": len(ratings),
         "metrics": {
@@ -206,20 +212,28 @@ def similarity(
     }
 
 
+def _known_fraction(items: Sequence[Sequence[str]], is_known: np.ndarray) -> float:
+    """Of the distinct words in the items. `is_known` has the items' shape."""
+    words = map(fold_case, itertools.chain.from_iterable(items))
+    return statistics.fmean(dict(zip(words, is_known.ravel().tolist(), strict=True)).values())
+
+
 class CaselessIndex:
     """Finds the row of a word's commonest case variant."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self._rows = {_caseless(words[row]): row for row in reversed(range(len(words)))}
+    def __init__(self, words: Sequence[str], turkic: bool = False) -> None:
+        self._fold = functools.partial(fold_case, turkic=turkic)
+        self._rows = {self._fold(words[row]): row for row in reversed(range(len(words)))}
 
     def rows(self, words: Iterable[str]) -> np.ndarray:
         """The row of each word, or -1."""
-        return np.array([self._rows.get(_caseless(word), -1) for word in words], np.int32)
+        return np.array([self._rows.get(self._fold(word), -1) for word in words], np.int32)
 
 
-def _caseless(word: str) -> str:
-    """Upper case, as word2vec's and gensim's evaluators compare, with its accents attached."""
-    return unicodedata.normalize("NFC", word.upper())
+def _is_turkic(model: WordVectors) -> bool:
+    """Whether `I` is the capital of `ı`. A run decided that from its corpus."""
+    folding = getattr(getattr(model, "splitter", None), "folding", "lower")
+    return is_turkic(model.words) if folding == "lower" else folding == "turkic"
 
 
 # The uses of a word in context, for contextual encoders.
@@ -275,17 +289,17 @@ def nearest_uses(
 
 def uses_of(word: str, lines: Iterable[str]) -> Iterator[Use]:
     """Each place where the word or phrase occurs whole, in any case."""
-    pattern = re.compile(r"\s+".join(map(re.escape, word.split())), re.IGNORECASE)
+    splitter = WordSplitter().for_language_of([word])
+    wanted = splitter.split(word)
     for number, line in enumerate(lines, 1):
-        for match in pattern.finditer(line):
-            start, stop = match.span()
-            before, after = (
-                line[max(start - _CONTEXT_CHARACTERS, 0) : start],
-                line[stop : stop + _CONTEXT_CHARACTERS],
-            )
-            parts = before[-2:], match[0], after[:2]
-            if _SPLITTER.split("".join(parts)) == _SPLITTER.split(" ".join(parts)):
-                yield Use(number, before, match[0], after)
+        if wanted[0].casefold() not in splitter.fold(line).casefold():
+            continue  # most lines need no splitting
+        words, spans = splitter.split(line), splitter.spans(line)
+        for first, found in enumerate(words):
+            if found == wanted[0] and words[first : first + len(wanted)] == wanted:
+                start, stop = spans[first][0], spans[first + len(wanted) - 1][1]
+                before = line[max(start - _CONTEXT_CHARACTERS, 0) : start]
+                yield Use(number, before, line[start:stop], line[stop : stop + _CONTEXT_CHARACTERS])
 
 
 def _unit_vectors(model: "Encoder", uses: Sequence[Use], layer: int) -> np.ndarray:

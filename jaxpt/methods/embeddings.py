@@ -20,7 +20,7 @@ from jaxpt.encoder import BaseEncoderMethod, Encoder, Packed, States, Text, Toke
 from jaxpt.layers.basic import look_up, normal_param
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, BaseMethod, Batch
-from jaxpt.models import WordVectors
+from jaxpt.models import UnknownWord, WordVectors
 from jaxpt.sharding import Frozen, to_host
 from jaxpt.text.words import NgramHasher, WordSplitter
 from jaxpt.utils.errors import UserError
@@ -111,22 +111,32 @@ class Vectors(BaseEncoderMethod):
         return table
 
     def _row(self, word: str) -> int:
-        # A file of vectors does not say whether it is lower-cased. N-grams make up for either.
-        may_lower = self.splitter.lowercase or not self.ngrams
-        lowered = self._rows.get(word.lower(), _UNKNOWN) if may_lower else _UNKNOWN
-        return self._rows.get(word, lowered)
+        for spelling in self._spellings(word):
+            if spelling in self._rows:
+                return self._rows[spelling]
+        return _UNKNOWN
+
+    def _spellings(self, word: str) -> Iterator[str]:
+        yield word
+        if self.splitter.lowercase:
+            yield self.splitter.fold(word)
+        elif not self.ngrams:  # they make up for a difference in case
+            # A file of vectors does not say whether it is lower-cased, or how.
+            yield word.lower()
+            yield self.splitter.fold(word)
 
     def _parts(self, words: Sequence[str]) -> list[np.ndarray]:
         if self.ngrams:
-            cased = [word.lower() for word in words] if self.splitter.lowercase else words
-            buckets, offsets = self.ngrams.buckets_of(cased)
+            buckets, offsets = self.ngrams.buckets_of([*map(self.splitter.cased, words)])
             return np.split(buckets, offsets[1:-1])
         rows = (np.array([*map(self._row, self.splitter.split(word))], np.int32) for word in words)
         return [found[found != _UNKNOWN] for found in rows]
 
     @functools.cached_property
     def _rows(self) -> dict[str, int]:
-        return {word: row for row, word in enumerate(self.words)}
+        if self.ngrams and not self.splitter.lowercase:
+            return {word: row for row, word in enumerate(self.words)}
+        return self.splitter.index(self.words)
 
     def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         words = first.values if second is None else np.concatenate([first.values, second.values])
@@ -239,7 +249,7 @@ class WordEmbeddings(WordVectors, Encoder):
         return Vectors.from_assets(self._encoder_assets())
 
     def _encoder_assets(self) -> Assets:
-        splitter = self.splitter or WordSplitter(lowercase=False)
+        splitter = self.splitter or WordSplitter(lowercase=False).for_language_of(self.words)
         return vector_assets(self.words, self.dim, splitter, self._ngram_table()[0])
 
     def _on_host(self) -> VectorTables:
@@ -254,11 +264,17 @@ class WordEmbeddings(WordVectors, Encoder):
         return None, None
 
     def _cased(self, word: str) -> str:
-        return word.lower() if self.splitter and self.splitter.lowercase else word
+        return self.splitter.cased(word) if self.splitter else word
 
     def _row(self, word: str) -> int | None:
         row = super()._row(word)
-        return super()._row(self._cased(word)) if row is None else row
+        if row is None and self.splitter and self.splitter.lowercase:
+            return self._folded_rows.get(self.splitter.fold(word))
+        return row
+
+    @functools.cached_property
+    def _folded_rows(self) -> dict[str, int]:
+        return self.splitter.index(self.words) if self.splitter else {}
 
     def _split(self, text: str) -> list[str]:
         return self.splitter.split(text) if self.splitter else super()._split(text)
@@ -267,7 +283,8 @@ class WordEmbeddings(WordVectors, Encoder):
 class SubwordVectors(WordEmbeddings):
     """fastText's vectors: the mean of a word's own row and the rows of its n-grams.
 
-    A word outside the vocabulary has no row of its own, and is the mean of its n-grams.
+    A word outside the vocabulary has no row of its own, and is the mean of its n-grams. With no
+    n-grams either, it is zero.
     """
 
     def __init__(
@@ -316,7 +333,12 @@ class SubwordVectors(WordEmbeddings):
         if word in self:
             return super().get(word)
         total, number = sum_ngrams([self._cased(word)], self.ngram_rows, self.ngrams)
-        return total[0] / number[0] if number.item() else None
+        return total[0] / max(number.item(), 1)
+
+    def _direction(self, term: str | np.ndarray) -> np.ndarray:
+        if isinstance(term, str) and term not in self and not self[term].any():
+            raise UnknownWord(term, self.words)  # every word would be its nearest
+        return super()._direction(term)
 
     def _ngram_sums(self, words: Sequence[str]) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         for start in range(0, len(words), _WORDS_AT_ONCE):

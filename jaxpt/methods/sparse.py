@@ -82,7 +82,7 @@ class EmbeddingMethod(SparseMethod):
             config = config.replace({**dummy, "train.batch_size": batch_size})
         corpus = Corpus(config.data.train, config.data.text_field)
         splitter = _splitter(config.data, corpus, init)
-        vocabulary = _vocabulary(config.data, word_store(corpus, splitter), init)
+        vocabulary = _vocabulary(config.data, word_store(corpus, splitter), splitter, init)
         assets = {SPLITTER_FILE: splitter.to_bytes(), VOCABULARY_FILE: vocabulary.to_bytes()}
 
         keys: dict[str, Any] = {"data.words": splitter.rule, "data.lowercase": splitter.lowercase}
@@ -122,7 +122,7 @@ class EmbeddingMethod(SparseMethod):
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.from_bytes(self.assets[VOCABULARY_FILE])
+        return Vocabulary.from_bytes(self.assets[VOCABULARY_FILE]).for_splitter(self.splitter)
 
     def store(self, key: str = "data.train") -> WordStore:
         return word_store(Corpus(self.config[key], self.config.data.text_field), self.splitter)
@@ -157,28 +157,31 @@ def _counts_in(store: WordStore, vocabulary: Vocabulary) -> np.ndarray:
 
 
 def _splitter(data: WordData, corpus: Corpus, init: WordVectors | None) -> WordSplitter:
-    splitter = WordSplitter(data.words, data.lowercase)
+    splitter = WordSplitter(data.words, data.lowercase).for_language_of(corpus.texts())
     if isinstance(init, WordEmbeddings) and init.splitter:
         splitter = init.splitter
     elif init is not None and 10 * sum(word != word.lower() for word in init) > len(init):
         # Lower-cased text would never train a cased file's `Berlin`.
-        splitter = WordSplitter(data.words, lowercase=False)
+        splitter = dataclasses.replace(splitter, lowercase=False)
     if splitter.phrases:
         notice("The phrases are those of init.")
         return splitter
     return learn_phrases(corpus, splitter, data.phrases, data.min_count)
 
 
-def _vocabulary(data: WordData, store: WordStore, init: WordVectors | None) -> Vocabulary:
+def _vocabulary(
+    data: WordData, store: WordStore, splitter: WordSplitter, init: WordVectors | None
+) -> Vocabulary:
     """All of `init`'s words in their places, then the text's other words."""
     if init is None:
         vocabulary = store.vocabulary(data.min_count, data.max_words)
     else:
         words = init.words
         if store.counts.max() >= data.min_count:
+            known = Vocabulary(words, np.zeros(len(words))).for_splitter(splitter).index
             found = store.vocabulary(data.min_count, data.max_words)
-            words = list(dict.fromkeys([*words, *found.words]))
-        counts = _counts_in(store, Vocabulary(words, np.zeros(len(words))))
+            words = [*words, *(word for word in found.words if word not in known)]
+        counts = _counts_in(store, Vocabulary(words, np.zeros(len(words))).for_splitter(splitter))
         if isinstance(init, WordEmbeddings) and init.counts is not None:
             counts[: len(init.counts)] += init.counts
         vocabulary = Vocabulary(words, counts)

@@ -1,4 +1,4 @@
-"""Word-level text: the splitter and its phrases, vocabularies, and fastText's n-gram hashing.
+"""Word-level text: case folding, the splitter and its phrases, vocabularies, and n-gram hashing.
 
 A run stores its splitter, and applies it to downstream text too.
 
@@ -28,6 +28,7 @@ Pairs = frozenset[tuple[str, str]]  # what one pass joins
 Span = tuple[int, int]
 
 RULES = ("split", "whitespace")
+FOLDINGS = ("unicode", "turkic", "lower")
 _SPLITTER_FORMAT = _VOCABULARY_FORMAT = 1
 
 # Han and hiragana are written without spaces, so each character is a word.
@@ -39,6 +40,11 @@ _KATAKANA = "\u30a1-\u30fa\u30fc-\u30ff\u31f0-\u31ff\uff66-\uff9f"
 _JOINERS = "\u00ad\u200c\u200d\u2060\U0001f3fb-\U0001f3ff\U000e0020-\U000e01ef"
 # Controls, zero-width spaces and direction marks: they behave as spaces.
 _INVISIBLE = "\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff"
+
+_LETTERS = re.compile(r"\w+")
+_TURKIC_LETTER = re.compile("[ıİğĞ]")
+_FINAL_SIGMA = re.compile(r"(?<=[^\W\d_])σ(?![^\W\d_])")
+_TURKIC_SAMPLE = 1 << 20  # characters
 
 # fastText's hash of an n-gram.
 _FNV_START = 2166136261
@@ -53,6 +59,39 @@ _NEXT_SPACE = re.compile(r"\S(?=[ \t\n])")
 _LAST_PUNCTUATION = re.compile(r".*[^\W_](?=[,.!?;:，。、！？])", re.DOTALL)
 
 
+def fold_case(text: str, turkic: bool = False) -> str:
+    """One lower-case spelling for all texts that differ only in case or in how accents are encoded.
+
+    This is Unicode's canonical caseless matching, in NFC, so `Straße` and `STRASSE` are `strasse`.
+    A sigma keeps its final form, and `İ` is `i`. `I` is `ı` if the language is `turkic`, or if the
+    word has a letter that shows it to be; `ı` and `i` stay different letters.
+    """
+    if text.isascii() and not turkic:
+        return text.lower()
+
+    def dotless(word: re.Match[str]) -> str:
+        return word[0].replace("I", "ı") if turkic or _TURKIC_LETTER.search(word[0]) else word[0]
+
+    if "I" in (text := unicodedata.normalize("NFC", text)):
+        text = _LETTERS.sub(dotless, text)
+    folded = unicodedata.normalize("NFD", text).casefold().replace("i\u0307", "i")
+    return _FINAL_SIGMA.sub("ς", unicodedata.normalize("NFC", folded))
+
+
+def is_turkic(texts: Iterable[str]) -> bool:
+    """Whether some texts, or a vocabulary, have the two i's of Turkish and Azerbaijani.
+
+    There, over a third of all i's are `ı` or `İ`. In other languages only a few names have them.
+    """
+    own = shared = characters = 0
+    for text in texts:
+        own += text.count("ı") + text.count("İ")
+        shared += text.count("i") + text.count("I")
+        if (characters := characters + len(text)) >= _TURKIC_SAMPLE:
+            break
+    return 4 * own > shared
+
+
 @dataclasses.dataclass(frozen=True)
 class WordSplitter:
     """Cuts text into words. No word holds ASCII white space, under either rule.
@@ -61,14 +100,44 @@ class WordSplitter:
     punctuation mark, symbol and ideograph stands alone.
     `whitespace`: a word is whatever lies between ASCII spaces, as in word2vec, GloVe and fastText.
     `phrases` then joins pairs of words, pass by pass.
+
+    `folding` is how case is ignored: always with `lowercase`, and otherwise only by a task that
+    misses a word. `unicode` and `turkic` are `fold_case`, and `lower` is `str.lower`.
     """
 
     rule: str = "split"
     lowercase: bool = True
     phrases: tuple[Pairs, ...] = dataclasses.field(default=(), repr=False)
+    folding: str = "unicode"
 
     def __post_init__(self) -> None:
         require_choice("data.words", self.rule, RULES)
+        require_choice("The case folding", self.folding, FOLDINGS)
+
+    def for_language_of(self, texts: Iterable[str]) -> "WordSplitter":
+        """The splitter with the case folding that suits some texts, or a vocabulary."""
+        return dataclasses.replace(self, folding="turkic" if is_turkic(texts) else "unicode")
+
+    def fold(self, word: str) -> str:
+        if self.folding == "lower":
+            return word.lower()
+        return fold_case(word, self.folding == "turkic")
+
+    def cased(self, word: str) -> str:
+        """A word as `split` would spell it."""
+        return self.fold(word) if self.lowercase else word
+
+    def index(self, words: Sequence[str]) -> dict[str, int]:
+        """Each word's place. Other tools lower-case without folding: `strasse` finds `straße`."""
+        index = {word: i for i, word in enumerate(words)}
+        for i, word in enumerate(words):
+            if not word.isascii() and word == word.lower():
+                index.setdefault(self.fold(word), i)
+        return index
+
+    def cut(self, text: str) -> Iterator[str]:
+        """The words as they are written, one at a time: before case folding and phrases."""
+        return map(re.Match.group, _pattern(self.rule).finditer(text))
 
     def split(self, text: str) -> list[str]:
         if self.phrases:
@@ -83,7 +152,7 @@ class WordSplitter:
 
     def _words(self, text: str) -> list[str]:
         words = _pattern(self.rule).findall(text)
-        return [word.lower() for word in words] if self.lowercase else words
+        return list(map(self.fold, words)) if self.lowercase else words
 
     def _spans(self, text: str) -> list[Span]:
         return [match.span() for match in _pattern(self.rule).finditer(text)]
@@ -94,15 +163,13 @@ class WordSplitter:
 
     def to_bytes(self) -> bytes:
         phrases = [sorted(pairs) for pairs in self.phrases]
-        return store_fields(
-            _SPLITTER_FORMAT, rule=self.rule, lowercase=self.lowercase, phrases=phrases
-        )
+        return store_fields(_SPLITTER_FORMAT, **vars(self) | {"phrases": phrases})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "WordSplitter":
         with stored_fields(content, "word splitter", _SPLITTER_FORMAT) as fields:
             phrases = tuple(frozenset((a, b) for a, b in pairs) for pairs in fields["phrases"])
-            return cls(fields["rule"], fields["lowercase"], phrases)
+            return cls(fields["rule"], fields["lowercase"], phrases, fields.get("folding", "lower"))
 
 
 @functools.cache
@@ -164,6 +231,13 @@ class Vocabulary:
         order = np.array(sorted(range(len(words)), key=words.__getitem__), np.int64)
         order = order[np.argsort(-counts[order], kind="stable")][:max_words]
         return cls([words[i] for i in order], counts[order])
+
+    def for_splitter(self, splitter: WordSplitter) -> "Vocabulary":
+        """The same words, whose `index` also finds them as the splitter spells them."""
+        vocabulary = Vocabulary(self.words, self.counts)
+        if splitter.lowercase:
+            vocabulary.index = splitter.index(self.words)
+        return vocabulary
 
     def __len__(self) -> int:
         return len(self.words)

@@ -1,12 +1,15 @@
 import itertools
 import re
+import tracemalloc
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxpt.data.word_store import (
+    _words_of,
     check_thresholds,
     find_phrases,
     learn_phrases,
@@ -14,16 +17,17 @@ from jaxpt.data.word_store import (
     total,
     word_store,
 )
-from jaxpt.text.words import WordSplitter
+from jaxpt.text.words import FOLDINGS, WordSplitter
 from jaxpt.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("tiny_shards")
 
 AWKWARD = st.sampled_from(
-    [*"aAB1_.' \n\n\t\x0b\x0c\x1c\x85\xa0\u2028\u0301ΣİßĲ東タ。", "  ", "Cat"]
+    [*"aAB1_.' \n\n\t\x0b\x0c\x1c\x85\xa0\u2028\u0301ΣİIıßĲ東タ。", "  ", "Cat"]
 )
 ANY = st.characters(codec="utf-8", min_codepoint=27, exclude_characters="\ufeff")
 TEXTS = st.lists(AWKWARD | AWKWARD | ANY, max_size=40).map("".join).map("{} z".format)
+SPLITTERS = [WordSplitter(), WordSplitter(folding="turkic"), WordSplitter("whitespace", False)]
 
 
 def lines_of(store):
@@ -31,7 +35,7 @@ def lines_of(store):
     return [[store.words[i] for i in store.read(start, stop)] for start, stop in ends]
 
 
-@pytest.mark.parametrize("splitter", [WordSplitter(), WordSplitter("whitespace", False)], ids=str)
+@pytest.mark.parametrize("splitter", SPLITTERS, ids=str)
 @given(texts=st.lists(TEXTS, min_size=1, max_size=2))
 @settings(deadline=None, max_examples=60)
 def test_the_store_holds_what_the_splitter_gives(corpus_of, splitter, texts):
@@ -53,6 +57,26 @@ def test_vocabulary_and_ids(corpus_of):
     assert store.lines_in(1, 99).tolist() == [0, 0, 1, 1, 1, 1, 1]
     with pytest.raises(UserError, match=re.escape("commonest occurs 3 time(s)")):
         store.vocabulary(4)
+
+
+def test_each_folding_has_its_own_store(corpus_of):
+    corpus = corpus_of("İyi iyi KIR")
+    stores = [word_store(corpus, WordSplitter(folding=name)) for name in FOLDINGS]
+    expected = [{"iyi", "kir"}, {"iyi", "kır"}, {"i\u0307yi", "iyi", "kir"}]
+    assert [set(store.words) for store in stores] == expected
+
+
+def test_a_line_without_spaces_is_not_held_as_a_string_a_word():
+    count = 200_000
+    line = "".join(map(chr, np.random.default_rng(0).integers(0x4E00, 0x5000, count)))
+    splitter, pieces = WordSplitter(), pa.array([line])
+    splitter.split("compiled")
+    tracemalloc.start()
+    words, indices, _ = _words_of(splitter, pieces)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "".join(words[i] for i in indices) == line
+    assert peak < 25 * count  # a string of one character takes 76 bytes
 
 
 def test_a_corpus_without_words_is_refused(corpus_of):

@@ -37,6 +37,8 @@ def test_sections_and_totals_carry_their_coverage(score):
         ": gram1\nman king woman pear\nman king woman queen\n",
     )
     assert result["examples"] == 3
+    known = result["protocol"]["known_words"], result["protocol"]["known_questions"]
+    assert known == (5 / 11, 3 / 5)
     assert result["metrics"] == {
         "accuracy": 2 / 3,
         "coverage": 3 / 5,
@@ -140,6 +142,16 @@ def test_spearman_is_reported_with_coverage(pairs):
     spearman = 1 - 6 * (0 + 1 + 1 + 0) / (4 * (4**2 - 1))
     assert result["metrics"] == {"spearman": pytest.approx(spearman), "coverage": 4 / 5}
     assert (result["examples"], result["protocol"]["pairs"]) == (4, 5)
+    assert (result["protocol"]["known_words"], result["protocol"]["known_pairs"]) == (5 / 6, 4 / 5)
+
+
+def test_turkish_words_are_found_in_any_case_and_kept_apart(score, tmp_path):
+    vectors = dict(zip(["kır", "kir", "iyi", "ılık"], ROYALS.values(), strict=True))
+    assert score(vectors, "KIR KİR İyi ILIK")["metrics"]["accuracy"] == 1
+    (tmp_path / "pairs").write_text("KIR İyi 9\nKİR İyi 1\n")
+    model = WordVectors(list(vectors), list(vectors.values()))
+    result = evaluate(model, "similarity", data=tmp_path / "pairs")
+    assert result["metrics"] == {"spearman": pytest.approx(1), "coverage": 1}
 
 
 def test_too_few_pairs_are_unscored(pairs, capsys):
@@ -182,6 +194,8 @@ def test_uses_are_whole_words_or_phrases_in_any_case():
     ]
     assert [use.excerpt() for use in uses_of("new york", lines)] == ["[New York]."]
     assert [use.excerpt() for use in uses_of("札幌", lines)] == ["在[札幌]市"]
+    for word, line in [("straße", "STRASSE"), ("café", "Cafe\u0301"), ("kır", "KIR")]:
+        assert [use.word for use in uses_of(word, [f"kir {line}."])] == [line]
     [use] = uses_of("play", ["a " * 5000 + "play" + " b" * 5000])
     assert len(use.before + use.after) == 800
     assert len(use.excerpt()) < 140

@@ -8,7 +8,7 @@ from jaxpt.methods import embeddings as module
 from jaxpt.methods.embeddings import SubwordVectors, Vectors, WordEmbeddings, vector_assets
 from jaxpt.text.words import NgramHasher, WordSplitter
 from tests.vector_files import composed, fasttext_file, text_file
-from tests.word_methods import Trainer, write_topics
+from tests.word_methods import Trainer, resolved, write_topics
 
 WORDS = ["red", "fox", "</s>"]
 WORD_ROWS, NGRAM_ROWS = np.split(np.random.default_rng(0).normal(size=(53, 4)), [3])
@@ -42,10 +42,39 @@ def test_an_unseen_word_is_the_mean_of_its_ngrams(word):
     assert subword(splitter=LOWER)[word] == pytest.approx(lowered, abs=1e-6)
 
 
-def test_an_unseen_word_without_ngrams_has_no_vector():
+def test_an_unseen_word_without_ngrams_is_zero_and_has_no_neighbours():
     model = SubwordVectors(WORDS, WORD_ROWS, NGRAM_ROWS, NgramHasher(5, 6, 50))
+    np.testing.assert_array_equal(model[["ox", ""]], np.zeros((2, 4)))
+    assert model[""].dtype == np.float32
     with pytest.raises(KeyError, match="Did you mean 'fox'"):
-        model["ox"]
+        model.most_similar("ox")
+
+
+def rows_in_a_task(model, words):
+    [tokens] = model.as_encoder()[0].tokenize_texts([words])
+    return tokens.values["row"].tolist()
+
+
+def test_a_run_folds_case_alike_in_its_store_in_lookups_and_in_tasks(tmp_path):
+    (tmp_path / "text").write_text("İyi iyi İYİ Irmak ırmak kır KIR kir Straße STRASSE\n" * 3)
+    method = resolved("word2vec:tiny", f"data.train={tmp_path / 'text'}")
+    words = method.vocabulary.words
+    assert words == ["iyi", "kır", "strasse", "ırmak", "kir"]
+    model = WordEmbeddings(words, np.arange(5)[:, None], splitter=method.splitter)
+    asked = ["İYİ", "KIR", "Straße", "IRMAK", "KİR"]
+    assert model[asked].ravel().tolist() == rows_in_a_task(model, asked) == [0, 1, 2, 3, 4]
+
+
+def test_a_file_that_another_tool_lower_cased_keeps_its_words(tmp_path):
+    words = ["masse", "maße", "straße", "i\u0307zmir", "cafe\u0301"]
+    model = WordEmbeddings(words, np.eye(5))
+    assert rows_in_a_task(model, ["Masse", "Maße", "STRASSE", "İZMİR", "Café"]) == [0, 1, 2, 3, 4]
+    assert "strasse" not in model
+
+    (tmp_path / "text").write_text("Straße STRASSE Café nie")
+    method = resolved("word2vec:tiny", f"data.train={tmp_path / 'text'}", init=model)
+    assert method.vocabulary.words == [*words, "nie"]
+    assert method.counts_in(method.store()).tolist() == [0, 0, 2, 0, 1, 1]
 
 
 def test_a_sentence_includes_unseen_words():

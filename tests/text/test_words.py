@@ -1,11 +1,12 @@
 import itertools
+import unicodedata
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.text.words import NgramHasher, Vocabulary, WordSplitter, chunks
+from jaxpt.text.words import NgramHasher, Vocabulary, WordSplitter, chunks, fold_case, is_turkic
 from jaxpt.utils.errors import UserError
 from tests.vector_files import fnv, ngrams
 
@@ -16,7 +17,7 @@ from tests.vector_files import fnv, ngrams
         ("Hello, World!!", "hello , world ! !"),
         ("don't re-use new_york 3.5", "don ' t re - use new_york 3 . 5"),
         ("«Привет», ΟΔΟΣ.", "« привет » , οδος ."),
-        ("Cafe\u0301s naïve", "cafe\u0301s naïve"),
+        ("Cafe\u0301s naïve", "cafés naïve"),
         ("हिन्दी भाषा।", "हिन्दी भाषा ।"),
         ("كَتَبَ، می\u200cخواهم", "كَتَبَ ، می\u200cخواهم"),
         ("東京のタワーにGo。", "東 京 の タワー に go 。"),
@@ -38,7 +39,48 @@ def test_whitespace_cuts_at_ascii_spaces_only():
 @given(text=st.text())
 def test_spans_point_at_the_words(rule, text):
     splitter = WordSplitter(rule)
-    assert [text[a:b].lower() for a, b in splitter.spans(text)] == splitter.split(text)
+    assert [fold_case(text[a:b]) for a, b in splitter.spans(text)] == splitter.split(text)
+
+
+@pytest.mark.parametrize(
+    ("folded", "spellings"),
+    [
+        ("iyi", "İyi İYİ I\u0307yi i\u0307yi"),
+        ("ışık", "Işık Is\u0327ık"),
+        ("yağlı", "YAĞLI"),
+        ("strasse", "Straße STRASSE STRAẞE"),
+        ("σοφός", "ΣΟΦΌΣ Σοφόσ σοφο\u0301ς"),
+        ("σ", "Σ ς"),
+        ("été", "ÉTÉ E\u0301te\u0301"),
+        ("fin", "ﬁn FIN"),
+        ("şi", "ŞI"),  # Romanian
+    ],
+)
+def test_spellings_of_one_word_fold_alike(folded, spellings):
+    assert set(WordSplitter().split(f"{folded} {spellings}")) == {folded}
+
+
+def test_the_language_decides_what_capital_i_is():
+    turkish, english = "Irmak kıyısında kır, kirli değil.", "It is in Diyarbakır, I think."
+    assert is_turkic([turkish])
+    assert not is_turkic([english])
+    assert not is_turkic([])
+    splitter = WordSplitter.from_bytes(WordSplitter().for_language_of([turkish]).to_bytes())
+    assert splitter.split("KIR KİR Irmak kır kir") == ["kır", "kir", "ırmak", "kır", "kir"]
+    assert fold_case(english) == english.lower()
+
+
+@given(text=st.text(), turkic=st.booleans())
+def test_folding_is_final_and_blind_to_composition(text, turkic):
+    folded = fold_case(text, turkic)
+    assert fold_case(folded, turkic) == folded
+    assert fold_case(unicodedata.normalize("NFD", text), turkic) == folded
+
+
+def test_a_splitter_stored_without_a_folding_keeps_its_words():
+    stored = b'{"format": 1, "rule": "split", "lowercase": true, "phrases": []}'
+    splitter = WordSplitter.from_bytes(WordSplitter.from_bytes(stored).to_bytes())
+    assert splitter.split("İyi Straße E\u0301") == ["i\u0307yi", "straße", "e\u0301"]
 
 
 def test_phrases_are_joined_from_the_left_and_within_lines():

@@ -18,7 +18,7 @@ from jaxpt.tasks.base import with_its_head
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, stored_fields
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
 
 
@@ -101,6 +101,11 @@ def _locate(model: PathLike, weights: bool) -> epath.Path:
     if is_on_the_hub(model):
         return huggingface.download(str(model), weights=weights)
     return as_path(model)
+
+
+def hub_commit(model: PathLike) -> str | None:
+    """The commit that a hub id resolves to, or None for a MODEL on disk. It fetches no weights."""
+    return huggingface.download(str(model), weights=False).name if is_on_the_hub(model) else None
 
 
 def is_on_the_hub(model: PathLike) -> bool:

@@ -21,14 +21,18 @@ _OTHER_CACHE = "set HF_HUB_CACHE to another folder"
 
 
 class Snapshot:
-    """A model's newest revision, or without the hub, the one in the cache."""
+    """A revision of a model, or without the hub, the commit that the cache has for it."""
 
     def __init__(self, name: str, patterns: list[str], needs_config: bool) -> None:
-        """Fetches the small files that match. A tokenizer's repository may have no config.json."""
+        """Fetches the small files that match. A tokenizer's repository may have no config.json.
+
+        `name` is an id, or `ID@REVISION` with a branch, a tag or a commit.
+        """
         self._name = name
-        self._outage = _outage(name)
+        self._repository, _, revision = name.partition("@")
+        self._outage = _outage(self._repository, revision or "main")
         with disable_progress_bars():
-            self.folder = self._fetch(patterns)
+            self.folder = self._fetch(patterns, revision=revision or "main")
         if needs_config and not (self.folder / "config.json").exists():
             raise self._lacking("config.json, so it is not a model that jaxpt reads")
 
@@ -52,7 +56,9 @@ class Snapshot:
     def _sizes(self) -> dict[str, int]:
         """As the hub listed them. A cache that another program filled may have no list."""
         try:
-            files = huggingface_hub.get_cached_repo_tree(self._name, revision=self.folder.name)
+            files = huggingface_hub.get_cached_repo_tree(
+                self._repository, revision=self.folder.name
+            )
         except errors.CachedRepoTreeNotFoundError:
             return {}
         return {file.path: file.size for file in files}
@@ -60,7 +66,10 @@ class Snapshot:
     def _fetch(self, patterns: list[str], **options: Any) -> epath.Path:
         try:
             folder = huggingface_hub.snapshot_download(
-                self._name, allow_patterns=patterns, local_files_only=bool(self._outage), **options
+                self._repository,
+                allow_patterns=patterns,
+                local_files_only=bool(self._outage),
+                **options,
             )
         except Interrupted:
             raise
@@ -87,11 +96,11 @@ def _is_whole(path: epath.Path, size: int) -> bool:
     return path.exists() and path.stat().length >= size
 
 
-def _outage(name: str) -> Exception | None:
+def _outage(repository: str, revision: str) -> Exception | None:
     """Why the hub does not answer. `snapshot_download` asks the same, and would wait for ever."""
     try:
         api = huggingface_hub.HfApi()
-        api.model_info(name, revision="main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        api.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Interrupted:
         raise
     except Exception as error:
@@ -109,6 +118,8 @@ def _cause(error: BaseException) -> str:
         return f"{hub} is switched off. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE."
     if isinstance(error, errors.GatedRepoError):
         return f"{hub} gates it. Accept its terms on its page there, and {_LOG_IN}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{hub} has no such revision of it. After the @, give a branch, a tag or a commit."
     if status == 404 or isinstance(
         error, errors.RepositoryNotFoundError | errors.HFValidationError
     ):

@@ -12,10 +12,11 @@ import pytest
 from huggingface_hub import constants
 
 from jaxpt.formats.huggingface import download
+from jaxpt.loading import hub_commit
 from jaxpt.utils.errors import StorageError, UserError
 from tests.disks import read_only, room_for
 
-COMMIT = "c" * 40
+COMMIT, TAGGED = "c" * 40, "d" * 40
 SHARDS = {"first.safetensors": b"1" * 50_000, "second.safetensors": b"2" * 50_000}
 FILES = {
     "config.json": b'{"model_type": "gpt2"}',
@@ -45,14 +46,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def answer(self, path):
-        files = self.server.files
-        if path == "/api/models/a/b/revision/main":
-            return 200, {}, json.dumps({"id": "a/b", "sha": COMMIT}).encode()
-        if path == f"/api/models/a/b/tree/{COMMIT}":
+        if revision := path.partition("/api/models/a/b/revision/")[2]:
+            if not (commit := {"main": COMMIT, "v1": TAGGED, TAGGED: TAGGED}.get(revision)):
+                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            return 200, {}, json.dumps({"id": "a/b", "sha": commit}).encode()
+        commit = TAGGED if TAGGED in path else COMMIT
+        files = self.server.files | ({"second.safetensors": b"older"} if commit == TAGGED else {})
+        if path == f"/api/models/a/b/tree/{commit}":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
             return 200, {}, json.dumps(tree).encode()
-        if body := files.get(path.removeprefix(f"/a/b/resolve/{COMMIT}/")):
-            return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
+        if body := files.get(path.removeprefix(f"/a/b/resolve/{commit}/")):
+            return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
         return 404, {"X-Error-Code": "RepoNotFound"}, b""
 
     def log_message(self, *_):
@@ -159,6 +163,19 @@ def test_a_repository_of_another_kind_is_named(hub, files, message):
     hub.files = {name: FILES[name] for name in ("pytorch_model.bin", *files)}
     with pytest.raises(UserError, match=message):
         fetched()
+
+
+def test_a_revision_is_pinned_and_its_commit_is_known_offline_too(hub, monkeypatch, tmp_path):
+    with pytest.raises(UserError, match="no such revision"):
+        hub_commit("a/b@v2")
+    assert hub_commit(tmp_path) is None
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        for name in ("a/b@v1", f"a/b@{TAGGED}"):
+            assert hub_commit(name) == TAGGED
+            assert (download(name, weights=True) / "second.safetensors").read_bytes() == b"older"
+        assert hub_commit("a/b") == COMMIT
+        assert is_complete(fetched())
 
 
 def test_a_tokenizer_needs_no_config(hub):

@@ -23,6 +23,7 @@ from jaxpt.layers.mix import mean_pooled
 from jaxpt.method import Assets, BaseMethod, Batch, Method, Term
 from jaxpt.models import Model
 from jaxpt.sharding import to_host, weights_of
+from jaxpt.text.batches import by_bytes
 from jaxpt.text.words import WordSplitter
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
@@ -35,7 +36,6 @@ Item = TypeVar("Item")
 DESCRIPTION_FILE, CODE_FILE = "encoder.json", "encoder.py"  # among the assets of a task's run
 _FORMAT = 1
 _POSITIONS_PER_CALL = 2048  # also the window of an encoder that has no limit of its own
-_TEXTS_AT_ONCE = 4096
 _INPUTS_PER_ADVANCE = 256
 _CASED = WordSplitter("split", lowercase=False)
 
@@ -255,6 +255,8 @@ class LinearHead:
     kernel: np.ndarray  # (dim, outputs)
     bias: np.ndarray
     max_length: int | None = None  # the positions that it was trained with, if that is known
+    multi_label: bool = False  # a sigmoid on each output, and not a softmax over them
+    no_answer_threshold: float | None = None  # of a span head that may give no answer
 
 
 class Encoder(Model):
@@ -355,7 +357,7 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 def tokenised(method: BaseEncoderMethod, texts: Iterable[Text]) -> Iterator[Tokens]:
     """A group at a time, as they are asked for: a tokenizer takes far more room than its result."""
-    for group in in_groups(texts, _TEXTS_AT_ONCE):
+    for group in by_bytes(texts):
         yield from method.tokenize_texts(group)
 
 

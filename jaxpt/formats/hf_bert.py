@@ -1,6 +1,8 @@
 """BERT in the layout of transformers. Its kernels are (out, in), the transpose of ours."""
 
+import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +38,6 @@ from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, constrain, to_host
 from jaxpt.text.subwords import stated_length, tokenizer_files
 from jaxpt.text.wordpiece import WordPiece
-from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError, require_choice
 
 _SIZES = {
@@ -64,6 +65,9 @@ _HEADS = {
     "span": ("BertForQuestionAnswering", "qa_outputs"),
     "multiple_choice": ("BertForMultipleChoice", "classifier"),
 }
+_REGRESSION = "regression"
+_SINGLE_LABEL, _MULTI_LABEL = "single_label_classification", "multi_label_classification"
+_NO_ANSWER = "null_score_diff_threshold"  # transformers has it as an option of a script, not a key
 
 _TABLES = {
     "encoder.tokens.embedding": "embeddings.word_embeddings.weight",
@@ -185,16 +189,28 @@ def _read_head(
     task = next((task for task, (kind, _) in _HEADS.items() if kind in classes), None)
     if task is None:
         return None
-    if config.get("problem_type") == "multi_label_classification":
-        warn(f"{folder} gives a text several labels, which jaxpt cannot. Its head is left out.")
-        return None
     labels = _read_labels(folder, config, tensors) if task in ("classify", "tag") else ()
     outputs = len(labels) or (2 if task == "span" else 1)
     layer = _HEADS[task][1]
     kernel = tensors.get(f"{layer}.weight", outputs, spec.dim).T
-    is_regression = task == "classify" and outputs == 1
     bias, length = tensors.get(f"{layer}.bias", outputs), stated_length(folder, spec.context)
-    return LinearHead(task, () if is_regression else labels, kernel, bias, length)
+    head = LinearHead(task, labels, kernel, bias, length)
+    if task == "span" and (threshold := config.get(_NO_ANSWER)) is not None:
+        if type(threshold) not in (int, float) or not math.isfinite(threshold):
+            raise UserError(f"{folder / 'config.json'} needs a number for {_NO_ANSWER}.")
+        return dataclasses.replace(head, no_answer_threshold=threshold)
+    if task != "classify":
+        return head
+    problem = config.get("problem_type") or (_REGRESSION if outputs == 1 else _SINGLE_LABEL)
+    require_choice(f"problem_type in {folder}", problem, (_REGRESSION, _SINGLE_LABEL, _MULTI_LABEL))
+    if problem == _MULTI_LABEL:
+        return dataclasses.replace(head, multi_label=True)
+    if (problem == _REGRESSION) != (outputs == 1):
+        raise UserError(
+            f"{folder} has problem_type={problem} with {outputs} output(s). jaxpt reads a "
+            "regression with one output, and a single-label classifier with several."
+        )
+    return dataclasses.replace(head, labels=()) if problem == _REGRESSION else head
 
 
 def _read_labels(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> tuple[str, ...]:
@@ -250,7 +266,7 @@ def save(model: Encoder) -> Saved:
     if head is not None:
         layer = _HEADS[head.task][1]
         tensors |= {f"{layer}.weight": head.kernel.T, f"{layer}.bias": head.bias}
-        config |= _label_keys(head)
+        config |= _head_keys(head)
         if head.task in _READ_POSITIONS:
             del tensors["bert.pooler.dense.weight"], tensors["bert.pooler.dense.bias"]
     length = (head and head.max_length) or spec.context
@@ -263,13 +279,14 @@ def _pretrained_class(weights: dict[str, Any]) -> str:
     return "BertForPreTraining" if "sentence_head.bias" in weights else "BertForMaskedLM"
 
 
-def _label_keys(head: LinearHead) -> dict[str, Any]:
+def _head_keys(head: LinearHead) -> dict[str, Any]:
     if head.labels:
         ids = {label: index for index, label in enumerate(head.labels)}
-        return {"id2label": dict(enumerate(head.labels)), "label2id": ids}
+        keys = {"id2label": dict(enumerate(head.labels)), "label2id": ids}
+        return keys | ({"problem_type": _MULTI_LABEL} if head.multi_label else {})
     if head.task == "classify":
-        return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"}
-    return {}
+        return {"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": _REGRESSION}
+    return {} if head.no_answer_threshold is None else {_NO_ANSWER: head.no_answer_threshold}
 
 
 def probe(model: Encoder) -> dict[str, Any]:

@@ -16,16 +16,18 @@ from jaxpt.methods.bert import Bert
 from tests.berts import PIECES, TOKENIZER, random_bert
 
 
-def linear_head(task, outputs, *labels):
+def linear_head(task, outputs, *labels, **settings):
     rng = np.random.default_rng(1)
     kernel, bias = (np.float32(rng.normal(size=size)) for size in ((16, outputs), outputs))
-    return LinearHead(task, labels, kernel, bias)
+    return LinearHead(task, labels, kernel, bias, **settings)
 
 
 # By the end of the name of the class in transformers.
 HEADS = [
     ("SequenceClassification", linear_head("classify", 3, "no", "yes", "maybe")),
     ("SequenceClassification", linear_head("classify", 1)),
+    ("SequenceClassification", linear_head("classify", 2, "a", "b", multi_label=True)),
+    ("QuestionAnswering", linear_head("span", 2, no_answer_threshold=0.5)),
     ("TokenClassification", linear_head("tag", 11, *"OABCDEFGHIJ")),
     ("QuestionAnswering", linear_head("span", 2)),
     ("MultipleChoice", linear_head("multiple_choice", 1)),
@@ -93,6 +95,14 @@ def test_an_import_without_heads_is_saved_with_its_current_weights(folder, tmp_p
 def test_a_task_head_comes_back(head, tmp_path):
     export(random_bert(head), "hf", tmp_path)
     assert_same(vars(read_model(epath.Path(tmp_path)).linear_head()), vars(head))
+
+
+@pytest.mark.parametrize("problem", ["regression", "ranking"])
+def test_a_head_of_another_problem_is_not_taken_for_a_classifier(problem, tmp_path):
+    export(random_bert(HEADS[0][1]), "hf", tmp_path)
+    edit_config(tmp_path, problem_type=problem)
+    with pytest.raises(jaxpt.UserError, match=f"problem_type.*{problem}"):
+        jaxpt.load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def get_config(variant: str = "paper") -> ConfigDict:
     else:
         config.model.embedding_deviation = 2.0
         config.train.reset_share = 0.2
-        config.data.valid_limit = 512
+        config.data.valid_limit = 64
         rate = 5e-3 if variant == "small" else 1e-2
         config.optimizer.update(name="adam", learning_rate=rate, b2=0.99, clip_norm=1.0)
         config.schedule.update(name="linear", warmup=0.02)

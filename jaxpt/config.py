@@ -222,6 +222,8 @@ class Data(Section):
     train: Source = None
     valid: Source = None
     text_field: str = "text"
+    # `by_seed` draws positions at random and compares no content, as the runs of format 1 did.
+    hold_out: Literal["by_content", "by_seed"] = "by_content"
 
 
 @dataclass(frozen=True, kw_only=True)

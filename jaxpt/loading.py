@@ -1,10 +1,13 @@
 """MODEL to model: a run folder, a Hugging Face id or folder, or another tool's file."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from etils import epath
 
 from jaxpt import registry
+from jaxpt.data.cache import digest_of, file_digests
 from jaxpt.encoder import CODE_FILE, DESCRIPTION_FILE
 from jaxpt.formats import huggingface
 from jaxpt.formats.elmo import is_elmo, read_elmo
@@ -12,13 +15,15 @@ from jaxpt.formats.torch_files import is_torch_file
 from jaxpt.method import Assets, BaseMethod
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, Frozen
-from jaxpt.storage.checkpoints import find_damage, stored_weights
+from jaxpt.storage.checkpoints import array_checksums, find_damage, stored_weights
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.tasks.base import with_its_head
+from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import PathLike, as_path, stored_fields
+from jaxpt.utils.files import PathLike, as_path, files_under, stored_fields
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+_MODEL_FILES = (".json", ".txt", ".safetensors", ".hdf5")
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
 
 
@@ -54,12 +59,12 @@ def load(
         from jaxpt.formats.torch_models import read_torch_model
 
         return read_elmo(path) if is_elmo(path) else read_torch_model(path)
-    if RunFolder(path).is_run():
-        return _load_run(RunFolder(path), None, trust_code)
-    if path.name.isdecimal() and RunFolder(path.parent.parent).is_run():
-        return _load_run(RunFolder(path.parent.parent), int(path.name), trust_code)
+    if found := _run_and_step(path):
+        return _load_run(*found, trust_code)
     if (path / "config.json").exists():
-        return with_its_head(huggingface.read_model(path))
+        imported = with_its_head(huggingface.read_model(path))
+        imported.provenance = {"revision": path.name} if is_on_the_hub(model) else {}
+        return imported
     if is_elmo(path):
         return read_elmo(path)
     if (path / "sweep.json").exists():
@@ -125,7 +130,9 @@ def stored_method(run: RunFolder, trust_code: bool) -> BaseMethod:
     if registry.runs_code(config.method):
         code = _trusted_code(run, config.method, "was trained by a custom method", trust_code)
     kind = registry.method_class(config.method, (code, run.code_file) if code else None)
-    return kind(config.replace({"precision": "float32"}), stored_assets(run, trust_code))
+    method = kind(config.replace({"precision": "float32"}), stored_assets(run, trust_code))
+    method.init_data_history, method.data_history = map(run.data_history, ("init", "all"))
+    return method
 
 
 def stored_assets(run: RunFolder, trust_code: bool) -> Assets:
@@ -165,7 +172,8 @@ def _require_trust(run: RunFolder, what: str, code: PathLike, trust_code: bool) 
 
 def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     method = stored_method(run, trust_code)
-    average = method.config.checkpoint.average if step is None else 1
+    is_newest = step is None
+    average = method.config.checkpoint.average if is_newest else 1
     if step is None:
         step = run.checkpoints.newest_sound()
         if step is None:
@@ -177,6 +185,52 @@ def _load_run(run: RunFolder, step: int | None, trust_code: bool) -> Model:
     wanted = abstract_model.placed_for_use()
     weights = run.read_frozen({name: wanted.pop(name) for name in abstract_model.names(Frozen)})
     weights |= stored_weights(run.checkpoints, step, wanted, average)
-    return method.as_model(
-        abstract_model.merge(weights), run.checkpoints.trainer_state(step)["metrics"]
-    )
+    trainer = run.checkpoints.trainer_state(step)
+    model = method.as_model(abstract_model.merge(weights), trainer["metrics"])
+    model.provenance = progress_of(trainer)
+    if model.provenance.get("finished") is False and is_newest:
+        notice(f"{run.path} is not finished. This is step {step:,} of {trainer['total_steps']:,}.")
+    return model
+
+
+def progress_of(trainer: Mapping[str, Any]) -> dict[str, Any]:
+    """How far a checkpoint is trained. A saved model has no trainer's state."""
+    if "total_steps" not in trainer:
+        return {}
+    return {"step": trainer["step"], "finished": trainer["step"] == trainer["total_steps"]}
+
+
+def fingerprint(model: PathLike, *, weights: bool = True) -> str:
+    """What a MODEL is, wherever it lies: a digest of its files, or its revision on the hub.
+
+    Without `weights`, it is the digest of its tokenizer's files.
+    """
+    if joined := _file_and_vectors(model):
+        return digest_of([fingerprint(part) for part in joined])
+    path = _locate(model, weights=False)
+    if is_on_the_hub(model):
+        return path.name
+    if not weights:
+        folder = tokenizer_folder(model)
+        files = [file for file in folder.iterdir() if file.name.endswith((".json", ".txt"))]
+    elif not path.is_dir():
+        files = [path]
+    elif found := _run_and_step(path):
+        run, step = found
+        steps = (
+            run.checkpoints.steps()[-run.config().checkpoint.average :] if step is None else [step]
+        )
+        folders = [*map(run.checkpoints.path, steps), run.frozen_folder]
+        return digest_of([run.info()["assets"], *map(array_checksums, folders)])
+    else:
+        named = files_under(path)
+        files = [file for name, file in named if name.endswith(_MODEL_FILES) and name[0] != "."]
+    return digest_of(file_digests(sorted(files)))
+
+
+def _run_and_step(path: epath.Path) -> tuple[RunFolder, int | None] | None:
+    if RunFolder(path).is_run():
+        return RunFolder(path), None
+    if path.name.isdecimal() and RunFolder(path.parent.parent).is_run():
+        return RunFolder(path.parent.parent), int(path.name)
+    return None

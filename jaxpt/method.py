@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -23,8 +24,12 @@ from ml_collections import ConfigDict
 
 from jaxpt import registry
 from jaxpt.config import Config, flatten
+from jaxpt.data import seen
+from jaxpt.data.corpus import Corpus
 from jaxpt.data.datasets import Batch as Batch
 from jaxpt.data.datasets import Dataset as Dataset
+from jaxpt.data.held_out import Corpora
+from jaxpt.data.seen import History, Kind, Seen, joined
 from jaxpt.models import Model
 from jaxpt.optimizers import make_optimizer
 from jaxpt.sharding import AbstractModel, Weights, constrain
@@ -64,6 +69,16 @@ class Pretrained:
             raise UserError(f"This method's init takes one model, not {len(self.inits)}.")
         return self.inits[0] if self.inits else None
 
+    @functools.cached_property
+    def data_history(self) -> History:
+        """What the models in `init` were trained on."""
+        return joined(init.data_history for init in self.inits)
+
+    def training_text(self, config: Config) -> Corpus | None:
+        """What a tokenizer may learn from: no held-out text. None in a dry run."""
+        text = self.data_history.get("text", Seen())
+        return None if self.dry_run else Corpora(config, text).train
+
 
 @dataclasses.dataclass(frozen=True)
 class Context:
@@ -79,6 +94,11 @@ class BaseMethod(abc.ABC):
     config_class: ClassVar[type[Config]] = Config
     """The frozen dataclass of the method's keys. Without one, `self.config` is a `ConfigDict`."""
 
+    data_kind: ClassVar[Kind] = "text"
+    # What `init` was trained on, and that with the run's own data. The runner sets them.
+    init_data_history: History = MappingProxyType({})
+    data_history: History = MappingProxyType({})
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         registry.register(cls)
@@ -90,7 +110,26 @@ class BaseMethod(abc.ABC):
 
     def with_keys(self, values: Mapping[str, Any]) -> Self:
         """The same method and assets, with other values for some dotted keys."""
-        return type(self)(self.config_class.of(self.config).replace(values), self.assets)
+        method = type(self)(self.config_class.of(self.config).replace(values), self.assets)
+        method.init_data_history, method.data_history = self.init_data_history, self.data_history
+        return method
+
+    @property
+    def seen_by_init(self) -> Seen:
+        return self.init_data_history.get(self.data_kind, Seen())
+
+    def trained_on(self) -> Seen | None:
+        """The keys of the training data. Without them, a run knows its data by whole files."""
+        corpora = vars(self).get("corpora")
+        return corpora.trained_on() if isinstance(corpora, Corpora) else None
+
+    def stored_history(self) -> bytes:
+        return seen.to_bytes({"init": self.init_data_history, "all": self.data_history})
+
+    @functools.cached_property
+    def corpora(self) -> Corpora:
+        """`train` and `valid`: the run's text, each a `Corpus`, with no line in common."""
+        return Corpora(self.config, self.seen_by_init)
 
     @classmethod  # noqa: B027 (an optional hook)
     def check(cls, config: Any) -> None:
@@ -188,11 +227,15 @@ class BaseMethod(abc.ABC):
 
         config = self.config_class.of(self.config).replace({"checkpoint.average": 1})
         code = registry.source_of(type(self))
-        RunFolder(path).write_model(config, self.assets, code, AbstractModel(self.build), module)
+        history, built = self.stored_history(), AbstractModel(self.build)
+        RunFolder(path).write_model(config, self.assets, history, code, built, module)
 
 
 class Method(BaseMethod):
     """A method that is trained by the gradient of a loss, with the config's optimizer."""
+
+    likelihood_term: ClassVar[str | None] = None
+    """The term of the loss that is a whole text's cross-entropy. It gives `valid/bits_per_byte`."""
 
     @abc.abstractmethod
     def dataset(self) -> Dataset:

@@ -27,6 +27,8 @@ class Model:
     """The NNX module that was trained. Every call sees its current weights."""
     metrics: Mapping[str, float | None] = MappingProxyType({})
     """The last value of each metric that its run had logged by the checkpoint."""
+    provenance: Mapping[str, Any] = MappingProxyType({})
+    """Its checkpoint's `step` and whether training had `finished` there, or its hub `revision`."""
     method: Any = None  # the `Method` that builds the module
     _whole: Any = None  # what that built, if `module` is only a part of it
 
@@ -41,6 +43,11 @@ class Model:
     @config.setter
     def config(self, value: Any) -> None:  # a subclass may keep its own
         vars(self)["config"] = value
+
+    @property
+    def data_history(self) -> Mapping[str, Any]:
+        """What it and the models that it started from were trained on."""
+        return getattr(self.method, "data_history", {})
 
     def weights(self) -> dict[str, Any]:
         """The module's arrays, under their names in checkpoints."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
-from ml_collections import ConfigDict
 
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of, file_digests
@@ -44,7 +43,7 @@ class Corpus:
     def fingerprint(self) -> str:
         """A digest of what decides the text, which leaves out the files' names and places."""
         kinds = [p.kind if p.kind == "text" else [p.kind, self.text_field] for p in self.parts]
-        return digest_of([kinds, _part_digests(self.parts)])
+        return digest_of([kinds, part_digests(self.parts)])
 
     def chunks(self, start: tuple[int, int] = (0, 0)) -> Iterator[Chunk]:
         """The text from a chunk's `place` on, cut only where that changes no token."""
@@ -80,14 +79,6 @@ def require_corpus(source: Source | None) -> None:
         raise UserError("Say what to train on: data.train=FILE (or a folder, glob or tfds:NAME).")
 
 
-def training_corpus(data: ConfigDict) -> Corpus:
-    """Opens `data.train`, and `data.valid` too, so that a fault there shows before training."""
-    corpus = Corpus(data.train, data.text_field)
-    if data.valid:
-        Corpus(data.valid, data.text_field)
-    return corpus
-
-
 def warn_of_training_split(source: Source) -> None:
     """Warns if held-out data is a set's bare name, which means its training split."""
     for one in _listed(source):
@@ -113,12 +104,12 @@ def fingerprints(source: Source) -> dict[str, str]:
     """The digest of each file of a source, by its name within the source, in reading order."""
     parts = _parts(source, _in_any_encoding)
     named: dict[str, str] = {}
-    for number, (part, digest) in enumerate(zip(parts, _part_digests(parts), strict=True), 1):
+    for number, (part, digest) in enumerate(zip(parts, part_digests(parts), strict=True), 1):
         named[f"{part.name} (file {number})" if part.name in named else part.name] = digest
     return named
 
 
-def _part_digests(parts: list[Part]) -> list[str]:
+def part_digests(parts: list[Part]) -> list[str]:
     files = [part.files() for part in parts]
     digests = iter(file_digests([path for paths in files for path in paths]))
     return [p.digest([next(digests) for _ in paths]) for p, paths in zip(parts, files, strict=True)]

@@ -30,6 +30,7 @@ class Dataset(abc.ABC):
     """
 
     examples: int  # in one epoch
+    valid_bytes: int | None = None  # the size of the text that `validation` scores, if it is known
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -117,19 +118,22 @@ class BatchRamp:
         return self.steps - int(-examples // self.full)
 
 
-class Windows(Dataset):
-    """Batches of `inputs`, `targets` and `mask`, each (examples, `data.length`).
+def seeded_fraction(config: Any) -> float:
+    """The fraction that a dataset holds out itself. By content, its text comes already split."""
+    data = config.data
+    return data.valid_share if data.hold_out == "by_seed" and not data.valid else 0.0
 
-    Without a validation store, a seeded `data.valid_share` of the windows is held out.
-    """
+
+class Windows(Dataset):
+    """Batches of `inputs`, `targets` and `mask`, each (examples, `data.length`)."""
 
     def __init__(self, config: Any, train: "TokenStore", valid: "TokenStore | None") -> None:
         super().__init__(config)
         self._train, self._valid, self._length = train, valid, config.data.length
         self._windows = self._window_count(train)
         self._held_out = 0
-        if valid is None and config.data.valid_share:
-            wanted = max(round(config.data.valid_share * self._windows), 1)
+        if fraction := seeded_fraction(config):
+            wanted = max(round(fraction * self._windows), 1)
             self._held_out = min(wanted, config.data.valid_limit, self._windows - 1)
         self.examples = self._windows - self._held_out
 
@@ -167,7 +171,9 @@ class Windows(Dataset):
             store, windows = self._train, self._split_order(np.arange(self._held_out))
         else:
             store = self._valid
-            windows = np.arange(min(self._window_count(store), self.config.data.valid_limit))
+            windows = np.arange(self._window_count(store))
+            if self.config.data.hold_out == "by_seed":
+                windows = windows[: self.config.data.valid_limit]
         rows = self.config.train.batch_size
         for start in range(0, len(windows), rows):
             yield self._read(store, windows[start : start + rows], rows)
@@ -211,6 +217,5 @@ class Mixture(Dataset):
         return self._parts[0].tokens(batch)
 
     def validation(self) -> Iterator[Batch]:
-        """`data.valid`, or else what each corpus holds out."""
-        parts = self._parts[:1] if self.config.data.valid else self._parts
+        parts = self._parts if seeded_fraction(self.config) else self._parts[:1]
         return itertools.chain.from_iterable(part.validation() for part in parts)

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jaxpt.data import catalogue
-from jaxpt.data.corpus import Corpus, warn_of_training_split
+from jaxpt.data.corpus import Corpus
+from jaxpt.data.held_out import held_out_source, text_overlap
 from jaxpt.evaluation.metrics import bootstrap_error
 from jaxpt.models import LanguageModel, Result
 from jaxpt.text.detokenizers import DETOKENIZERS
@@ -37,7 +38,8 @@ def perplexity(
     Words and bytes are counted before the text is de-tokenised.
     """
     data = _held_out(data)
-    documents = _FirstLines(Corpus(data, text_field), limit)
+    corpus = Corpus(data, text_field)
+    documents = _FirstLines(corpus, limit)
     originals, form = _originals(documents, data, detokenize)
     rows = []
     with progress("Documents scored") as bar:
@@ -66,6 +68,7 @@ def perplexity(
         "protocol": {
             "data": data,
             "partial": f"the first {lines:,} lines" if documents.is_partial else None,
+            "trained_on": text_overlap(model.data_history, corpus),
             "text": form,
             "limit": limit,
             "window": window,
@@ -140,8 +143,7 @@ def _held_out(data: str) -> str:
     """The two benchmarks' names stand for their test splits."""
     if data in (_WIKITEXT, "ptb") and catalogue.is_named(data):
         return f"{data}:test"
-    warn_of_training_split(data)
-    return str(data)
+    return str(held_out_source(data))
 
 
 class _FirstLines:

@@ -8,6 +8,8 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from jaxpt.data.held_out import file_digests_of
+from jaxpt.data.seen import A_TRAINING_FILE
 from jaxpt.evaluation.prompted.built_in import PROMPT_TASKS
 from jaxpt.evaluation.prompted.run import needs_generation, run_task
 from jaxpt.evaluation.prompted.task import PromptTask
@@ -102,7 +104,18 @@ def evaluate(model: Model, task: Task, **options: Any) -> Result:
     _check_options(who, options, scorer.options)
     if options.get("limit", 1) < 1:
         raise UserError(f"limit must be at least 1, not {options['limit']}.")
-    return scorer.score(model, **options)
+    result = scorer.score(model, **options)
+    if "trained_on" not in result["protocol"]:
+        result["protocol"]["trained_on"] = _shared_files(model, options.get("data"))
+    result["protocol"] |= {"step": None, "finished": None, **model.provenance}
+    return result
+
+
+def _shared_files(model: Model, data: Any) -> str | None:
+    """For a task that does not compare its examples with the training data itself."""
+    trained = {digest for seen in model.data_history.values() for digest in seen.files}
+    is_shared = data and trained and trained.intersection(file_digests_of([data]).values())
+    return A_TRAINING_FILE if is_shared else None
 
 
 class _Scorer(NamedTuple):

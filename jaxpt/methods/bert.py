@@ -19,9 +19,9 @@ from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 from ml_collections import ConfigDict
 
-from jaxpt.data.corpus import Corpus, dummy_text, training_corpus
+from jaxpt.data.corpus import dummy_text
 from jaxpt.data.readers import read_lines
-from jaxpt.data.store import TokenStore, trained_wordpiece, wordpiece_store
+from jaxpt.data.store import trained_wordpiece, wordpiece_store
 from jaxpt.encoder import (
     BaseEncoderMethod,
     Encoder,
@@ -345,19 +345,16 @@ class Bert(EncoderMethod):
         return terms
 
     def dataset(self) -> Dataset:
-        data = self.config.data
-
-        def store(source: Any) -> TokenStore:
-            return wordpiece_store(Corpus(source, data.text_field), self.tokenizer)
-
-        valid = store(data.valid) if data.valid else None
-        return MaskedPairs(self.config, self.tokenizer, store(data.train), valid)
+        corpora = self.corpora
+        train = wordpiece_store(corpora.train, self.tokenizer)
+        valid = wordpiece_store(corpora.valid, self.tokenizer) if corpora.valid else None
+        return MaskedPairs(self.config, self.tokenizer, train, valid)
 
     @classmethod
     def resolve(cls, config: BertConfig, pretrained: Pretrained) -> tuple[BertConfig, Assets]:
         """Chooses or trains the tokenizer, and takes the sizes of `init`."""
         spec, data, settings = config.model, config.data, config.tokenizer
-        corpus = None if pretrained.dry_run else training_corpus(data)
+        corpus = pretrained.training_text(config)
         if (init := pretrained.init) is not None:
             method = init.as_encoder()[0] if isinstance(init, Encoder) else None
             if not isinstance(method, Bert):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpt.data.datasets import Batch, Dataset, shuffled_examples
+from jaxpt.data.datasets import Batch, Dataset, seeded_fraction, shuffled_examples
 from jaxpt.data.store import TokenStore
 from jaxpt.methods.configs import BertConfig
 from jaxpt.text.wordpiece import CONTINUATION, WordPiece
@@ -116,8 +116,7 @@ class Passages:
 class MaskedPairs(Dataset):
     """Batches of `ids`, `segments`, `length` and `follows`, and of what is to be predicted.
 
-    That is `targets`, from the states at `positions`, wherever `scored` is true. Without a
-    validation store, a seeded `data.valid_share` of the text is held out, in blocks.
+    That is `targets`, from the states at `positions`, wherever `scored` is true.
     """
 
     config: BertConfig
@@ -130,7 +129,7 @@ class MaskedPairs(Dataset):
         self._starts_word = np.array([not p.startswith(CONTINUATION) for p in tokenizer.pieces])
         self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
 
-        kept, held_out = self._split(len(train), config.data.valid_share if valid is None else 0)
+        kept, held_out = self._split(len(train), seeded_fraction(config))
         self._train = Passages(train, kept, self._starts_word)
         self._valid = (
             Passages(train, held_out, self._starts_word)

@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.data.corpus import Corpus, training_corpus
-from jaxpt.data.datasets import permute
+from jaxpt.data.datasets import permute, seeded_fraction
 from jaxpt.data.word_store import WordStore, word_store
 from jaxpt.encoder import (
     Encoder,
@@ -221,19 +220,16 @@ class Elmo(EncoderMethod):
         }
 
     def dataset(self) -> Dataset:
-        data = self.config.data
-
-        def store(source: Any) -> WordStore:
-            return word_store(Corpus(source, data.text_field), self.splitter)
-
-        valid = store(data.valid) if data.valid else None
-        return SentenceStreams(self.config, self.vocabulary, store(data.train), valid)
+        corpora = self.corpora
+        train = word_store(corpora.train, self.splitter)
+        valid = word_store(corpora.valid, self.splitter) if corpora.valid else None
+        return SentenceStreams(self.config, self.vocabulary, train, valid)
 
     @classmethod
     def resolve(cls, config: ElmoConfig, pretrained: Pretrained) -> tuple[ElmoConfig, Assets]:
         """Counts the words, and takes the sizes of `init`. One with a softmax brings its words."""
         data, init = config.data, pretrained.init
-        corpus = None if pretrained.dry_run else training_corpus(data)
+        corpus = pretrained.training_text(config)
         if init is not None:
             spec = elmo_of(init, "init")[0].config.model
             shared = [key for key in config.model if key in spec and key != "dropout"]
@@ -383,7 +379,6 @@ class SentenceStreams(Dataset):
     `loss_mask` is (rows, length).
 
     `sample` seeds the step's negatives. Every row has it, so every micro-batch draws the same ones.
-    Without a validation store, a seeded `data.valid_share` of the sentences is held out.
     """
 
     def __init__(
@@ -393,8 +388,8 @@ class SentenceStreams(Dataset):
         data, size = config.data, config.model.max_characters
         self._train, self._length = _Text(train, vocabulary, size), data.length
         count, held_out = len(train.line_ends), 0
-        if valid is None and data.valid_share:
-            held_out = min(max(round(data.valid_share * count), 1), data.valid_limit, count - 1)
+        if fraction := seeded_fraction(config):
+            held_out = min(max(round(fraction * count), 1), data.valid_limit, count - 1)
         lines = permute(np.arange(count), count, config.seed, 0)
         self._lines, self._valid = lines[held_out:], _Ring(self._train, lines[:held_out])
         if valid is not None:

@@ -19,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.data.corpus import Chunk, Corpus, training_corpus
+from jaxpt.data.corpus import Chunk, Corpus
+from jaxpt.data.datasets import seeded_fraction
 from jaxpt.data.store import StoreWriter, TokenStore, cached_store, tokenise
 from jaxpt.encoder import Encoder, EncoderMethod, Packed, States, Text, Tokens, words_and_spans
 from jaxpt.inference.decoding import BeamSearch, Sampler, check_generation, make_sampler
@@ -112,6 +113,7 @@ class Flair(EncoderMethod):
 
     config_class = FlairConfig
     config: FlairConfig
+    likelihood_term = "forward"
     fine_tuning_keys = MappingProxyType({"model.decoder": False})
 
     @functools.cached_property
@@ -148,22 +150,22 @@ class Flair(EncoderMethod):
         return {"reset_share": self.config.train.reset_share}
 
     def dataset(self) -> Dataset:
-        data = self.config.data
+        data, corpora = self.config.data, self.corpora
         train = character_store(
-            Corpus(data.train, data.text_field),
+            corpora.train,
             self.alphabet,
             spaced_share=data.spaced_share,
             recased_share=data.recased_share,
         )
-        if not data.valid:
-            return Streams(self.config, train, None)
-        valid = character_store(Corpus(data.valid, data.text_field), self.alphabet)
-        return Streams(self.config, train, valid)
+        valid = character_store(corpora.valid, self.alphabet) if corpora.valid else None
+        streams = Streams(self.config, train, valid)
+        streams.valid_bytes = corpora.valid_bytes()
+        return streams
 
     @classmethod
     def resolve(cls, config: FlairConfig, pretrained: Pretrained) -> tuple[FlairConfig, Assets]:
         """Counts the characters, or takes them and the sizes from `init`."""
-        corpus = None if pretrained.dry_run else training_corpus(config.data)
+        corpus = pretrained.training_text(config)
         if pretrained.inits:
             keys, alphabet = _from_init(pretrained)
             config = config.replace(keys)
@@ -338,7 +340,7 @@ class Streams(Dataset):
     """Batches of `forward` and `backward`, (rows, `data.length` + 1), and their targets' `mask`.
 
     The text is a ring. The rows start evenly spaced on it, at a seeded offset, and read it in both
-    directions. Without a validation store, the last `data.valid_share` of the text is held out.
+    directions.
     """
 
     def __init__(self, config: FlairConfig, train: TokenStore, valid: TokenStore | None) -> None:
@@ -347,10 +349,10 @@ class Streams(Dataset):
         limit = config.data.valid_limit * self._length + 1
         self._text = train.tokens
         if valid is None:
-            kept = len(train) - min(int(config.data.valid_share * len(train)), limit)
+            kept = len(train) - min(int(seeded_fraction(config) * len(train)), limit)
             self._text, self._held_out = train.tokens[:kept], train.tokens[kept:]
         else:
-            self._held_out = valid.tokens[:limit]
+            self._held_out = valid.tokens[: limit if config.data.hold_out == "by_seed" else None]
         if len(self._text) < 2:
             raise UserError("The text has fewer than two tokens. Give a longer one.")
         self._offset = int(np.random.default_rng(config.seed).integers(len(self._text)))

@@ -19,7 +19,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from jaxpt.config import Range
-from jaxpt.data.corpus import Corpus, training_corpus
+from jaxpt.data.corpus import Corpus
 from jaxpt.data.datasets import BatchRamp, Mixture, Windows
 from jaxpt.data.store import TokenStore, subword_store, trained_bpe
 from jaxpt.encoder import Encoder, EncoderMethod, Packed, States, Text, Tokens, joined_spans
@@ -154,6 +154,7 @@ class Gpt(EncoderMethod):
 
     config_class = GptConfig
     config: GptConfig
+    likelihood_term = "next_token"
     fine_tuning_keys = MappingProxyType(
         {"model.dropout": _DROPOUT, "model.attention_dropout": _DROPOUT}
     )
@@ -175,20 +176,20 @@ class Gpt(EncoderMethod):
         return {"next_token": next_token_loss(model, states, batch["targets"], batch["mask"])}
 
     def dataset(self) -> Dataset:
-        data, ramp = self.config.data, self._ramp()
+        data, ramp, corpora = self.config.data, self._ramp(), self.corpora
 
-        def store(source: Any) -> TokenStore:
+        def store(corpus: Corpus) -> TokenStore:
             return subword_store(
-                Corpus(source, data.text_field),
-                self.tokenizer,
-                blank_lines_end_documents=data.blank_lines_end_documents,
+                corpus, self.tokenizer, blank_lines_end_documents=data.blank_lines_end_documents
             )
 
         weights = data.weights or (1,)
-        sources = data.train if len(weights) > 1 else [data.train]
-        valid = store(data.valid) if data.valid else None
-        parts = [Windows(self.config, store(source), valid) for source in sources]
-        return Mixture(self.config, parts, weights, ramp)
+        texts = corpora.mixed(data.train) if len(weights) > 1 else [corpora.train]
+        valid = store(corpora.valid) if corpora.valid else None
+        parts = [Windows(self.config, store(text), valid) for text in texts]
+        mixture = Mixture(self.config, parts, weights, ramp)
+        mixture.valid_bytes = corpora.valid_bytes()
+        return mixture
 
     def _ramp(self) -> BatchRamp:
         train, mesh = self.config.train, jax.sharding.get_abstract_mesh()
@@ -206,7 +207,7 @@ class Gpt(EncoderMethod):
     def resolve(cls, config: GptConfig, pretrained: Pretrained) -> tuple[GptConfig, Assets]:
         """Chooses or trains the tokenizer, and takes the sizes of `init`."""
         spec = config.model
-        corpus = None if pretrained.dry_run else training_corpus(config.data)
+        corpus = pretrained.training_text(config)
         if pretrained.init is not None:
             init = require(pretrained.init, GptLanguageModel, "init")
             if not issubclass(cls, kind := type(init.method)) and kind.__name__ != cls.__name__:

@@ -17,6 +17,8 @@ import numpy as np
 from flax import nnx
 
 from jaxpt.data.corpus import Corpus, dummy_text
+from jaxpt.data.held_out import Corpora
+from jaxpt.data.seen import Seen
 from jaxpt.data.word_store import WordStore, learn_phrases, word_store
 from jaxpt.method import Assets, Measures, Pretrained, SparseMethod, State, Term, Update
 from jaxpt.methods.configs import EmbeddingConfig, WordData
@@ -80,7 +82,7 @@ class EmbeddingMethod(SparseMethod):
             dummy = {"data.train": dummy_text(), "data.valid": None, "data.phrases": ()}
             batch_size = config.train.batch_size or cls.max_default_batch
             config = config.replace({**dummy, "train.batch_size": batch_size})
-        corpus = Corpus(config.data.train, config.data.text_field)
+        corpus = Corpora(config, pretrained.data_history.get("text", Seen())).train
         splitter = _splitter(config.data, corpus, init)
         vocabulary = _vocabulary(config.data, word_store(corpus, splitter), splitter, init)
         assets = {SPLITTER_FILE: splitter.to_bytes(), VOCABULARY_FILE: vocabulary.to_bytes()}
@@ -93,6 +95,7 @@ class EmbeddingMethod(SparseMethod):
         elif config.model.row_multiple is None and config.mesh.fsdp != 1:
             keys["model.row_multiple"] = math.lcm(ROW_MULTIPLE, abs(config.mesh.fsdp))
         method = cls(config.replace(keys), assets)
+        method.init_data_history = pretrained.data_history
         for key in cls.sources(config):
             if not method.counts_in(method.store(key)).any():
                 raise UserError(
@@ -125,7 +128,7 @@ class EmbeddingMethod(SparseMethod):
         return Vocabulary.from_bytes(self.assets[VOCABULARY_FILE]).for_splitter(self.splitter)
 
     def store(self, key: str = "data.train") -> WordStore:
-        return word_store(Corpus(self.config[key], self.config.data.text_field), self.splitter)
+        return word_store(getattr(self.corpora, key.removeprefix("data.")), self.splitter)
 
     def counts_in(self, store: WordStore) -> np.ndarray:
         """How often each word of the vocabulary occurs in a store. After `init`, some never do."""

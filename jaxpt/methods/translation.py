@@ -24,8 +24,10 @@ from jaxpt import registry
 from jaxpt.data.cache import cached_folder
 from jaxpt.data.catalogue import locate
 from jaxpt.data.datasets import permute
+from jaxpt.data.pair_split import PairSplit
 from jaxpt.data.parallel import Languages, Pair, ParallelText
 from jaxpt.data.readers import read_lines
+from jaxpt.data.seen import Seen
 from jaxpt.data.store import map_array, map_in_threads
 from jaxpt.encoder import (
     BaseEncoderMethod,
@@ -106,6 +108,8 @@ class TranslationMethod(BaseEncoderMethod, Method):
     """
 
     config: TranslationConfig
+    data_kind = "examples"
+    likelihood_term = "next_token"
     shares_vocabulary: ClassVar[bool]  # between the two languages; otherwise it is the target's
     ids_key: ClassVar[str]  # the name of the (batch, length) ids in a `source`
 
@@ -150,7 +154,17 @@ class TranslationMethod(BaseEncoderMethod, Method):
     def dataset(self) -> Dataset:
         train = self._store("train")
         valid = self._store("valid") if self.config.data.valid else None
-        return PairBatches(self.config, train, valid)
+        batches = PairBatches(self.config, train, valid, self._split)
+        if self._split and self.tokenizer.kind != "words":  # an unknown word is cheap to predict
+            batches.valid_bytes = int(self._split.target_bytes[batches.held_out].sum())
+        return batches
+
+    @functools.cached_property
+    def _split(self) -> PairSplit | None:
+        return _split(self.config, self.seen_by_init)
+
+    def trained_on(self) -> Seen | None:
+        return self._split and self._split.trained_on()
 
     def _store(self, split: str) -> "PairStore":
         encoders = self.encode_sources, self.tokenizer.encode
@@ -188,8 +202,12 @@ class TranslationMethod(BaseEncoderMethod, Method):
         text = _text(config, "train")
         if config.data.valid:
             collections.deque(_text(config, "valid"), 0)  # a fault shows before the long work
-        config, own = cls.resolve_model(config, pretrained.init, (source for source, _ in text))
-        tokenizer = _given_tokenizer(config, pretrained) or cls._trained_tokenizer(config, text)
+        split = _split(config, pretrained.data_history.get(cls.data_kind, Seen()))
+        training = split and split.training
+        sources = (source for source, _ in _among(text, training))
+        config, own = cls.resolve_model(config, pretrained.init, sources)
+        given = _given_tokenizer(config, pretrained)
+        tokenizer = given or cls._trained_tokenizer(config, text, training)
         keys = {"tokenizer.kind": tokenizer.kind, "tokenizer.vocab_size": tokenizer.vocab_size}
         config, assets = config.replace(keys), {**own, **tokenizer.to_assets()}
 
@@ -203,17 +221,20 @@ class TranslationMethod(BaseEncoderMethod, Method):
 
     @classmethod
     def _trained_tokenizer(
-        cls, config: TranslationConfig, text: ParallelText
+        cls, config: TranslationConfig, text: ParallelText, training: np.ndarray | None
     ) -> ReversibleTokenizer:
         """Trains it once for all the runs that ask for the same one, such as a sweep's."""
 
         def build(folder: pathlib.Path) -> None:
-            sentences = (s for pair in text for s in (pair if cls.shares_vocabulary else pair[1:]))
+            first = 0 if cls.shares_vocabulary else 1
+            sentences = (sentence for pair in _among(text, training) for sentence in pair[first:])
             train = WordTokenizer.train if config.tokenizer.kind == "words" else BpeTokenizer.train
             for name, content in train(sentences, config.tokenizer.vocab_size).to_assets().items():
                 (folder / name).write_bytes(content)
 
         recipe = {"version": 1, "text": text.fingerprint(), "shared": cls.shares_vocabulary}
+        if training is not None:
+            recipe["pairs"] = hashlib.sha256(training).hexdigest()
         folder = cached_folder("pieces", recipe | config.tokenizer.to_dict(), build)
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         return ReversibleTokenizer.from_assets(files)
@@ -222,6 +243,17 @@ class TranslationMethod(BaseEncoderMethod, Method):
 def _text(config: TranslationConfig, split: str) -> ParallelText:
     data = config.data
     return ParallelText(data[split], Languages(data.source, data.target), split)
+
+
+def _split(config: TranslationConfig, seen: Seen) -> PairSplit | None:
+    if config.data.hold_out == "by_seed":
+        return None
+    valid = _text(config, "valid") if config.data.valid else None
+    return PairSplit(config, _text(config, "train"), valid, seen)
+
+
+def _among(text: ParallelText, marked: np.ndarray | None) -> Iterable[Pair]:
+    return text if marked is None else itertools.compress(text, marked)
 
 
 def _given_tokenizer(
@@ -328,24 +360,34 @@ class _Bucket(NamedTuple):
 class PairBatches(Dataset):
     """Batches of pairs of similar length, each with about the same number of tokens.
 
-    An epoch has every pair once, `train.batch_size` to a batch on average. Without a validation
-    store, a seeded `data.valid_share` of the pairs is held out.
+    An epoch has every pair once, `train.batch_size` to a batch on average. Without a `split`, the
+    seed decides which pairs are held out.
     """
 
     config: TranslationConfig
 
     def __init__(
-        self, config: TranslationConfig, train: PairStore, valid: PairStore | None
+        self,
+        config: TranslationConfig,
+        train: PairStore,
+        valid: PairStore | None,
+        split: PairSplit | None = None,
     ) -> None:
         super().__init__(config)
         data, pairs = config.data, self._usable(train)
-        if valid is None:
+        if split:
+            held_out = self._usable(valid) if valid else pairs
+            held_out, pairs = held_out[split.validation[held_out]], pairs[split.training[pairs]]
+            if not len(pairs):
+                raise UserError(f"{train.name} has no pair to train on. Raise data.max_length.")
+        elif valid is None:
             count = min(math.ceil(data.valid_share * len(pairs)), data.valid_limit, len(pairs) - 1)
             places = permute(np.arange(count), len(pairs), config.seed, 0)
             held_out, pairs = pairs[places], np.delete(pairs, places)
         else:
             held_out = self._usable(valid)[: data.valid_limit]
         self._train, self._valid, self.examples = train, valid or train, len(pairs)
+        self.held_out = held_out
 
         widths = self._widths(train, pairs, data.buckets)
         positions = config.train.batch_size * widths.mean()

@@ -98,6 +98,11 @@ def _checksums(folder: epath.Path) -> dict[str, str]:
         return {}
 
 
+def array_checksums(folder: epath.Path) -> list[str]:
+    """What identifies a checkpoint's arrays. It is empty if there is no checkpoint."""
+    return sorted(value for name, value in _checksums(folder).items() if name != _TRAINER_STATE)
+
+
 def find_damage(folder: epath.Path) -> str | None:
     """What is wrong with a folder of arrays, if anything."""
     if not (checksums := hosts.on_leader(lambda: _checksums(folder))):

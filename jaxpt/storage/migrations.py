@@ -9,12 +9,15 @@ from typing import Any
 
 from jaxpt import registry
 from jaxpt.config import flatten, plain
+from jaxpt.data.seen import History, Seen
 from jaxpt.utils.errors import UserError
 
 Json = dict[str, Any]
 Assets = dict[str, bytes]
 
 RUN_FORMAT = 2
+
+_TASKS = ("classify", "multiple_choice", "tag", "span")
 
 # A run of format 1 does not name its preset, which is recognised by its values. These have changed.
 FORMAT_1_PRESETS = {"bert:tiny": {"model.local_init": False, "objective.mask_rate": 0.15}}
@@ -27,7 +30,9 @@ def migrate_info(info: Json) -> Json:
 
 def migrate_config(config: Json, version: int) -> Json:
     """config.json."""
-    if version == 1 and config["method"] in ("classify", "multiple_choice", "tag", "span"):
+    if version == 1:
+        config["data"]["hold_out"] = "by_seed"
+    if version == 1 and config["method"] in _TASKS:
         encoder = config["encoder"]
         encoder["auxiliary_weight"] = encoder.get("auxiliary_weight") or 0.0
         if encoder.get("mix") is None:
@@ -35,6 +40,13 @@ def migrate_config(config: Json, version: int) -> Json:
         if config["method"] == "classify":
             encoder["both_orders"] = bool(encoder.get("both_orders"))
     return config
+
+
+def data_history(info: Json, method: str) -> History:
+    """trained_on.npz. Format 1 has none, and knows its training data by whole files."""
+    files = frozenset(info["data"].get("data.train", {}).values())
+    kind = "examples" if method in (*_TASKS, "transformer", "cove") else "text"
+    return {kind: Seen(files=files, unkeyed_files=files)}
 
 
 def migrate_assets(assets: Assets, version: int) -> Assets:
@@ -49,6 +61,8 @@ def migrate_sweep(record: Json) -> Json:
     if (method := record["shared"].get("method")) in registry.BUILT_IN:
         defaults = flatten(plain(registry.config_class(method)()))
         newer = {key: value for key, value in defaults.items() if key not in record["keys"]}
+        if "data.hold_out" in newer:
+            newer["data.hold_out"] = "by_seed"
         record["shared"] = newer | record["shared"]
     return record
 

@@ -7,14 +7,16 @@ import pathlib
 import platform
 import shutil
 import subprocess
+import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from etils import epath
 from flax import nnx
 
 from jaxpt.config import Config, plain
+from jaxpt.data import seen
 from jaxpt.sharding import AbstractModel, Frozen, Weights, weights_of
 from jaxpt.storage import migrations
 from jaxpt.storage.checkpoints import Checkpoints, find_damage, read_arrays, write_arrays
@@ -43,6 +45,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.results_file = self.path / "results.json"
         self.code_file = self.path / "method.py"
+        self.history_file = self.path / "trained_on.npz"
         self.assets_folder = self.path / "tokenizer"
         self.frozen_folder = self.path / "frozen"
         self.tensorboard_folder = self.path / "tensorboard"
@@ -60,7 +63,8 @@ class RunFolder:
     def contents(self) -> list[epath.Path]:
         """What training writes beside run.json, and the run cannot do without."""
         files = [self.config_file, self.metrics_file, self.results_file, self.code_file]
-        return [*files, self.assets_folder, self.frozen_folder, self.path / "checkpoints"]
+        folders = [self.assets_folder, self.frozen_folder, self.path / "checkpoints"]
+        return [*files, self.history_file, *folders]
 
     def require_usable(self) -> None:
         """Refuses a folder in which a run would overwrite somebody else's files."""
@@ -94,8 +98,20 @@ class RunFolder:
             assets[name] = content
         return migrations.migrate_assets(assets, info["format_version"])
 
-    def write(self, config: Config, assets: Assets, **record: Any) -> None:
-        """Writes the config, the assets and run.json, which also takes the fields of `record`."""
+    def data_history(self, whose: Literal["init", "all"]) -> seen.History:
+        """What the run's `init` was trained on, or that and the run's own data."""
+        info = self.info()
+        if info["format_version"] == 1:
+            return migrations.data_history(info, self.config().method) if whose == "all" else {}
+        try:
+            return seen.from_bytes(self.history_file.read_bytes(), whose)
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise UserError(
+                f"{self.history_file} is missing or damaged. Restore it from a copy."
+            ) from None
+
+    def write(self, config: Config, assets: Assets, history: bytes, **record: Any) -> None:
+        """Writes all but the weights and the logs. run.json also takes the fields of `record`."""
         info = {
             "format_version": migrations.RUN_FORMAT,
             "versions": {"python": platform.python_version(), **_library_versions()},
@@ -109,6 +125,7 @@ class RunFolder:
         make_folder(self.assets_folder)
         for name, content in assets.items():
             write_bytes(self.assets_folder / name, content)
+        write_bytes(self.history_file, history)
         write_json(self.config_file, plain(config))
         write_json(self.info_file, info)  # last, so that an older run is never half upgraded
 
@@ -116,6 +133,7 @@ class RunFolder:
         self,
         config: Config,
         assets: Assets,
+        history: bytes,
         code: bytes | None,
         built: AbstractModel[Any],
         module: nnx.Module,
@@ -132,7 +150,7 @@ class RunFolder:
         if hosts.on_leader(lambda: self.path.exists() and not _is_empty_folder(self.path)):
             raise UserError(f"{self.path} is not empty. Give a new folder.")
         record = {"weights_only": True, "data": {}, "requested": {}}
-        hosts.on_leader(lambda: self.write(config, assets, **record))
+        hosts.on_leader(lambda: self.write(config, assets, history, **record))
         if code:
             hosts.on_leader(lambda: write_bytes(self.code_file, code))
         if frozen := {name: weights.pop(name) for name in built.names(Frozen)}:

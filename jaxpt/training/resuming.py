@@ -30,6 +30,14 @@ def record_of(requested: Config | ConfigDict, data: Mapping[str, Mapping[str, st
     return {"preset": preset, "overrides": sorted(users_keys(requested)), "data": data}
 
 
+def with_its_split(run: RunFolder, config: Config, requested: Config | ConfigDict) -> Config:
+    """A run keeps its way of holding data out. Only an override asks for another."""
+    key, origin = "data.hold_out", origin_of(requested)
+    if run.config().get(key) != "by_seed" or (origin and key in origin.overrides):
+        return config
+    return config.replace({key: "by_seed"})
+
+
 def resumed(run: RunFolder, config: Config, record: Record) -> tuple[Config, Record]:
     """The config and the record to carry on with. Refuses a different experiment."""
     info = run.info()
@@ -87,7 +95,7 @@ def resumed(run: RunFolder, config: Config, record: Record) -> tuple[Config, Rec
     for key in LENGTH_KEYS:  # if neither is set, the length that was filled in stands
         if now[key] is None:
             changes.pop(key, None)
-    return kept.replace(changes), record | {"requested": requested}
+    return kept.replace(changes), record | {"requested": requested, "data": info["data"] | data}
 
 
 def _is_nearest(

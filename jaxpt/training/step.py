@@ -271,7 +271,7 @@ class GradientUpdate(Update):
         if settings.weight_decay and settings.name != "adamw" and not method.has_own_optimizer():
             notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
         self._step = GradientStep(method, scoring_method)
-        self._dataset = method.dataset()
+        self._dataset, self._likelihood_term = method.dataset(), method.likelihood_term
         self._scalars = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self._step.scalars)
         self._memory = min(hosts.gathered(device_memory()))  # all must choose the same program
         if jax.default_backend() == "cpu":
@@ -341,6 +341,8 @@ class GradientUpdate(Update):
             for name, term in jax.device_get(terms).items():
                 total, count = (sums[name].total, sums[name].count) if name in sums else (0, 0)
                 sums[name] = Term(total + float(term.total), count + float(term.count), term.weight)
+        if (size := self._dataset.valid_bytes) and self._likelihood_term in sums:
+            sums["bits_per_byte"] = Term(sums[self._likelihood_term].total / np.log(2), size, 0)
         return sums
 
     def _compile(

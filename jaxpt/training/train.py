@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 from jaxpt import loading, registry
 from jaxpt.config import Config, flatten, plain
 from jaxpt.data.cache import shared_through, withdraw
-from jaxpt.data.corpus import fingerprints, warn_of_training_split
 from jaxpt.evaluation.registry import Evaluators
 from jaxpt.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.models import Model, Result
@@ -22,7 +21,7 @@ from jaxpt.sharding import AbstractModel, Shape, Weights, make_mesh, mesh_shape
 from jaxpt.storage.checkpoints import stored_weights, write_arrays
 from jaxpt.storage.lease import Lease
 from jaxpt.storage.run_folder import RunFolder
-from jaxpt.training import resuming
+from jaxpt.training import inputs, resuming
 from jaxpt.training.loop import Loop, Observer, TrainerState
 from jaxpt.training.state import StateLayout
 from jaxpt.training.step import GradientUpdate, out_of_memory_explained
@@ -58,21 +57,26 @@ def train_observed(
         raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
 
     with stop_requests() as stop, owned(run) as lease, out_of_memory_explained():
-        data = {key: fingerprints(source) for key, source in kind.sources(config).items()}
+        is_resumed = hosts.on_leader(run.has_trained)
+        if is_resumed:
+            config = resuming.with_its_split(run, config, requested)
+        config = inputs.with_validation_split(config)
+        data = inputs.data_digests(kind, config)
         _require_agreement(flatten(plain(config)) | data)
-        if valid := kind.sources(config).get("data.valid"):
-            warn_of_training_split(valid)
-        record, pretrained, step = resuming.record_of(requested, data), None, None
-        if hosts.on_leader(run.has_trained):
+        pretrained, step = None if is_resumed else load_pretrained(config, trust_code), None
+        data |= hosts.on_leader(lambda: inputs.model_digests(config))
+        record = resuming.record_of(requested, data)
+        if pretrained is None:
             config, record = resuming.resumed(run, config, record)
-            assets = loading.stored_assets(run, trust_code)
+            assets, init_history = loading.stored_assets(run, trust_code), run.data_history("init")
             step = run.checkpoints.newest_sound(repair=True)
         else:
-            pretrained = load_pretrained(config, trust_code)
             config, record["requested"], assets = _resolve_on_leader(kind, config, pretrained)
+            init_history = pretrained.data_history
         check_mesh(kind, config, mesh.size)
 
         method = kind(config, assets)
+        method.init_data_history = init_history
         scoring_method = method.with_keys({"precision": "float32"})
         scoring_model, evaluators = (
             scoring_method.abstract_model,
@@ -81,7 +85,9 @@ def train_observed(
         check_network(scoring_method, scoring_model)
 
         def publish(weights: Weights) -> Model:
-            return scoring_method.as_model(scoring_model.merge(weights), trainer.metrics)
+            model = scoring_method.as_model(scoring_model.merge(weights), trainer.metrics)
+            model.provenance = loading.progress_of(vars(trainer))
+            return model
 
         def evaluate(weights: Weights) -> dict[str, Result]:
             return evaluators(publish(weights)) if evaluators else {}
@@ -101,6 +107,7 @@ def train_observed(
 
         with jax.set_mesh(mesh):
             update = _update(method, scoring_method, mesh)
+            method.data_history = scoring_method.data_history = inputs.own_history(method, data)
             total_steps = config.train.steps or update.steps_for(method.config.train.epochs)
             trainer = _trainer_state(run, step, total_steps)
             with progress("Making the model"):
@@ -113,7 +120,7 @@ def train_observed(
                 scoring_method.check_outputs(scoring_network(state.weights))
             if evaluators:
                 evaluators.dry_run(publish(state.weights))
-            hosts.on_leader(lambda: run.write(config, assets, **record))
+            hosts.on_leader(lambda: run.write(config, assets, method.stored_history(), **record))
             if code := registry.source_of(kind):
                 hosts.on_leader(lambda: _store_code(run, config.method, code, trainer))
             if step is None and layout.frozen(state):
@@ -241,7 +248,7 @@ def resolve(
     kind: type[BaseMethod], config: Config, pretrained: Pretrained
 ) -> tuple[Config, dict[str, Any], Assets]:
     """A new run's full config, the requested values of the keys that changed, and its assets."""
-    editable = config.editable()
+    editable = inputs.with_validation_split(config).editable()
     if config.precision == "auto":
         editable.precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     assets = kind.prepare(editable, pretrained)

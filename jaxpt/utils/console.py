@@ -37,6 +37,12 @@ def notice(message: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
+@functools.cache
+def notice_once(message: str) -> None:
+    """For what is found again whenever a run opens its data."""
+    notice(message)
+
+
 def warn(message: str) -> None:
     notice(f"warning: {message}")
 

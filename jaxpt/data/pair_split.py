@@ -1,0 +1,79 @@
+"""Splits parallel text by its source sentences, as `held_out` splits a corpus by its lines."""
+
+import contextlib
+import math
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from jaxpt.data import held_out
+from jaxpt.data.cache import cached_folder
+from jaxpt.data.corpus import fingerprints
+from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.data.seen import Seen, example_keys, held_out_rows
+from jaxpt.utils.console import notice_once
+from jaxpt.utils.errors import UserError
+
+_PAIR = np.dtype([("key", np.uint64), ("target_bytes", np.int32), ("is_whole", bool)])
+
+
+def _pairs(text: ParallelText) -> np.ndarray:
+    def build(folder: pathlib.Path) -> None:
+        rows = ((0, len(t.encode()), bool(s.strip() and t.strip())) for s, t in text)
+        pairs = np.fromiter(rows, _PAIR)
+        pairs["key"] = example_keys(pair[:1] for pair in text)
+        np.save(folder / "pairs.npy", pairs)
+
+    folder = cached_folder("pair-keys", {"format": 1, "text": text.fingerprint()}, build)
+    return np.load(folder / "pairs.npy")
+
+
+class PairSplit:
+    """`training` marks pairs of `train`, and `validation` those of `valid` or else of `train`."""
+
+    def __init__(
+        self, config: Any, train: ParallelText, valid: ParallelText | None, seen: Seen
+    ) -> None:
+        data, pairs = config.data, _pairs(train)
+        self._keys, self.training = pairs["key"], pairs["is_whole"].copy()
+        if valid:
+            if not (held_out.are_published_splits(data.train, data.valid) or self._bar(valid)):
+                raise held_out.all_in_training(valid.name, train.name)
+            pairs = _pairs(valid)
+            keys = pairs["key"][pairs["is_whole"]]
+            if seen.fraction(keys) > 0.5 or _has_file_of(seen, valid):
+                raise held_out.seen_by_init(valid.name)
+            self.validation = pairs["is_whole"] & ~seen.holds(pairs["key"])
+        for source in held_out.evaluated_sources(config):
+            with contextlib.suppress(UserError):  # another task's data is no parallel text
+                if not held_out.are_published_splits(data.train, source):
+                    self._bar(ParallelText(source, Languages(data.source, data.target), "test"))
+        if not valid:
+            count = min(math.ceil(data.valid_share * self.training.sum()), data.valid_limit)
+            keys = self._keys[self.training]
+            unfit = seen.suspects(keys) | _has_file_of(seen, train)
+            if count and len(keys) and unfit.all():
+                notice_once(held_out.NOTHING_UNSEEN)
+            self.validation = self.training.copy()
+            self.validation[self.training] = held_out_rows(keys, count, unfit)
+            self.training &= ~self.validation
+        self.validation &= self.validation.cumsum() <= data.valid_limit
+        self.target_bytes = pairs["target_bytes"]
+
+    def _bar(self, other: ParallelText) -> bool:
+        """Keeps another text's sentences out of training, unless that would leave none."""
+        is_shared = self.training & np.isin(self._keys, _pairs(other)["key"])
+        if count := is_shared.sum():
+            if count == self.training.sum():
+                return False
+            notice_once(f"{count:,} pair(s) of data.train are in {other.name}: not trained on.")
+        self.training &= ~is_shared
+        return True
+
+    def trained_on(self) -> Seen:
+        return Seen.of([self._keys[self.training]])
+
+
+def _has_file_of(seen: Seen, text: ParallelText) -> bool:
+    return not seen.unkeyed_files.isdisjoint(fingerprints(text.files).values())

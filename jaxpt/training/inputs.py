@@ -1,0 +1,65 @@
+"""What a run depends on besides its config, known by content: its data and its starting models."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxpt import loading
+from jaxpt.config import Config
+from jaxpt.data.corpus import fingerprints
+from jaxpt.data.held_out import evaluated_sources, file_digests_of, held_out_source
+from jaxpt.data.seen import History, Seen, joined
+from jaxpt.method import BaseMethod
+from jaxpt.utils.errors import UserError
+
+Digests = dict[str, dict[str, str]]  # by config key, then by file name
+
+_EVALUATED = "the data of eval.tasks"
+
+
+def with_validation_split(config: Config) -> Config:
+    """A set's bare name in `data.valid` becomes that of its validation split."""
+    if config.data.get("hold_out") == "by_seed" or not config.data.valid:
+        return config
+    return config.replace({"data.valid": held_out_source(config.data.valid)})
+
+
+def data_digests(kind: type[BaseMethod], config: Config) -> Digests:
+    """The files that decide what is trained on."""
+    digests = {key: fingerprints(source) for key, source in kind.sources(config).items()}
+    if config.data.get("hold_out") != "by_seed" and (tests := evaluated_sources(config)):
+        digests[_EVALUATED] = file_digests_of(tests)
+    return digests
+
+
+def model_digests(config: Config) -> Digests:
+    """Those of `init` and `tokenizer.source`. A run can resume without them, if they are gone."""
+    digests: Digests = {}
+    for key in ("init", "tokenizer.source"):
+        if names := config.get(key):
+            with contextlib.suppress(UserError):
+                digests[key] = {
+                    str(name): loading.fingerprint(str(name), weights=key == "init")
+                    for name in (names if isinstance(names, list | tuple) else [names])
+                }
+    return digests
+
+
+def own_history(method: BaseMethod, data: Mapping[str, Mapping[str, str]]) -> History:
+    """What a run is trained on, with what its `init` was. Its dataset must have been made."""
+    train, valid = (set(data.get(f"data.{key}", {}).values()) for key in ("train", "valid"))
+    seen = method.trained_on()
+    if method.config.data.get("hold_out") != "by_seed":
+        if seen is None and train & valid:
+            raise UserError(
+                "A file of data.valid is in data.train too, and this method would train on it. "
+                "Take it out, or have the method read its text from `self.corpora`."
+            )
+        if seen is not None:
+            train = train - valid - set(data.get(_EVALUATED, {}).values()) or train
+    files: dict[str, Any] = {"files": frozenset(train)}
+    if seen is None:
+        files["unkeyed_files"] = frozenset(train)
+    own = dataclasses.replace(seen or Seen(), **files)
+    return joined([method.init_data_history, {method.data_kind: own}])

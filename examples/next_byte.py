@@ -36,9 +36,9 @@ class Network(nnx.Module):
 
 
 class Snippets(jaxpt.Dataset):
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, corpus: jaxpt.Corpus) -> None:
         super().__init__(config)
-        text = "".join(jaxpt.Corpus(config.data.train).texts())
+        text = "".join(corpus.texts())
         data = np.frombuffer(text.encode(), np.uint8)
         self.snippets = np.lib.stride_tricks.sliding_window_view(data, config.model.context + 1)
         self.examples = len(self.snippets)
@@ -51,7 +51,7 @@ class Snippets(jaxpt.Dataset):
 
 class NextByte(jaxpt.EncoderMethod):
     def dataset(self) -> Snippets:
-        return Snippets(self.config)
+        return Snippets(self.config, self.corpora.train)
 
     def build(self, rngs: nnx.Rngs) -> Network:
         return Network(self.config.model.dim, self.config.model.context, rngs)

@@ -1,18 +1,23 @@
 """Standard errors, BLEU and ROUGE, and the `translate` evaluation."""
 
 import collections
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from jaxpt.data import catalogue
+from jaxpt.data.held_out import file_digests_of
 from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.data.seen import Seen, example_keys
 from jaxpt.models import Result, Translator
+from jaxpt.text.scripts import bleu_tokenizer, metric_words
+from jaxpt.text.words import fold_case, is_turkic
 from jaxpt.utils.errors import UserError
 
 _RESAMPLES = 1000
+_NOT_OF_A_WORD = regex.compile(r"[^\p{L}\p{M}\p{N}]")
 
 Words = Sequence[str]
 
@@ -38,11 +43,18 @@ class Bleu(NamedTuple):
 
 
 def bleu(translations: Sequence[str], references: Sequence[str]) -> Bleu:
-    """Corpus BLEU as sacreBLEU computes it (Post, 2018), on untokenised text, from 0 to 100."""
+    """Corpus BLEU as sacreBLEU computes it (Post, 2018), on untokenised text, from 0 to 100.
+
+    The references alone choose the tokenizer, so all systems are scored alike.
+    """
     from sacrebleu.metrics import BLEU
 
+    tokenizer = bleu_tokenizer(references)
+    sentence = BLEU(tokenize=tokenizer, effective_order=True)
+    # References without one 4-gram, such as a glossary's, would give every system 0.
+    are_short = all(len(sentence.tokenizer(one).split()) < 4 for one in references)
     # Without `force`, sacreBLEU warns of tokenised output in words that name its own flags.
-    corpus, sentence = BLEU(force=True), BLEU(effective_order=True)
+    corpus = BLEU(tokenize=tokenizer, effective_order=are_short, force=True)
     score = corpus.corpus_score(list(translations), [list(references)]).score
     pairs = zip(translations, references, strict=True)
     scores = [sentence.sentence_score(ours, [theirs]) for ours, theirs in pairs]
@@ -50,15 +62,19 @@ def bleu(translations: Sequence[str], references: Sequence[str]) -> Bleu:
 
     def resampled(rows: np.ndarray) -> float:
         sums = rows.sum(0).tolist()
-        return BLEU.compute_bleu(sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp").score
+        return BLEU.compute_bleu(
+            sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp", effective_order=are_short
+        ).score
 
     return Bleu(score, bootstrap_error(counts, resampled), str(corpus.get_signature()))
 
 
 def rouge(summary: Sequence[str], reference: Sequence[str]) -> dict[str, float]:
     """ROUGE F1 of two lists of sentences. `rougeL` is the summary-level one, or ROUGE-Lsum."""
+    turkic = is_turkic(reference)
     ours, theirs = (
-        [re.findall(r"[^\W_]+", s.lower()) for s in text] for text in (summary, reference)
+        [metric_words(_NOT_OF_A_WORD.sub(" ", fold_case(s, turkic))) for s in text]
+        for text in (summary, reference)
     )
     our_words, their_words = ([w for sentence in text for w in sentence] for text in (ours, theirs))
     scores = {}
@@ -124,11 +140,14 @@ def translate(
         raise UserError(f"{data} is empty. Give sentences with their translations.")
     sources, references = zip(*pairs, strict=True)
     scored = bleu(model.translate(sources, beams=beams, length_penalty=length_penalty), references)
+    seen = model.data_history.get("examples", Seen())
+    digests = file_digests_of(text.files).values() if seen.unkeyed_files else ()
     return {
         "task": "translate",
         "protocol": {
             "data": ", ".join(text.files),
             "partial": None if len(pairs) == whole else f"{len(pairs):,} of {whole:,} examples",
+            "trained_on": seen.overlap(example_keys(pair[:1] for pair in pairs), digests),
             **languages._asdict(),
             "limit": limit,
             "beams": beams,

@@ -3,7 +3,7 @@
 import abc
 import itertools
 import math
-import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ import numpy as np
 from jaxpt.evaluation.metrics import bleu, bootstrap_error, mean_error, rouge
 from jaxpt.evaluation.prompted.task import Example, PromptTask, Query
 from jaxpt.models import LanguageModel
+from jaxpt.text.answers import AnswerScorer
+from jaxpt.text.scripts import WORD_RULE, split_sentences
 from jaxpt.utils.errors import UserError
 
 Record = dict[str, Any]  # one query's prompt and outcome. Its `scores` are averaged
@@ -234,8 +236,15 @@ class Generated(Rule):
 
     def score(self, queries: Sequence[Query]) -> list[Record]:
         task, prompts = self.task, [query.prompt for query in queries]
+        self.protocol["answers_over_max_new_tokens"] = sum(
+            min(self.model.count_tokens([example.joiner + a.strip() for a in example.answers]))
+            > task.max_new_tokens
+            for example in (query.example for query in queries)
+        )
+        # Both are given, because a checkpoint may have defaults of its own.
+        decoding: dict[str, Any] = {"temperature": 1.0 if task.top_k else 0.0, "top_k": task.top_k}
         outputs = self.model.generate(
-            prompts, task.max_new_tokens, stop=task.stop, top_k=task.top_k, seed=self.seed
+            prompts, task.max_new_tokens, stop=task.stop, seed=self.seed, **decoding
         )
         return [
             {"output": output, "scores": self.compare(output.strip(), query.example.answers)}
@@ -250,18 +259,22 @@ class ExactMatch(Generated):
     """The output is one of the answers, but for white space around it."""
 
     def compare(self, output: str, answers: Sequence[str]) -> dict[str, float]:
-        return {"accuracy": output in [answer.strip() for answer in answers]}
+        ours, *theirs = (unicodedata.normalize("NFC", text.strip()) for text in (output, *answers))
+        return {"accuracy": ours in theirs}
 
 
 class WordF1(Generated):
     """F1 over words with the nearest answer, without case, punctuation or articles."""
 
-    def compare(self, output: str, answers: Sequence[str]) -> dict[str, float]:
-        from jaxpt.tasks.span import answer_scores
+    def score(self, queries: Sequence[Query]) -> list[Record]:
+        self._scorer = AnswerScorer.of([one for query in queries for one in query.example.answers])
+        self.protocol["words"] = self._scorer.description
+        return super().score(queries)
 
-        scores = answer_scores([answers], [output])
+    def compare(self, output: str, answers: Sequence[str]) -> dict[str, float]:
+        exact, f1 = self._scorer.compare(output, answers)
         # Two texts of nothing but articles match, though they share no word.
-        return {"f1": max(scores.values()), "exact_match": scores["exact_match"]}
+        return {"f1": max(exact, f1), "exact_match": exact}
 
 
 class CoqaF1(WordF1):
@@ -277,14 +290,13 @@ class CoqaF1(WordF1):
 class Rouge(Generated):
     """ROUGE F1 of the output's first three sentences, without stemming; L at summary level."""
 
+    def score(self, queries: Sequence[Query]) -> list[Record]:
+        self.protocol["words"] = WORD_RULE
+        return super().score(queries)
+
     def compare(self, output: str, answers: Sequence[str]) -> dict[str, float]:
-        scores = rouge(_sentences(output)[:_SUMMARY_SENTENCES], answers[0].splitlines())
+        scores = rouge(split_sentences(output)[:_SUMMARY_SENTENCES], answers[0].splitlines())
         return {"rouge_average": sum(scores.values()) / len(scores), **scores}
-
-
-def _sentences(text: str) -> list[str]:
-    ends = r"(?:(?<=[.!?])|(?<=[.!?][\"”]))\s+(?=[\"“]?[A-Z])|\n"
-    return [sentence for sentence in re.split(ends, text) if re.search(r"\w", sentence)]
 
 
 class Bleu(Generated):

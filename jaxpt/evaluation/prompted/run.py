@@ -153,7 +153,7 @@ class _Evaluation:
 
     def run(self, name: str) -> tuple[Result, list[Record]]:
         if self.rule.needs_fit and self.task.demonstrations:
-            training = self._read(self.task.demonstrations)
+            training = self._unscored(self.task.demonstrations)
             self.rule.fit(self._queries(self._limited(training, sample=True)))
         scored = zip(self.queries, self.rule.score(self.queries), strict=True)
         records = [_record(query, self.task.shots) | record for query, record in scored]
@@ -171,6 +171,17 @@ class _Evaluation:
         if len(sections) > 1:
             result["sections"] = [self._section(*section) for section in sections.items()]
         return result, records
+
+    def _unscored(self, source: str) -> list[Example]:
+        """The examples of a source that are not, by content, among those scored."""
+        scored = {key for query in self.queries for key in query.example.identity}
+        others = [example for example in self._read(source) if scored.isdisjoint(example.identity)]
+        if not others:
+            raise UserError(
+                f"The rule {self.task.rule} is fitted on {source}, whose examples are all among "
+                "those scored. Give other examples in --demonstrations FILE."
+            )
+        return others
 
     def _limited(self, examples: Sequence[Example], sample: bool) -> Sequence[Example]:
         if not sample:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import string
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ import numpy as np
 from jaxpt.data import catalogue
 from jaxpt.data.corpus import files_of
 from jaxpt.data.labelled import answer_index, as_text, choices_of
+from jaxpt.data.seen import example_keys
 from jaxpt.data.tables import Row
 from jaxpt.evaluation.prompted.readers import read_columns
 from jaxpt.models import LanguageModel
+from jaxpt.text.words import fold_case
 from jaxpt.utils.errors import UserError, did_you_mean, require_choice
 from jaxpt.utils.files import PathLike, as_path
 from jaxpt.utils.user_code import import_file
@@ -131,7 +133,9 @@ class Example(NamedTuple):
     label: int  # the right choice, or 0 where there are none
     answers: tuple[str, ...]  # the right texts; a demonstration shows the first
     ending: str
-    identity: frozenset[Hashable]  # examples with any of this in common never share a prompt
+    identity: frozenset[
+        int
+    ]  # keys of its content. Examples with one in common never share a prompt
 
 
 class Reader:
@@ -194,6 +198,9 @@ def _example(task: PromptTask, source: str, number: int, row: Row) -> Example:
         if not answers or not answers[0].strip():
             raise UserError(f"{place}: the {task.answer} is empty. Fill it in, or remove the row.")
     related = _texts(row, task.related_by) if task.related_by else ()
+    # A question is the same with another label, and with other wrong choices.
+    same = [(prompt, *sorted(map(fold_case, choices)), ending), (prompt, answers[0], ending)]
+    contents = [*same, *((text,) for text in related if text.strip())]
     return Example(
         place=place,
         source=source,
@@ -205,7 +212,7 @@ def _example(task: PromptTask, source: str, number: int, row: Row) -> Example:
         label=label,
         answers=answers,
         ending=ending,
-        identity=frozenset([(prompt, frozenset(choices), ending), *filter(None, related)]),
+        identity=frozenset(example_keys(contents).tolist()),
     )
 
 

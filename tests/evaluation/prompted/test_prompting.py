@@ -288,3 +288,58 @@ def test_a_model_that_only_scores_is_told_what_it_can_do(tmp_path):
 def test_another_kind_of_model_is_told_what_it_can_do():
     with pytest.raises(UserError, match=r"needs a language model.*can do: analogy, similarity\."):
         evaluate(jaxpt.WordVectors(["a"], np.ones((1, 2), np.float32)), "lambada")
+
+
+def test_a_respelt_or_reworked_copy_of_the_query_is_no_demonstration(tmp_path):
+    def question(context, *choices):
+        return {"context": context, "choices": choices, "label": 0}
+
+    pool = [
+        question("THE  CAFE\u0301 sells", "Tea", "Nails"),
+        question("The café sells", "nails", "tea"),
+        question("The café sells", "tea", "bricks"),
+        question("A smith sells", "nails", "tea"),
+    ]
+    options = {
+        "data": write_lines(tmp_path / "a.jsonl", [question("The café sells", "tea", "nails")]),
+        "demonstrations": write_lines(tmp_path / "pool.jsonl", pool),
+    }
+    with pytest.raises(UserError, match="2 shots are more than the 1 "):
+        evaluate(Echo(), "multiple_choice", shots=2, **options)
+
+
+def test_a_threshold_is_not_fitted_on_the_scored_sentences(tmp_path):
+    def write(name, rows):
+        return write_lines(tmp_path / name, [{"sentence": s, "label": y} for s, y in rows])
+
+    scored = [("abc", 0), ("abcdefg", 1)]
+    data, train = write("a.jsonl", scored), write("b.jsonl", [("ab", 1), ("abcdef", 0), *scored])
+    protocol = evaluate(Echo(), "cola", data=data, demonstrations=train)["protocol"]
+    assert (protocol["threshold"], protocol["threshold_examples"]) == (-4, 2)
+    with pytest.raises(UserError, match="all among those scored"):
+        evaluate(Echo(), "cola", data=data, demonstrations=data)
+
+
+@pytest.mark.parametrize(
+    ("rule", "answer", "reply", "metric", "value"),
+    [
+        ("f1", "北京大学", "北京。", "f1", 2 / 3),
+        ("bleu", "我们去北京。", "我们去北京。", "bleu", 100),
+        ("rouge", "下雨。刮风。降温。", "下雨。刮风。降温。天晴。", "rouge1", 1),
+        ("exact_match", "cafe\u0301", "café", "accuracy", 1),
+    ],
+)
+def test_generated_text_is_compared_as_its_language_needs(
+    tmp_path, rule, answer, reply, metric, value
+):
+    data = write_lines(tmp_path / "a.jsonl", [{"q": "?", "a": answer}])
+    task = PromptTask(data=data, prompt="{q}", answer="a", rule=rule)
+    assert evaluate(Echo(reply=lambda _: reply), task)["metrics"][metric] == pytest.approx(value)
+
+
+def test_answers_that_are_longer_than_any_output_are_counted(tmp_path):
+    rows = [{"q": "?", "a": answers} for answers in (["a b c"], ["a b c", "a b"], ["a"])]
+    task = PromptTask(
+        data=write_lines(tmp_path / "a.jsonl", rows), prompt="{q}", answer="a", rule="f1"
+    )
+    assert evaluate(Echo(), task, max_new_tokens=2)["protocol"]["answers_over_max_new_tokens"] == 1

@@ -219,9 +219,7 @@ class Corpora:
         copies = self._copies(keys)
         groups = np.searchsorted(keys, lines.keys[copies])
         counts, costs = np.bincount(groups), np.bincount(groups, lines.sizes(copies))
-        # A short line's copies, such as blank lines, are in its own passage.
-        elsewhere = counts / np.bincount(kinds)
-        is_rare = (elsewhere <= _COMMON * np.median(elsewhere[kinds]))[kinds]
+        is_rare = (counts <= _COMMON * np.median(counts))[kinds]
         is_first = is_rare & (firsts[kinds] == np.arange(len(chosen)))
         cost = np.where(is_first, costs[kinds], 0)
         is_taken = is_rare & (cost.cumsum() - cost < wanted)

@@ -35,8 +35,8 @@ class Lines:
     """The index of a corpus. A very long line counts as several.
 
     Lines have equal `keys` if they differ only in ASCII white space, punctuation and case. A short
-    line's key is also its passage's. `ends` and `part_starts` count characters from the start of
-    the corpus, and `passage_ends` counts lines.
+    line's key is also that of its place in its passage. `ends` and `part_starts` count characters
+    from the start of the corpus, and `passage_ends` counts lines.
     """
 
     def __init__(self, corpus: Corpus) -> None:
@@ -163,9 +163,10 @@ class _IndexWriter:
         counts = np.diff(ends, prepend=0)
         hashes, weights = hashes[:done], weights[:done]
         passages = _mixed(np.add.reduceat(np.where(weights > 0, hashes, 0), ends - counts))
-        keys = np.where(
-            weights >= _TELLING_BYTES, hashes, _mixed(hashes ^ np.repeat(passages, counts))
-        )
+        filled = np.cumsum(weights > 0, dtype=np.uint64)
+        before = np.r_[np.uint64(0), filled][ends - counts]
+        places = filled + np.repeat(passages - before, counts)
+        keys = np.where(weights >= _TELLING_BYTES, hashes, _mixed(hashes ^ _mixed(places)))
         stops = self._characters + sizes[:done].astype(np.int64).cumsum()
         arrays = keys, stops, passages, self._lines_written + ends
         for path, array in zip(self._paths, arrays, strict=True):

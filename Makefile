@@ -35,8 +35,15 @@ EXTRAS_peers = dev,demo,peers
 	.venv/$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS_$*)]'
 	touch $@
 
+# lm-eval's table printer asks for chardet below 7, and works with 7. So pip cannot resolve the two
+# together, and the second command puts jaxpt's chardet back.
+.venv/peers/harness: .venv/peers/ready
+	.venv/peers/bin/python -m pip install --quiet --no-warn-conflicts 'lm-eval>=0.4.13,<0.5'
+	.venv/peers/bin/python -m pip install --quiet --no-warn-conflicts --editable .
+	touch $@
+
 # The TPU compiler exists for Linux on x86-64 alone, and not every package index has it. After a
 # failure, the next `make test-all` tries again.
-.venv/peers/tpu: .venv/peers/ready
+.venv/peers/tpu: .venv/peers/harness
 	.venv/peers/bin/python -m pip install --quiet --editable '.[tpu]' && touch $@ \
 		|| echo 'libtpu could not be installed, so the tests that need it will be skipped.' >&2

@@ -89,10 +89,15 @@ def run_data(args: argparse.Namespace) -> None:
 
 def _list(args: argparse.Namespace) -> None:
     from jaxpt.data.catalogue import CATALOGUE, availability, find
+    from jaxpt.evaluation.sizes import count_examples
 
     rows = []
     for name, data_set in CATALOGUE.items():
-        here = [split for split, file in data_set.splits.items() if find(data_set, file)]
+        here = []
+        for split, file in data_set.splits.items():
+            if path := find(data_set, file):
+                is_part = file.examples and count_examples(data_set, path) < file.examples
+                here.append(f"{split}(part)" if is_part else split)
         here += ["all"] * bool(data_set.tfds and availability(name) == "on disk")
         splits = ",".join(data_set.splits) or "as in TFDS"
         rows.append((name, splits, ",".join(here) or None, data_set.summary))
@@ -130,6 +135,7 @@ def _clean(args: argparse.Namespace) -> None:
 
 def _describe(name: str) -> None:
     from jaxpt.data.catalogue import CATALOGUE, data_dir, find, preparation
+    from jaxpt.evaluation.sizes import count_examples
 
     data_set = CATALOGUE[name]
     rows = [
@@ -144,8 +150,14 @@ def _describe(name: str) -> None:
         expected = (
             f"the package {data_set.package[0]}" if data_set.package else data_dir() / file.path
         )
-        size = f" ({file.examples:,} examples as published)" if file.examples else ""
-        rows.append((split, f"{find(data_set, file) or f'missing: {expected}'}{size}"))
+        path, size = find(data_set, file), ""
+        if file.examples and not path:
+            size = f" ({file.examples:,} examples were published)"
+        elif file.examples and path:
+            count = count_examples(data_set, path)
+            published = "as" if count == file.examples else f"of {file.examples:,} that were"
+            size = f" ({count:,} examples, {published} published)"
+        rows.append((split, f"{path or f'missing: {expected}'}{size}"))
     print_table(rows)
 
 

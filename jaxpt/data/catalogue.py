@@ -1,5 +1,6 @@
 """The named data sets of catalogue.toml: finds, downloads and checks their files."""
 
+import collections
 import contextlib
 import dataclasses
 import gzip
@@ -11,6 +12,7 @@ import json
 import os
 import pathlib
 import posixpath
+import re
 import shutil
 import tarfile
 import tempfile
@@ -35,6 +37,8 @@ from jaxpt.utils.files import (
 )
 
 _TIMEOUT_SECONDS = 30
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(.*)")
+_UNFINISHED = re.compile(r"\.(part|partial|crdownload|incomplete|tmp|aria2)$")
 _FILE_KEYS = ("folder", "examples", "url", "sha256", "archive", "make")
 
 
@@ -76,6 +80,7 @@ class DataSet:
     preparation: str = ""  # how to make it, where it is too large or too restricted to download
     tfds: str = ""  # the TensorFlow data set that it stands for; it then has no files
     dev_ids: Download | None = None  # lists the training examples that make the validation split
+    unit: str = "lines"  # what `examples` counts: a key of `evaluation.sizes.COUNTERS`
     generated: str = ""  # the method in generated.py that writes dummy files for it
 
     # For classification:
@@ -151,18 +156,23 @@ def preparation(name: str) -> str:
 
 
 def availability(source: str) -> str:
-    """Whether a named set or split is `on disk`, a `download`, or `missing`. It opens no file."""
+    """Whether a named set or split is `on disk`, a `download`, or `missing`. It reads no data."""
     name, _, split = source.partition(":")
     data_set = CATALOGUE[name]
     if data_set.tfds:
         root = as_path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
-        return "on disk" if (root / data_set.tfds).exists() else "missing"
+        return "on disk" if any(map(_is_prepared, _entries(root / data_set.tfds))) else "missing"
     files = [f for one, f in data_set.splits.items() if split in ("", one, one.partition(".")[0])]
     if not files:
         require_choice(f"The split of {name}", split, data_set.splits)
-    if (all if split else any)(find(data_set, file) for file in files):
+    absent = [file for file in files if not find(data_set, file)]
+    if not split:  # a set is of use without a test split whose labels are secret
+        needed = ("train", data_set.scored_split if "valid" in data_set.splits else "test")
+        used = [f for one, f in data_set.splits.items() if one.partition(".")[0] in needed]
+        absent = [file for file in absent if file in (used or files)]
+    if not absent:
         return "on disk"
-    return "download" if all(file.download for file in files) else "missing"
+    return "download" if all(file.download for file in absent) else "missing"
 
 
 def find(data_set: DataSet, file: File) -> epath.Path | None:
@@ -176,10 +186,30 @@ def find(data_set: DataSet, file: File) -> epath.Path | None:
 
 
 def _has_content(path: epath.Path) -> bool:
-    """An interrupted preparation may leave an empty folder."""
-    if path.is_dir():
-        return any(not entry.name.startswith(".") for entry in path.iterdir())
-    return path.exists()
+    """An interrupted preparation may leave an empty file or folder, or some of the shards."""
+    if not path.is_dir():
+        return path.exists() and path.stat().length > 0
+    entries = _entries(path)
+    return _is_whole([entry.name for entry in entries]) and any(map(_has_content, entries))
+
+
+def _entries(folder: epath.Path) -> list[epath.Path]:
+    return [e for e in folder.iterdir() if not e.name.startswith(".")] if folder.is_dir() else []
+
+
+def _is_whole(names: Sequence[str]) -> bool:
+    """Whether no download is under way, and NAME-00000-of-00080 has its 79 fellows."""
+    shards = collections.Counter(m.group(1, 2) for m in map(_SHARD.fullmatch, names) if m)
+    is_short = any(count < int(total) for (_, total), count in shards.items())
+    return not is_short and not any(map(_UNFINISHED.search, names))
+
+
+def _is_prepared(version: epath.Path) -> bool:
+    """TFDS builds in a folder of another name, and writes dataset_info.json last."""
+    names = [entry.name for entry in _entries(version)]
+    is_finished = re.fullmatch(r"\d+\.\d+\.\d+", version.name) and "dataset_info.json" in names
+    is_readable = any(re.search(r"\.(array_record|parquet)-\d", name) for name in names)
+    return bool(is_finished) and is_readable and _is_whole(names)
 
 
 def locate(name_or_path: PathLike, split: str | None = None) -> epath.Path:
@@ -242,7 +272,8 @@ def _obtain(name: str, data_set: DataSet, file: File) -> epath.Path:
     target = data_dir() / file.path
     remedy = f"at {target} (it may be compressed), or set JAXPT_DATA_DIR to where it lies."
     if data_set.preparation:
-        raise UserError(f"{name} is missing. {preparation(name.partition(':')[0])}")
+        state = "incomplete (to use what is there, give its path)" if target.exists() else "missing"
+        raise UserError(f"{name} is {state}. {preparation(name.partition(':')[0])}")
     if file.download is None:
         raise UserError(f"{name} has no download. Put the file of {data_set.credit} {remedy}")
     try:

@@ -1,25 +1,39 @@
 """Training text from files, folders, globs, TFDS and the catalogue, as one stream."""
 
+import dataclasses
 import functools
 import glob
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
 
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of, file_digests
-from jaxpt.data.readers import Empty, NotText, Part, TextFile, file_part, held_whole
-from jaxpt.utils.console import warn
+from jaxpt.data.readers import (
+    Empty,
+    NotText,
+    Packaged,
+    Part,
+    TextFile,
+    held_whole,
+    no_field,
+    record_text,
+    suffixes_of,
+)
+from jaxpt.data.tables import Layout, MissingColumn, Row, is_named_table, read_table, table_format
+from jaxpt.utils.console import notice_once, warn
 from jaxpt.utils.errors import UserError, did_you_mean
 from jaxpt.utils.files import PathLike, as_path, cache_dir, is_local, write_bytes
 
 Source = PathLike | Sequence[PathLike]
-_PartOf = Callable[[str, str], Part]
 
 _CHUNK_CHARACTERS = 1 << 18
+# What a published data set's folder holds beside its records.
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
 _SOURCES = "a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`"
 
 
@@ -37,8 +51,7 @@ class Corpus:
         self.name = ", ".join(_listed(source))
         self.text_field = text_field
         for part in self.parts:
-            if part.kind != "text":
-                next(part.documents(text_field), None)  # a wrong field is found now
+            part.check(text_field)
 
     def fingerprint(self) -> str:
         """A digest of what decides the text, which leaves out the files' names and places."""
@@ -102,7 +115,7 @@ def dummy_text() -> str:
 
 def fingerprints(source: Source) -> dict[str, str]:
     """The digest of each file of a source, by its name within the source, in reading order."""
-    parts = _parts(source, _in_any_encoding)
+    parts = _parts(source)
     named: dict[str, str] = {}
     for number, (part, digest) in enumerate(zip(parts, part_digests(parts), strict=True), 1):
         named[f"{part.name} (file {number})" if part.name in named else part.name] = digest
@@ -123,21 +136,73 @@ def files_of(source: Source) -> list[str]:
         if is_one or (as_path(one).exists() and not as_path(one).is_dir()):
             files.append(one)
         else:
-            files += [str(part.path) for part in _resolve(one, _in_any_encoding)]
+            files += [str(part.path) for part in _resolve(one)]
     return files
 
 
 # From a source to its parts.
 
 
-def _in_any_encoding(name: str, path: str) -> Part:
-    """`file_part` that accepts a table in Windows-1252. Its reader will say if it is damaged."""
-    try:
-        return file_part(name, path)
-    except (NotText, Empty):
-        raise
-    except UserError:
-        return TextFile(name, path)
+@dataclasses.dataclass(frozen=True)
+class Records(Part):
+    """A file with a document in each record or row."""
+
+    layouts: Sequence[Layout] = ()  # a named set's own columns
+
+    def documents(self, text_field: str) -> Iterator[Iterable[str]]:
+        for place, texts in self._rows(text_field):
+            yield ["\n".join([record_text(place, text_field, text) for text in texts.values()])]
+
+    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        return self._rows(text_field, others=True)
+
+    def _rows(self, text_field: str, others: bool = False) -> Iterator[Row]:
+        layouts = [{text_field: text_field}]
+        for own in self.layouts if text_field == "text" else ():
+            layouts.append({role: own[role] for role in ("text", "pair") if role in own})
+        try:
+            yield from read_table(self.path, layouts, others=others, limited=False)
+        except MissingColumn as error:
+            hint = (
+                " Without a header, give the column's number. A file that is named .txt is read "
+                "as plain text, and a glob can leave a file out."
+            )
+            message = no_field(error.place, text_field, error.names)
+            raise UserError(message + hint * isinstance(self, Table)) from None
+
+
+class JsonRecords(Records):
+    kind = "json-lines"
+
+
+class Parquet(Records):
+    kind = "parquet"
+
+
+class Table(Records):
+    kind = "table"
+
+    def check(self, text_field: str) -> None:
+        """Reads the header alone: a TSV's first row may need a look at the whole file."""
+        try:
+            read_table(self.path, [{text_field: text_field}], limited=False)
+        except MissingColumn:
+            super().check(text_field)
+
+
+def _file_part(name: str, path: str) -> Part:
+    """The part for a file, by the start of its content and by its name."""
+    if is_local(path) and not os.path.isfile(path):
+        raise NotText(
+            f"{path} is a pipe, a device or a dead link, and a corpus is read more than once. "
+            "Save the text to a file first."
+        )
+    found = table_format(path)
+    if found == "parquet":
+        return Parquet(name, path)
+    if found == "json" and "txt" not in suffixes_of(path):
+        return JsonRecords(name, path)
+    return (Table if found == "workbook" or is_named_table(path) else TextFile)(name, path)
 
 
 def _listed(source: Source) -> list[str]:
@@ -149,23 +214,27 @@ def _listed(source: Source) -> list[str]:
     return [catalogue.expanded(one) if isinstance(one, str) else os.fspath(one) for one in sources]
 
 
-def _parts(source: Source, part_of: _PartOf = file_part) -> list[Part]:
-    return [part for one in _listed(source) for part in _resolve(one, part_of)]
+def _parts(source: Source) -> list[Part]:
+    return [part for one in _listed(source) for part in _resolve(one)]
 
 
-def _resolve(source: str, part_of: _PartOf) -> list[Part]:
+def _resolve(source: str) -> list[Part]:
     if source.startswith(tfds.PREFIX):
         return [tfds.tfds_part(source)]
     path = catalogue.locate(source) if catalogue.is_named(source) else as_path(source)
     if catalogue.is_named(source) and as_path(source).is_dir():
         _warn_once(f"{source} means the named data set. For the folder here, write ./{source}.")
     if path.is_dir():
-        return _gather(source, path, _files_under(str(path)), part_of)
+        return _without_paperwork(source, _gather(source, path, _files_under(str(path))))
     if path.exists():
-        return [part_of(path.name, str(path))]
+        part = _file_part(path.name, str(path))
+        if catalogue.is_named(source) and isinstance(part, Records):
+            own = catalogue.CATALOGUE[source.partition(":")[0]].layouts
+            part = dataclasses.replace(part, layouts=own)
+        return [part]
     if glob.has_magic(source):
         root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
-        return _gather(source, root, _matches(root, str(path.relative_to(root))), part_of)
+        return _gather(source, root, _matches(root, str(path.relative_to(root))))
     nearby = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
     raise UserError(
         f"{source} does not exist.{did_you_mean(path.name, [*nearby, *catalogue.CATALOGUE])} "
@@ -206,14 +275,19 @@ def _outside_workdirs(root: epath.Path, files: Iterable[str]) -> list[str]:
     return [file for file in files if not is_in_workdir(os.path.dirname(file))]
 
 
-def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartOf) -> list[Part]:
+def _gather(source: str, root: epath.Path, files: Iterable[str]) -> list[Part]:
     """The parts of many files. It skips binary ones, so that one image does not stop a folder."""
     prefix = len(str(root).rstrip("/")) + 1
     parts, binary = [], []
     for path in sorted(set(_outside_workdirs(root, files))):
         name = path[prefix:]
         try:
-            parts.append(part_of(name, path))
+            parts.append(_file_part(name, path))
+        except Packaged as error:
+            raise Packaged(
+                f"{error} To do without it, move it out of {source}, or give a glob that leaves "
+                "it out, such as 'FOLDER/*.txt'."
+            ) from None
         except NotText as error:
             binary.append((name, error))
         except Empty:
@@ -222,9 +296,23 @@ def _gather(source: str, root: epath.Path, files: Iterable[str], part_of: _PartO
         reason = binary[0][1] if binary else "Give files that are neither empty nor hidden."
         raise UserError(f"There is no text in {source}. {reason}")
     if binary:
-        names = ", ".join(name for name, _ in binary[:5]) + ", ..." * (len(binary) > 5)
-        _warn_once(f"{source}: skipping {len(binary):,} file(s) that are not text: {names}")
+        _report_skipped(source, [name for name, _ in binary], "are not text")
     return parts
+
+
+def _without_paperwork(source: str, parts: list[Part]) -> list[Part]:
+    """A README beside records describes them. Among other texts, it is one of them."""
+    paperwork = [part.name for part in parts if _PAPERWORK.fullmatch(os.path.basename(part.name))]
+    others = [part for part in parts if not _PAPERWORK.fullmatch(os.path.basename(part.name))]
+    if paperwork and others and all(isinstance(part, Records) for part in others):
+        _report_skipped(source, paperwork, "describe the records")
+        return others
+    return parts
+
+
+def _report_skipped(source: str, names: list[str], reason: str) -> None:
+    shown = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+    notice_once(f"{source}: skipping {len(names):,} file(s) that {reason}: {shown}")
 
 
 _warn_once = functools.cache(warn)  # a run opens its corpus several times

@@ -97,7 +97,7 @@ def _rows(
 ) -> list[Row]:
     if str(source).startswith(tfds.PREFIX):
         own = tfds.own_layouts(str(source)) if DEFAULT_LAYOUT in layouts else []
-        return read_table(source, [*layouts, *own], optional)
+        return list(read_table(source, [*layouts, *own], optional))
     if name := set_name(source):
         require_choice("A classification set", name, LABELLED_SETS)
         layouts = LABELLED_SETS[name].layouts
@@ -109,7 +109,7 @@ def _rows(
         return _trees(path)
     if re.match(rb"[\w-]+\t[01]\t[*?]*\t", start):  # CoLA's files have no header
         layouts = [*layouts, {"text": "4", "label": "2"}]
-    return read_table(path, layouts, optional, titled=titled)
+    return list(read_table(path, layouts, optional, titled=titled))
 
 
 def _lines(path: PathLike) -> list[tuple[str, str]]:

@@ -1,36 +1,41 @@
-"""Sentences and their translations: two aligned files, a TSV or CSV, or a TFDS data set."""
+"""Sentences and their translations: two aligned files, a table, or a TFDS data set."""
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.cache import digest_of
 from jaxpt.data.corpus import Source, fingerprints
+from jaxpt.data.languages import language_code
 from jaxpt.data.readers import COMPRESSED_SUFFIXES, read_lines, record_text
-from jaxpt.data.tables import csv_rows, header_names, is_quoted, unquoted
+from jaxpt.data.tables import (
+    Cells,
+    Record,
+    is_named_table,
+    is_quoted,
+    read_cells,
+    read_records,
+    table_format,
+    unquoted,
+)
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import as_path
 
 Pair = tuple[str, str]
 
-_FORMS = "the PREFIX of PREFIX.en and PREFIX.de, a two-column TSV, tfds:NAME or multi30k"
+_FORMS = "the PREFIX of PREFIX.en and PREFIX.de, a two-column table, tfds:NAME or multi30k"
 _HEAD_LINES = 30
+_READER_VERSION = 2  # raise it when the same files give other pairs, so that no cache is reused
+_SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("original", "translation"))
 
 
 class Languages(NamedTuple):
-    """The endings of files, or the names of columns. A TSV without a header needs none."""
+    """The endings of files, or the names of columns. A table without a header needs none."""
 
     source: str | None = None
     target: str | None = None
-
-
-class _Header(NamedTuple):
-    line: int = 0  # 0 for none
-    delimiter: str = "\t"
-    columns: tuple[int, int] = (0, 1)
-    width: int = 2
 
 
 class ParallelText:
@@ -50,13 +55,19 @@ class ParallelText:
             if len(part) == 2:
                 yield from _aligned(*part)
             elif part[0].startswith(tfds.PREFIX):
-                yield from _records(part[0], self._named_languages(part[0]))
+                self._named_languages(part[0])
+                records = enumerate(tfds.tfds_part(part[0]).records, 1)
+                yield from _fields(
+                    ((f"{part[0]}, record {n}", r) for n, r in records), self.languages
+                )
+            elif table_format(part[0]) in ("json", "parquet"):
+                yield from _fields(read_records(part[0], limited=False), self.languages)
             else:
-                yield from _columns(part[0], self.languages)
+                yield from PairTable.of(part[0], self.languages).pairs()
 
     def fingerprint(self) -> str:
         """A digest of what decides the pairs, which leaves out the files' names and places."""
-        return digest_of([list(fingerprints(self.files).values()), self.languages])
+        return digest_of([list(fingerprints(self.files).values()), self.languages, _READER_VERSION])
 
     def _locate(self, data: str, split: str) -> list[str]:
         if (alias := catalogue.expanded(data)) != data:  # the user's own files come first
@@ -113,66 +124,118 @@ def _aligned(*files: str) -> Iterator[Pair]:
             )
 
 
-def _records(data: str, languages: list[str]) -> Iterator[Pair]:
-    for number, record in enumerate(tfds.tfds_part(data).records, 1):
-        if not set(languages) <= set(record):
+def _fields(records: Iterable[Record], languages: Languages) -> Iterator[Pair]:
+    """Records with a field for each language, or with both under `translation`."""
+    known: dict[tuple[str, ...], tuple[int, int] | None] = {}
+    for place, record in records:
+        if isinstance(record.get("translation"), dict):
+            record = record["translation"]
+        if (names := tuple(record)) not in known:
+            known = {names: _named_columns(names, languages)}
+        if not (columns := known[names]):
             raise UserError(
-                f"{data} does not have both {' and '.join(languages)}. Set data.source and "
-                f"data.target to two of its fields: {', '.join(record)}."
+                f"{place} has no field for each language. Set data.source and data.target to two "
+                f"of its fields: {', '.join(names)}."
             )
-        place = f"{data}, record {number}"
-        source, target = (record_text(place, name, record[name]) for name in languages)
+        source, target = (record_text(place, names[at], record[names[at]]) for at in columns)
         yield source, target
 
 
-def _columns(path: str, languages: Languages) -> Iterator[Pair]:
-    """The two columns of a TSV, or those that the header of a TSV or CSV names."""
-    lines = read_lines(path)
-    head = list(itertools.islice(lines, _HEAD_LINES))
-    header = _header(head, languages)
-    yield from (("", "") for _ in range(1, header.line))
-    below = itertools.chain(head[header.line :], lines)
-    rows: Iterable[tuple[int, list[str]]]
-    if header.delimiter == "\t":
+def _columns_of(names: Sequence[str], wanted: str | None) -> list[int]:
+    """The columns that have this name, or else another name of the same language."""
+    if not wanted:
+        return []
+    found = [at for at, name in enumerate(names) if name.strip().casefold() == wanted.casefold()]
+    if not found and (code := language_code(wanted)):
+        found = [at for at, name in enumerate(names) if language_code(name) == code]
+        found = [at for at in found if names[at].strip().casefold() != "id"]
+    return found
+
+
+def _named_columns(names: Sequence[str], languages: Languages) -> tuple[int, int] | None:
+    for wanted in (languages, *_SIDES):
+        source, target = (_columns_of(names, name) for name in wanted)
+        if source and target and source[0] != target[0]:
+            return source[0], target[0]
+    return None
+
+
+class PairTable(NamedTuple):
+    """A CSV, a TSV or a workbook, with the columns of its two languages."""
+
+    cells: Cells
+    columns: tuple[int, int]
+    # Which cells between tabs lose their quotation marks. The others may be speech.
+    quoted: Literal["all", "commas", "marks"]
+
+    @classmethod
+    def of(cls, path: str, languages: Languages) -> "PairTable":
+        def is_header(names: list[str]) -> bool:
+            return bool(_named_columns(names, languages))
+
+        cells = read_cells(path, is_header, limited=False, quoted_tabs=False)
+        if not (columns := _named_columns(cells.header, languages)):
+            untitled = ((number, row) for number, row in cells.head if any(row[1:]))
+            number, first = next(untitled, (0, []))
+            if columns := _other_header(cells.place(number), first, languages):
+                cells = read_cells(path, first.__eq__, limited=False, quoted_tabs=False)
+            elif cells.separator not in ("\t", "") and not is_named_table(path):  # prose has commas
+                raise _misshapen(cells.place(cells.head[0][0]), 1, 2)
+        if cells.separator != "\t":
+            return cls(cells, columns or (0, 1), "marks")
+        head = list(itertools.islice(cells.rows, _HEAD_LINES))
+        cells = cells._replace(rows=itertools.chain(head, cells.rows))
+        shown = [cell for _, row in head for cell in row if cell.strip()]
+        line = next(itertools.islice(read_lines(path), max(cells.header_line - 1, 0), None))
         # A sentence and its translation may both be speech, but not all of them, and no header is.
-        shown = [head[header.line - 1]] if header.line else head
-        rows = enumerate(_between_tabs(below, shown), header.line + 1)
-    else:
-        rows = csv_rows(path, below, header.delimiter, header.line)
-    for number, cells in rows:
-        if not "".join(cells).strip():
-            yield "", ""
-        elif len(cells) <= max(header.columns) or "".join(cells[header.width :]).strip():
+        if all(map(is_quoted, filter(str.strip, line.split("\t")) if cells.header else shown)):
+            return cls(cells, columns or (0, 1), "all")
+        # Excel quotes just the cells that hold a comma or a quotation mark.
+        is_excel = any(is_quoted(cell) and '"' not in cell[1:-1] for cell in shown) and all(
+            is_quoted(cell) == ("," in cell or '"' in cell[1:-1]) for cell in shown
+        )
+        return cls(cells, columns or (0, 1), "commas" if is_excel else "marks")
+
+    def pairs(self) -> Iterator[Pair]:
+        """One for each line but the header: an empty one for a title or a blank line."""
+        cells, width = self.cells, len(self.cells.header) or 2
+        yield from (("", "") for _ in range(1, cells.header_line))
+        for number, row in cells.rows:
+            if not "".join(row).strip():
+                yield "", ""
+            elif len(row) <= max(self.columns) or "".join(row[width:]).strip():
+                raise _misshapen(cells.place(number), len(row), width)
+            elif row != cells.header:  # joining files repeats it
+                yield self._sentence(row[self.columns[0]]), self._sentence(row[self.columns[1]])
+
+    def _sentence(self, cell: str) -> str:
+        if self.cells.separator != "\t":
+            return cell.replace("\n", " ")
+        is_wrapped = self.quoted == "all" or (self.quoted == "commas" and "," in cell)
+        return unquoted(cell, all_are_quoted=is_wrapped) if cell.startswith('"') else cell
+
+
+def _other_header(place: str, names: list[str], languages: Languages) -> tuple[int, int] | None:
+    """The columns under a first row that names languages, though not both of those wanted."""
+    codes = [language_code(name) for name in names if name.strip()]
+    if len(codes) != 2 or codes[0] == codes[1] or all(len(name.strip()) < 4 for name in names):
+        return None  # it and es are words too
+    wanted = [language_code(name or "") for name in languages]
+    if all(codes):
+        if all(wanted):
             raise UserError(
-                f"{path}, line {number}: {len(cells)} column(s), not {header.width}. Give a "
-                "sentence, a tab and its translation on each line; a CSV under the header "
-                "source,target, with double quotes around a cell that holds a comma; or two files "
-                "by their PREFIX: train for train.en and train.de."
+                f"{place}: the columns are {names[0]} and {names[1]}. Set data.source and "
+                "data.target to these."
             )
-        else:
-            source, target = (cells[at].replace("\n", " ") for at in header.columns)
-            yield source, target
+    elif all(wanted) or not any(code in wanted for code in codes if code):
+        return None  # the other cell names no language, so this is a pair
+    is_reversed = (wanted[0] and wanted[0] == codes[1]) or (wanted[1] and wanted[1] == codes[0])
+    return (1, 0) if is_reversed else (0, 1)
 
 
-def _between_tabs(lines: Iterable[str], shown: list[str]) -> Iterator[list[str]]:
-    """Each line's cells. The lines that are `shown` tell whether every cell is quoted."""
-    cells = (cell for line in shown for cell in line.split("\t") if cell.strip())
-    all_are_quoted = all(map(is_quoted, cells))
-    for line in lines:
-        yield [unquoted(cell, all_are_quoted=all_are_quoted) for cell in line.split("\t")]
-
-
-def _header(head: list[str], languages: Languages) -> _Header:
-    """A title may come above it."""
-    for number, line in enumerate(head, 1):
-        is_tabbed = any(header_names(line, "\t")[1:])
-        for delimiter in "\t" if is_tabbed else ",;":
-            names = header_names(line, delimiter)
-            for wanted in (languages, ("source", "target")):
-                source, target = (str(name).casefold() for name in wanted)
-                if all(wanted) and source in names and target in names:
-                    columns = names.index(source), names.index(target)
-                    return _Header(number, delimiter, columns, len(names))
-        if is_tabbed:
-            break
-    return _Header()
+def _misshapen(place: str, count: int, width: int) -> UserError:
+    return UserError(
+        f"{place}: {count} column(s), not {width}. Give a sentence, a tab and its translation on "
+        "each line; a table under the header source,target, with double quotes around a cell that "
+        "holds its separator; or two files by their PREFIX: train for train.en and train.de."
+    )

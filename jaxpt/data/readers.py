@@ -1,61 +1,59 @@
-"""Reads users' files as bytes, text, JSON values and the records of a corpus.
+"""Reads users' files as bytes, text and JSON values, within limits on size and nesting.
 
-It handles compression, Unicode encodings and line ends, and keeps to limits on size and nesting.
+xopen and zipfile decompress a file, and chardet names its encoding.
 """
 
 import abc
-import bz2
 import codecs
 import contextlib
 import dataclasses
-import gzip
 import io
 import json
-import lzma
 import os
 import re
 import sys
-import zlib
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, AnyStr, ClassVar
 
+from jaxpt.utils.console import notice_once
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, is_local
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+ZIP_MAGIC = b"PK\x03\x04"
 
 _BLOCK_BYTES = 1 << 20
 _LONGEST_LINE = 1 << 28  # characters; text8 is one line of 100 million
 _LARGEST_WHOLE = 1 << 31  # of a file that is held in memory
 # Text shrinks to a tenth at best, and one repeated character to a thousandth even with gzip.
 _MAX_EXPANSION, _ANY_EXPANSION_BYTES = 500, 1 << 25
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-_BYTE_ORDER_MARKS = {  # UTF-32's come first, because one of them starts with UTF-16's
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
-_CONTAINERS = {
-    rb"PK\x03\x04": "a zip archive or an office document. Unpack it, or save it as plain text",
-    rb"(?s).{257}ustar[\x00 ][0 ]": "a tar archive. Unpack it, and give the folder",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
-    rb"%PDF-\d": "a PDF. Extract its text first",
+_EVIDENCE_BYTES = 1 << 18  # for an encoding
+# Those that programs still save. Each rarer candidate only makes the guess worse.
+_ENCODINGS = (
+    *("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("mac-roman", "iso8859-2", "koi8-r", "gb18030", "big5hkscs", "euc_jis_2004"),
+)
+_WESTERN_PRIOR = 2.5  # a few accents or curly quotes fit many code pages about as well
+
+# What to do with a file that holds text in a form that is not read, by its media type.
+_PACKAGED = {
+    "pdf": "a PDF. Extract its text first",
+    "zip|tar|7z|rar": "an archive of several files. Unpack it, and give the folder or a file in it",
+    "document|sqlite|arrow": "an office document or a database. Save it as plain text or CSV",
 }
 
 _MAX_JSON_DEPTH = 100
 _DECODER = json.JSONDecoder(strict=False)  # people leave tabs and line breaks in strings
 
-_HEAD_BYTES = 1 << 14
-
 
 class NotText(UserError):
     """A file that is binary, and not merely text in a wrong encoding."""
+
+
+class Packaged(UserError):
+    """An archive or a document: it may hold text, which its owner must take out."""
 
 
 class TooLarge(UserError):
@@ -72,11 +70,7 @@ def open_raw(path: PathLike) -> Any:
 
 
 @contextlib.contextmanager
-def open_binary(path: PathLike, any_expansion_bytes: int = 0) -> Iterator[IO[bytes]]:
-    """Opens a file, decompressing it if its content is gzip, bzip2 or xz.
-
-    Content that rightly holds runs of zeros may expand without limit up to `any_expansion_bytes`.
-    """
+def _open_stored(path: PathLike) -> Iterator[Any]:
     try:
         file = open_raw(path)
     except FileNotFoundError:
@@ -86,22 +80,78 @@ def open_binary(path: PathLike, any_expansion_bytes: int = 0) -> Iterator[IO[byt
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
     with file:
-        head = _peek(file, 10)
-        decompress = next((d for magic, d in _DECOMPRESSORS.items() if re.match(magic, head)), None)
-        if decompress is None:
+        yield file
+
+
+@contextlib.contextmanager
+def open_binary(path: PathLike, any_expansion_bytes: int = 0) -> Iterator[IO[bytes]]:
+    """Opens a file, decompressing it if its content is gzip, bzip2, xz, zstd or a zip of one file.
+
+    Content that rightly holds runs of zeros may expand without limit up to `any_expansion_bytes`.
+    """
+    from xopen import xopen
+
+    with _open_stored(path) as file:
+        members = zip_members(path, file)
+        unnamed: Any = _Unnamed(file)
+        with damage_explained(path):
+            if len(members) == 1:
+                stream: Any = zipfile.ZipFile(file).open(members[0])  # noqa: SIM115
+            else:
+                stream = xopen(unnamed, "rb", threads=0)
+        if stream is unnamed:
             yield file
             return
         free = max(any_expansion_bytes, _ANY_EXPANSION_BYTES)
-        with io.BufferedReader(_Decompressed(decompress(file), file, path, free)) as content:
+        with stream, io.BufferedReader(_Decompressed(stream, file, path, free)) as content:
             yield content
 
 
-def _peek(file: Any, size: int) -> bytes:
-    if not file.seekable():  # a pipe
-        return file.peek(size)
-    head = file.read(size)
+class _Unnamed:
+    """A file without its name, by which xopen would otherwise judge it."""
+
+    name = ""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._file, attribute)
+
+
+def zip_members(path: PathLike, file: IO[bytes]) -> list[zipfile.ZipInfo]:
+    """The files in a zip archive, without hidden ones such as macOS adds. Other files have none."""
+    if not file.seekable():
+        return []
+    members = []
+    if file.read(len(ZIP_MAGIC)) == ZIP_MAGIC:
+        with damage_explained(path):
+            members = zipfile.ZipFile(file).infolist()
     file.seek(0)
-    return head
+    return [one for one in members if not re.search(r"(^|/)(\.[^/]*)?$", one.filename)]
+
+
+def suffixes_of(path: PathLike) -> set[str]:
+    """The endings of a file's name, and of the file that it holds if it is a zip archive."""
+    name = os.path.basename(path)
+    if name.lower().endswith(".zip"):
+        with _open_stored(path) as file:
+            members = zip_members(path, file)
+        name += os.path.basename(members[0].filename) if len(members) == 1 else ""
+    return set(name.lower().split(".")[1:])
+
+
+@contextlib.contextmanager
+def damage_explained(path: PathLike) -> Iterator[None]:
+    """For a call to a library that parses the file. Each has exceptions of its own."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{path} is damaged or cut short ({error}). Download or copy it again."
+        ) from None
 
 
 class _Decompressed(io.RawIOBase):
@@ -116,17 +166,12 @@ class _Decompressed(io.RawIOBase):
         return True
 
     def seekable(self) -> bool:
-        return True
+        return self._compressed.seekable()
 
     def readinto(self, buffer: Any) -> int:
         size = self._call(self._stream.readinto, buffer)
-        if self._compressed.seekable() and self._stream.tell() > max(
-            self._free, _MAX_EXPANSION * self._compressed.tell()
-        ):
-            raise TooLarge(
-                f"{self._path} expands more than {_MAX_EXPANSION} times, which is the limit for a "
-                "compressed file. If you trust it, unpack it first."
-            )
+        if self.seekable():
+            require_expansion(self._path, self._stream.tell(), self._compressed.tell(), self._free)
         return size
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -135,73 +180,146 @@ class _Decompressed(io.RawIOBase):
         return self._call(self._stream.seek, offset, whence)
 
     def _call(self, method: Callable[..., int], *arguments: Any) -> int:
-        try:
+        with damage_explained(self._path):
             return method(*arguments)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+
+
+def require_expansion(path: PathLike, size: int, compressed: int, free: int = 0) -> None:
+    if size > max(free, _ANY_EXPANSION_BYTES, _MAX_EXPANSION * compressed):
+        raise TooLarge(
+            f"{path} expands more than {_MAX_EXPANSION} times, which is the limit for a "
+            "compressed file. If you trust it, unpack it first."
+        )
+
+
+def read_blocks(
+    path: PathLike, block_bytes: int = _BLOCK_BYTES, *, limited: bool = False
+) -> Iterator[str]:
+    """A file's text in bounded blocks, with `\\n` for every line end and no byte-order mark.
+
+    If it is `limited`, more than a caller may hold in memory is refused.
+    """
+    if limited:
+        require_stored_size(path)
+    blocks = _decoded(path, block_bytes)
+    return held_whole(path, blocks) if limited else blocks
+
+
+def _decoded(path: PathLike, block_bytes: int) -> Iterator[str]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    decoder, line = None, 1
+    for block, encoding in _encoded_blocks(path, block_bytes):
+        if encoding and not decoder:
+            decoder = codecs.getincrementaldecoder(encoding)()
+        try:
+            text = decoder.decode(block, not block) if decoder else block.decode()
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(encoding, "ignore")
+            line += newlines.decode(before, True).count("\n")
             raise UserError(
-                f"{self._path} is damaged or cut short ({error}). Download or copy it again."
+                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
+                f"{_shown(encoding)}, as the rest is. Mend the line, or save all of it as UTF-8."
             ) from None
+        is_single_byte = encoding and not encoding.startswith("utf") and len(text) == len(block)
+        text = newlines.decode(text, not block)
+        if is_single_byte:
+            _require_one_encoding(path, block, encoding, line)
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UserError(
+                f"{path}, line {line}: a NUL character, so the file is binary or damaged. "
+                "If the rest is sound, `tr -d '\\000'` removes them."
+            )
+        line += text.count("\n")
+        if text := text.replace("\ufeff", ""):  # joining files leaves marks in the middle
+            yield text
 
 
-def read_blocks(path: PathLike, block_bytes: int = _BLOCK_BYTES) -> Iterator[str]:
-    """A file's text in bounded blocks, with `\\n` for every line end and no byte-order mark."""
+def encoding_of(path: PathLike) -> str:
+    """The name of a file's codec in Python, or "" for ASCII."""
+    return next((encoding for _, encoding in _encoded_blocks(path, _BLOCK_BYTES) if encoding), "")
+
+
+def _encoded_blocks(path: PathLike, block_bytes: int) -> Iterator[tuple[bytes, str]]:
+    """Each block with the encoding, which is "" while all is ASCII. The last block is empty."""
     with open_binary(path) as file:
-        block = file.read(max(block_bytes, 512))
-        mark = next((mark for mark in _BYTE_ORDER_MARKS if block.startswith(mark)), b"")
-        if not mark:
-            _require_text(path, block)
-        encoding = _BYTE_ORDER_MARKS.get(mark, "UTF-8")
-        decoder = codecs.getincrementaldecoder(encoding)()
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        block, line = block[len(mark) :], 1
-        while True:
-            try:
-                text = newlines.decode(decoder.decode(block, not block), not block)
-            except UnicodeDecodeError as error:
-                before = newlines.decode(error.object[: error.start].decode(encoding), True)
-                line += before.count("\n")
-                raise UserError(
-                    f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
-                    f"{encoding}. Save the file as UTF-8; from Western European Windows text, "
-                    "`iconv -f cp1252 -t utf-8` converts it."
-                ) from None
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise UserError(
-                    f"{path}, line {line}: a NUL character, so the file is binary or damaged. "
-                    "If the rest is sound, `tr -d '\\000'` removes them."
-                )
-            line += text.count("\n")
-            if text := text.replace("\ufeff", ""):  # joining files leaves marks in the middle
-                yield text
-            if not block:
-                return
-            block = file.read(block_bytes)
+        block, encoding, is_first = file.read(max(block_bytes, 512)), "", True
+        if block.startswith(b"%PDF-"):  # it may be all ASCII
+            raise Packaged(f"{path} is not text: it is {_PACKAGED['pdf']}.")
+        while block:
+            if not encoding and not (block.isascii() and b"\0" not in block):
+                block += file.read(_EVIDENCE_BYTES)
+                encoding = _encoding(path, block, is_first)
+            yield block, encoding
+            block, is_first = file.read(block_bytes), False
+        yield block, encoding
 
 
-def _require_text(path: PathLike, block: bytes) -> None:
-    head = block[:4096]
-    for magic, description in _CONTAINERS.items():
-        if re.match(magic, head):
-            raise NotText(f"{path} is not text: it is {description}.")
-    if re.match(rb"(?:[\t-~]\x00){4}|(?:\x00[\t-~]){4}", head):
-        raise UserError(f"{path} looks like UTF-16 with no byte-order mark. Save it as UTF-8.")
-    controls = len(head) - len(head.translate(None, bytes([*range(8), *range(14, 27)])))
-    if controls > len(head) / 50:  # random bytes have 8%
-        raise NotText(f"{path} is binary, not text. Give a text file in UTF-8.")
+def _encoding(path: PathLike, block: bytes, is_first: bool) -> str:
+    """The encoding of the first block that is not plain ASCII."""
+    # UTF-8 is never left to a guess, even with a bad byte in it, which is then reported.
+    text = block.decode(errors="ignore")
+    bad_bytes = len(block) - len(text.encode())
+    good_characters = len(text) - len(text.encode("ascii", "ignore"))
+    if bad_bytes <= good_characters and (b"\0" not in block[:4096] or not is_first):
+        return "utf-8"
+
+    import chardet
+
+    start = 0 if is_first and b"\0" in block else _first_other_line(block)
+    guesses = chardet.detect_all(
+        block[start:],
+        ignore_threshold=True,
+        include_encodings=_ENCODINGS,
+        compat_names=False,
+        max_bytes=_EVIDENCE_BYTES,
+    )
+    found = max(
+        guesses, key=lambda g: g["confidence"] * _WESTERN_PRIOR ** (g["encoding"] == "cp1252")
+    )
+    if not found["encoding"]:
+        for kinds, what in _PACKAGED.items():
+            if re.search(kinds, str(found["mime_type"])):
+                raise Packaged(f"{path} is not text: it is {what}.")
+        if is_first:
+            raise NotText(f"{path} is binary, not text. Give a text file.")
+    encoding = codecs.lookup(found["encoding"] or "utf-8").name
+    if not encoding.startswith("utf"):
+        notice_once(f"{path} is not UTF-8, and is read as {_shown(encoding)}.")
+    return encoding
 
 
-def read_lines(path: PathLike) -> Iterator[str]:
+def _first_other_line(block: bytes) -> int:
+    """Where the first line that is not ASCII starts."""
+    other = re.search(rb"[\x80-\xff]", block)
+    return max(block.rfind(b"\n", 0, other.start()) + 1, other.start() - 1000) if other else 0
+
+
+def _shown(encoding: str) -> str:
+    return encoding.upper().removesuffix("-SIG").replace("CP125", "Windows-125")
+
+
+def _require_one_encoding(path: PathLike, block: bytes, encoding: str, first_line: int) -> None:
+    """Refuses lines of UTF-8 among others, as joining files leaves: a code page reads any byte."""
+    lines = block.splitlines()
+    for number, line in enumerate(lines, first_line):
+        # Outside Western Europe, a short word may be valid UTF-8 by chance.
+        is_long = encoding == "cp1252" or len(line) >= 16
+        if is_long and not line.isascii() and line.decode(errors="ignore").encode() == line:
+            raise UserError(
+                f"{path}, line {number} is UTF-8, and other lines are {_shown(encoding)}. "
+                "Save all of it as UTF-8."
+            )
+
+
+def read_lines(path: PathLike, *, limited: bool = False) -> Iterator[str]:
     """A text file's lines, without their ends."""
     unfinished: list[str] = []
     number = 1
-    for block in read_blocks(path):
+    for block in read_blocks(path, limited=limited):
         *lines, rest = block.split("\n")
-        if sum(map(len, unfinished)) + len(lines[0] if lines else rest) > _LONGEST_LINE:
-            raise TooLarge(
-                f"{path}, line {number}: the line has more than {_LONGEST_LINE:,} characters, "
-                "which is the limit. Give each sentence or record a line of its own."
-            )
+        length = sum(map(len, unfinished)) + len(lines[0] if lines else rest)
+        require_line_length(f"{path}, line {number}", length)
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished.clear()
@@ -212,13 +330,20 @@ def read_lines(path: PathLike) -> Iterator[str]:
         yield last
 
 
+def require_line_length(place: str, length: int) -> None:
+    if length > _LONGEST_LINE:
+        raise TooLarge(
+            f"{place}: the line has more than {_LONGEST_LINE:,} characters, which is the limit. "
+            "Give each sentence or record a line of its own."
+        )
+
+
 def read_text(path: PathLike) -> str:
-    _require_stored_size(path)
-    return "".join(held_whole(path, read_blocks(path)))
+    return "".join(read_blocks(path, limited=True))
 
 
 def read_bytes(path: PathLike) -> bytes:
-    _require_stored_size(path)
+    require_stored_size(path)
     with open_binary(path) as file:
         return b"".join(held_whole(path, iter(lambda: file.read(_BLOCK_BYTES), b"")))
 
@@ -239,7 +364,7 @@ def require_room(path: PathLike, size: int) -> None:
         )
 
 
-def _require_stored_size(path: PathLike) -> None:
+def require_stored_size(path: PathLike) -> None:
     """Refuses a file that is too large before reading it. A missing one is reported on opening."""
     if os.path.isfile(name := os.path.expanduser(path)):
         require_room(path, os.path.getsize(name))
@@ -303,6 +428,10 @@ class Part(abc.ABC):
         for place, record in self.whole_records(text_field):
             yield [record_text(place, text_field, record[text_field])]
 
+    def check(self, text_field: str) -> None:
+        """Finds a wrong field now, and not while training."""
+        next(self.documents(text_field), None)
+
     def files(self) -> list[str]:
         return [self.path]
 
@@ -320,83 +449,17 @@ class TextFile(Part):
         yield self.path, {"file": self.name, text_field: read_text(self.path)}
 
 
-class JsonLines(Part):
-    kind = "json-lines"
-
-    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for number, line in enumerate(read_lines(self.path), 1):
-            if not line.strip():
-                continue
-            place = f"{self.path}, line {number}"
-            try:
-                record = decode_json(place, line)
-            except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{place} is not JSON ({error.msg}). JSON Lines has one "
-                    "whole object on each line; `jq -c '.[]'` makes that of a JSON list."
-                ) from None
-            if not isinstance(record, dict):
-                raise UserError(
-                    f'{place} is not a JSON object. Give one on each line: {{"{text_field}": '
-                    "\"...\"}. `jq -c '.[]'` makes that of a JSON list."
-                )
-            require_field(place, text_field, record)
-            yield place, record
-
-
-class Parquet(Part):
-    kind = "parquet"
-
-    def documents(self, text_field: str) -> Iterator[Iterable[str]]:
-        for row, record in enumerate(self._rows(text_field, [text_field]), 1):
-            yield [record_text(f"{self.path}, row {row}", text_field, record[text_field])]
-
-    def whole_records(self, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for row, record in enumerate(self._rows(text_field, None), 1):
-            yield f"{self.path}, row {row}", record
-
-    def _rows(self, name: str, columns: list[str] | None) -> Iterator[dict[str, Any]]:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        with open_binary(self.path) as file:
-            try:
-                table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                require_field(self.path, name, table.schema_arrow.names)
-                for batch in table.iter_batches(256, columns=columns, use_threads=False):
-                    yield from batch.to_pylist()
-            except (pa.ArrowException, OSError, UnicodeError) as error:
-                raise UserError(
-                    f"{self.path} is damaged or cut short ({error}). Download or copy it again."
-                ) from None
-
-
-def file_part(name: str, path: str) -> Part:
-    """The part for a file, by the start of its content and, for JSON Lines, its name."""
-    if is_local(path) and not os.path.isfile(path):
-        raise NotText(
-            f"{path} is a pipe, a device or a dead link, and a corpus is read more than once. "
-            "Save the text to a file first."
-        )
-    with open_binary(path) as file:
-        if file.read(5) == b"PAR1\x15":
-            return Parquet(name, path)
-    head = next((block for block in read_blocks(path, _HEAD_BYTES) if not block.isspace()), None)
-    if head is None:
-        raise Empty(f"{path} is empty. Give a file with text in it.")
-    suffixes = set(os.path.basename(path).lower().split(".")[1:])
-    is_named_json = suffixes & {"jsonl", "ndjson", "json"}
-    if "txt" not in suffixes and (is_named_json or re.match(r'\s*\{\s*"[^"\n]*"\s*:', head)):
-        return JsonLines(name, path)
-    return TextFile(name, path)
-
-
 def require_field(place: str, text_field: str, fields: Iterable[str]) -> None:
     if text_field not in fields:
-        raise UserError(
-            f"{place} has no field {text_field!r}. Set data.text_field to the one that holds the "
-            f"text. Its fields are: {', '.join(fields) or 'none'}."
-        )
+        raise UserError(no_field(place, text_field, fields))
+
+
+def no_field(place: str, text_field: str, fields: Iterable[str]) -> str:
+    shown = ", ".join(field[:30] for field in list(fields)[:30])
+    return (
+        f"{place} has no field {text_field!r}. Set data.text_field to the one that holds the "
+        f"text. Its fields are: {shown or 'none'}."
+    )
 
 
 def record_text(place: str, text_field: str, value: Any) -> str:

@@ -19,7 +19,7 @@ _ROWS_AS_EVIDENCE = 8
 _UNTOUCHED_BUCKETS_BYTES = 3 << 30  # fastText's two million, of 300 zeros each
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _NOT_SUPPORTED = {
-    b"PK\x03\x04": "a zip archive. Unpack it, and give the file of vectors inside",
+    b"PK\x03\x04": "a zip archive of several files. Unpack it, and give one file of vectors",
     b"\x93NUMPY": "a NumPy array, without words. Use jaxpt.WordVectors(words, array) in Python",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
     **dict.fromkeys(

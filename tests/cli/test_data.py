@@ -19,12 +19,24 @@ def test_list_and_show_say_what_is_on_disk(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
     (tmp_path / "wikitext-2").mkdir()
     (tmp_path / "wikitext-2/wiki.test.tokens").write_text("some words")
-    assert ["wikitext-2", "train,valid,test", "test"] in [
+    assert ["wikitext-2", "train,valid,test", "test(part)"] in [
         r[:3] for r in rows(cli("data", "list")[1])
     ]
     shown = cli("data", "show", "wikitext-2")[1]
     assert "CC BY-SA" in shown
     assert f"missing: {tmp_path}/wikitext-2/wiki.train.tokens" in shown
+
+
+def test_show_counts_the_examples_that_are_there(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (tmp_path / "glue/WNLI").mkdir(parents=True)
+    for name, count in (("train", 3), ("dev", 71)):
+        table = "index\tsentence1\tsentence2\tlabel\n" + '0\t"a\tb\t1\n' * count
+        (tmp_path / f"glue/WNLI/{name}.tsv").write_text(table)
+    shown = cli("data", "show", "wnli")[1]
+    assert "train.tsv (3 examples, of 635 that were published)" in shown
+    assert "dev.tsv (71 examples, as published)" in shown
+    assert " train(part),valid " in cli("data", "list")[1]
 
 
 def test_show_measures_a_corpus(cli, corpus):

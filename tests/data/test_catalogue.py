@@ -9,7 +9,16 @@ import zipfile
 
 import pytest
 
-from jaxpt.data.catalogue import CATALOGUE, DataSet, Download, File, check_size, find, locate
+from jaxpt.data.catalogue import (
+    CATALOGUE,
+    DataSet,
+    Download,
+    File,
+    availability,
+    check_size,
+    find,
+    locate,
+)
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.readers import open_binary
 from jaxpt.utils.errors import StorageError, UserError
@@ -142,6 +151,44 @@ def test_a_package_is_read_without_being_run(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sotu", None)
     with pytest.raises(UserError, match="`demo` extra"):
         Corpus("sotu")
+
+
+SHARDS = [f"lm1b-train.array_record-0000{n}-of-00002" for n in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "state"),
+    [
+        ("lm1b", [f"lm1b/1.1.0/{name}" for name in (*SHARDS, "dataset_info.json")], "on disk"),
+        ("lm1b", [f"lm1b/1.1.0/{name}" for name in SHARDS], "missing"),
+        ("lm1b", [f"lm1b/1.1.0/{name}" for name in (SHARDS[0], "dataset_info.json")], "missing"),
+        (
+            "lm1b",
+            [f"lm1b/incomplete.X_1.1.0/{n}" for n in (*SHARDS, "dataset_info.json")],
+            "missing",
+        ),
+        (
+            "lm1b",
+            ["lm1b/1.1.0/a.tfrecord-00000-of-00001", "lm1b/1.1.0/dataset_info.json"],
+            "missing",
+        ),
+        ("openwebtext", ["openwebtext/train-00000-of-00001.parquet"], "on disk"),
+        ("openwebtext", ["openwebtext/train-00000-of-00080.parquet"], "missing"),
+        ("openwebtext", ["openwebtext/0.parquet", "openwebtext/1.parquet.part"], "missing"),
+        ("openwebtext", ["openwebtext/plain/.hidden"], "missing"),
+        ("text8", ["text8/text8:empty"], "download"),
+        ("conll2003", ["conll2003/eng.testa"], "missing"),
+        ("rte", ["glue/RTE/dev.tsv"], "download"),
+        ("rte", ["glue/RTE/dev.tsv", "glue/RTE/train.tsv"], "on disk"),
+    ],
+)
+def test_a_half_built_set_is_not_on_disk(tmp_path, monkeypatch, name, files, state):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    for file, _, is_empty in (file.partition(":") for file in files):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text("" if is_empty else "text")
+    assert availability(name) == state
 
 
 def test_every_download_has_its_own_checksum():

@@ -10,6 +10,7 @@ import pytest
 from jaxpt.data import cache
 from jaxpt.data.corpus import Corpus, fingerprints, warn_of_training_split
 from jaxpt.utils.errors import UserError
+from tests.saved import tarred, workbook, zipped, zstd
 
 PICTURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(20)
 
@@ -52,10 +53,72 @@ def test_a_binary_file_among_texts_is_skipped_aloud(folder, capsys):
             Corpus(source)
 
 
-def test_text_in_a_wrong_encoding_is_never_skipped(folder):
+def test_each_file_has_an_encoding_of_its_own(folder):
     (folder / "old.txt").write_bytes("one\ncafé noir".encode("cp1252"))
-    with pytest.raises(UserError, match=r"old\.txt, line 2"):
+    (folder / "new.txt").write_bytes("thé".encode())
+    assert documents(folder) == ["ay", "bee", "thé", "one\ncafé noir", "sea"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        zipped("a", "b"),
+        tarred(),
+        b"%PDF-1.4",
+        zipped("a", "word/document.xml"),
+        b"text" * 99 + b"\0",
+    ],
+    ids=["zip", "tar", "pdf", "docx", "nul"],
+)
+def test_a_file_that_may_hold_text_is_never_skipped(folder, content):
+    (folder / "more").write_bytes(content)
+    with pytest.raises(UserError, match="texts/more"):
         Corpus(folder)
+
+
+LABELLED = 'label,Text\nx,"Well, ""yes"""\ny,\nz,no\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", LABELLED.encode()),
+        ("a.tsv.zst", zstd(b'label\ttext\nx\tWell, "yes"\nz\tno\n')),
+        ("archive.zip", zipped(LABELLED, name="a.csv")),
+        ("a.xlsx", workbook({"A": [("label", "text"), (1, 'Well, "yes"'), (2, "no")]})),
+        ("a.json", json.dumps([{"text": 'Well, "yes"'}, {"text": "no"}], indent=1).encode()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_gives_its_text_column(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert documents(tmp_path / name) == ['Well, "yes"', "no"]
+    with pytest.raises(UserError, match=r"no field 'body'.*data\.text_field"):
+        Corpus(tmp_path / name, "body")
+
+
+def test_a_table_that_is_named_txt_is_other_text(tmp_path):
+    for name in ("a.csv", "a.csv.txt"):
+        (tmp_path / name).write_text(LABELLED)
+    assert documents(tmp_path / "a.csv.txt") == [LABELLED]
+    assert Corpus(tmp_path / "a.csv").fingerprint() != Corpus(tmp_path / "a.csv.txt").fingerprint()
+
+
+def test_a_named_set_of_pairs_gives_its_sentences(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (tmp_path / "glue/RTE").mkdir(parents=True)
+    (tmp_path / "glue/RTE/train.tsv").write_text("index\tsentence1\tsentence2\tlabel\n0\ta\tb\tc\n")
+    assert documents("rte") == ["a\nb"]
+
+
+def test_a_readme_is_no_part_of_the_records_that_it_describes(tmp_path, capsys):
+    (tmp_path / "README.md").write_text("About")
+    (tmp_path / "0.jsonl.zst").write_bytes(zstd(b'{"text": "record"}'))
+    assert documents(tmp_path) == ["record"]
+    assert "README.md" in capsys.readouterr().err
+    assert documents(f"{tmp_path}/*") == ["record", "About"]
+    (tmp_path / "story.md").write_text("Once")
+    assert documents(tmp_path) == ["record", "About", "Once"]
 
 
 def test_records(tmp_path):

@@ -1,9 +1,7 @@
 """Each limit on size and nesting, through every reader that it guards."""
 
-import bz2
 import gzip
 import json
-import lzma
 import os
 import random
 import tracemalloc
@@ -21,6 +19,7 @@ from jaxpt.evaluation.prompted.readers import read_coqa, read_winograd
 from jaxpt.evaluation.word_vectors import read_analogies, read_rated_pairs
 from jaxpt.formats.vectors import read_vectors
 from jaxpt.utils.errors import UserError
+from tests.saved import COMPRESSORS, workbook, zipped
 
 
 def corpus(path):
@@ -28,7 +27,7 @@ def corpus(path):
 
 
 def table(path):
-    return tables.read_table(path, [{"text": "text"}])
+    return list(tables.read_table(path, [{"text": "text"}]))
 
 
 def parallel(path):
@@ -77,6 +76,8 @@ def test_json_has_at_most_100_levels_and_4300_digits(file, read):
 @pytest.mark.parametrize("end", ["", "\n"])
 def test_a_line_has_a_limit(file, read, end, monkeypatch):
     first, second = '{"text":\t"a"}', '{"text":\t"' + "a" * 1_500_000 + '"}'
+    if read is parallel:  # two cells, and not JSON
+        first, second = (line.replace("{", "(") for line in (first, second))
     path = file(f"{first}\n{second}{end}")
     monkeypatch.setattr(readers, "_LONGEST_LINE", len(second))
     assert len(read(path)) == 2
@@ -104,14 +105,14 @@ def test_a_huge_file_is_refused_unread(file, read):
 def test_what_is_read_whole_is_counted_after_decompression(file, read, encoding, monkeypatch):
     monkeypatch.setattr(readers, "_LARGEST_WHOLE", 1000)
     with pytest.raises(UserError, match=r"data holds more than .* GiB"):
-        read(file(gzip.compress("café\n".encode(encoding) * 201)))
+        read(file(gzip.compress(b"text\n" + "café\n".encode(encoding) * 200)))
 
 
-@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("compress", COMPRESSORS)
 def test_a_decompression_bomb_is_refused_and_ordinary_text_is_not(file, compress, monkeypatch):
     monkeypatch.setattr(readers, "_ANY_EXPANSION_BYTES", 1000)
     monkeypatch.setattr("jaxpt.formats.vectors._UNTOUCHED_BUCKETS_BYTES", 2000)
-    bomb = compress(b"a" * 2**20) * 16
+    bomb = compress(b"a" * 2**20) * (1 if compress is zipped else 16)
     for read in (corpus, table, parallel, read_tagged, read_vectors):
         with pytest.raises(UserError, match="data expands more than 500 times"):
             read(file(bomb))
@@ -132,6 +133,26 @@ def test_a_small_parquet_file_cannot_stand_for_a_huge_table(tmp_path, monkeypatc
         table(path)
 
 
+def test_a_small_workbook_cannot_stand_for_a_huge_table(file, monkeypatch):
+    path = file(workbook({"Sheet": [["text"], *[["a"]] * 1000]}))
+    assert len(table(path)) == 1000
+    monkeypatch.setattr(readers, "_LARGEST_WHOLE", 2 * path.stat().st_size)
+    with pytest.raises(UserError, match="data holds more than"):
+        table(path)
+
+
+@pytest.mark.parametrize("row", ['"a, b",1', '"a, b"\t1', '{"text": "a, b", "label": 1}'])
+def test_rows_are_streamed(file, row):
+    header = "" if "{" in row else "text" + row[-2] + "label\n"
+    path = file(header + f"{row.replace('a, b', 'a, b' * 1000)}\n" * 8000)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in tables.read_table(path, [{"text": "text"}])) == 8000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_table_has_a_limit_on_its_columns(file):
     with pytest.raises(UserError, match="more than 100,000 columns"):
         table(file("text" + "," * 100_000))
@@ -143,7 +164,7 @@ def test_a_huge_cell_is_read_even_in_the_first_row(file, delimiter):
     path = file(f'"{text}"{delimiter}1\nc{delimiter}0\n')
     tracemalloc.start()
     try:
-        rows = tables.read_table(path, [{"text": "1", "label": "2"}])
+        rows = list(tables.read_table(path, [{"text": "1", "label": "2"}]))
         assert tracemalloc.get_traced_memory()[1] < 10e6
     finally:
         tracemalloc.stop()

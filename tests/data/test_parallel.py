@@ -1,5 +1,6 @@
 import csv
 import gzip
+import json
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from jaxpt.data.parallel import Languages, ParallelText
 from jaxpt.utils.errors import UserError
+from tests.saved import workbook
 
 EN_DE = Languages("en", "de")
 PAIRS = [('"Hi," he said.', "„Hallo“, sagte er."), ("", ""), ("A dog\u2028runs.", "Ein Hund.")]
@@ -103,7 +105,8 @@ def test_a_csv_with_a_header_comes_back_on_single_lines(tmp_path_factory, pairs,
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("dog,Hund\n", "line 1: .* under the header source,target"),
+        ("dog,Hund\nYes, please,Ja\n", "line 2: .* under the header source,target"),
+        ("French,English\nchien,dog\n", "line 1: the columns are French and English"),
         ('en,de\n"a\nb",c\nYes, please,Ja\n', r"line 4: 3 column\(s\), not 2"),
         ('en,de\na,b\n"c,d\ne,f\n', "line 3: a quotation mark opens"),
     ],
@@ -112,6 +115,51 @@ def test_a_doubtful_csv_is_refused(tmp_path, table, message):
     (tmp_path / "pairs.csv").write_text(table)
     with pytest.raises(UserError, match=message):
         read(tmp_path / "pairs.csv")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "German\tEnglish\nJa, gern\tYes, please\n",
+        "Deutsch;English text\nJa, gern;Yes, please\n",
+        "id\tde-DE\ten_US\n1\tJa, gern\tYes, please\n",
+        "Phrases\tJune\nde\ten\nJa, gern\tYes, please\n",
+        "tgt\tsrc\nJa, gern\tYes, please\ntgt\tsrc\n",
+        'de\ten\n"Ja, gern"\t"Yes, please"\n',
+        '"Yes, please","Ja, gern"\n',
+        json.dumps({"de": "Ja, gern", "en": "Yes, please"}),
+        json.dumps([{"translation": {"de": "Ja, gern", "en": "Yes, please"}}]),
+        workbook({"A": [("German", "English"), ("Ja, gern", "Yes, please")]}),
+        workbook({"A": [("Yes, please", "Ja, gern")]}),
+    ],
+    ids=lambda table: table if isinstance(table, str) else "workbook",
+)
+def test_the_direction_is_the_one_asked_for(tmp_path, table):
+    (tmp_path / "pairs.csv").write_bytes(table.encode() if isinstance(table, str) else table)
+    assert [pair for pair in read(tmp_path / "pairs.csv") if any(pair)] == [
+        ("Yes, please", "Ja, gern")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "languages", "pairs"),
+    [
+        ("Klingon\tEnglish\nghobe\tno\n", Languages("en", "tlh"), [("no", "ghobe")]),
+        ("German\tEnglish\nnein\tno\n", Languages(), [("nein", "no")]),
+        ("English\tEnglisch\n", EN_DE, [("English", "Englisch")]),
+        ("it\tes\n", EN_DE, [("it", "es")]),
+        ("it\tes\n", Languages(), [("it", "es")]),
+    ],
+)
+def test_a_first_row_that_names_a_language(tmp_path, table, languages, pairs):
+    (tmp_path / "pairs.tsv").write_text(table)
+    assert read(tmp_path / "pairs.tsv", languages) == pairs
+
+
+def test_one_languages_file_is_not_split_at_its_commas(tmp_path):
+    (tmp_path / "train.en").write_text("Yes, please\nNo, thanks\n")
+    with pytest.raises(UserError, match=r"line 1: 1 column.*by their PREFIX"):
+        read(tmp_path / "train.en")
 
 
 def test_speech_keeps_its_quotation_marks(tmp_path):

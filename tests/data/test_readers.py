@@ -1,26 +1,46 @@
-import bz2
 import codecs
 import gzip
-import lzma
 import random
 
 import pytest
 
 from jaxpt.data.readers import open_binary, read_blocks, read_lines, read_text
 from jaxpt.utils.errors import UserError
+from tests.saved import COMPRESSORS, tarred, zipped
 
 TEXT = "première ligne\n\n東京 😀\u2028same line\n" * 40
-COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress]
 
 
 @pytest.mark.parametrize("compress", [bytes, *COMPRESSORS])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_every_form_gives_the_clean_text(tmp_path, compress, newline, encoding):
-    path = tmp_path / "no-suffix"
+    path = tmp_path / "misnamed.gz"
     path.write_bytes(compress(TEXT.replace("\n", newline).encode(encoding)))
     assert "".join(read_blocks(path, block_bytes=7)) == TEXT
     assert list(read_lines(path)) == TEXT.split("\n")[:-1]
+
+
+@pytest.mark.parametrize("ascii_lines", [0, 300_000])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "Ã©"),
+        ("utf-8", '<meta charset="koi8-r">é +AGE- ~{'),
+        ("cp1252", "it’s fine"),
+        ("cp1252", "A naïve story for £5"),
+        ("cp1250", "To był bardzo dobry film, polecam każdemu"),
+        ("cp1251", "Поезд пришёл вовремя"),
+        ("cp932", "東京は晴れです"),
+        ("gbk", "这部电影很好看"),
+        ("mac-roman", "Café, très “bon”"),
+        ("utf-16-le", "no mark here, café"),
+    ],
+)
+def test_an_encoding_is_found_however_late_it_shows(tmp_path, encoding, text, ascii_lines):
+    text = "plain\n" * ascii_lines + text + "\n"
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a")[-100:] == text[-100:]
 
 
 def test_big_endian_and_joined_files(tmp_path):
@@ -38,13 +58,15 @@ def test_a_line_may_be_longer_than_a_block(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"fine\r\n" * 300 + "café\n".encode("cp1252"), "line 301: byte 0xe9 is not valid UTF-8"),
-        (b"fine\r" * 300 + b"\xff", "line 301"),
-        (b"fine\n" + "é".encode()[:1], "line 2"),
+        ("é\r\n".encode() * 300 + b"caf\xe9\n", "line 301: byte 0xe9 is not valid UTF-8"),
+        ("é\r".encode() * 300 + b"\xff", "line 301"),
+        ("é\n".encode() + "é".encode()[:1], "line 2"),
+        (b"un caf\xe9 noir\n" * 300 + "thé\n".encode(), "line 301 is UTF-8, and other lines"),
         (b"fine\n" * 300 + b"\0", "line 301: a NUL"),
-        ("no mark here".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         (random.Random(0).randbytes(2000), "binary"),
-        (b"PK\x03\x04 and so on", "zip archive"),
+        (zipped("a", "other"), "an archive of several files"),
+        (tarred(), "an archive of several files"),
+        (b"%PDF-1.4 and so on", "a PDF"),
         *((compress(TEXT.encode())[:-12], "cut short") for compress in COMPRESSORS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from jaxpt.data.tables import read_table
 from jaxpt.utils.errors import UserError
+from tests.saved import workbook, zipped, zstd
 
 LAYOUTS = [{"text": "text", "label": "label"}]
 ROWS = [("Café, très “bon”", "yes"), ('She said "no"; twice\nover', "no"), ("plain", "yes")]
@@ -22,7 +24,7 @@ OBJECTS = [{"Label": label, "text": text} for text, label in ROWS]
 def read(tmp_path, content, layouts=LAYOUTS, **options):
     path = tmp_path / "table.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_table(path, layouts, **options)
+    return list(read_table(path, layouts, **options))
 
 
 def cells(rows):
@@ -42,6 +44,16 @@ SAVED = {
     "blank rows": CSV.replace("yes\n", "yes\n\n,\n"),
     "trailing delimiter": CSV.replace("yes\n", "yes,\n").replace(",no\n", ",no,\n"),
     "joined files": CSV.replace("plain", "text,label\nplain"),
+    "zip": zipped(CSV),
+    "zstd": zstd(CSV.encode()),
+    "separator line": "sep=;\n" + SEMICOLONS,
+    "commas in the header": SEMICOLONS.replace("label", "label;notes, if any, here, please")
+    .replace("yes\n", "yes;\n")
+    .replace(";no\n", ";no;\n"),
+    "workbook": workbook({"Sheet": [("text", "label"), *ROWS]}),
+    "workbook with a title and notes": workbook(
+        {"Notes": [["Read me"]], "Data": [["Reviews"], [], ("Text", "Label"), *ROWS]}, (3, 2)
+    ),
     "json lines": "\n\n".join(map(json.dumps, OBJECTS)),
     "json list": json.dumps(OBJECTS, indent=2),
 }
@@ -109,6 +121,57 @@ def test_one_column_is_not_split_at_commas(tmp_path):
     assert cells(rows) == [("well, yes",), ("no, never",)]
 
 
+def test_a_workbooks_cells_are_those_of_its_csv(tmp_path):
+    values = [1, 4.5, True, "#N/A", "007", datetime.date(2024, 5, 1)]
+    rows = read(tmp_path, workbook({"A": [("text", "label"), *(("a", v) for v in values)]}, (3, 2)))
+    assert [row.values["label"] for row in rows] == [
+        "1",
+        "4.5",
+        "TRUE",
+        "#N/A",
+        "007",
+        "2024-05-01",
+    ]
+    assert rows[0].place.endswith("table.csv, row 4")
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('text\na\n""\n\ntext\nb\n\n\n', ["a", "", "", "text", "b"]),
+        ("id,text\n1,a\n,\n\n3\n4,b\n", ["a", "", "", "b"]),
+        (workbook({"A": [["text"], ["a"], [], ["b"]]}), ["a", "", "b"]),
+        ('{"text": "a"}\n{}\n\n{"text": "b"}', ["a", None, "b"]),
+    ],
+    ids=["one column", "two columns", "workbook", "json"],
+)
+def test_every_row_can_be_kept(tmp_path, content, texts):
+    rows = read(tmp_path, content, [{"text": "text"}], keep_blank=True)
+    assert [row.values["text"] for row in rows] == texts
+
+
+def test_a_cell_that_is_a_columns_name_is_no_header(tmp_path):
+    with pytest.raises(UserError, match="there is no column 'text'"):
+        read(tmp_path, "kind,body\nimage,a\ntext,b\nlink,c\n", [{"text": "text"}])
+
+
+def test_without_a_header_the_separator_is_what_makes_rows_alike(tmp_path):
+    rows = read(tmp_path, "well, yes;1\nno;0\na, b, c;1\n", [{"text": "1", "label": "2"}])
+    assert cells(rows) == [("well, yes", "1"), ("no", "0"), ("a, b, c", "1")]
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_record_may_be_cut_anywhere_by_the_end_of_a_block(tmp_path, monkeypatch, as_list):
+    records = [{"text": "é😀" * n, "label": [True, None, -1.5e30][n % 3]} for n in range(40)]
+    saved = json.dumps(records, indent=1) if as_list else "\n".join(map(json.dumps, records))
+    monkeypatch.setattr(
+        "jaxpt.data.tables.read_blocks", lambda *_, **__: iter([saved[:20], *saved[20:]])
+    )
+    rows = read(tmp_path, saved)
+    assert [row.values for row in rows] == records
+    assert rows[-1].place.endswith("line 158" if as_list else "line 40")
+
+
 def test_columns_by_number_have_no_header(tmp_path):
     rows = read(tmp_path, '3,Title,"One, two"\n1,Other,three\n', [{"text": "3", "label": "1"}])
     assert cells(rows) == [("One, two", "3"), ("three", "1")]
@@ -132,9 +195,14 @@ def test_a_first_row_without_a_header_may_span_lines(tmp_path):
         ('{"text": "a", "label": 1}\n{"text": \n', "line 2 is not JSON"),
         ('{"text": "a", "label": 1}\n[1]\n', "line 2 is not a JSON object"),
         ("text,label\né,1\n".encode() + b"\xe9,0\n", "line 3: byte 0xe9"),
-        (b"PK\x03\x04 a workbook", "office document"),
+        (workbook({"A": [("text", "label")]})[:-50], "damaged or cut short"),
+        (workbook({"A": [[], ("text", "stars")]}), "row 2: there is no column 'label'"),
+        (workbook(dict.fromkeys("AB", (("text", "label"),))), "several sheets.*'A', 'B'"),
+        (workbook({"A": []}), "is empty"),
+        ('[{"text": "a", "label": 1},\n', "ends within its JSON list"),
         ("\n \n", "is empty"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_is_named_with_its_line(tmp_path, content, message):
     with pytest.raises(UserError, match=f"table.csv.*{message}"):

@@ -14,6 +14,7 @@ from jaxpt import UserError
 from jaxpt.formats import word2vec as rows
 from jaxpt.formats import word2vec as text_vectors
 from jaxpt.formats.vectors import read_vectors
+from tests.saved import zipped, zstd
 from tests.vector_files import VECTORS, WORDS, binary_file, composed, fasttext_file, text_file
 
 
@@ -160,7 +161,7 @@ def test_a_value_that_is_not_finite_is_refused(read, write, value):
         (bin_file(quantised=True), r"quantised fastText model \(\.ftz\)"),
         (bin_file(version=13), "version 13"),
         (pickle.dumps({"a": 1}), "pickle"),
-        (b"PK\x03\x04....", "zip archive"),
+        (zipped("a 1", "other"), "zip archive of several files"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -254,3 +255,9 @@ def test_damaged_files_raise_nothing_but_user_errors(read):
             assert np.isfinite(model.vectors).all()
             outcomes.add("read")
     assert outcomes == {"refused", "read"}
+
+
+@pytest.mark.parametrize("compress", [zipped, zstd])
+def test_vectors_are_read_as_they_are_published(tmp_path, compress):
+    (tmp_path / "vectors").write_bytes(compress(b"2 2\ncat 1 2\ndog 3 4\n"))
+    assert read_vectors(tmp_path / "vectors").vectors.tolist() == [[1, 2], [3, 4]]

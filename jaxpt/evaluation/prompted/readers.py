@@ -30,7 +30,7 @@ _NOUN = re.compile(r"\b(?:the|a|his) ([a-z]{3,})(?= (?:[.,;]|of|was|had) )")
 
 
 def read_columns(path: str, *names: str) -> list[Row]:
-    return read_table(path, [{name: name for name in names}])
+    return list(read_table(path, [{name: name for name in names}]))
 
 
 def read_sentences(name: str, path: str) -> Iterator[Row]:
@@ -91,7 +91,7 @@ def read_science_questions(path: str) -> Iterator[Row]:
 
 def read_translations(source: str, target: str, path: str) -> Iterator[Row]:
     """Parallel text, which the source language's file may stand for too."""
-    prefix = re.sub(rf"\.{source}(\.(gz|bz2|xz))?$", "", path)
+    prefix = re.sub(rf"\.{source}(\.(gz|bz2|xz|zst|zip))?$", "", path)
     for number, pair in enumerate(ParallelText(prefix, Languages(source, target), "test"), 1):
         if "".join(pair).strip():
             yield Row(f"{path}, line {number}", {"source": pair[0], "target": pair[1]})

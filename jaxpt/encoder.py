@@ -20,12 +20,13 @@ from flax import nnx
 from jaxpt import registry
 from jaxpt.config import plain
 from jaxpt.layers.mix import mean_pooled
+from jaxpt.layers.pooling import SentencePooling
 from jaxpt.method import Assets, BaseMethod, Batch, Method, Term
 from jaxpt.models import Model
 from jaxpt.sharding import to_host, weights_of
 from jaxpt.text.batches import by_bytes
 from jaxpt.text.words import WordSplitter
-from jaxpt.utils.console import progress
+from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length
@@ -78,6 +79,7 @@ class BaseEncoderMethod(BaseMethod):
 
     max_positions: int | None = None
     """The most tokens in a row. Longer texts are cut, or read in windows."""
+    truncates_left: bool = False  # a text that is too long loses its start, and not its end
     contextual: bool = True  # false for a look-up, whose states are not worth caching
     fine_tuning_keys: ClassVar[Mapping[str, Any]] = {}  # config keys that differ under a task
 
@@ -283,7 +285,7 @@ class Encoder(Model):
         """
         (method, network), split = self.as_encoder(), split_words(sentences)
         packed, places = [], []
-        for sentence, tokens in enumerate(method.tokenize_texts(split)):
+        for sentence, tokens in enumerate(tokenised(method, split)):
             for window in word_windows(method, tokens, method.max_positions or _POSITIONS_PER_CALL):
                 packed.append(window.packed)
                 places.append((sentence, window))
@@ -297,13 +299,16 @@ class Encoder(Model):
     def pool(self, texts: Sequence[Text]) -> np.ndarray:
         """One vector per text, as an array (texts, size).
 
-        A text that is too long for the model gets the mean of its parts, weighted by length.
+        A text that is too long for the model gets the mean of its parts, weighted by length. A
+        sentence-transformers model gives the embedding that it declares, and truncates instead.
         """
         method, network = self.as_encoder()
+        if (declared := SentencePooling.from_assets(method.assets)) is not None:
+            return self._pool_as_declared(declared, _checked(texts))
         longest = method.max_positions or _POSITIONS_PER_CALL
         parts = [
             (text, window.packed, len(window.seen) / len(tokens) if len(tokens) else 1)
-            for text, tokens in enumerate(method.tokenize_texts(_checked(texts)))
+            for text, tokens in enumerate(tokenised(method, _checked(texts)))
             for window in windows(method, tokens, longest, stride=longest)
         ]
         pooled = np.zeros((len(texts), method.pooled_dim()), np.float32)
@@ -311,6 +316,24 @@ class Encoder(Model):
             text, _, fraction = parts[index]
             pooled[text] += fraction * vector
         return pooled
+
+    def _pool_as_declared(self, pooling: SentencePooling, texts: Sequence[Text]) -> np.ndarray:
+        pooling.require_supported()
+        (method, network), prompt_length = self.as_encoder(), 0
+        if prompt := pooling.prompt:
+            texts = [prompt + (text if isinstance(text, str) else " ".join(text)) for text in texts]
+            prompt_length = method.pack_tokens(*method.tokenize_texts([prompt])).length - 1
+        found = list(pack_truncated(method, [[text] for text in texts], pooling.max_length))
+        if cut := sum(is_cut for _, is_cut in found):
+            notice(
+                f"Truncated {cut:,} of {len(texts):,} texts to {pooling.max_length} tokens, the "
+                "model's max_seq_length."
+            )
+        packed = [one for one, _ in found]
+        pooled = np.zeros((len(texts), len(pooling.modes) * method.state_dim), np.float32)
+        for index, states in self._run(method, network, packed, "top"):
+            pooled[index] = pooling.pool(states[: packed[index].length], prompt_length)
+        return pooling.project(pooled)
 
     def _run(
         self, method: BaseEncoderMethod, network: nnx.Module, examples: Sequence[Packed], field: str
@@ -387,7 +410,7 @@ def pack_truncated(
 ) -> Iterator[tuple[Packed, bool]]:
     """Packs examples of one text or two, and tells of each whether it was cut.
 
-    A pair loses tokens from the end of whichever text is longer, and of the second on a tie.
+    A pair loses tokens from whichever text is longer, and of the second on a tie.
     """
     every = tokenised(method, itertools.chain.from_iterable(examples))
     for example in examples:
@@ -397,7 +420,11 @@ def pack_truncated(
             sizes = _truncated_sizes(
                 [len(tokens) for tokens in texts], room(method, texts, max_length)
             )
-            packed = method.pack_tokens(*(u[:size] for u, size in zip(texts, sizes, strict=True)))
+            kept = (
+                tokens[len(tokens) - size :] if method.truncates_left else tokens[:size]
+                for tokens, size in zip(texts, sizes, strict=True)
+            )
+            packed = method.pack_tokens(*kept)
         yield packed, is_cut
 
 

@@ -6,7 +6,6 @@ Writing one is parallel, and resumes after an interruption.
 import collections
 import functools
 import hashlib
-import itertools
 import os
 import pathlib
 import re
@@ -20,8 +19,10 @@ import pyarrow.compute as pc
 
 from jaxpt.data.cache import cached_folder, read_checksummed, write_checksummed
 from jaxpt.data.corpus import Chunk, Corpus
+from jaxpt.text.batches import utf8_size
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe
-from jaxpt.text.subwords import TOKENIZER_FILE, SubwordTokenizer
+from jaxpt.text.hf_settings import TOKENIZER_FILE
+from jaxpt.text.subwords import SubwordTokenizer
 from jaxpt.text.wordpiece import WordPiece, train_wordpiece
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
@@ -35,16 +36,15 @@ _MAX_THREADS = 8  # each holds an item's working memory
 
 FORMAT = 1
 
-_SHARD_CHARACTERS = 1 << 22
+_SHARD_BYTES = 1 << 22
 _BLOCK_TOKENS = 1 << 22
 _JOURNAL = ".journal.json"
 _ENDS = ("line_ends.int64", "document_ends.int64")
 
-_TRAINER_VERSION = 1  # raise it when a trainer's result changes
+_TRAINER_VERSION = 2  # raise it when a trainer's result changes
 
 _BLANK_LINES = re.compile(r"\n(?:[ \t]*\n)+")
 _END = b"\xff"  # stands for the end of a document, as it is no part of UTF-8
-_BATCH_PIECES = 4096
 
 # The last byte of every kind of white space is among these.
 _MAY_END_SPACE = np.zeros(256, bool)
@@ -151,9 +151,9 @@ def subword_store(
             writer.append(tokens, np.flatnonzero(ends_line[tokens]) + 1, document_ends)
 
         encode = functools.partial(_encode_subwords, tokenizer, blank_lines_end_documents)
-        tokenise(corpus, writer, encode, save)
+        tokenise(corpus, writer, encode, save, tokenizer.can_cut)
 
-    recipe = tokenizer.to_bytes() + bytes([blank_lines_end_documents])
+    recipe = _stored_form(tokenizer) + bytes([blank_lines_end_documents])
     return TokenStore(cached_store("subwords", corpus, recipe, build))
 
 
@@ -165,21 +165,23 @@ def _encode_subwords(
         texts = _BLANK_LINES.split(chunk.text) if blank_lines_end_documents else [chunk.text]
         parts.append((b"\n" + _END).join(text.encode() for text in texts))
         parts.append(_END * chunk.ends_document)
-    pieces = _split_before_spaces(b"".join(parts)).dictionary_encode()
+    pieces = _split(b"".join(parts), tokenizer.splits_at_spaces).dictionary_encode()
 
     distinct = pieces.dictionary.to_pylist()
-    encoded = _encode_each(tokenizer, [piece.decode(errors="ignore") for piece in distinct])
-    if _END in distinct:
-        encoded[distinct.index(_END)] = [tokenizer.end_of_text]
-    return expand(pieces.indices.to_numpy(), *_flattened(encoded))[0]
+    tokens, lengths = tokenizer.encode_flat(piece.decode(errors="ignore") for piece in distinct)
+    if _END in distinct:  # it has decoded to nothing
+        end = distinct.index(_END)
+        tokens, lengths[end] = np.insert(tokens, lengths[:end].sum(), tokenizer.end_of_text), 1
+    return expand(pieces.indices.to_numpy(), tokens, lengths)[0]
 
 
-def _split_before_spaces(text: bytes) -> pa.Array:
-    """The text cut around each `_END`, and before white space that follows something visible."""
+def _split(text: bytes, at_spaces: bool) -> pa.Array:
+    """Cuts around each `_END`, and `at_spaces`, before white space after something visible."""
     codes = np.frombuffer(text, np.uint8)
     before, after = codes[:-1], codes[1:]
-    is_cut = ((after == ord(" ")) | (after == ord("\n"))) & ~_MAY_END_SPACE[before]
-    is_cut |= (before == _END[0]) | (after == _END[0])
+    is_cut = (before == _END[0]) | (after == _END[0])
+    if at_spaces:
+        is_cut |= ((after == ord(" ")) | (after == ord("\n"))) & ~_MAY_END_SPACE[before]
     offsets = np.concatenate([[0], np.flatnonzero(is_cut) + 1, [len(text)]]).astype(np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
@@ -191,17 +193,17 @@ def wordpiece_store(corpus: Corpus, tokenizer: WordPiece) -> TokenStore:
     def build(folder: pathlib.Path) -> None:
         writer = StoreWriter(folder, _dtype(tokenizer))
         encode = functools.partial(_encode_wordpieces, tokenizer)
-        tokenise(corpus, writer, encode, lambda shard: writer.append(*shard))
+        tokenise(corpus, writer, encode, lambda shard: writer.append(*shard), tokenizer.can_cut)
 
-    return TokenStore(cached_store("wordpieces", corpus, tokenizer.to_bytes(), build))
+    return TokenStore(cached_store("wordpieces", corpus, _stored_form(tokenizer), build))
 
 
 def _encode_wordpieces(tokenizer: WordPiece, chunks: list[Chunk]) -> tuple[np.ndarray, ...]:
     """Tokens, line ends and document ends. Each distinct run between spaces is encoded once."""
-    lines = pc.split_pattern(split_lines(chunks), " ")
+    lines = pc.split_pattern(split_lines(chunks), " " if tokenizer.splits_at_spaces else "\n")
     runs = lines.values.dictionary_encode()
-    encoded = _encode_each(tokenizer, runs.dictionary.to_pylist())
-    tokens, offsets = expand(runs.indices.to_numpy(), *_flattened(encoded))
+    encoded = tokenizer.encode_flat(runs.dictionary.to_pylist())
+    tokens, offsets = expand(runs.indices.to_numpy(), *encoded)
     return tokens, *line_and_document_ends(lines, offsets)
 
 
@@ -209,15 +211,8 @@ def _dtype(tokenizer: SubwordTokenizer) -> str:
     return "uint16" if tokenizer.vocab_size <= 1 << 16 else "int32"
 
 
-def _encode_each(tokenizer: SubwordTokenizer, pieces: list[str]) -> list[list[int]]:
-    batches = (pieces[at : at + _BATCH_PIECES] for at in range(0, len(pieces), _BATCH_PIECES))
-    return [ids for batch in batches for ids in tokenizer.encode_batch(batch)]
-
-
-def _flattened(encoded: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """The token ids end to end, and the length of each list."""
-    tokens = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
-    return tokens, np.fromiter(map(len, encoded), np.int32)
+def _stored_form(tokenizer: SubwordTokenizer) -> bytes:
+    return b"".join(tokenizer.to_assets().values())
 
 
 # Writing a store of any kind.
@@ -301,11 +296,15 @@ def tokenise(
     writer: StoreWriter,
     encode: Callable[[list[Chunk]], Shard],
     save: Callable[[Shard], None],
+    can_cut: Callable[[str, str], bool] = lambda before, after: True,
 ) -> None:
-    """Encodes shards of the corpus on several threads, and saves them in order on this one."""
+    """Encodes shards of the corpus on several threads, and saves them in order on this one.
+
+    A shard ends within a document only between two chunks that `can_cut` accepts.
+    """
     if writer.length:
         notice(f"Tokenising {corpus.name}: resuming after {writer.length:,} tokens.")
-    shards = _shards(corpus.chunks(writer.place))
+    shards = _shards(corpus.chunks(writer.place), can_cut)
     with progress("Tokenising") as bar:
         for shard, place in map_in_threads(lambda s: (encode(s), s[-1].place), shards):
             save(shard)
@@ -316,14 +315,17 @@ def tokenise(
         raise UserError(f"There is no text in {corpus.name}. Give a corpus with words in it.")
 
 
-def _shards(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    shard, characters = [], 0
+def _shards(chunks: Iterable[Chunk], can_cut: Callable[[str, str], bool]) -> Iterator[list[Chunk]]:
+    shard: list[Chunk] = []
+    size = 0
     for chunk in chunks:
-        shard.append(chunk)
-        characters += len(chunk.text) + 64  # a short chunk costs more than its characters
-        if characters >= _SHARD_CHARACTERS:
+        if size >= _SHARD_BYTES and (
+            shard[-1].ends_document or can_cut(shard[-1].text, chunk.text)
+        ):
             yield shard
-            shard, characters = [], 0
+            shard, size = [], 0
+        shard.append(chunk)
+        size += utf8_size(chunk.text) + 64  # a short chunk costs more than its bytes
     if shard:
         yield shard
 

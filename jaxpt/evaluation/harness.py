@@ -33,8 +33,7 @@ def harness_model(model: Model, *, seed: int = 0) -> Any:
                 asked = normalize_gen_kwargs(json.loads(settings))
                 sampling = ("temperature", "top_k", "top_p") if asked["do_sample"] else ()
                 options: dict[str, Any] = {name: asked.get(name) or None for name in sampling}
-                if sampling:
-                    options["temperature"] = options["temperature"] or 1.0
+                options["temperature"] = (options["temperature"] or 1.0) if sampling else 0.0
                 texts = language_model.generate(
                     [requests[index].args[0] for index in batch],
                     asked["max_gen_toks"],

@@ -13,19 +13,21 @@ from etils import epath
 
 from jaxpt.encoder import Encoder, LinearHead, Tokens, pad
 from jaxpt.formats.checks import require_stock_weights
+from jaxpt.formats.hf_sentences import pooling_files, read_pooling
 from jaxpt.formats.huggingface import (
     ACTIVATIONS,
     Saved,
     Tensors,
     assemble,
     fraction,
+    read_safetensors,
     sizes,
     their_activation,
 )
+from jaxpt.layers.pooling import SentencePooling
 from jaxpt.method import Batch
 from jaxpt.methods.bert import (
     NO_WORD_HEAD_FILE,
-    TOKENIZER_FILE,
     Bert,
     BertModel,
     all_states,
@@ -36,6 +38,7 @@ from jaxpt.methods.bert import (
 from jaxpt.methods.configs import BertConfig, BertSpec
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, constrain, to_host
+from jaxpt.text.hf_settings import Declared
 from jaxpt.text.subwords import stated_length, tokenizer_files
 from jaxpt.text.wordpiece import WordPiece
 from jaxpt.utils.errors import UserError, require_choice
@@ -123,6 +126,12 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
         )
     tensors.rename(_modern_name)
     _require_sizes(spec, rows, tensors)
+    tokenizer, weights = tokenizer.padded_to(rows), dict[str, np.ndarray]()
+    if not Declared(folder).has_token_types:  # then transformers takes every token for the first's
+        weights["encoder.segments"] = tensors.get(
+            _TABLES["encoder.segments"], spec.segments, spec.dim
+        )[:1]
+        spec = spec.replace({"segments": 1})
     keys = {
         "tokenizer.vocab_size": tokenizer.vocab_size,
         "tokenizer.lowercase": tokenizer.lowercase,
@@ -130,21 +139,24 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
         "data.length": spec.context,
         "data.final_length": spec.context,
     }
-    assets = {TOKENIZER_FILE: tokenizer.to_bytes()}
-    if not ("cls.predictions.bias" in tensors and config.get("tie_word_embeddings", True)):
+    assets = tokenizer.to_assets()
+    if pooling := read_pooling(folder, spec.dim, spec.context, read_safetensors):
+        assets |= pooling.to_assets()
+    is_tied = config.get("tie_word_embeddings", True) and tensors.are_tied(
+        _TABLES["encoder.tokens.embedding"], "cls.predictions.decoder.weight"
+    )
+    if not ("cls.predictions.bias" in tensors and is_tied):
         assets[NO_WORD_HEAD_FILE] = b"This BERT was imported without a head that fills in masks.\n"
     method = Bert(BertConfig(method="bert", precision="float32", model=spec).replace(keys), assets)
     method.tokenizer = tokenizer
 
     abstract_model = AbstractModel(method.build)
-    weights: dict[str, np.ndarray] = {}
     if "pooler.dense.weight" not in tensors:  # then the pooled vector is tanh of `[CLS]`'s state
         weights["encoder.pooler.kernel"] = np.eye(spec.dim, dtype=np.float32)
         weights["encoder.pooler.bias"] = np.zeros(spec.dim, np.float32)
     for name, wanted in abstract_model.abstract().items():
         if name in _BY_TOKEN:
-            table = tensors.get(_TABLES[name], rows, *wanted.shape[1:])
-            weights[name] = table[: tokenizer.vocab_size]
+            weights[name] = tensors.get(_TABLES[name], rows, *wanted.shape[1:])
         elif name not in weights:
             weights[name] = np.empty(wanted.shape, np.float32)
             for theirs, view in _parts(name, weights[name]):
@@ -269,8 +281,11 @@ def save(model: Encoder) -> Saved:
         config |= _head_keys(head)
         if head.task in _READ_POSITIONS:
             del tensors["bert.pooler.dense.weight"], tensors["bert.pooler.dense.bias"]
-    length = (head and head.max_length) or spec.context
-    return Saved(config, tensors, tokenizer_files(tokenizer, model_max_length=length))
+    settings: dict[str, Any] = {"model_max_length": (head and head.max_length) or spec.context}
+    if "word_head.bias" in weights:  # transformers fills only a mask that its tokenizer finds
+        settings["split_special_tokens"] = False
+    files = pooling_files(SentencePooling.from_assets(method.assets), spec.dim)
+    return Saved(config, tensors, files | tokenizer_files(tokenizer, **settings))
 
 
 def _pretrained_class(weights: dict[str, Any]) -> str:

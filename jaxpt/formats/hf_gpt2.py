@@ -1,6 +1,7 @@
 """GPT-2 and GPT (`openai-gpt`) in transformers' layouts. Kernels are (in, out), as ours are."""
 
 import functools
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from etils import epath
 
 from jaxpt.encoder import Encoder
+from jaxpt.formats import hf_sentences
 from jaxpt.formats.checks import require_stock_weights
 from jaxpt.formats.huggingface import (
     ACTIVATIONS,
@@ -20,19 +22,30 @@ from jaxpt.formats.huggingface import (
     sizes,
     their_activation,
 )
+from jaxpt.inference.generation_config import GENERATION_FILE, GenerationConfig
+from jaxpt.layers.pooling import SentencePooling
 from jaxpt.methods.configs import Activation, GptConfig, GptSpec
-from jaxpt.methods.gpt import TOKENIZER_FILE, Gpt, GptLanguageModel
+from jaxpt.methods.gpt import Gpt, GptLanguageModel
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, constrain, to_host
 from jaxpt.text.bpe import Bpe
 from jaxpt.text.subwords import tokenizer_files
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.files import read_json
 
 _ONLY_SUPPORTED = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
     "tie_word_embeddings": True,
+    "is_causal": True,
+}
+# transformers takes either name, and the first wins.
+_ALIASES = {
+    "num_hidden_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
 }
 # There, "gelu" is the approximation.
 _GPT_ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu_tanh", "relu": "relu"}
@@ -72,6 +85,7 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
     for key, supported in _ONLY_SUPPORTED.items():
         if config.get(key, supported) != supported:
             raise UserError(f"{folder} has {key}={config[key]}; jaxpt reads only {supported}.")
+    config = config | {key: config[alias] for alias, key in _ALIASES.items() if alias in config}
     is_gpt2 = config["model_type"] == "gpt2"
     key, known = ("activation_function", ACTIVATIONS) if is_gpt2 else ("afn", _GPT_ACTIVATIONS)
     activation = config.get(key, "gelu_new" if is_gpt2 else "gelu")
@@ -99,9 +113,12 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
         norm_eps=fraction(folder, config, "layer_norm_epsilon", 1e-5),
     )
     table = tensors.get(_token_table(spec), rows, dim)
+    if not tensors.are_tied(_token_table(spec), "lm_head.weight"):
+        raise UserError(f"{folder} has an lm_head of its own; jaxpt reads only a tied one.")
+    tokenizer = tokenizer.padded_to(rows)
     for layer in range(layers):  # before a name is listed for each that config.json claims
         tensors.view(f"h.{layer}.ln_1.weight", dim)
-    weights: dict[str, Any] = {"tokens.embedding": table[: tokenizer.vocab_size]}
+    weights: dict[str, Any] = {"tokens.embedding": table}
     for own, theirs, shape in _names(spec):
         if own.startswith("transformer."):
             weights[own] = [tensors.view(name, *shape) for name in theirs]
@@ -111,9 +128,23 @@ def read(folder: epath.Path, config: dict[str, Any], tensors: Tensors) -> Model:
     ours = GptConfig(method="gpt", precision="float32", model=spec).replace(
         keys | {"tokenizer.vocab_size": tokenizer.vocab_size}
     )
-    method = Gpt(ours, {TOKENIZER_FILE: tokenizer.to_bytes()})
+    assets = tokenizer.to_assets() | _read_generation(folder, config, tokenizer).to_assets()
+    if hf_sentences.is_declared(folder):
+        assets |= SentencePooling(refusal="it is a GPT, and only a BERT's is read").to_assets()
+    method = Gpt(ours, assets)
     method.tokenizer = tokenizer
     return method.as_model(assemble(AbstractModel(method.build), weights))
+
+
+def _read_generation(
+    folder: epath.Path, config: dict[str, Any], tokenizer: Bpe
+) -> GenerationConfig:
+    """Older checkpoints have these keys in config.json."""
+    declared = read_json(file) if (file := folder / GENERATION_FILE).exists() else config
+    try:
+        return GenerationConfig.of(declared, tokenizer.end_of_text, tokenizer.vocab_size)
+    except ValueError as error:
+        raise UserError(f"In the generation settings of {folder}, {error}.") from None
 
 
 def _kind(spec: GptSpec) -> dict[str, Any]:
@@ -171,13 +202,16 @@ def save(model: Encoder) -> Saved:
         "embd_pdrop": spec.dropout,
         "resid_pdrop": spec.dropout,
         "attn_pdrop": spec.attention_dropout,
-        "bos_token_id": tokenizer.end_of_text,
-        "eos_token_id": tokenizer.end_of_text,
     }
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.end_of_text)
+    files = hf_sentences.pooling_files(SentencePooling.from_assets(model.method.assets), spec.dim)
+    if declared := model.generation.keys:
+        files[GENERATION_FILE] = json.dumps(ids | dict(declared), indent=2).encode()
+    config |= {key: declared.get(key, default) for key, default in ids.items()}
     return Saved(
         config,
         {f"transformer.{name}": tensor for name, tensor in tensors.items()},
-        tokenizer_files(tokenizer, model_max_length=model.context_length),
+        files | tokenizer_files(tokenizer, model_max_length=model.context_length),
     )
 
 

@@ -18,10 +18,13 @@ from etils import epath
 
 from jaxpt import registry
 from jaxpt.encoder import Encoder
+from jaxpt.formats import hf_sentences
 from jaxpt.formats.checks import require_same_outputs
+from jaxpt.inference.generation_config import GENERATION_FILE
 from jaxpt.methods.configs import Activation
 from jaxpt.models import Model
 from jaxpt.sharding import AbstractModel, Module, to_host
+from jaxpt.text.hf_settings import SETTINGS_FILES
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import (
@@ -55,8 +58,12 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"]
-_INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = ["tokenizer.json", "vocab.*", "merges.txt", *SETTINGS_FILES]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_MODEL_FILES = [_INDEX, _ADAPTER, GENERATION_FILE, *hf_sentences.PATTERNS]
+# With any of these keys in config.json, transformers computes something that jaxpt does not.
+_UNSUPPORTED = ("auto_map", "quantization_config", "pruned_heads", "transformers_weights")
 _FILE_NAME = re.compile(r"[^/\0\ud800-\udfff]{1,255}")
 
 
@@ -67,7 +74,7 @@ def download(name: str, *, weights: bool) -> epath.Path:
     """The folder, in Hugging Face's own cache, with the files of a hub model that we read."""
     from jaxpt.formats.hub import Snapshot
 
-    snapshot = Snapshot(name, ["config.json", *_TOKENIZER_FILES, *[_INDEX] * weights], weights)
+    snapshot = Snapshot(name, _TOKENIZER_FILES + _MODEL_FILES * weights, weights)
     if weights:
         _layout(snapshot.folder)  # refuse an unknown kind of model before its gigabytes arrive
         snapshot.fetch_weights(_weight_files(snapshot.folder))
@@ -75,10 +82,17 @@ def download(name: str, *, weights: bool) -> epath.Path:
 
 
 def _layout(folder: epath.Path) -> str:
-    kind = read_json(folder / "config.json").get("model_type")
+    config = read_json(folder / "config.json")
+    kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in _LAYOUTS:
         raise UserError(
             f"{folder / 'config.json'} has model_type {kind!r}. jaxpt reads: {', '.join(_LAYOUTS)}."
+        )
+    if key := next(filter(config.get, _UNSUPPORTED), None):
+        raise UserError(f"{folder / 'config.json'} has {key}, which jaxpt does not follow.")
+    if (folder / _ADAPTER).exists():
+        raise UserError(
+            f"{folder} has a PEFT adapter, which jaxpt does not apply. Merge it into the weights."
         )
     return _LAYOUTS[kind]
 
@@ -95,13 +109,18 @@ class Tensors:
         self._folder = folder
         self._arrays: dict[str, np.ndarray] = {}
         for name in _weight_files(folder):
-            self._arrays |= _read_safetensors(folder / name)
+            self._arrays |= read_safetensors(folder / name)
 
     def rename(self, rule: Callable[[str], str]) -> None:
         self._arrays = {rule(name): array for name, array in self._arrays.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
+
+    def are_tied(self, name: str, output: str) -> bool:
+        """False if the file has an output matrix of its own, which transformers then uses."""
+        arrays = self._arrays
+        return not {name, output} <= arrays.keys() or np.array_equal(arrays[name], arrays[output])
 
     def get(self, name: str, *shape: int) -> np.ndarray:
         return np.array(self.view(name, *shape), np.float32)
@@ -119,7 +138,8 @@ class Tensors:
 
 def _weight_files(folder: epath.Path) -> list[str]:
     index = folder / _INDEX
-    files = read_json(index).get("weight_map", {}) if index.exists() else {}
+    is_sharded = index.exists() and not (folder / _WEIGHTS).exists()  # transformers' order
+    files = read_json(index).get("weight_map", {}) if is_sharded else {}
     if not isinstance(files, dict) or not all(
         isinstance(name, str) and _FILE_NAME.fullmatch(name) for name in files.values()
     ):
@@ -127,10 +147,10 @@ def _weight_files(folder: epath.Path) -> list[str]:
             f"{index} needs a weight_map that names only files in its own folder. "
             "Download or save the model again."
         )
-    return sorted(set(files.values())) or ["model.safetensors"]
+    return sorted(set(files.values())) or [_WEIGHTS]
 
 
-def _read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
+def read_safetensors(path: epath.Path) -> dict[str, np.ndarray]:
     if not path.exists() or path.is_dir():
         raise UserError(
             f"{path} is missing. jaxpt does not open pickled weights, which can run code; "
@@ -237,7 +257,7 @@ class Saved(NamedTuple):
 
     config: dict[str, Any]
     tensors: Mapping[str, np.ndarray | Layer]
-    tokenizer_files: dict[str, bytes]
+    files: dict[str, bytes]  # the tokenizer's, and any others
 
 
 def their_activation(ours: str) -> str:
@@ -266,12 +286,13 @@ def _write_draft(saved: Saved, draft: epath.Path, target: PathLike) -> list[str]
     """Writes the files, and returns their names. A target that cannot be replaced is refused."""
     files: dict[str, Iterable[bytes]] = {
         "config.json": [json.dumps(saved.config, indent=2).encode()],
-        "model.safetensors": serialised(saved.tensors),
-        **{name: [content] for name, content in saved.tokenizer_files.items()},
+        _WEIGHTS: serialised(saved.tensors),
+        **{name: [content] for name, content in saved.files.items()},
     }
     require_replaceable(target, files)
     with progress("Converting"), filling_temporary_folder():
         for name, pieces in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             with (draft / name).open("wb") as file:
                 file.writelines(pieces)
     return list(files)

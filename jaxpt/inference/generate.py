@@ -106,16 +106,16 @@ def _sample(
     loop: _Loop,
     prompts: _Prompts,
     keys: jax.Array,
-    end: int,
+    ends: jax.Array,
     sampler: Sampler,
 ) -> _Loop:
-    """Goes on until every row has made `end` or reached its stop."""
+    """Goes on until every row has made one of `ends` or reached its stop."""
 
     def advance(state: tuple[_Loop, jax.Array]) -> tuple[_Loop, jax.Array]:
         (cache, tokens, slot), going = state
         logits, cache = _step(network, cache, tokens[slot], slot, prompts.starts)
         chosen = sampler(logits, jax.random.wrap_key_data(keys[slot], impl="threefry2x32"))
-        going &= (chosen != end) & (slot + 1 < prompts.stops)
+        going &= (chosen[:, None] != ends).all(1) & (slot + 1 < prompts.stops)
         return _Loop(cache, tokens.at[slot + 1].set(chosen), slot + 1), going
 
     start = loop, loop.slot < prompts.stops
@@ -188,9 +188,9 @@ class DecodingBatch:
         self._prompts.stops[row] = 0
 
     def sample(
-        self, steps: int, sampler: Sampler, seeds: Sequence[tuple[int, ...]], end: int
+        self, steps: int, sampler: Sampler, seeds: Sequence[tuple[int, ...]], ends: Any
     ) -> dict[int, list[int]]:
-        """Up to `steps` more tokens for each open row. What follows `end` means nothing.
+        """Up to `steps` more tokens for each open row. What follows one of `ends` means nothing.
 
         A row's seed ends with a count of tokens, which each new one raises.
         """
@@ -205,7 +205,7 @@ class DecodingBatch:
                     (*seed, made + step)
                 ).generate_state(2)
         prompts = _Prompts(self._prompts.starts, stops)
-        self._loop = _sample(self._network, self._loop, prompts, keys, end, sampler)
+        self._loop = _sample(self._network, self._loop, prompts, keys, np.int32(ends), sampler)
         tokens, self._slot = np.array(self._loop.tokens), int(self._loop.slot)
         return {row: tokens[slot + 1 : stops[row] + 1, row].tolist() for row in open_rows}
 
@@ -236,6 +236,7 @@ class Generator:
     tokenizer: Bpe
     max_new_tokens: int
     stop: tuple[str, ...]
+    ends: tuple[int, ...]  # the tokens that end a text
 
     def batches(self, outputs: Sequence[Continuation], beams: int) -> Iterator[list[Continuation]]:
         """Prompts that start alike go together, so that their beginning is read once."""
@@ -252,7 +253,7 @@ class Generator:
         self, outputs: Sequence[Continuation], sampler: Sampler, steps: int
     ) -> Iterator[None]:
         """Writes the outputs, and pauses after every `steps` tokens."""
-        context, end = self.network.context, self.tokenizer.end_of_text
+        context = self.network.context
         # Positions are absolute, so a window that slides past the context is read anew each time.
         while outputs := [output for output in outputs if not output.is_finished]:
             prompts = [
@@ -265,7 +266,7 @@ class Generator:
             batch = DecodingBatch(self.network, prompts, limits)
             while not batch.is_over:
                 seeds = [(*output.seed, len(output.tokens)) for output in outputs]
-                for row, tokens in batch.sample(steps, sampler, seeds, end).items():
+                for row, tokens in batch.sample(steps, sampler, seeds, self.ends).items():
                     self._add(outputs[row], tokens)
                     if outputs[row].is_finished:
                         batch.close(row)
@@ -287,7 +288,7 @@ class Generator:
         """The tokens that close a beam: the end of text, and those that hold a stop string."""
         ids = range(self.tokenizer.vocab_size if self.stop else 0)
         stopping = [i for i in ids if self._stops(self.tokenizer.decode([i]))]
-        return np.array([self.tokenizer.end_of_text, *stopping], np.int32)
+        return np.array([*self.ends, *stopping], np.int32)
 
     def settled(self, output: Continuation) -> str:
         """The part of a output's text that no later token can change."""
@@ -301,9 +302,9 @@ class Generator:
         return any(stop in text for stop in self.stop)
 
     def _add(self, output: Continuation, tokens: list[int]) -> None:
-        end = self.tokenizer.end_of_text
-        output.tokens += tokens[: tokens.index(end)] if end in tokens else tokens
+        end = next((index for index, token in enumerate(tokens) if token in self.ends), None)
+        output.tokens += tokens[:end]
         text = self.tokenizer.decode_after(output.prompt, output.tokens)
         output.text = before_stop(text, self.stop)
         is_full = len(output.tokens) == self.max_new_tokens
-        output.is_finished = is_full or end in tokens or self._stops(text)
+        output.is_finished = is_full or end is not None or self._stops(text)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.inference.decoding import BeamSearch, check_generation, make_sampler
+from jaxpt.inference.decoding import BeamSearch, check_generation
 from jaxpt.inference.generate import Continuation, Generator
+from jaxpt.inference.generation_config import GenerationConfig
 from jaxpt.inference.scoring import (
     CausalNetwork,
     PrefixTree,
@@ -84,6 +85,8 @@ def rolling_totals(
 class CausalLanguageModel(TokenScorer, Attending):
     """Scores and generates by calling the module, through a KV cache where that changes nothing."""
 
+    generation = GenerationConfig()  # an imported model may have its own
+
     def __init__(self, module: nnx.Module, tokenizer: Bpe, context: int, is_tested: bool) -> None:
         """`is_tested` says that a module of this structure is known to be right with a cache."""
         super().__init__(module)
@@ -106,13 +109,14 @@ class CausalLanguageModel(TokenScorer, Attending):
         return cached if self._probed[2] else plain
 
     def _encode(self, text: str) -> np.ndarray:
-        return np.array(self.tokenizer.encode(text), np.int32)
+        return self.tokenizer.encode_flat([text])[0]
 
     def _encode_context(self, text: str) -> np.ndarray:
-        return np.array(self.tokenizer.encode(text) or [self.tokenizer.end_of_text], np.int32)
+        start = self.generation.token_ids("bos_token_id", self.tokenizer.end_of_text)[:1]
+        return ids if len(ids := self._encode(text)) else np.array(start, np.int32)
 
     def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        return [len(self.tokenizer.encode(text)) for text in as_list(texts)]
+        return self.tokenizer.encode_flat(as_list(texts))[1].tolist()
 
     def attention(self, text: str) -> dict[str, AttentionMap]:
         ids = self._encode(text)
@@ -136,7 +140,8 @@ class CausalLanguageModel(TokenScorer, Attending):
         requests, encode_context = [], functools.lru_cache(self._encode_context)
         for context, continuation in pairs:
             trimmed = context.rstrip(" ") if continuation else context
-            scored = self._encode(context[len(trimmed) :] + continuation)
+            encode = self.tokenizer.encode_after if trimmed else self.tokenizer.encode
+            scored = np.array(encode(context[len(trimmed) :] + continuation), np.int32)
             if len(scored) > self.context_length:
                 raise UserError(
                     f"A continuation of {len(scored):,} tokens is longer than the model's context "
@@ -167,7 +172,8 @@ class CausalLanguageModel(TokenScorer, Attending):
         length_penalty: float = 0.6,
     ) -> list[str]:
         """A continuation ends at end-of-text. Past the context length, the window slides."""
-        sampler, search = make_sampler(temperature, top_k, top_p), BeamSearch(beams, length_penalty)
+        sampler = self.generation.sampler(temperature, top_k, top_p, beams)
+        search = BeamSearch(beams, length_penalty)
         check_generation(max_new_tokens, sampler, search)
         generator, outputs = (
             self._generator(max_new_tokens, stop),
@@ -179,7 +185,7 @@ class CausalLanguageModel(TokenScorer, Attending):
                 if ends is not None:
                     generator.search(batch, search, ends)
                 else:
-                    steps = _STEPS_BETWEEN_STOP_CHECKS if stop else max_new_tokens
+                    steps = _STEPS_BETWEEN_STOP_CHECKS if generator.stop else max_new_tokens
                     for _ in generator.sample(batch, sampler, steps):
                         bar.advance(0)
                 bar.advance(len(batch))
@@ -194,13 +200,17 @@ class CausalLanguageModel(TokenScorer, Attending):
             return
         generator = self._generator(max_new_tokens, options.get("stop", ()))
         outputs, shown = self._outputs([prompt], options.get("seed", 0)), 0
-        for _ in generator.sample(outputs, make_sampler(*map(options.get, sampling)), steps=1):
+        temperature, top_k, top_p = map(options.get, sampling)
+        sampler = self.generation.sampler(temperature, top_k, top_p, beams=1)
+        for _ in generator.sample(outputs, sampler, steps=1):
             if piece := generator.settled(outputs[0])[shown:]:
                 shown += len(piece)
                 yield piece
 
     def _generator(self, max_new_tokens: int, stop: Sequence[str]) -> Generator:
-        return Generator(self._network(), self.tokenizer, max_new_tokens, stop_strings(stop))
+        ends = self.generation.token_ids("eos_token_id", self.tokenizer.end_of_text)
+        strings = stop_strings(stop or self.generation.stop_strings)
+        return Generator(self._network(), self.tokenizer, max_new_tokens, strings, tuple(ends))
 
     def _outputs(self, prompts: Sequence[str], seed: int) -> list[Continuation]:
         return [

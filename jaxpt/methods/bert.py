@@ -33,6 +33,7 @@ from jaxpt.encoder import (
     Tokens,
 )
 from jaxpt.inference.scoring import causal_states
+from jaxpt.layers import pooling
 from jaxpt.layers.basic import (
     Keys,
     LayerNorm,
@@ -70,7 +71,6 @@ from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import by_length, padded
 
-TOKENIZER_FILE = "tokenizer.json"
 NO_WORD_HEAD_FILE = "no-word-head.txt"  # among the assets of a model that was imported without one
 _STD = 0.02  # of the first weights
 _NEIGHBOUR_SCORE = 6.5  # a head's first attention logit for its neighbour, with model.local_init
@@ -207,8 +207,8 @@ class BertNetwork(nnx.Module):
     def padded_logits(self, states: jax.Array) -> jax.Array:
         if self.word_head is None:
             raise UserError(
-                f"This BERT was saved without the head that fills in {MASK}. Use a pre-trained "
-                "one, such as google-bert/bert-base-uncased."
+                f"This BERT was saved without the head that fills in {MASK}, or with an untied "
+                "one. Use a pre-trained one, such as google-bert/bert-base-uncased."
             )
         return self.word_head(states, self.encoder.tokens)
 
@@ -320,7 +320,11 @@ class Bert(EncoderMethod):
     @functools.cached_property
     def tokenizer(self) -> WordPiece:
         """It has `vocab_size`, `pieces`, `encode(text)`, and special tokens' ids such as `mask`."""
-        return WordPiece.from_bytes(self.assets[TOKENIZER_FILE])
+        return WordPiece.from_assets(self.assets)
+
+    @functools.cached_property
+    def truncates_left(self) -> bool:  # type: ignore[override]
+        return self.tokenizer.truncates_left
 
     def build(self, rngs: nnx.Rngs) -> Any:
         config, words = self.config, NO_WORD_HEAD_FILE not in self.assets
@@ -355,6 +359,7 @@ class Bert(EncoderMethod):
         """Chooses or trains the tokenizer, and takes the sizes of `init`."""
         spec, data, settings = config.model, config.data, config.tokenizer
         corpus = pretrained.training_text(config)
+        inherited = {}
         if (init := pretrained.init) is not None:
             method = init.as_encoder()[0] if isinstance(init, Encoder) else None
             if not isinstance(method, Bert):
@@ -363,6 +368,7 @@ class Bert(EncoderMethod):
                 notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
             spec = spec.sized_as(method.config.model, "local_init", "left_to_right")
             tokenizer = method.tokenizer
+            inherited = {n: method.assets[n] for n in pooling.FILES if n in method.assets}
         elif pretrained.tokenizer is not None:
             tokenizer = WordPiece.from_folder(pretrained.tokenizer)
         elif corpus is None:
@@ -377,7 +383,7 @@ class Bert(EncoderMethod):
             "data.length": min(data.length, spec.context),
             "data.final_length": min(final_length, spec.context),
         }
-        config, assets = config.replace(keys), {TOKENIZER_FILE: tokenizer.to_bytes()}
+        config, assets = config.replace(keys), tokenizer.to_assets() | inherited
         if cls is not Bert and config.objective.next_sentence:
             built = AbstractModel(cls(config, assets).build)
             if getattr(built.merge(built.abstract()), "sentence_head", None) is None:
@@ -502,6 +508,7 @@ class BertModel(Encoder, Predictor, Attending):
     def __init__(self, module: nnx.Module, method: Bert) -> None:
         super().__init__(module, method)
         self.tokenizer = method.tokenizer
+        self._mask = self.tokenizer.pieces[self.tokenizer.mask]  # as this vocabulary spells it
         self.imported_head: LinearHead | None = None
 
     def linear_head(self) -> LinearHead | None:
@@ -527,17 +534,17 @@ class BertModel(Encoder, Predictor, Attending):
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """Fills in each line of a text file. A line without `[MASK]` comes back as it is."""
-        if not any(MASK in line for line in read_lines(path)):
+        if not any(self._mask in line for line in read_lines(path)):
             raise UserError(
-                f"{path} has no {MASK} for a pre-trained BERT to fill in. Put one in each line, "
-                "or fine-tune the model to predict labels: jaxpt train classify init=MODEL ..."
+                f"{path} has no {self._mask} for a pre-trained BERT to fill in. Put one in each "
+                "line, or fine-tune it to predict labels: jaxpt train classify init=MODEL ..."
             )
         lines = read_lines(path)
         while group := list(itertools.islice(lines, _LINES_PER_GROUP)):
             for text, masks in zip(group, self.fill_masks(group), strict=True):
                 yield {
                     "text": text,
-                    "prediction": _filled(text, [candidates[0][0] for candidates in masks]),
+                    "prediction": _filled(text.split(self._mask), [best[0][0] for best in masks]),
                     "candidates": [dict(candidates) for candidates in masks],
                 }
 
@@ -570,7 +577,7 @@ class BertModel(Encoder, Predictor, Attending):
 
     def _with_masks(self, text: str) -> tuple[list[int], list[int]]:
         """A text's ids, and the places of its masks among them."""
-        ids, *rest = self.tokenizer.encode_batch(text.split(MASK))
+        ids, *rest = self.tokenizer.encode_batch(text.split(self._mask))
         places = []
         for part in rest:
             places.append(len(ids))
@@ -584,8 +591,8 @@ class BertModel(Encoder, Predictor, Attending):
         return [(ids[s : s + size], place - s) for s, place in zip(starts, places, strict=True)]
 
 
-def _filled(text: str, pieces: Sequence[str]) -> str:
-    filled, *rest = text.split(MASK)
+def _filled(parts: Sequence[str], pieces: Sequence[str]) -> str:
+    filled, *rest = parts
     for piece, following in zip(pieces, rest, strict=True):
         if piece.startswith(CONTINUATION):
             filled, piece = filled.rstrip(), piece.removeprefix(CONTINUATION)

@@ -23,6 +23,7 @@ from jaxpt.data.corpus import Corpus
 from jaxpt.data.datasets import BatchRamp, Mixture, Windows
 from jaxpt.data.store import TokenStore, subword_store, trained_bpe
 from jaxpt.encoder import Encoder, EncoderMethod, Packed, States, Text, Tokens, joined_spans
+from jaxpt.inference.generation_config import GenerationConfig
 from jaxpt.inference.language_model import CausalLanguageModel
 from jaxpt.inference.scoring import causal_states
 from jaxpt.layers.basic import (
@@ -55,7 +56,6 @@ from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
-TOKENIZER_FILE = "tokenizer.json"
 _STD = 0.02  # of the first weights
 _START, _DELIMITER, _END = -1, -2, -3  # the special tokens of fine-tuning
 _DROPOUT = 0.1  # in fine-tuning
@@ -166,7 +166,11 @@ class Gpt(EncoderMethod):
     @functools.cached_property
     def tokenizer(self) -> Bpe:
         """It has `vocab_size`, `end_of_text`, `encode(text)` and `decode(ids)`."""
-        return Bpe.from_bytes(self.assets[TOKENIZER_FILE])
+        return Bpe.from_assets(self.assets)
+
+    @functools.cached_property
+    def truncates_left(self) -> bool:  # type: ignore[override]
+        return self.tokenizer.truncates_left
 
     def build(self, rngs: nnx.Rngs) -> Any:
         return GptNetwork(self.config.model, self.tokenizer.vocab_size, self.config.precision, rngs)
@@ -208,12 +212,13 @@ class Gpt(EncoderMethod):
         """Chooses or trains the tokenizer, and takes the sizes of `init`."""
         spec = config.model
         corpus = pretrained.training_text(config)
+        inherited = {}
         if pretrained.init is not None:
             init = require(pretrained.init, GptLanguageModel, "init")
             if not issubclass(cls, kind := type(init.method)) and kind.__name__ != cls.__name__:
                 notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
             spec = spec.sized_as(init.config.model)
-            tokenizer = init.tokenizer
+            tokenizer, inherited = init.tokenizer, init.generation.to_assets()
         elif pretrained.tokenizer is not None:
             tokenizer = Bpe.from_folder(pretrained.tokenizer)
         elif corpus is None:
@@ -227,7 +232,7 @@ class Gpt(EncoderMethod):
             "tokenizer.vocab_size": tokenizer.vocab_size,
             "data.length": config.data.length or min(config.model.context, spec.context),
         }
-        return config.replace(keys), {TOKENIZER_FILE: tokenizer.to_bytes()}
+        return config.replace(keys), tokenizer.to_assets() | inherited
 
     def warm_start(self, init: Model) -> Mapping[str, Any]:
         return self.matching_weights(init.weights())
@@ -287,27 +292,23 @@ class Gpt(EncoderMethod):
         }
 
     def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
-        return [self._running(t) if isinstance(t, str) else self._word_by_word(t) for t in texts]
-
-    def _running(self, text: str) -> Tokens:
-        encoding = self.tokenizer.aligned(text)
-        spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
-        return Tokens(
-            np.array(encoding.ids, np.int32), spans, np.array(encoding.word_ids, np.int32)
-        )
+        running = iter(self.tokenizer.align(t for t in texts if isinstance(t, str)))
+        return [
+            _tokens(next(running)) if isinstance(t, str) else self._word_by_word(t) for t in texts
+        ]
 
     def _word_by_word(self, words: Sequence[str]) -> Tokens:
         # A word takes the space before it. An empty one is that space, even at the start.
         pieces = [word if word and not index else f" {word}" for index, word in enumerate(words)]
-        encoding = self.tokenizer.aligned(pieces)
-        owners = np.array(encoding.word_ids, np.int32)
+        found = _tokens(self.tokenizer.align_split([pieces])[0])
+        owners = found.words
         stops = np.array(joined_spans(words), np.int32).reshape(-1, 2)[:, 1]
         starts = stops - np.array([len(piece) for piece in pieces], np.int32)
-        spans = np.array(encoding.offsets, np.int32).reshape(-1, 2) + starts[owners, None]
+        spans = found.spans + starts[owners, None]
         # GPT's tokenizer drops a word of only spaces or controls, but every word needs a token.
         dropped = np.setdiff1d(np.arange(len(words)), owners)
         places = np.searchsorted(owners, dropped)
-        ids = np.insert(np.array(encoding.ids, np.int32), places, self.tokenizer.end_of_text)
+        ids = np.insert(found.values, places, self.tokenizer.end_of_text)
         spans = np.insert(spans, places, np.stack([starts, stops], 1)[dropped], axis=0)
         return Tokens(ids, np.maximum(spans, 0), np.insert(owners, places, dropped))
 
@@ -336,6 +337,10 @@ class Gpt(EncoderMethod):
         return States(layers[-1], jnp.stack(layers), pooled, {"next_token": loss})
 
 
+def _tokens(rows: np.ndarray) -> Tokens:
+    return Tokens(rows[:, 0], rows[:, 2:], rows[:, 1])
+
+
 class GptLanguageModel(CausalLanguageModel, Encoder):
     """A trained or imported GPT."""
 
@@ -345,4 +350,4 @@ class GptLanguageModel(CausalLanguageModel, Encoder):
         context = method.config.model.context
         is_stock = type(method).build is Gpt.build
         super().__init__(module, method.tokenizer, context, is_tested=is_stock)
-        self.method = method
+        self.method, self.generation = method, GenerationConfig.from_assets(method.assets)

@@ -1,77 +1,69 @@
 """GPT's BPE within words and GPT-2's over bytes, on top of the `tokenizers` library."""
 
 import collections
+import functools
 import itertools
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
-from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from etils import epath
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxpt.text.subwords import SubwordTokenizer
+from jaxpt.text.batches import utf8_size
+from jaxpt.text.folding import uncased_normalizer
+from jaxpt.text.hf_settings import GENERIC_CLASS, Declared
+from jaxpt.text.subwords import SubwordTokenizer, clauses
 from jaxpt.text.words import chunks, dummy_words
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import PathLike, as_path, read_json
+from jaxpt.utils.files import read_json
 
 END_OF_TEXT = "<|endoftext|>"
 _WORD_END, _UNKNOWN, _LINE_BREAK = "</w>", "<unk>", "\n</w>"
 _SMALLEST_VOCABULARY = 257  # the bytes, and the end of text
 _PASSAGE_CHARACTERS = 1 << 13
-_TRAINING_CHARACTERS = 1 << 27
+_TRAINING_BYTES = 1 << 27
+_LONG_RUN, _LONG_RUN_BYTES = 32, 3 << 20  # see `_with_few_long_runs`
 
 
 class Bpe(SubwordTokenizer):
-    """A BPE tokenizer. `from_bytes` and `from_folder` give a `ByteBpe` or a `WordBpe`."""
+    """A BPE tokenizer. `from_assets` and `from_folder` give a `ByteBpe` or a `WordBpe`."""
 
-    def __init__(self, tokenizer: Tokenizer, end_of_text: str) -> None:
-        super().__init__(tokenizer)
-        self.end_of_text: int = tokenizer.get_vocab()[end_of_text]
-
-    @classmethod
-    def _wrap(cls, tokenizer: Tokenizer) -> Self:
-        kind: Any = cls
-        if cls is Bpe:
-            kind = WordBpe if getattr(tokenizer.model, "end_of_word_suffix", "") else ByteBpe
-        return kind(tokenizer)
+    family = "GPT"
+    vocabulary_files = ("vocab.json", "merges.txt")
+    end_of_text: int
 
     @classmethod
-    def from_folder(cls, path: PathLike) -> Self:
-        """Reads tokenizer.json, or vocab.json and merges.txt."""
-        whole, vocab, merges = (
-            as_path(path) / name for name in ("tokenizer.json", "vocab.json", "merges.txt")
-        )
-        if not (whole.exists() or (vocab.exists() and merges.exists())):
-            raise UserError(
-                f"{path} holds no tokenizer. Give a folder with tokenizer.json, or with "
-                "vocab.json and merges.txt."
+    def _kind(cls, tokenizer: Tokenizer) -> type[Self]:
+        kind: Any = WordBpe if getattr(tokenizer.model, "end_of_word_suffix", "") else ByteBpe
+        return kind if cls is Bpe else cls
+
+    @classmethod
+    def _from_vocabulary(cls, folder: epath.Path) -> Tokenizer:
+        lines = (folder / "merges.txt").read_bytes().decode().splitlines()
+        pairs = [tuple(line.split()) for line in lines if line and line[:9] != "#version:"]
+        ids = read_json(folder / "vocab.json")
+        if END_OF_TEXT not in ids and any(piece.endswith(_WORD_END) for piece in ids):
+            return _word_level(ids, pairs)
+        return _byte_level(models.BPE(ids, pairs))
+
+    def _require_framing(self, original: Tokenizer, declared: Declared, is_whole: bool) -> None:
+        if original.model.dropout:
+            raise ValueError("its BPE has dropout, so its ids are random")
+        # transformers reads these two keys only if there is no tokenizer.json.
+        keys = () if is_whole else ("add_bos_token", "add_eos_token")
+        if original.num_special_tokens_to_add(False) or any(map(declared.settings.get, keys)):
+            raise ValueError(
+                "it adds a special token to every text (add_bos_token, add_eos_token or "
+                "tokenizer.json's post_processor), and jaxpt's GPTs add none"
             )
-        try:
-            if whole.exists():
-                return cls._wrap(Tokenizer.from_buffer(whole.read_bytes()))
-            lines = merges.read_bytes().decode().splitlines()
-            pairs = [tuple(line.split()) for line in lines if line and line[:9] != "#version:"]
-            ids = read_json(vocab)
-            if END_OF_TEXT not in ids and any(piece.endswith(_WORD_END) for piece in ids):
-                return cls._wrap(_word_level(ids, pairs))
-            return cls._wrap(_byte_level(models.BPE(ids, pairs)))
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(
-                f"Cannot use the tokenizer in {path}: {error}. Give one of the GPT family."
-            ) from None
 
-    def encode(self, text: str) -> list[int]:
-        # The library needs a hundred times a text's size, so a long one goes in passages.
-        passages = chunks([text], _PASSAGE_CHARACTERS)
-        ids: list[int] = []
-        while batch := list(itertools.islice(passages, 64)):
-            ids.extend(itertools.chain.from_iterable(self.encode_batch(batch)))
-        return ids
-
-    def aligned(self, text: str | Sequence[str]) -> Encoding:
-        """Token ids with their offsets and word indices. A list is taken as split words."""
-        return self._call(self._tokenizer.encode, text, is_pretokenized=not isinstance(text, str))
+    def encode_after(self, text: str) -> list[int]:
+        """Encodes a text that continues another, and so gets no prefix space."""
+        return self.encode(text)
 
     def decode_after(self, text: str, ids: Sequence[int]) -> str:
         """Decodes ids that continue a text, with the space that they need before them."""
@@ -79,23 +71,61 @@ class Bpe(SubwordTokenizer):
 
 
 class ByteBpe(Bpe):
-    """GPT-2's byte-level BPE, which is lossless. No text gives the special token `end_of_text`."""
+    """GPT-2's byte-level BPE, which is lossless unless it adds a space before a text."""
 
     transformers_class = "GPT2Tokenizer"
+    default_tokens = MappingProxyType(
+        {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT, "unk_token": END_OF_TEXT}
+    )
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        pre_tokenizer = tokenizer.pre_tokenizer
+    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any] | None = None) -> None:
+        pre_tokenizer, end = tokenizer.pre_tokenizer, (settings or self.default_tokens)["eos_token"]
         if not (
             isinstance(tokenizer.model, models.BPE)
             and isinstance(pre_tokenizer, pre_tokenizers.ByteLevel)
             and pre_tokenizer.use_regex
-            and not pre_tokenizer.add_prefix_space
-            and tokenizer.token_to_id(END_OF_TEXT) is not None
+            and tokenizer.token_to_id(end or "") is not None
         ):
-            raise ValueError(f"it is not GPT-2's kind of byte-level BPE, with {END_OF_TEXT}")
-        tokenizer.add_special_tokens([END_OF_TEXT])
-        tokenizer.encode_special_tokens = True  # which means: as plain text
-        super().__init__(tokenizer, END_OF_TEXT)
+            raise ValueError(f"it is not GPT-2's kind of byte-level BPE, with {end or END_OF_TEXT}")
+        if not settings:
+            tokenizer.add_special_tokens([end])
+        super().__init__(tokenizer, settings)
+        self.end_of_text = tokenizer.token_to_id(end)
+
+    @classmethod
+    def _configure(cls, tokenizer: Tokenizer, declared: Declared) -> None:
+        if declared.lowercases:
+            raise ValueError("sentence_bert_config.json lower-cases its text, and GPT-2 does not")
+        name, pre_tokenizer = declared.tokenizer_class, tokenizer.pre_tokenizer
+        if name != GENERIC_CLASS and isinstance(pre_tokenizer, pre_tokenizers.ByteLevel):
+            default = False if name else pre_tokenizer.add_prefix_space
+            pre_tokenizer.add_prefix_space = declared.settings.get("add_prefix_space", default)
+
+    def _beyond_class(self) -> str | None:
+        model = self._tokenizer.model
+        if model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix:
+            return "setting of its BPE"
+        return None if self._tokenizer.normalizer is None else "normalizer"
+
+    def class_settings(self) -> dict[str, Any]:
+        return {"add_prefix_space": self._tokenizer.pre_tokenizer.add_prefix_space}
+
+    def encode_after(self, text: str) -> list[int]:
+        ids = self.encode(text)
+        if not self._tokenizer.pre_tokenizer.add_prefix_space:
+            return ids
+        # The library also puts a space after each added token, and those stay.
+        bare, added = self._without_prefix.encode(text), self._tokenizer.get_added_tokens_decoder()
+        return [
+            *itertools.takewhile(lambda token: token not in added, bare),
+            *itertools.dropwhile(lambda token: token not in added, ids),
+        ]
+
+    @functools.cached_property
+    def _without_prefix(self) -> "ByteBpe":
+        copy = self.from_assets(self.to_assets())
+        copy._tokenizer.pre_tokenizer.add_prefix_space = False
+        return copy
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "ByteBpe":
@@ -115,7 +145,7 @@ class ByteBpe(Bpe):
             show_progress=False,
         )
         with progress("Learning the vocabulary"):
-            tokenizer.train_from_iterator(_sample(texts), trainer)
+            tokenizer.train_from_iterator(_with_few_long_runs(_sample(texts)), trainer)
         # Last, as in GPT-2, and in the model's own table, so that vocab.json can hold it.
         return cls(_byte_level(models.BPE(*_vocab_and_merges(tokenizer, END_OF_TEXT))))
 
@@ -127,21 +157,37 @@ class WordBpe(Bpe):
     """
 
     transformers_class = "OpenAIGPTTokenizer"
+    default_tokens = MappingProxyType({"unk_token": _UNKNOWN})
+    splits_special_tokens = False
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any] | None = None) -> None:
         model = tokenizer.model
         if not (isinstance(model, models.BPE) and model.end_of_word_suffix == _WORD_END):
             raise ValueError(f"it is not GPT's kind of BPE, whose words end in {_WORD_END}")
-        has_line_break = tokenizer.token_to_id(_LINE_BREAK) is not None
-        super().__init__(tokenizer, _LINE_BREAK if has_line_break else _UNKNOWN)
+        super().__init__(tokenizer, settings)
+        ends = self.settings.get("eos_token"), _LINE_BREAK, self.settings["unk_token"]
+        ids = tokenizer.get_vocab()
+        if not (found := [ids[end] for end in ends if end in ids]):
+            raise ValueError("it has no token that could end a text")
+        self.end_of_text = found[0]
+
+    def _beyond_class(self) -> str | None:
+        own, stock = self._tokenizer, _word_level({_UNKNOWN: 0}, [])
+        if own.model.fuse_unk or own.model.unk_token != self.settings["unk_token"]:
+            return "setting of its BPE"
+        parts = ("normalizer", "pre_tokenizer")
+        return next((p for p in parts if str(getattr(own, p)) != str(getattr(stock, p))), None)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "WordBpe":
         """As `ByteBpe.train`. Characters fill at most half of it, and the rarest are unknown."""
-        tokenizer, passages = _word_level({_UNKNOWN: 0}, []), _sample(texts)
+        passages = _sample(texts)
+        characters = collections.Counter(itertools.chain.from_iterable(passages))
+        normalizer = uncased_normalizer(characters)
+        tokenizer = _word_level({_UNKNOWN: 0}, [], normalizer)
         counts: collections.Counter[str] = collections.Counter()
-        for character, count in collections.Counter(itertools.chain(*passages)).items():
-            for normal in "".join(tokenizer.normalizer.normalize_str(character).split()):
+        for character, count in characters.items():
+            for normal in "".join(normalizer.normalize_str(character).split()):
                 counts[normal] += count
         alphabet = sorted(character for character, _ in counts.most_common(vocab_size // 4))
         trainer = trainers.BpeTrainer(
@@ -155,7 +201,7 @@ class WordBpe(Bpe):
         )
         with progress("Learning the vocabulary"):
             tokenizer.train_from_iterator(passages, trainer)
-        return cls(_word_level(*_vocab_and_merges(tokenizer, _LINE_BREAK)))
+        return cls(_word_level(*_vocab_and_merges(tokenizer, _LINE_BREAK), normalizer))
 
     def decode_after(self, text: str, ids: Sequence[int]) -> str:
         return (" " if ids and text[-1:].strip() else "") + self.decode(ids)
@@ -175,10 +221,10 @@ def _vocab_and_merges(tokenizer: Tokenizer, last: str) -> tuple[dict[str, int], 
     return {**model["vocab"], last: len(model["vocab"])}, [tuple(p) for p in model["merges"]]
 
 
-def _word_level(vocab: dict[str, int], merges: list[Any]) -> Tokenizer:
+def _word_level(vocab: dict[str, int], merges: list[Any], normalizer: Any = None) -> Tokenizer:
     model = models.BPE(vocab, merges, unk_token=_UNKNOWN, end_of_word_suffix=_WORD_END)
     tokenizer = Tokenizer(model)
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
+    tokenizer.normalizer = normalizer or normalizers.BertNormalizer(lowercase=True)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.BPEDecoder(_WORD_END)
     tokenizer.add_special_tokens([_UNKNOWN])
@@ -196,12 +242,35 @@ def _sample(texts: Iterable[str]) -> list[str]:
     """A reservoir sample of passages, since the trainer keeps every distinct word in memory."""
     generator = random.Random(0)
     kept: list[str] = []
-    characters = 0
-    passages = (passage for text in texts for passage in chunks([text], _PASSAGE_CHARACTERS))
-    for seen, passage in enumerate(passages, 1):
-        if characters < _TRAINING_CHARACTERS:
+    size = 0
+    for seen, passage in enumerate(_training_passages(texts), 1):
+        if size < _TRAINING_BYTES:
             kept.append(passage)
-            characters += len(passage) + 64  # a short string costs more than its characters
+            size += utf8_size(passage) + 64  # a short string costs more than its bytes
         elif (place := generator.randrange(seen)) < len(kept):
             kept[place] = passage
     return kept
+
+
+def _training_passages(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        for passage in chunks([text], _PASSAGE_CHARACTERS):
+            yield from clauses(passage) if len(passage) > 2 * _PASSAGE_CHARACTERS else [passage]
+
+
+def _with_few_long_runs(passages: list[str]) -> list[str]:
+    """The passages, or a random part of them if they have too much text without spaces.
+
+    The trainer takes about 80 bytes for each byte of a distinct word. Words repeat, but in a
+    script without spaces a word is a whole clause, and those do not.
+    """
+    random.Random(0).shuffle(passages)
+    seen: set[bytes] = set()
+    size = 0
+    for count, passage in enumerate(passages, 1):
+        runs = {run for run in passage.encode(errors="replace").split() if len(run) > _LONG_RUN}
+        size += sum(map(len, runs - seen))
+        if size > _LONG_RUN_BYTES:
+            return passages[:count]
+        seen |= runs
+    return passages

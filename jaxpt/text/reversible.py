@@ -8,12 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from jaxpt.text import hf_settings
 from jaxpt.text.bpe import ByteBpe
 from jaxpt.text.words import Vocabulary, WordSplitter
 from jaxpt.utils.files import store_fields, stored_fields
 
 _FORMAT = 1
-FILES = _BPE_FILE, _WORDS_FILE = "tokenizer.json", "pieces.json"
+_WORDS_FILE = "pieces.json"
+FILES = (*hf_settings.FILES, _WORDS_FILE)
 _END, _UNKNOWN = "</s>", "⁇"
 _JOINER = "\b"  # no word has a control character
 
@@ -53,7 +55,7 @@ class ReversibleTokenizer(abc.ABC):
     @staticmethod
     def from_assets(assets: Mapping[str, bytes]) -> "ReversibleTokenizer":
         if _WORDS_FILE not in assets:
-            return BpeTokenizer(ByteBpe.from_bytes(assets.get(_BPE_FILE, b"")))
+            return BpeTokenizer(ByteBpe.from_assets(assets))
         with stored_fields(assets[_WORDS_FILE], "vocabulary", _FORMAT) as fields:
             return WordTokenizer(fields["words"])
 
@@ -78,12 +80,11 @@ class BpeTokenizer(ReversibleTokenizer):
         return self._bpe.decode(ids)
 
     def align(self, words: Sequence[str]) -> list[tuple[int, int, int, int]]:
-        encoding = self._bpe.aligned([f" {word}" for word in words])
-        tokens = zip(encoding.ids, encoding.word_ids, encoding.offsets, strict=True)
-        return [(i, word or 0, max(start - 1, 0), stop - 1) for i, word, (start, stop) in tokens]
+        (rows,) = self._bpe.align_split([[f" {word}" for word in words]])
+        return [(i, word, max(start - 1, 0), stop - 1) for i, word, start, stop in rows.tolist()]
 
     def to_assets(self) -> dict[str, bytes]:
-        return {_BPE_FILE: self._bpe.to_bytes()}
+        return self._bpe.to_assets()
 
 
 def _spaced(words: list[str]) -> str:

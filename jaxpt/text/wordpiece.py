@@ -17,127 +17,132 @@ Encoding needs no history of merges, so the vocabulary is the pieces that are mo
 import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from tokenizers import (
-    Encoding,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-)
+from etils import epath
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from jaxpt.text.subwords import SubwordTokenizer
+from jaxpt.text.batches import utf8_size
+from jaxpt.text.folding import uncased_normalizer
+from jaxpt.text.hf_settings import GENERIC_CLASS, Declared
+from jaxpt.text.subwords import SubwordTokenizer, clauses
 from jaxpt.text.words import dummy_words
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import PathLike, as_path, read_json
 
 SPECIAL_TOKENS = PAD, UNKNOWN, START, SEPARATOR, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
 CONTINUATION = "##"
 LONGEST_WORD = 100  # characters; a longer word is unknown
 
-# The names in transformers' tokenizer_config.json of the normaliser's settings.
+_ROLES = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
+# By key of tokenizer_config.json: the normaliser's setting, and `BertTokenizer`'s default for it.
 _CONFIG_KEYS = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
+    "do_lower_case": ("lowercase", True),
+    "strip_accents": ("strip_accents", None),
+    "tokenize_chinese_chars": ("handle_chinese_chars", True),
 }
-_TOKENIZER_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer")
 
 SMALLEST_VOCABULARY = 64
 _MAX_WORDS = 1 << 20  # distinct ones; past that, the rarest are forgotten
-_CHARACTERS_AT_ONCE = 1 << 26
+_BYTES_AT_ONCE = 1 << 26
 _FLOOR_STEP = 0.8
 
 Pair = tuple[int, int]
 
 
 class WordPiece(SubwordTokenizer):
-    """Text to ids. No text gives a special token: a literal `[SEP]` is three ordinary pieces."""
+    """Text to ids. `pieces` spells each id, and `special_ids` are never predicted."""
 
+    family = "BERT"
     transformers_class = "BertTokenizer"
+    vocabulary_files = ("vocab.txt",)
+    default_tokens = MappingProxyType(dict(zip(_ROLES, SPECIAL_TOKENS, strict=True)))
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any] | None = None) -> None:
         if not (
             isinstance(tokenizer.model, models.WordPiece)
-            and isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
+            and tokenizer.model.continuing_subword_prefix == CONTINUATION
             and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
         ):
             raise ValueError("it is not BERT's kind of WordPiece")
-        ids = tokenizer.get_vocab()
-        if missing := [token for token in SPECIAL_TOKENS if token not in ids]:
+        ids, own = tokenizer.get_vocab(), settings or self.default_tokens
+        if missing := [
+            token for role, token in self.default_tokens.items() if own[role] not in ids
+        ]:
             raise ValueError(f"it lacks {', '.join(missing)}")
-        self.special_ids: list[int] = [ids[token] for token in SPECIAL_TOKENS]
-        self.pad, self.unknown, self.start, self.separator, self.mask = self.special_ids
-        super().__init__(tokenizer)
-        self.pieces = [UNKNOWN] * self.vocab_size  # a vocabulary with repeats leaves gaps
+        if not settings:
+            tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+        super().__init__(tokenizer, settings)
+        special = [ids[own[role]] for role in _ROLES]
+        self.pad, self.unknown, self.start, self.separator, self.mask = special
+        self.special_ids: list[int] = [*special, *range(self.token_count, self.vocab_size)]
+        self.pieces = [own["unk_token"]] * self.vocab_size  # a vocabulary with repeats leaves gaps
         for piece, index in ids.items():
             self.pieces[index] = piece
 
-        tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
-        tokenizer.encode_special_tokens = True  # which means: as plain text
         tokenizer.decoder = decoders.WordPiece()
         tokenizer.post_processor = processors.BertProcessing(  # for other readers of the file
-            (SEPARATOR, self.separator), (START, self.start)
+            (own["sep_token"], self.separator), (own["cls_token"], self.start)
         )
 
     @classmethod
     def from_pieces(cls, pieces: Sequence[str], *, lowercase: bool) -> "WordPiece":
-        return cls(_assemble(pieces, lowercase))
+        return cls(_assemble(pieces, normalizers.BertNormalizer(lowercase=lowercase)))
 
     @classmethod
-    def from_folder(cls, path: PathLike) -> "WordPiece":
-        """Reads tokenizer.json or vocab.txt, and tokenizer_config.json if there is one."""
-        whole, vocab, config = (
-            as_path(path) / name
-            for name in ("tokenizer.json", "vocab.txt", "tokenizer_config.json")
-        )
-        if not (whole.exists() or vocab.exists()):
-            raise UserError(
-                f"{path} holds no WordPiece tokenizer. Give a folder with tokenizer.json or "
-                "vocab.txt."
-            )
-        settings = read_json(config) if config.exists() else {}
-        try:
-            if whole.exists():
-                tokenizer = Tokenizer.from_buffer(whole.read_bytes())
-            else:
-                tokenizer = _from_vocabulary_file(vocab.read_bytes(), settings)
-            if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
-                for key in _CONFIG_KEYS.keys() & settings.keys():
-                    setattr(tokenizer.normalizer, _CONFIG_KEYS[key], settings[key])
-            return cls(tokenizer)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(
-                f"Cannot use the tokenizer in {path}: {error}. Give one of the BERT family."
-            ) from None
+    def _from_vocabulary(cls, folder: epath.Path) -> Tokenizer:
+        content = (folder / "vocab.txt").read_bytes().decode("utf-8-sig")
+        # Not `splitlines`, which also cuts at characters that some vocabularies hold.
+        pieces = content.replace("\r\n", "\n").removesuffix("\n").split("\n")
+        # The file alone does not say whether it is cased, but only a cased one has capitals.
+        is_cased = any(piece.isascii() and piece.istitle() for piece in pieces)
+        return _assemble(pieces, normalizers.BertNormalizer(lowercase=not is_cased))
 
-    def settings(self) -> dict[str, Any]:
-        """The normaliser's settings, under their names in tokenizer_config.json."""
-        return {key: getattr(self._tokenizer.normalizer, own) for key, own in _CONFIG_KEYS.items()}
+    @classmethod
+    def _configure(cls, tokenizer: Tokenizer, declared: Declared) -> None:
+        name, normalizer = declared.tokenizer_class, tokenizer.normalizer
+        is_berts = isinstance(normalizer, normalizers.BertNormalizer)
+        if name != GENERIC_CLASS and isinstance(tokenizer.model, models.WordPiece):
+            tokenizer.model.unk_token = declared.special_token("unk_token") or UNKNOWN
+            for key, (own, default) in _CONFIG_KEYS.items():
+                if is_berts and (name or key in declared.settings):
+                    setattr(normalizer, own, declared.settings.get(key, default))
+        if declared.lowercases and not _lowercases(tokenizer):
+            if not is_berts:
+                raise ValueError("sentence_bert_config.json lower-cases its text, and it does not")
+            normalizer.lowercase, normalizer.strip_accents = True, bool(normalizer.strip_accents)
+
+    def _require_framing(self, original: Tokenizer, declared: Declared, is_whole: bool) -> None:
+        if declared.tokenizer_class != GENERIC_CLASS:  # the others bring BERT's
+            return
+        pair, start, separator = original.encode("", ""), self.start, self.separator
+        has_other_types = declared.has_token_types and pair.type_ids != [0, 0, 1]
+        if pair.ids != [start, separator, separator] or has_other_types:
+            raise ValueError("its post_processor does not give [CLS] a [SEP] b [SEP]")
+
+    def _beyond_class(self) -> str | None:
+        normalizer = self._tokenizer.normalizer
+        if not (isinstance(normalizer, normalizers.BertNormalizer) and normalizer.clean_text):
+            return "normalizer"
+        is_stock = self._tokenizer.model.max_input_chars_per_word == LONGEST_WORD
+        return None if is_stock else "max_input_chars_per_word"
+
+    def class_settings(self) -> dict[str, Any]:
+        inputs = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+        if not isinstance(normalizer := self._tokenizer.normalizer, normalizers.BertNormalizer):
+            return inputs
+        return {key: getattr(normalizer, own) for key, (own, _) in _CONFIG_KEYS.items()} | inputs
 
     @property
     def lowercase(self) -> bool:
-        return self._tokenizer.normalizer.lowercase
-
-    def encode(self, text: str) -> list[int]:
-        return self.encode_batch([text])[0]
-
-    def align(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Per text, a row for each piece: its id, its word, and its start and end in the text."""
-        return list(map(_alignment, self._call(self._tokenizer.encode_batch, list(texts))))
+        return _lowercases(self._tokenizer)
 
     def align_words(self, sentences: Sequence[Sequence[str]]) -> list[np.ndarray]:
         """Like `align`, of words joined by spaces. A word with nothing visible is `[UNK]`."""
-        encodings = self._call(
-            self._tokenizer.encode_batch, list(map(list, sentences)), is_pretokenized=True
-        )
         aligned = []
-        for words, rows in zip(sentences, map(_alignment, encodings), strict=True):
+        for words, rows in zip(sentences, self.align_split(sentences), strict=True):
             sizes = np.fromiter(map(len, words), np.int32, len(words))
             for word in np.flatnonzero(np.bincount(rows[:, 1], minlength=len(words)) == 0):
                 place = np.searchsorted(rows[:, 1], word)
@@ -154,28 +159,17 @@ def dummy_wordpiece(size: int) -> WordPiece:
     )
 
 
-def _alignment(encoding: Encoding) -> np.ndarray:
-    columns = np.array([encoding.ids, encoding.word_ids], np.int32).T
-    return np.hstack([columns, np.array(encoding.offsets, np.int32).reshape(-1, 2)])
+def _lowercases(tokenizer: Tokenizer) -> bool:
+    return tokenizer.normalizer is not None and tokenizer.normalizer.normalize_str("A") == "a"
 
 
-def _assemble(pieces: Sequence[str], lowercase: bool) -> Tokenizer:
+def _assemble(pieces: Sequence[str], normalizer: normalizers.Normalizer) -> Tokenizer:
     ids = {piece: index for index, piece in enumerate(pieces)}
     model = models.WordPiece(ids, unk_token=UNKNOWN, max_input_chars_per_word=LONGEST_WORD)
     tokenizer = Tokenizer(model)
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.normalizer = normalizer
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return tokenizer
-
-
-def _from_vocabulary_file(content: bytes, settings: Mapping[str, Any]) -> Tokenizer:
-    kind = settings.get("tokenizer_class") or _TOKENIZER_CLASSES[0]
-    if kind.removesuffix("Fast") not in _TOKENIZER_CLASSES:
-        raise ValueError(f"it is a {kind}")
-    # Not `splitlines`, which also cuts at characters that some vocabularies hold.
-    pieces = content.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n").split("\n")
-    # The file does not say whether it is cased, but only a cased one has capitals.
-    return _assemble(pieces, lowercase=not any(p.isascii() and p.istitle() for p in pieces))
 
 
 def train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -> WordPiece:
@@ -185,7 +179,7 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -
             f"A WordPiece vocabulary needs at least {SMALLEST_VOCABULARY} entries, for its special "
             f"tokens and an alphabet, not {vocab_size}."
         )
-    words = count_words(texts, lowercase)
+    words, normalizer = count_words(texts, lowercase)
     if not words:
         raise UserError("The text has no words to learn a vocabulary from. Give one that does.")
     room = vocab_size - len(SPECIAL_TOKENS)
@@ -206,39 +200,65 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int, *, lowercase: bool) -
                 break
             floor = max(int(floor * _FLOOR_STEP), 1)
     merged = merger.commonest(range(characters, len(merger.pieces)))[:room]
-    return WordPiece.from_pieces([*SPECIAL_TOKENS, *sorted(alphabet), *merged], lowercase=lowercase)
+    return WordPiece(_assemble([*SPECIAL_TOKENS, *sorted(alphabet), *merged], normalizer))
 
 
-def count_words(texts: Iterable[str], lowercase: bool) -> Mapping[str, int]:
-    """Counts the words that the tokenizer will see. Each distinct string is normalised once."""
-    normalise = normalizers.BertNormalizer(lowercase=lowercase).normalize_str
-    split = pre_tokenizers.BertPreTokenizer().pre_tokenize_str
+def count_words(
+    texts: Iterable[str], lowercase: bool
+) -> tuple[Mapping[str, int], normalizers.Normalizer]:
+    """Counts the words that the tokenizer will see, and gives the normaliser that suits them."""
+    normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=False)
     words: collections.Counter[str] = collections.Counter()
     remaining = iter(texts)
     with progress("Counting words") as bar:
         while runs := _count_runs(remaining):
-            for run, count in runs.items():
-                if run.isascii() and run.isalnum():
-                    words[run.lower() if lowercase else run] += count
-                else:
-                    for word, _ in split(normalise(run)):
-                        words[word] += count
+            words.update(_split_runs(runs, normalizer))
             if len(words) > _MAX_WORDS:
                 words = collections.Counter(dict(words.most_common(_MAX_WORDS)))
             bar.advance(runs.total())
-    return {word: count for word, count in words.items() if len(word) <= LONGEST_WORD}
+    if lowercase:
+        normalizer = uncased_normalizer(_count_characters(words))
+        words = _split_runs(words, normalizer)
+    else:
+        normalizer = normalizers.BertNormalizer(lowercase=False)
+    return {word: count for word, count in words.items() if len(word) <= LONGEST_WORD}, normalizer
 
 
 def _count_runs(texts: Iterable[str]) -> collections.Counter[str]:
     """Counts what lies between spaces, in the next stretch of the texts."""
     runs: collections.Counter[str] = collections.Counter()
-    characters = 0
+    size = 0
     for text in texts:
         runs.update(text.split())
-        characters += len(text)
-        if runs and characters > _CHARACTERS_AT_ONCE:
+        size += utf8_size(text)
+        if runs and size > _BYTES_AT_ONCE:
             break
     return runs
+
+
+def _split_runs(
+    runs: Mapping[str, int], normalizer: normalizers.Normalizer
+) -> collections.Counter[str]:
+    """The counts of the runs' words. Each distinct run is normalised once."""
+    normalise, split = normalizer.normalize_str, pre_tokenizers.BertPreTokenizer().pre_tokenize_str
+    lowercase = normalise("A") == "a"
+    words: collections.Counter[str] = collections.Counter()
+    for run, count in runs.items():
+        if run.isascii() and run.isalnum():
+            words[run.lower() if lowercase else run] += count
+        else:
+            for clause in clauses(run):
+                for word, _ in split(normalise(clause)):
+                    words[word] += count
+    return words
+
+
+def _count_characters(words: Mapping[str, int]) -> collections.Counter[str]:
+    characters: collections.Counter[str] = collections.Counter()
+    for word, count in words.items():
+        for character in word:
+            characters[character] += count
+    return characters
 
 
 class Merger:

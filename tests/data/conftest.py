@@ -24,7 +24,7 @@ def tiny_shards():
     """Puts the ends of chunks and shards all over even the shortest text."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxpt.data.corpus._CHUNK_CHARACTERS", 6)
-        patch.setattr("jaxpt.data.store._SHARD_CHARACTERS", 130)
+        patch.setattr("jaxpt.data.store._SHARD_BYTES", 130)
         yield
 
 

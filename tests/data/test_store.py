@@ -136,7 +136,7 @@ def test_a_cache_that_cannot_be_written(corpus_of, tmp_path, monkeypatch):
 
 def test_one_long_line_is_streamed(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxpt.data.corpus._CHUNK_CHARACTERS", 1 << 14)
-    monkeypatch.setattr("jaxpt.data.store._SHARD_CHARACTERS", 1 << 17)
+    monkeypatch.setattr("jaxpt.data.store._SHARD_BYTES", 1 << 17)
     (tmp_path / "line.txt").write_text(f"{'a' * 99} " * 200_000)
     corpus = Corpus(tmp_path / "line.txt")
     tracemalloc.start()

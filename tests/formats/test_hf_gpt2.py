@@ -61,6 +61,7 @@ def test_a_bad_config_is_named(tmp_path, values, message):
     "files", [["a"], None, *({"a": name} for name in (1, [], "", "../b", "/b", "a\0", "\ud800"))]
 )
 def test_an_index_names_only_files_beside_it(folder, files):
+    (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     with pytest.raises(jaxpt.UserError, match="names only files in its own folder"):
         jaxpt.load(folder)
@@ -68,6 +69,7 @@ def test_an_index_names_only_files_beside_it(folder, files):
 
 @pytest.mark.parametrize("name", ["..", "é" * 255], ids=["folder", "too long"])
 def test_a_shard_that_is_no_file_is_missing(folder, name):
+    (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
     with pytest.raises(jaxpt.UserError, match="is missing"):
         jaxpt.load(folder)

@@ -70,7 +70,7 @@ def test_samples_are_the_same_with_and_without_the_cache(model, network):
     prompts = [np.int32(ids) for ids in (range(11), [7], [*range(6), *range(20, 27)])]
     sampler, limits = Sampler(0.3), [5, 4, 3]
     batch = DecodingBatch(network, prompts, limits)
-    found = batch.sample(5, sampler, [(row, 0) for row in range(3)], end=-1)
+    found = batch.sample(5, sampler, [(row, 0) for row in range(3)], ends=[])
     choose = jax.jit(lambda logits, key: sampler(logits[None], jax.random.wrap_key_data(key[None])))
     for row, prompt in enumerate(prompts):
         ids = list(prompt)

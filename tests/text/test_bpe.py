@@ -7,7 +7,9 @@ from tokenizers import Tokenizer, models
 
 from jaxpt.text import bpe
 from jaxpt.text.bpe import END_OF_TEXT, ByteBpe, WordBpe
+from jaxpt.text.subwords import tokenizer_files
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import write_folder
 
 TEXT = "the cat sat on the mat, so what ?\n\nthe other cat's hat\n" * 20
 
@@ -47,15 +49,12 @@ def test_a_long_text_encodes_as_the_library_does_in_one_piece(tokenizer):
 
 def test_every_stored_form_keeps_the_end_of_text_plain(tokenizer, tmp_path):
     text = f"the cat{END_OF_TEXT} sat"
-    model = json.loads(tokenizer.to_bytes())["model"]
-    (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
-    merges = ["#version: 0.2", *map(" ".join, model["merges"])]
-    (tmp_path / "merges.txt").write_text("\n".join(merges) + "\n", "utf-8")
-    from_pair = ByteBpe.from_folder(tmp_path)
-    (tmp_path / "tokenizer.json").write_bytes(tokenizer.to_bytes())
+    write_folder(tmp_path / "pieces", tokenizer_files(tokenizer))
+    write_folder(tmp_path / "run" / "tokenizer", tokenizer.to_assets())
+    (tmp_path / "run" / "run.json").touch()
     for other in (
-        from_pair,
-        ByteBpe.from_folder(tmp_path),
+        ByteBpe.from_folder(tmp_path / "pieces"),
+        ByteBpe.from_folder(tmp_path / "run" / "tokenizer"),
         ByteBpe.from_bytes(tokenizer.to_bytes()),
     ):
         assert other.encode(text) == tokenizer.encode(text)
@@ -63,8 +62,17 @@ def test_every_stored_form_keeps_the_end_of_text_plain(tokenizer, tmp_path):
         assert 269 not in other.encode(text)
 
 
+def test_a_published_vocabulary_finds_the_end_of_text(tokenizer, tmp_path):
+    model = json.loads(tokenizer.to_bytes())["model"]
+    (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
+    merges = ["#version: 0.2", *map(" ".join, model["merges"])]
+    (tmp_path / "merges.txt").write_text("\n".join(merges) + "\n", "utf-8")
+    expected = [*tokenizer.encode("the cat"), 269, *tokenizer.encode(" sat")]
+    assert ByteBpe.from_folder(tmp_path).encode(f"the cat{END_OF_TEXT} sat") == expected
+
+
 def test_training_keeps_a_bounded_sample_from_all_over(monkeypatch):
-    monkeypatch.setattr(bpe, "_TRAINING_CHARACTERS", 5000)
+    monkeypatch.setattr(bpe, "_TRAINING_BYTES", 5000)
     sample = [int(text) for text in bpe._sample(map(str, range(10_000)))]
     assert len(sample) < 100
     assert {number // 2500 for number in sample} == {0, 1, 2, 3}

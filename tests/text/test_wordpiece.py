@@ -108,7 +108,7 @@ def test_the_case_of_a_vocabulary_file(tmp_path, more, settings, expected):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "holds no WordPiece"),
+        ({}, "holds no tokenizer of the BERT"),
         ({"vocab.txt": "[UNK]\n[PAD]\n[CLS]\n[SEP]\n"}, r"lacks \[MASK\]"),
         ({"tokenizer.json": "{"}, "Cannot use"),
         (
@@ -187,7 +187,7 @@ def test_the_best_scoring_pair_wins_and_not_the_commonest():
 
 @pytest.mark.parametrize("letters", ["ab", "abcdefghijkl"])  # two give runs, such as aaaa
 def test_incremental_counts_give_the_merges_of_the_definition(letters):
-    words = count_words([zipf_text(0, 80, 600, letters)[1]], lowercase=True)
+    words, _ = count_words([zipf_text(0, 80, 600, letters)[1]], lowercase=True)
     merger, merges = Merger(words), []
     for floor in (20, 5, 1):
         merger.set_floor(floor)
@@ -208,10 +208,10 @@ def test_common_words_are_whole_and_the_order_of_the_text_does_not_matter():
 
 
 def test_words_are_counted_as_they_will_be_encoded(monkeypatch):
-    monkeypatch.setattr("jaxpt.text.wordpiece._CHARACTERS_AT_ONCE", 1)
+    monkeypatch.setattr("jaxpt.text.wordpiece._BYTES_AT_ONCE", 1)
     texts = ["Café, CAFE 中文", "  ", "cafe ##a", "x" * 101]
-    assert count_words(texts, True) == {"cafe": 3, ",": 1, "中": 1, "文": 1, "#": 2, "a": 1}
-    assert {"Café", "CAFE", "cafe"} < count_words(texts, False).keys()
+    assert count_words(texts, True)[0] == {"cafe": 3, ",": 1, "中": 1, "文": 1, "#": 2, "a": 1}
+    assert {"Café", "CAFE", "cafe"} < count_words(texts, False)[0].keys()
 
 
 def test_a_large_alphabet_keeps_its_commonest_characters_and_leaves_room_for_words():
@@ -235,4 +235,4 @@ def test_a_vocabulary_from_wikipedia_suits_other_articles(real_data):
     )
     text = next(Corpus("wikitext-2-raw:valid").texts())
     assert tokenizer.vocab_size == 30_000
-    assert len(tokenizer.encode(text)) / sum(count_words([text], True).values()) < 1.1
+    assert len(tokenizer.encode(text)) / sum(count_words([text], True)[0].values()) < 1.1

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from tokenizers import Tokenizer
 
 import jaxpt
 from jaxpt.formats.export import export
@@ -18,7 +19,8 @@ def model():
 
 def test_words_are_lower_cased_and_marked_at_their_ends(model):
     tokenizer = Bpe.from_bytes(model.tokenizer.to_bytes())
-    assert tokenizer.aligned("The CAT,\n\N{SNOWMAN}").tokens == [
+    pieces = Tokenizer.from_buffer(tokenizer.to_bytes()).id_to_token
+    assert [*map(pieces, tokenizer.encode("The CAT,\n\N{SNOWMAN}"))] == [
         "the</w>",
         "cat</w>",
         ",</w>",

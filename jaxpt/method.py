@@ -33,6 +33,7 @@ from jaxpt.data.seen import History, Kind, Seen, joined
 from jaxpt.models import Model
 from jaxpt.optimizers import make_optimizer
 from jaxpt.sharding import AbstractModel, Weights, constrain
+from jaxpt.utils import hosts
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike
 
@@ -223,8 +224,10 @@ class BaseMethod(abc.ABC):
 
     def save(self, module: nnx.Module, path: PathLike) -> None:
         """Writes a run folder that holds these weights, and no training state."""
+        from jaxpt.storage.outputs import Output
         from jaxpt.storage.run_folder import RunFolder  # Orbax takes a second to import
 
+        hosts.on_leader(lambda: bool(Output(path, "save", overwrite=None, is_folder=True)))
         config = self.config_class.of(self.config).replace({"checkpoint.average": 1})
         code = registry.source_of(type(self))
         history, built = self.stored_history(), AbstractModel(self.build)

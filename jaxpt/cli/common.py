@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from jaxpt.utils.signals import stop_requests
 
 if TYPE_CHECKING:
     from jaxpt.models import Model
+    from jaxpt.storage.outputs import Output
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,22 +75,22 @@ def _mesh_sizes(text: str) -> dict[str, Any]:
     return ({"data": 1} if -1 in sizes.values() else {}) | sizes
 
 
-def check_output(flag: str, name: str, model: str, inputs: Iterable[str] = ()) -> None:
-    """Refuses, before any work, an output that cannot be written or would replace an input."""
-    from jaxpt.storage.run_folder import RunFolder
-    from jaxpt.utils.files import as_path, require_writable
+def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace a file that this command did not write, or that was changed since",
+    )
 
-    path, source = as_path(name), as_path(model)
-    target = os.path.realpath(path)
-    if target == os.path.realpath(source):
-        raise UserError(f"{flag} {name} would replace the model itself. Give another name.")
-    kept = [as_path(one) for one in inputs]
-    is_checkpoint = source.name.isdecimal() and source.parent.name == "checkpoints"
-    run = RunFolder(source.parent.parent if is_checkpoint else source)
-    kept += [run.info_file, *run.contents()] if run.is_run() else []
-    if path.exists() and any(f"{target}/".startswith(f"{os.path.realpath(k)}/") for k in kept):
-        raise UserError(f"{flag} {name} is already read as an input. Give another name.")
-    require_writable(name)
+
+def output_of(
+    args: argparse.Namespace, path: str, inputs: Iterable[Any] = (), *, is_folder: bool = False
+) -> "Output":
+    """Refuses, before any work, an output that cannot be written or that would lose something."""
+    from jaxpt.storage.outputs import Output
+
+    options = {"model": vars(args).get("model"), "overwrite": args.overwrite}
+    return Output(path, args.command, inputs=inputs, is_folder=is_folder, **options)
 
 
 def join_flag_values(arguments: Sequence[str]) -> list[str]:

@@ -1,13 +1,14 @@
 """The commands about text and data sets: `data` and `tokenizer`."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jaxpt.cli.common import print_table
+from jaxpt.cli.common import add_overwrite_argument, output_of, print_table
 from jaxpt.utils.console import notice, printable
 from jaxpt.utils.errors import UserError, did_you_mean
 
@@ -64,6 +65,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add("corpus", metavar="CORPUS")
     add("--out", required=True, metavar="FILE", help="JSON Lines, compressed if named so")
     add("--removed", metavar="FILE", help="also write what is dropped, and why")
+    add_overwrite_argument(clean)
     add("--text-field", default="text", help="as data.text_field")
     add("--min-words", type=_positive, default=1, metavar="N")
     add("--max-words", type=_positive, metavar="N")
@@ -116,6 +118,7 @@ def _show(args: argparse.Namespace) -> None:
 def _clean(args: argparse.Namespace) -> None:
     from jaxpt.data.cleaning import Rules, clean
     from jaxpt.data.corpus import Corpus
+    from jaxpt.storage.outputs import require_distinct
 
     if args.min_score is not None and not args.score_field:
         raise UserError("--min-score needs --score-field, to say which field holds the score.")
@@ -129,7 +132,11 @@ def _clean(args: argparse.Namespace) -> None:
         None if args.keep_similar else args.similarity,
         args.sentences,
     )
-    counts = clean(Corpus(args.corpus, args.text_field), rules, args.out, args.removed)
+    require_distinct(args.out, args.removed)
+    with contextlib.ExitStack() as outputs:
+        for path in filter(None, (args.out, args.removed)):
+            outputs.enter_context(output_of(args, path, [args.corpus]).writing())
+        counts = clean(Corpus(args.corpus, args.text_field), rules, args.out, args.removed)
     print_table(counts.items(), ("documents", "count"))
 
 
@@ -257,6 +264,7 @@ def add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
     train.set_defaults(action=_train_tokenizer)
     train.add_argument("corpus", metavar="CORPUS", nargs="+", help="as data.train")
     train.add_argument("--out", metavar="DIR", required=True, help="the folder to write")
+    add_overwrite_argument(train)
     train.add_argument(
         "--kind",
         choices=("wordpiece", "bpe"),
@@ -296,18 +304,19 @@ def run_tokenizer(args: argparse.Namespace) -> None:
 def _train_tokenizer(args: argparse.Namespace) -> None:
     from jaxpt.data.corpus import Corpus
     from jaxpt.text.bpe import ByteBpe
-    from jaxpt.text.subwords import FILES, tokenizer_files
+    from jaxpt.text.subwords import tokenizer_files
     from jaxpt.text.wordpiece import train_wordpiece
-    from jaxpt.utils.files import require_replaceable, write_folder
+    from jaxpt.utils.files import write_folder
 
-    require_replaceable(args.out, FILES)
+    output = output_of(args, args.out, args.corpus, is_folder=True)
     texts = Corpus(args.corpus, args.text_field).texts()
     tokenizer = (
         ByteBpe.train(texts, args.vocab_size)
         if args.kind == "bpe"
         else train_wordpiece(texts, args.vocab_size, lowercase=not args.cased)
     )
-    write_folder(args.out, tokenizer_files(tokenizer))
+    with output.writing():
+        write_folder(args.out, tokenizer_files(tokenizer))
     reason = ", all that the text gives" if tokenizer.vocab_size < args.vocab_size else ""
     notice(f"Wrote {args.out}: {tokenizer.vocab_size:,} pieces{reason}.")
 

@@ -12,8 +12,14 @@ import typing
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxpt.cli.common import add_model_arguments, check_output, load_model, print_table
-from jaxpt.formats.export import FORMATS, export
+from jaxpt.cli.common import (
+    add_model_arguments,
+    add_overwrite_argument,
+    load_model,
+    output_of,
+    print_table,
+)
+from jaxpt.formats.export import FOLDER_FORMATS, FORMATS, export
 from jaxpt.utils.console import csv_line, notice, printable, readable_json, spreadsheet_cell
 from jaxpt.utils.errors import UserError, require_choice
 from jaxpt.utils.signals import stop_requests
@@ -55,9 +61,9 @@ def run_eval(args: argparse.Namespace) -> None:
         options["shots"] = parse_value("--shots", args.shots, tuple)
     for source in filter(None, (args.data, options.get("demonstrations"))):
         _require_source(source)
-    for name in filter(options.get, ("records", "plot")):
-        data = _input_files(options["data"], options.get("demonstrations"))
-        check_output(f"--{name}", options[name], args.model, data)
+    args.overwrite = options.get("overwrite", False)
+    for path in filter(None, map(options.get, ("records", "plot"))):  # before the model is opened
+        output_of(args, path, [options["data"], options.get("demonstrations")])
     result = evaluate(load_model(args), args.task, **options)
     if args.json:
         print(json.dumps(result))
@@ -82,23 +88,6 @@ def _require_source(source: str) -> None:
     is_pattern = source.startswith(tfds.PREFIX) or glob.has_magic(source)
     if not (is_pattern or catalogue.is_named(source) or files_with_prefix(source)):
         catalogue.locate(source)
-
-
-def _input_files(*sources: str | None) -> list[str]:
-    """The files that folders, globs, prefixes of parallel text and named data sets stand for."""
-    from jaxpt.data import catalogue
-    from jaxpt.data.corpus import files_of
-    from jaxpt.utils.files import files_with_prefix
-
-    names = []
-    for source in filter(None, sources):
-        try:
-            names += files_of(source)
-        except UserError:  # if it is no prefix either, the task will say so
-            names += files_with_prefix(source)
-    sets = [catalogue.CATALOGUE[n.partition(":")[0]] for n in names if catalogue.is_named(n)]
-    found = (catalogue.find(one, file) for one in sets for file in one.splits.values())
-    return [*names, *(str(path) for path in found if path)]
 
 
 def _shown(value: Any) -> Any:
@@ -286,6 +275,7 @@ def add_embed_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("file", metavar="FILE", help="a text a line")
     parser.add_argument("--out", required=True, metavar="FILE", help="a .npz, .npy or .jsonl")
+    add_overwrite_argument(parser)
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--pooled", action="store_true", help="one vector a line")
     what.add_argument("--all-layers", action="store_true", help="every layer, the top one last")
@@ -306,13 +296,14 @@ def run_embed(args: argparse.Namespace) -> None:
     from jaxpt.utils.files import filling_temporary_folder, replacing
 
     write = writer_for(args.out, args.pooled)
-    check_output("--out", args.out, args.model, [args.file])
+    output = output_of(args, args.out, [args.file])
 
     from jaxpt.encoder import Encoder
 
     with filling_temporary_folder(), spooled_lines(args.file) as (lines, count):
         model = require(load_model(args), Encoder, "embed")
-        with stop_requests(), replacing(args.out) as file:  # SIGTERM too removes the partial file
+        # SIGTERM too removes the partial file.
+        with stop_requests(), output.writing(), replacing(args.out) as file:
             write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
     notice(f"Wrote the features of {count:,} lines to {args.out}")
 
@@ -333,6 +324,7 @@ def add_neighbors_arguments(parser: argparse.ArgumentParser) -> None:
         "--topn", type=int, default=10, metavar="N", help="neighbours to show (default: 10)"
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the words in a .png, .svg or .pdf")
+    add_overwrite_argument(parser)
     uses = parser.add_argument_group("a word in context")
     uses.add_argument("--context", metavar="SENTENCE", help="a sentence that holds the word")
     uses.add_argument("--corpus", metavar="FILE", help="the text to search, a sentence a line")
@@ -393,6 +385,7 @@ def _show_words(args: argparse.Namespace) -> None:
 
     if args.plot:
         picture_format(args.plot)
+        output = output_of(args, args.plot)
 
     from jaxpt.encoder import Encoder
 
@@ -423,7 +416,8 @@ def _show_words(args: argparse.Namespace) -> None:
             print(f"\n{title}:" if number else f"{title}:")
         print_table(neighbours)
     if args.plot:
-        draw_word_map(model, asked, groups, args.plot)
+        with output.writing():
+            draw_word_map(model, asked, groups, args.plot)
         notice(f"Wrote {args.plot}")
 
 
@@ -431,6 +425,7 @@ def add_attention_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("text", metavar="TEXT")
     parser.add_argument("--out", required=True, metavar="FILE", help="a .png, .svg or .pdf")
+    add_overwrite_argument(parser)
     parser.add_argument("--layer", type=int, default=-1, metavar="N", help="default: the last")
     parser.add_argument("--heads", type=int, nargs="+", metavar="N", help="default: all")
     parser.add_argument(
@@ -450,6 +445,7 @@ def run_attention(args: argparse.Namespace) -> None:
     from jaxpt.models import Attending, require
 
     picture_format(args.out)
+    output = output_of(args, args.out)
     if not args.text.strip():
         raise UserError("TEXT is empty. Give a sentence.")
     if any("\ud800" <= character <= "\udfff" for character in args.text):
@@ -462,7 +458,8 @@ def run_attention(args: argparse.Namespace) -> None:
     layer = _index("layer", args.layer, len(weights))
     numbers = [_index("head", n, weights.shape[1]) for n in args.heads or range(weights.shape[1])]
     heads = {number: weights[layer, number] for number in numbers}
-    draw_attention(heads, queries, keys, f"{kind} attention, layer {layer}", args.out)
+    with output.writing():
+        draw_attention(heads, queries, keys, f"{kind} attention, layer {layer}", args.out)
     notice(f"Wrote {args.out}")
 
 
@@ -476,6 +473,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--format", required=True, choices=FORMATS)
     parser.add_argument("--out", required=True, metavar="PATH", help="where to write")
+    add_overwrite_argument(parser)
 
 
 def run_export(args: argparse.Namespace) -> None:
@@ -486,8 +484,8 @@ def run_export(args: argparse.Namespace) -> None:
 
     A file of vectors whose name ends in .gz, .bz2 or .xz is compressed.
     """
-    check_output("--out", args.out, args.model)
+    output = output_of(args, args.out, is_folder=args.format in FOLDER_FORMATS)
     model = load_model(args)
-    with stop_requests():  # so that SIGTERM too removes the partial file
+    with stop_requests(), output.writing():  # so that SIGTERM too removes the partial file
         export(model, args.format, args.out)
     notice(f"Wrote {args.out}")

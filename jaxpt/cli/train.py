@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from jaxpt.cli.common import join_flag_values, print_table
+from jaxpt.cli.common import add_overwrite_argument, join_flag_values, output_of, print_table
 from jaxpt.utils import hosts
 from jaxpt.utils.accelerators import find_accelerator, keep_off_the_tpu
 from jaxpt.utils.console import printable
@@ -139,6 +139,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--hlo", metavar="FILE", help="write the compiled program there, as text")
+    add_overwrite_argument(parser)
     parser.add_argument(
         "--trust-code", action="store_true", help="let init be a run of a custom method"
     )
@@ -158,13 +159,15 @@ def run_plan(args: argparse.Namespace) -> None:
 
     keep_off_the_tpu(accelerator)  # a config's file may compute
     config = _config_of(args)
+    output = args.hlo and output_of(args, args.hlo, [config.data.train, config.data.valid])
 
     from jaxpt.training.plan import plan
     from jaxpt.utils.files import write_bytes
 
     result, program = plan(config, accelerator, args.utilisation, args.trust_code)
-    if args.hlo and program:
-        write_bytes(args.hlo, (program.as_text() or "").encode())
+    if output and program:
+        with output.writing():
+            write_bytes(args.hlo, (program.as_text() or "").encode())
     if args.json:
         print(json.dumps(dataclasses.asdict(result)))
     else:

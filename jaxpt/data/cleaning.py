@@ -71,11 +71,6 @@ def clean(
 ) -> dict[str, int]:
     """Writes the documents that stay as JSON Lines, and counts each verdict."""
     targets = [as_path(path) for path in (out, removed) if path]
-    taken = {as_path(part.path).resolve() for part in corpus.parts}
-    for target in targets:
-        if target.resolve() in taken:
-            raise UserError(f"{target} is in the corpus, or named twice. Write to another file.")
-        taken.add(target.resolve())
     make_folder(cache_dir(), "set JAXPT_CACHE_DIR to another folder")
     with contextlib.ExitStack() as stack:
         kept, *others = (stack.enter_context(compressing(target)) for target in targets)

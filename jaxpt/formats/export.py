@@ -18,6 +18,7 @@ FORMATS = {
     "hf": "jaxpt.formats.huggingface:write_huggingface",
     "elmo": "jaxpt.formats.elmo:write_elmo",
 }
+FOLDER_FORMATS = ("hf", "elmo")
 
 
 def export(model: "Model", format: str, path: "PathLike") -> None:

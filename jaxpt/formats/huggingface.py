@@ -32,7 +32,6 @@ from jaxpt.utils.files import (
     filling_temporary_folder,
     is_local,
     read_json,
-    require_replaceable,
     write_folder,
 )
 
@@ -276,20 +275,19 @@ def write_huggingface(model: Encoder, path: PathLike) -> None:
     writer = importlib.import_module(_WRITERS[kind])
     with tempfile.TemporaryDirectory() as name:
         draft = epath.Path(name)
-        names = _write_draft(writer.save(model), draft, path)
+        names = _write_draft(writer.save(model), draft)
         with progress("Checking"):
             require_same_outputs("hf", writer.probe(model), writer.probe(read_model(draft)))
         write_folder(path, {name: _pieces(draft / name) for name in names})
 
 
-def _write_draft(saved: Saved, draft: epath.Path, target: PathLike) -> list[str]:
-    """Writes the files, and returns their names. A target that cannot be replaced is refused."""
+def _write_draft(saved: Saved, draft: epath.Path) -> list[str]:
+    """Writes the files, and returns their names."""
     files: dict[str, Iterable[bytes]] = {
         "config.json": [json.dumps(saved.config, indent=2).encode()],
         _WEIGHTS: serialised(saved.tensors),
         **{name: [content] for name, content in saved.files.items()},
     }
-    require_replaceable(target, files)
     with progress("Converting"), filling_temporary_folder():
         for name, pieces in files.items():
             (draft / name).parent.mkdir(exist_ok=True)

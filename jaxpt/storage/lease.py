@@ -53,6 +53,7 @@ class Lease:
     @contextlib.contextmanager
     def held(self) -> Iterator["Lease"]:
         with self._kernel_lock() as locked:
+            self._refuse_foreign_record()
             holder = self._holder_once_sure() if self._patient else self._read()
             if holder and _is_alive(holder, unless_on_this_host=locked):
                 raise self._in_use()
@@ -114,6 +115,15 @@ class Lease:
             return {key: record[key] for key in (*self._owner, "renewed")}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+
+    def _refuse_foreign_record(self) -> None:
+        """Sound JSON that is no lease is the user's own file of that name."""
+        try:
+            record = json.loads(self._record.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return
+        if not (isinstance(record, dict) and "renewed" in record and "pid" in record):
+            raise UserError(f"{self._record} is not jaxpt's. Choose another --workdir.")
 
     def _is_lost(self) -> bool:
         holder = self._read()

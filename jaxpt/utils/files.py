@@ -12,7 +12,7 @@ import pathlib
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from etils import epath
@@ -150,14 +150,23 @@ def require_writable(path: PathLike) -> None:
             raise cannot_write(path, error) from error
 
 
+def require_kind(path: PathLike, *, is_folder: bool) -> None:
+    """Refuses a path at which something else stands than the file or folder that is to go there."""
+    target = as_path(path)
+    if is_folder:
+        if target.exists() and not target.is_dir():
+            raise UserError(f"{path} is a file. Give the name of a folder.")
+    elif target.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file.")
+    elif str(target.parent) == "/dev" or (os.path.exists(target) and not os.path.isfile(target)):
+        raise UserError(f"{path} is a device or a pipe. Give the name of a file.")
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """Writes a file atomically: it replaces `path` only if the block ends without an error."""
+    require_kind(path, is_folder=False)
     target = as_path(path)
-    if target.is_dir():
-        raise UserError(f"{path} is a folder. Give the name of a file.")
-    if str(target.parent) == "/dev" or (os.path.exists(target) and not os.path.isfile(target)):
-        raise UserError(f"{path} is a device or a pipe. Give the name of a file.")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -178,23 +187,15 @@ def write_bytes(path: PathLike, content: bytes) -> None:
         file.write(content)
 
 
-def require_replaceable(path: PathLike, names: Collection[str]) -> None:
-    """Refuses all but a new or empty folder, and one with just these files, as written before."""
-    folder = as_path(path)
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise UserError(f"{path} is a file. Give the name of a folder.")
-    found = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
-    if found and found != set(names):
-        raise UserError(f"{path} holds other files, such as {min(found)}. Give a new folder.")
-
-
 def write_folder(path: PathLike, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
     """Writes all files before it puts any in place, the first one last. Content may be streamed."""
-    require_replaceable(path, files)
+    require_kind(path, is_folder=True)
     folder = as_path(path)
     is_new = not folder.exists()
+    # Whoever reads the folder would take other files for a part of it.
+    for name, _ in () if is_new else files_under(folder):
+        if name not in files and "/." not in f"/{name}":
+            raise UserError(f"{path} holds other files, such as {name}. Give a new folder.")
     try:
         with progress("Writing") as bar, contextlib.ExitStack() as drafts:
             for name, content in files.items():
@@ -205,7 +206,8 @@ def write_folder(path: PathLike, files: Mapping[str, bytes | Iterable[bytes]]) -
                 file.flush()
     except BaseException:
         if is_new:
-            remove_if_empty(folder)
+            for made in sorted({(folder / name).parent for name in files} | {folder}, reverse=True):
+                remove_if_empty(made)
         raise
 
 

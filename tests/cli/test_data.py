@@ -121,7 +121,8 @@ def test_mistakes(cli, text_file, tmp_path, stdin):
     out = tmp_path / "out"
     cli("tokenizer", "train", text_file, "--out", out)
     for arguments, content, message in [
-        (["train", text_file, "--out", tmp_path], b"", "holds other files"),
+        (["train", text_file, "--out", tmp_path], b"", "is not empty"),
+        (["train", text_file, "--out", tmp_path, "--overwrite"], b"", "holds other files"),
         (["train", text_file, "--out", text_file], b"", "is a file"),
         (["encode", tmp_path, "a"], b"", "holds no subword tokenizer"),
         (["encode", out], b"a\n\xff\n", "line 2, is not UTF-8"),

@@ -86,7 +86,8 @@ def test_each_text_file_is_a_document(cli, tmp_path):
         (["--score-field", "karma"], "line 2: 'karma' is 'high'"),
         (["--score-field", "carma"], "no score: 2"),
         (["--min-score", "1"], "needs --score-field"),
-        (["--removed", "in.jsonl"], "is in the corpus"),
+        (["--removed", "in.jsonl"], "already read as an input"),
+        (["--removed", "out.jsonl"], "named for two outputs"),
     ],
 )
 def test_a_mistake_writes_nothing(cli, tmp_path, monkeypatch, flags, message):

@@ -24,9 +24,10 @@ from jaxpt.evaluation.prompted.task import (
 )
 from jaxpt.formats.plots import picture_format
 from jaxpt.models import LanguageModel, Result
+from jaxpt.storage.outputs import Output, require_distinct
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError, require_choice
-from jaxpt.utils.files import as_path, replacing
+from jaxpt.utils.files import replacing
 from jaxpt.utils.user_code import split_reference
 
 RECORD_FORMAT = 1
@@ -49,6 +50,7 @@ def run_task(
     max_new_tokens: int | None = None,
     records: str | None = None,
     plot: str | None = None,
+    overwrite: bool = False,
 ) -> Result:
     """Scores a language model on a prompted task.
 
@@ -68,7 +70,9 @@ def run_task(
     }
     task = dataclasses.replace(task, **{k: v for k, v in given.items() if v is not None})
     code, _ = split_reference(name) or (None, None)
-    _refuse_overwriting([*task.sources(), task.demonstrations, code], records, plot)
+    require_distinct(records, plot)
+    inputs = [*task.sources(), task.demonstrations, code]
+    outputs = [Output(p, "eval", inputs=inputs, overwrite=overwrite) for p in (records, plot) if p]
     kind = plot and picture_format(plot)
     reader = Reader(task)
     evaluations = [
@@ -76,6 +80,8 @@ def run_task(
     ]
 
     with contextlib.ExitStack() as files:  # opened first, so that a wrong path costs no scoring
+        for output in outputs:
+            files.enter_context(output.writing())
         record_file, plot_file = (
             files.enter_context(replacing(path)) if path else None for path in (records, plot)
         )
@@ -122,16 +128,6 @@ def _sources(name: str, task: PromptTask, data: str | None) -> list[str]:
     data = os.fspath(data)
     splits = [source for source in own if source.startswith(f"{data}:")]
     return splits if splits and catalogue.is_named(data) else [data]
-
-
-def _refuse_overwriting(inputs: Sequence[str | None], *outputs: str | None) -> None:
-    taken = {os.path.realpath(as_path(path)) for path in inputs if path and as_path(path).exists()}
-    for output in filter(None, outputs):
-        path = os.path.realpath(as_path(output))
-        is_in_data = os.path.exists(path) and any(path.startswith(f"{one}/") for one in taken)
-        if path in taken or is_in_data:
-            raise UserError(f"{output} is already read or written here. Give another name.")
-        taken.add(path)
 
 
 class _Evaluation:

@@ -273,6 +273,7 @@ class Eval(Section):
 class Checkpoint(Section):
     every_steps: Count | None = None
     keep: Count = 3
+    keep_steps: tuple[int, ...] = ()  # are saved too, and never deleted
     average: Count = 1
     best_metric: str = "valid/loss"
     best_mode: Literal["min", "max"] = "min"
@@ -301,6 +302,8 @@ class Profile(Section):
 class Config(Section):
     """The keys that every config has. A method's own dataclass extends it."""
 
+    fallback_metric: ClassVar[str | None] = None  # ranks runs whose `valid/loss` do not compare
+
     method: Any = None  # a built-in method's name, FILE.py:CLASS, or a class
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
     init: Source = None
@@ -320,11 +323,32 @@ class Config(Section):
         """Refuses keys that cannot be trained with together. Each is valid by itself."""
         if isinstance(dim := self.model.get("dim"), int):
             Range(at_least=1).require("model.dim", dim)
+        if not all(type(step) is int and step > 0 for step in self.checkpoint.keep_steps):
+            raise UserError("checkpoint.keep_steps takes whole numbers above 0, as in [100,500].")
         if self.checkpoint.average > self.checkpoint.keep:
             raise UserError(
                 f"checkpoint.average={self.checkpoint.average} needs as many checkpoints, and "
                 f"checkpoint.keep is {self.checkpoint.keep}. Make the two the same."
             )
+
+    def has_validation(self) -> bool:
+        """False if it is known that the run will have no `valid/` score."""
+        return True
+
+    def vocabulary_keys(self) -> tuple[str, ...]:
+        """The keys that decide the model's tokens or words."""
+        return ("tokenizer.*",)
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        """The keys that change what a `valid/` score measures. Runs that differ in one do not rank.
+
+        `*` stands for any text.
+        """
+        keys: tuple[str, ...] = ("data.valid", "data.valid_limit", "data.hold_out")
+        keys += () if self.data.valid else ("data.train", "data.valid_share")
+        if metric == "valid/bits_per_byte" and self.data.get("hold_out") != "by_seed":
+            return keys
+        return (*keys, *self.vocabulary_keys(), *["method"] * (metric == "valid/loss"))
 
 
 def flatten(config: Section | ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -217,9 +217,9 @@ def fingerprint(model: PathLike, *, weights: bool = True) -> str:
         files = [path]
     elif found := _run_and_step(path):
         run, step = found
-        steps = (
-            run.checkpoints.steps()[-run.config().checkpoint.average :] if step is None else [step]
-        )
+        steps = run.checkpoints.steps()[-1:] if step is None else [step]
+        if steps and step is None:
+            steps = run.checkpoints.averaged(steps[0], run.config().checkpoint.average)
         folders = [*map(run.checkpoints.path, steps), run.frozen_folder]
         return digest_of([run.info()["assets"], *map(array_checksums, folders)])
     else:

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -162,6 +162,17 @@ class Checkpoints:
     def trainer_state(self, step: int) -> dict[str, Any]:
         return read_json(self.path(step) / _TRAINER_STATE)
 
+    def periodic(self, step: int) -> list[int]:
+        """The checkpoints up to `step` that fell due, and were not made for a signal or a score."""
+        steps = [saved for saved in self.steps() if saved <= step]
+        due = self.trainer_state(step).get("periodic", steps)
+        return [saved for saved in steps if saved in due]
+
+    def averaged(self, step: int, average: int) -> list[int]:
+        """The steps whose mean is the model at `step`."""
+        earlier = self.periodic(step) if average > 1 else []
+        return sorted({*earlier, step})[-average:]
+
     def amend(self, step: int, trainer_state: dict[str, Any]) -> None:
         """Gives a complete checkpoint another trainer state."""
 
@@ -220,7 +231,7 @@ class Checkpoints:
         trainer_state: dict[str, Any],
         *,
         keep_last: int,
-        keep_step: int | None,
+        keep_steps: Collection[int] = (),
     ) -> None:
         """Returns once the arrays are off the devices. Older steps go when this one is complete."""
         self.wait()
@@ -232,7 +243,7 @@ class Checkpoints:
 
         def remove_old() -> None:
             for old in self.steps()[:-keep_last]:
-                if old != keep_step:
+                if old not in keep_steps:
                     self.path(old).rmtree()
 
         def finish() -> None:
@@ -270,8 +281,7 @@ def stored_weights(
         return {name: arrays[f"weights.{name}"] for name in wanted}
 
     means, count = read(step), 1
-    steps = hosts.on_leader(checkpoints.steps)
-    for earlier in [saved for saved in steps if saved <= step][-average:-1]:
+    for earlier in hosts.on_leader(lambda: checkpoints.averaged(step, average))[:-1]:
         if damage := find_damage(checkpoints.path(earlier)):
             warn(f"checkpoint {checkpoints.path(earlier)} is left out of the average: {damage}.")
             continue

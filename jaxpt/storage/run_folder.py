@@ -147,8 +147,6 @@ class RunFolder:
                     f"The module's {name or 'class'} is not as the method builds it, so the model "
                     "could not be opened again. Make the change in the method's build."
                 )
-        if hosts.on_leader(lambda: self.path.exists() and not _is_empty_folder(self.path)):
-            raise UserError(f"{self.path} is not empty. Give a new folder.")
         record = {"weights_only": True, "data": {}, "requested": {}}
         hosts.on_leader(lambda: self.write(config, assets, history, **record))
         if code:
@@ -156,7 +154,7 @@ class RunFolder:
         if frozen := {name: weights.pop(name) for name in built.names(Frozen)}:
             write_arrays(self.frozen_folder, frozen)
         arrays = {f"weights.{name}": value for name, value in weights.items()}
-        self.checkpoints.save(0, arrays, {"metrics": {}}, keep_last=1, keep_step=None)
+        self.checkpoints.save(0, arrays, {"metrics": {}}, keep_last=1)
         self.checkpoints.wait()
 
     def read_frozen(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
@@ -177,10 +175,6 @@ def _structure(module: nnx.Module) -> dict[str, Any]:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def _is_empty_folder(path: epath.Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
 
 
 def _library_versions() -> dict[str, str]:

@@ -20,6 +20,7 @@ from jaxpt.models import Result
 from jaxpt.optimizers import learning_rates
 from jaxpt.sharding import MESH_AXES, Weights, sharding
 from jaxpt.storage.lease import Lease
+from jaxpt.storage.metrics import read_log
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training.logs import Log, NoLog
 from jaxpt.training.state import StateLayout, is_finite
@@ -163,11 +164,19 @@ class TrainerState:
     metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the latest of each
     evaluations: dict[str, Result] = dataclasses.field(default_factory=dict)
     best: dict[str, Any] | None = None  # step, metric and value
+    periodic: list[int] = dataclasses.field(default_factory=list)  # the last saves that fell due
+    kept: list[int] = dataclasses.field(default_factory=list)  # checkpoints that are never deleted
+    loss_weights: dict[str, float] = dataclasses.field(default_factory=dict)  # in `valid/loss`
     rate_share: float = 1.0  # what annealing on plateaus has left of the learning rate
     lowest_loss: float | None = None  # in validation
     validations_since_lowest: int = 0
     tokens: float = 0.0  # trained on so far
     seconds: float = 0.0  # that this took, with compilation and without evaluation
+
+    def results(self) -> dict[str, Any]:
+        """The content of results.json."""
+        keys = ("step", "metrics", "best", "evaluations", "loss_weights")
+        return {key: getattr(self, key) for key in keys}
 
 
 class _Call(NamedTuple):
@@ -197,6 +206,25 @@ class Loop:
         self._score_every = config.eval.every_steps or self._save_every
         self._meter = Meter(self.trainer.unlogged)
         self._saved_step = self.trainer.step
+        if self._saved_step:
+            self._choose_best_again()
+
+    def _choose_best_again(self) -> None:
+        """A resumed run may have another `best_metric` or `best_mode`. The earlier best is kept."""
+        trainer, metric = self.trainer, self.config.checkpoint.best_metric
+
+        def saved_scores() -> list[tuple[int, float]]:
+            steps = {step for step in self.run.checkpoints.steps() if step <= trainer.step}
+            lines = (line for line in read_log(self.run.path) if line.get(metric) is not None)
+            return [(line["step"], line[metric]) for line in lines if line["step"] in steps]
+
+        earlier, scores = trainer.best, hosts.on_leader(saved_scores)
+        if earlier and earlier["metric"] != metric:
+            trainer.best = None
+        for step, value in scores:
+            self._note_if_best(step, value)
+        if earlier and earlier != trainer.best:
+            trainer.kept = sorted({*trainer.kept, earlier["step"]})
 
     def train(self, state: State, request: StopRequest) -> State:
         """Trains to the last step. On a stop request it saves, and raises `Interrupted`."""
@@ -225,7 +253,7 @@ class Loop:
                 # The devices already have their next work when the host waits for the last.
                 self._record(previous, bar)
                 previous = _Call(trainer.step, rates, measures)
-                if self._is_due(self._score_every) or self._is_due(self._save_every):
+                if self._is_due(self._score_every) or self._is_save_due():
                     self._record(previous, bar)
                     previous = None
                     self._score_and_save(state, stop)
@@ -235,8 +263,7 @@ class Loop:
         if trainer.step < total:
             message = f"Stopped and saved at step {trainer.step:,}. The same command resumes."
             raise request.error(message)
-        results = {key: getattr(trainer, key) for key in ("step", "metrics", "best", "evaluations")}
-        hosts.on_leader(lambda: write_json(self.run.results_file, results))
+        hosts.on_leader(lambda: write_json(self.run.results_file, trainer.results()))
         return state
 
     def _next_rates(self) -> np.ndarray:
@@ -244,6 +271,7 @@ class Loop:
         step, total = self.trainer.step, self.trainer.total_steps
         intervals = (self._log_every, self._save_every, self._score_every)
         ends = [step + every - step % every for every in intervals]
+        ends += [wanted for wanted in self.config.checkpoint.keep_steps if wanted > step]
         end = min(*ends, step + self.update.steps_per_call(step), total)
         rates = learning_rates(self.config, np.arange(step, end), total)
         return rates * np.float32(self.trainer.rate_share)
@@ -251,6 +279,10 @@ class Loop:
     def _is_due(self, every: int, step: int | None = None) -> bool:
         step = self.trainer.step if step is None else step
         return step % every == 0 or step == self.trainer.total_steps
+
+    def _is_save_due(self) -> bool:
+        is_wanted = self.trainer.step in self.config.checkpoint.keep_steps
+        return is_wanted or self._is_due(self._save_every)
 
     def _record(self, call: _Call | None, bar: Progress) -> None:
         if call is None:
@@ -276,7 +308,7 @@ class Loop:
         try:
             if self._is_due(self._score_every):
                 self.trainer.scores_owed = True
-                if hosts.count() > 1 and self._is_due(self._save_every):
+                if hosts.count() > 1 and self._is_save_due():
                     self._save(state)  # several hosts cannot break off an evaluation to save
                 self._score(state, stop)
         except Diverged:
@@ -288,7 +320,7 @@ class Loop:
         is_best = self.trainer.best and self.trainer.best["step"] == self.trainer.step
         if self._saved_step == self.trainer.step:
             self._amend()
-        elif is_best or self._is_due(self._save_every):
+        elif is_best or self._is_save_due():
             self._save(state)
 
     def _amend(self) -> None:
@@ -311,6 +343,8 @@ class Loop:
             if not np.isfinite(list(sums.values())).all():
                 raise self._diverged("The validation loss", trainer.step)
             scores = {f"valid/{name}": float(value) for name, value in means(sums).items()}
+            if "loss" not in own:
+                trainer.loss_weights = {name: weight for name, (*_, weight) in sums.items()}
         scores |= {f"valid/{name}": value for name, value in own.items()}
         for name, result in trainer.evaluations.items():
             scores |= {f"{name}/{metric}": value for metric, value in result["metrics"].items()}
@@ -320,7 +354,10 @@ class Loop:
         trainer.metrics |= scores
         shown = (f"{name} {value:.4f}" for name, value in scores.items() if value is not None)
         notice(f"Step {trainer.step:,}: {'  '.join(shown)}")
-        self._note_if_best(scores)
+        metric = self.config.checkpoint.best_metric
+        if metric not in scores and metric != "valid/loss":
+            warn(f"checkpoint.best_metric={metric} is not among the scores: {', '.join(scores)}.")
+        self._note_if_best(trainer.step, scores.get(metric))
         self._anneal_on_plateau(scores.get("valid/loss"))
         if self.observe:
             self.observe(trainer.step, scores)
@@ -339,16 +376,11 @@ class Loop:
                 f"A plateau: the learning rate is now {trainer.rate_share:.3g} of the schedule's."
             )
 
-    def _note_if_best(self, scores: dict[str, float | None]) -> None:
-        metric, best = self.config.checkpoint.best_metric, self.trainer.best
-        if metric not in scores and metric != "valid/loss":
-            warn(f"checkpoint.best_metric={metric} is not among the scores: {', '.join(scores)}.")
-        value = scores.get(metric)
-        sign = 1 if self.config.checkpoint.best_mode == "min" else -1
-        if value is not None and (
-            best is None or best["metric"] != metric or sign * value < sign * best["value"]
-        ):
-            self.trainer.best = {"step": self.trainer.step, "metric": metric, "value": value}
+    def _note_if_best(self, step: int, value: float | None) -> None:
+        keys, best = self.config.checkpoint, self.trainer.best
+        sign = 1 if keys.best_mode == "min" else -1
+        if value is not None and (best is None or sign * value < sign * best["value"]):
+            self.trainer.best = {"step": step, "metric": keys.best_metric, "value": value}
 
     def _save(self, state: State) -> None:
         trainer = self.trainer
@@ -358,12 +390,18 @@ class Loop:
         hosts.on_leader(self.lease.check)
         self._log.flush()
         trainer.unlogged = self._meter.sums
+        keys, best = self.config.checkpoint, [trainer.best["step"]] if trainer.best else []
+        if self._is_due(self._save_every):
+            trainer.periodic = [*trainer.periodic, trainer.step][-keys.keep :]
+        if trainer.step in keys.keep_steps:  # even if a later command does not ask for it
+            trainer.kept = [*trainer.kept, trainer.step]
+        averaged = trainer.periodic[-keys.average :] if keys.average > 1 else []
         self.run.checkpoints.save(
             trainer.step,
             self.layout.checkpointed(state),
             copy.deepcopy(vars(trainer)),
-            keep_last=self.config.checkpoint.keep,
-            keep_step=trainer.best["step"] if trainer.best else None,
+            keep_last=keys.keep,
+            keep_steps={*averaged, *trainer.kept, *keys.keep_steps, *best},
         )
         self._saved_step = trainer.step
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -16,6 +17,7 @@ from jaxpt.data.cache import shared_through, withdraw
 from jaxpt.evaluation.registry import Evaluators
 from jaxpt.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
 from jaxpt.models import Model, Result
+from jaxpt.optimizers import learning_rates
 from jaxpt.presets import checked, load_config
 from jaxpt.sharding import AbstractModel, Shape, Weights, make_mesh, mesh_shape
 from jaxpt.storage.checkpoints import stored_weights, write_arrays
@@ -28,7 +30,15 @@ from jaxpt.training.step import GradientUpdate, out_of_memory_explained
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, progress, warn
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.files import PathLike, as_path, is_local, make_folder, remove_if_empty, write_bytes
+from jaxpt.utils.files import (
+    PathLike,
+    as_path,
+    is_local,
+    make_folder,
+    remove_if_empty,
+    write_bytes,
+    write_json,
+)
 from jaxpt.utils.signals import stop_requests
 
 
@@ -109,7 +119,7 @@ def train_observed(
             update = _update(method, scoring_method, mesh)
             method.data_history = scoring_method.data_history = inputs.own_history(method, data)
             total_steps = config.train.steps or update.steps_for(method.config.train.epochs)
-            trainer = _trainer_state(run, step, total_steps)
+            trainer = _trainer_state(run, config, step, total_steps)
             with progress("Making the model"):
                 layout = StateLayout(method.abstract_model, update, mesh)
                 state = (
@@ -180,25 +190,46 @@ def _update(method: BaseMethod, scoring_method: BaseMethod, mesh: Mesh) -> Updat
     return GradientUpdate(method, scoring_method, mesh)
 
 
-def _trainer_state(run: RunFolder, step: int | None, total_steps: int) -> TrainerState:
+def _trainer_state(
+    run: RunFolder, config: Config, step: int | None, total_steps: int
+) -> TrainerState:
     if step is None:
         return TrainerState(total_steps=total_steps)
     trainer = TrainerState(**run.checkpoints.trainer_state(step))
+    trainer.periodic = hosts.on_leader(lambda: run.checkpoints.periodic(step))
     if total_steps < step:
         raise UserError(
             f"{run.path} is already at step {step:,}, past the {total_steps:,} steps asked for. "
             "Ask for more, or choose another --workdir."
         )
     if total_steps != trainer.total_steps:
-        notice(
-            f"The run now has {total_steps:,} steps instead of {trainer.total_steps:,}, and the "
-            "learning-rate schedule stretches to match from here on."
-        )
-        trainer.total_steps = total_steps
-        hosts.on_leader(lambda: run.results_file.unlink(missing_ok=True))
+        _change_length(run, config, trainer, total_steps)
     finished = step == total_steps
     notice(f"The run is complete, at step {step:,}." if finished else f"Resuming at step {step:,}.")
     return trainer
+
+
+def _change_length(run: RunFolder, config: Config, trainer: TrainerState, total_steps: int) -> None:
+    """Stretches the schedule. A finished run keeps its model, best checkpoint and scores."""
+    step, earlier = trainer.step, trainer.total_steps
+    text = f"The run now has {total_steps:,} steps instead of {earlier:,}."
+    if step < total_steps:
+        old, new = (
+            learning_rates(config, np.array([at]), total)[0] * trainer.rate_share
+            for at, total in ((step - 1, earlier), (step, total_steps))
+        )
+        text += f" The schedule stretches: the learning rate was {old:.3g}, and is now {new:.3g}."
+    if step == earlier:
+        stored = hosts.on_leader(lambda: run.config().checkpoint.average)
+        model = hosts.on_leader(lambda: run.checkpoints.averaged(step, stored))
+        best = [trainer.best["step"]] if trainer.best else []
+        trainer.kept = sorted({*trainer.kept, *model, *best})
+        scores = run.path / f"results-{step}.json"
+        hosts.on_leader(lambda: write_json(scores, trainer.results()))
+        text += f" {run.checkpoints.path(step)} is kept, and its scores are in {scores.name}."
+    trainer.total_steps = total_steps
+    hosts.on_leader(lambda: run.results_file.unlink(missing_ok=True))
+    notice(text)
 
 
 def check(requested: Config | ConfigDict) -> tuple[type[BaseMethod], Config, Mesh]:

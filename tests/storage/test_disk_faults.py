@@ -62,7 +62,7 @@ def test_the_log_outlasts_a_full_disk(tmp_path, capsys, room):
 
 def save(run, step):
     arrays = {"w": jax.device_put(np.random.default_rng(step).random(5000, np.float32))}
-    run.checkpoints.save(step, arrays, {"step": step}, keep_last=1, keep_step=None)
+    run.checkpoints.save(step, arrays, {"step": step}, keep_last=1)
     run.checkpoints.wait()
 
 
@@ -79,9 +79,7 @@ def test_a_checkpoint_that_does_not_fit_gives_its_room_back(tmp_path, capsys, ca
 def test_a_folder_that_cannot_be_made_fails_at_once(tmp_path):
     (tmp_path / "checkpoints").touch()
     with pytest.raises(StorageError, match="checkpoints/1 failed"):
-        RunFolder(tmp_path).checkpoints.save(
-            1, {"w": jax.device_put(np.ones(2))}, {}, keep_last=1, keep_step=None
-        )
+        RunFolder(tmp_path).checkpoints.save(1, {"w": jax.device_put(np.ones(2))}, {}, keep_last=1)
 
 
 def test_a_checkpoint_stays_sound_wherever_a_new_trainer_state_is_cut_short(tmp_path, monkeypatch):

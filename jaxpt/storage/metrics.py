@@ -1,0 +1,25 @@
+"""Reads a run's metrics.jsonl. This imports no JAX."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+Scores = Mapping[str, Any]  # a line of metrics.jsonl, or the last value of each metric
+
+
+def read_log(folder: epath.Path) -> list[Scores]:
+    """The lines of a run's metrics.jsonl, less any that a killed process left half written."""
+    file, lines = folder / "metrics.jsonl", list[Scores]()
+    for text in file.read_bytes().splitlines() if file.exists() else ():
+        with contextlib.suppress(ValueError):
+            line = json.loads(text)
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                lines.append(line)
+    return lines
+
+
+def last_values(log: list[Scores]) -> dict[str, Any]:
+    return {name: value for line in log for name, value in line.items()}

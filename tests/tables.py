@@ -10,6 +10,8 @@ PAIRS = "nab\tnad\t9\nnab\tvek\t2\nneb\tned\t8\nneb\tvab\t1\nnib\toug\t3\nnuk\tn
 SOURCE = """
 from jaxpt import Cell, Run, Table
 
+VALID = "data.valid=" + {valid!r}
+
 def get_tables(scale, data_train={corpus!r}):
     def vectors(settings="", **keys):
         short = f"data.train={{data_train}} train.steps=8 checkpoint.every_steps=8"
@@ -27,6 +29,8 @@ def write_table(folder, rows, title="Pairs", more=""):
     corpus, pairs = runs.write_corpus(folder / "corpus.txt"), folder / "pairs.txt"
     pairs.write_text(PAIRS)
     names = {"corpus": str(corpus), "pairs": str(pairs), "title": title}
+    (folder / "valid.txt").write_text("a nab will vad the oag\nthe neb will vek a oem now\n" * 20)
+    names["valid"] = str(folder / "valid.txt")
     (folder / "mine.py").write_text(SOURCE.format(rows=rows, more=more, **names))
     return folder / "mine.py"
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jaxpt
 from jaxpt import Cell, Run, Table
-from jaxpt.presets import split_commas
+from jaxpt.presets import split_commas, validated
 from jaxpt.registry import method_class
 from jaxpt.studies.table import Scale, on_a_tpu
 from jaxpt.tasks.base import split
@@ -151,6 +151,8 @@ def _pretrained(at: Scale, method: _Method) -> Run:
         keys["search"] = f"optimizer.learning_rate={rate / 3:.3g},{rate:.3g},{rate * 3:.3g}"
     passes = "" if config.train.steps is None else "train.epochs=5"
     settings = at.pick("", f"{passes} {method.when_small}", passes)
+    if "search" in keys and not validated(config).has_validation():
+        settings += " data.valid=wikitext-2:valid"
     if "target" in config.data:
         vectors = _pretrained(at, _METHODS["GloVe"])
         run = at.translator(method.presets, settings, init=vectors, **keys)

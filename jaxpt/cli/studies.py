@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxpt.cli.common import join_flag_values, print_table
+from jaxpt.cli.common import add_overwrite_argument, join_flag_values, output_of, print_table
+from jaxpt.storage.outputs import write_summary
 from jaxpt.studies import cells
 from jaxpt.studies.jobs import Outcome
 from jaxpt.studies.sweep import Sweep
@@ -25,6 +26,12 @@ def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workdir", metavar="DIR", required=True, help="the sweep's folder")
     add("--metric", metavar="NAME", help="rank by this; by default checkpoint.best_metric")
     add("--mode", choices=("min", "max"), help="whether a low or a high score is better")
+    add(
+        "--no-ranking",
+        dest="ranking",
+        action="store_false",
+        help="train and list the trials, where no score can compare them",
+    )
     add("--trials", type=int, metavar="N", help="search N settings, instead of the whole grid")
     add("--search", choices=("bayes", "random"), help="how to choose them; bayes by default")
     add(
@@ -47,7 +54,7 @@ def run_sweep(args: argparse.Namespace) -> None:
     """
     if args.trials is not None and args.trials < 1:
         raise UserError(f"--trials must be at least 1, not {args.trials}.")
-    options = _options(args, "trials", "early_stopping", "metric", "mode")
+    options = _options(args, "trials", "early_stopping", "metric", "mode", "ranking")
     with _planning(args) as settings:
         sweep = Sweep(args.config, args.workdir, settings, sampler=args.search, **options)
     ranking = sweep.run(**_options(args, "workers", "retry_failed", "trust_code"))
@@ -60,6 +67,8 @@ def run_sweep(args: argparse.Namespace) -> None:
     if ranking.best:
         runs = " ".join(str(sweep.folder.job(row.name)) for row in ranking.best.rows)
         print(printable(f"\nBest: {runs}"))
+    elif ranking.unranked:
+        print(printable(f"\nThe trials are not ranked. {ranking.unranked}"))
     elif not any(group.values for group in ranking.groups):
         warn(f"No trial has a {sweep.goal.metric}, so none is ranked. Give data.valid=FILE.")
 
@@ -123,6 +132,7 @@ def _show_plan(study: TableStudy) -> None:
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="the workdir of a run, a sweep or a table")
     parser.add_argument("--out", metavar="FILE", help="by default DIR/report.html")
+    add_overwrite_argument(parser)
 
 
 def run_report(args: argparse.Namespace) -> None:
@@ -137,7 +147,11 @@ def run_report(args: argparse.Namespace) -> None:
         raise UserError(f"A report is a web page. Give a name that ends in .html, not {out}.")
     from jaxpt.studies.report import report
 
-    write_bytes(out, report(args.folder).encode())
+    if args.out:
+        with output_of(args, args.out).writing():
+            write_bytes(out, report(args.folder).encode())
+    else:
+        write_summary(as_path(out), report(args.folder).encode())
     print(printable(str(out)))
 
 

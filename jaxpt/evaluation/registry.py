@@ -46,6 +46,18 @@ TASKS = {
     "translate": "jaxpt.evaluation.metrics:translate",
 }
 
+# By task: the metrics that depend on the model's vocabulary, as they are per token or skip unknown
+# words. Each has its counterpart that does not, if there is one.
+VOCABULARY_BOUND: dict[str, dict[str, str | None]] = {
+    **{task: {"perplexity": "bits_per_byte"} for task in ("perplexity", "wikitext-2", "ptb")},
+    "analogy": {
+        "accuracy": "overall_accuracy",
+        "semantic_accuracy": "overall_accuracy",
+        "syntactic_accuracy": "overall_accuracy",
+    },
+    "similarity": {"spearman": None},
+}
+
 
 def task_names() -> list[str]:
     return list(TASKS | PROMPT_TASKS)

@@ -45,6 +45,25 @@ class CorpusConfig(Config):
         if self.init and self.get("tokenizer.source"):
             raise UserError("init brings its own tokenizer. Leave out tokenizer.source.")
 
+    def has_validation(self) -> bool:
+        return bool(self.data.valid or self.data.get("valid_share"))
+
+    def vocabulary_keys(self) -> tuple[str, ...]:
+        return _vocabulary_keys(self)
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        # What `init` was trained on is never held out.
+        return (
+            *super().defining_keys(metric),
+            "data.text_field",
+            *["init"] * (not self.data.valid),
+        )
+
+
+def _vocabulary_keys(config: Config) -> tuple[str, ...]:
+    is_learnt = not (config.init or config.get("tokenizer.source"))
+    return ("tokenizer.*", "init", *["data.train"] * is_learnt)
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutData(Data):
@@ -112,6 +131,8 @@ class GptTrain(Train):
 
 @dataclass(frozen=True, kw_only=True)
 class GptConfig(CorpusConfig):
+    fallback_metric = "valid/bits_per_byte"
+
     model: GptSpec = GptSpec()
     tokenizer: GptTokenizer = GptTokenizer()
     data: GptData = GptData()
@@ -136,6 +157,12 @@ class GptConfig(CorpusConfig):
             raise UserError(f"data.weights must be numbers above 0, not {list(weights)}.")
         if not self.init:
             Range(at_most=self.model.context).require("data.length", self.data.length)
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        keys = (*super().defining_keys(metric), "tokenizer.kind")  # `words` drops case and spaces
+        if self.data.hold_out == "by_seed":  # it holds out windows
+            keys += ("data.length", "model.context")
+        return keys if metric == self.fallback_metric else (*keys, "data.blank_lines_end_documents")
 
 
 # BERT
@@ -199,6 +226,10 @@ class BertConfig(CorpusConfig):
                 Range(at_most=self.model.context).require(key, self[key])
             self.model.check()
 
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        examples = ("data.length", "data.short_share", "model.left_to_right")
+        return (*super().defining_keys(metric), "objective.*", *examples)
+
 
 # word2vec, fastText and GloVe
 
@@ -252,6 +283,10 @@ class EmbeddingConfig(CorpusConfig):
                 "and set train.batch_size."
             )
 
+    def vocabulary_keys(self) -> tuple[str, ...]:
+        words = ("words", "lowercase", "min_count", "max_words", "phrases")
+        return ("init", "data.train", *(f"data.{key}" for key in words))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Word2VecSpec(TablesSpec):
@@ -273,6 +308,10 @@ class Word2VecData(WordData):
 class Word2VecConfig(EmbeddingConfig):
     model: Word2VecSpec = Word2VecSpec()
     data: Word2VecData = Word2VecData()
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        loss = ("architecture", "objective", "window", "negatives", "noise_power")
+        return (*super().defining_keys(metric), "data.subsample", *(f"model.{key}" for key in loss))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -313,6 +352,9 @@ class GloveSpec(TablesSpec):
 @dataclass(frozen=True, kw_only=True)
 class GloveConfig(EmbeddingConfig):
     model: GloveSpec = GloveSpec()
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        return (*super().defining_keys(metric), "model.window", "model.x_max", "model.alpha")
 
 
 # ELMo
@@ -369,6 +411,9 @@ class ElmoConfig(CorpusConfig):
                 f"{channels} channels of model.filters, because both are projected down to it."
             )
 
+    def vocabulary_keys(self) -> tuple[str, ...]:
+        return ("init", "data.train", "data.words", "data.min_count", "data.max_words")
+
 
 def are_filters(value: Any, max_characters: int) -> bool:
     """Whether it is a list of (width, channels)."""
@@ -423,6 +468,8 @@ class FlairTrain(Train):
 
 @dataclass(frozen=True, kw_only=True)
 class FlairConfig(CorpusConfig):
+    fallback_metric = "valid/bits_per_byte"
+
     model: FlairSpec = FlairSpec()
     tokenizer: FlairTokenizer = FlairTokenizer()
     data: FlairData = FlairData()
@@ -434,6 +481,11 @@ class FlairConfig(CorpusConfig):
             require_choice("model.directions", direction, DIRECTIONS)
         if not self.model.decoder:
             raise UserError("Flair cannot be trained without its decoder. Leave model.decoder out.")
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        # A small alphabet flatters every score, since one unknown character is easy to predict.
+        keys = (*super().defining_keys(metric), "tokenizer.vocab_size")
+        return (*keys, "model.directions") if metric == "valid/loss" else keys
 
 
 # The Transformer and CoVe
@@ -463,6 +515,8 @@ class TranslationTrain(Train):
 
 @dataclass(frozen=True, kw_only=True)
 class TranslationConfig(Config):
+    fallback_metric = "valid/bits_per_byte"
+
     data: ParallelData = ParallelData()
     tokenizer: TranslationTokenizer = TranslationTokenizer()
     train: TranslationTrain = TranslationTrain()
@@ -478,6 +532,18 @@ class TranslationConfig(Config):
         if data.source and data.source == data.target:
             raise UserError(f"data.source and data.target are both {data.source}. Change one.")
         Range(at_least=smallest).require("tokenizer.vocab_size", self.tokenizer.vocab_size)
+
+    def has_validation(self) -> bool:
+        return bool(self.data.valid or self.data.valid_share)
+
+    def vocabulary_keys(self) -> tuple[str, ...]:
+        return _vocabulary_keys(self)
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        keys = (*super().defining_keys(metric), "data.source", "data.target", "data.max_length")
+        if self.tokenizer.kind == "words":  # unknown words are easy to predict
+            keys += self.vocabulary_keys()
+        return (*keys, "train.label_smoothing") if metric == "valid/loss" else keys
 
 
 @dataclass(frozen=True, kw_only=True)

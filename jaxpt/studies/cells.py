@@ -151,6 +151,10 @@ def _entry(slot: Slot, record: TableRecord, folder: TableFolder) -> Entry:
         protocol = result.get("protocol", {})
         if part := protocol.get("partial"):
             notes.append(f"Scored on {part}.")
+        if part := protocol.get("trained_on"):
+            notes.append(f"Scored on data that the model was trained on: {part}.")
+        if protocol.get("finished") is False and record.jobs[name].step is None:
+            notes.append(f"The model's training stopped at step {protocol['step']:,}.")
         if protocol.get("dropped_demonstrations"):
             notes.append(f"The context holds only {protocol['mean_shots']:.1f} shots on average.")
     is_cost = any(record.jobs[name].arguments == [COST] for name in slot.scores)

@@ -7,7 +7,6 @@ the processes that `workers.py` starts. Nothing here imports JAX.
 import abc
 import contextlib
 import dataclasses
-import json
 import math
 import statistics
 import time
@@ -20,16 +19,16 @@ from ml_collections import ConfigDict
 from jaxpt.config import Config, flatten, plain
 from jaxpt.presets import apply_overrides, load_config, users_keys
 from jaxpt.storage.lease import Lease
+from jaxpt.storage.metrics import Scores, last_values, read_log
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, make_folder, read_versioned, write_json
 
-FORMAT_VERSION = 1  # of outcome.json, result.json, sweep.json and table.json
+FORMAT_VERSION = 1  # of every JSON file that a study writes
 COST = "cost"  # stands for a task in `cost/parameters`, `cost/tokens`, `cost/flops`, `cost/seconds`
 # Setting either unsets the other.
 OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 Point = dict[str, Any]  # values of dotted config keys, as they read back from JSON
-Scores = Mapping[str, Any]  # a line of metrics.jsonl, or the last value of each metric
 Status = Literal["finished", "stopped early", "failed"]
 Record = TypeVar("Record")
 Summary = TypeVar("Summary")
@@ -60,6 +59,18 @@ def kind_of(job: str) -> str:
     return job.partition("/")[0]
 
 
+def runs_behind(jobs: Mapping[str, Job], model: str) -> list[str]:
+    """The runs that one of a job's models is, or may turn out to be."""
+    if model not in jobs:
+        return []
+    return jobs[model].models if kind_of(model) == "choices" else [model]
+
+
+def steps_to_score(jobs: Mapping[str, Job], run: str) -> set[int]:
+    """The checkpoints of a run that other jobs evaluate."""
+    return {j.step for j in jobs.values() if j.step and run in runs_behind(jobs, j.models[0])}
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     """How a job ended."""
@@ -86,7 +97,7 @@ class StudyFolder(abc.ABC, Generic[Record]):
     def read(self) -> Record: ...
 
     def write(self, record: Any) -> None:
-        _store(self.record_file, dataclasses.asdict(record))
+        store(self.record_file, dataclasses.asdict(record))
 
     def has_record(self) -> bool:
         return self.record_file.exists()
@@ -110,7 +121,7 @@ class StudyFolder(abc.ABC, Generic[Record]):
             return fields["result"]
 
     def write_result(self, name: str, result: dict[str, Any]) -> None:
-        _store(self.job(name) / "result.json", {"result": result})
+        store(self.job(name) / "result.json", {"result": result})
 
 
 class Study(abc.ABC, Generic[Summary]):
@@ -136,6 +147,9 @@ class Study(abc.ABC, Generic[Summary]):
     @abc.abstractmethod
     def describe(self, name: str) -> str:
         """The line that is printed when a job starts."""
+
+    def job_started(self, name: str) -> None:
+        """Runs in the worker that has claimed a job."""
 
     @abc.abstractmethod
     def job_ended(self, name: str, outcome: Outcome, is_new: bool) -> None:
@@ -234,7 +248,7 @@ def conclude(
     step = latest.pop("step", 0)
     metrics = {} if status == "failed" else latest
     outcome = Outcome(status, step, metrics, " ".join(reason.split()), is_mistake, time.time())
-    _store(outcome_file(folder), dataclasses.asdict(outcome))
+    store(outcome_file(folder), dataclasses.asdict(outcome))
     return outcome
 
 
@@ -250,21 +264,6 @@ def read_outcome(folder: epath.Path) -> Outcome | None:
         return Outcome(**fields)
 
 
-def read_log(folder: epath.Path) -> list[Scores]:
-    """The lines of a run's metrics.jsonl, less any that a killed process left half written."""
-    file, lines = folder / "metrics.jsonl", list[Scores]()
-    for text in file.read_bytes().splitlines() if file.exists() else ():
-        with contextlib.suppress(ValueError):
-            line = json.loads(text)
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                lines.append(line)
-    return lines
-
-
-def last_values(log: list[Scores]) -> dict[str, Any]:
-    return {name: value for line in log for name, value in line.items()}
-
-
 @contextlib.contextmanager
 def stored(path: epath.Path) -> Iterator[dict[str, Any]]:
     """The fields of one of a study's files. Whatever fails in using them is reported as damage."""
@@ -276,5 +275,5 @@ def stored(path: epath.Path) -> Iterator[dict[str, Any]]:
         raise UserError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def _store(path: epath.Path, fields: Mapping[str, Any]) -> None:
+def store(path: epath.Path, fields: Mapping[str, Any]) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, **fields})

@@ -12,8 +12,9 @@ import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
+from jaxpt.storage.metrics import Scores
 from jaxpt.studies.cells import Filled
-from jaxpt.studies.jobs import Goal, Scores, as_text
+from jaxpt.studies.jobs import Goal, as_text
 from jaxpt.utils.console import printable
 
 # Okabe and Ito's, which readers with colour blindness tell apart.

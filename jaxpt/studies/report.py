@@ -17,17 +17,17 @@ import jinja2
 
 from jaxpt.presets import config_file, load_config, preset_names
 from jaxpt.registry import BUILT_IN, config_class
+from jaxpt.storage.metrics import last_values, read_log
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies import plots
 from jaxpt.studies.cells import Filled, TableFolder, TableRecord, grid
+from jaxpt.studies.comparing import Incomparable, differing_keys, require_comparable, varied_keys
 from jaxpt.studies.jobs import (
     OTHER_LENGTH,
     Point,
     as_overrides,
     as_text,
-    last_values,
     not_given,
-    read_log,
     read_outcome,
     values_of,
 )
@@ -186,9 +186,10 @@ def _sweep_page(ranking: Ranking) -> str:
     statuses = collections.Counter(row.status for row in ranking.rows)
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
     best = "lowest" if ranking.goal.mode == "min" else "highest"
-    text = f"Trials: {counts}. Ranked by the {best} {ranking.goal.metric} at the end of training."
+    order = f"Ranked by the {best} {ranking.goal.metric} at the end of training."
+    text = f"Trials: {counts}. {f'Not ranked. {ranking.unranked}' if ranking.unranked else order}"
     sections = [
-        Section("Ranking", table=ranking.table()),
+        Section("Settings" if ranking.unranked else "Ranking", table=ranking.table()),
         *_sweep_charts(ranking),
         _sweep_commands(ranking),
         _every_trial(ranking),
@@ -207,7 +208,7 @@ def _sweep_charts(ranking: Ranking) -> Iterable[Section]:
             legend[colour] = "the others" if colour == plots.GREY else label
 
     charts = {}
-    for key in (key for key in ranking.keys if key != "seed"):
+    for key in (key for key in ranking.keys if key != "seed" and not ranking.unranked):
         if dots := [
             plots.Dot(group.settings[key], group.mean, group.std, colour, group.is_complete)
             for group, colour in coloured[:_MAX_DOTS]
@@ -223,7 +224,26 @@ def _sweep_charts(ranking: Ranking) -> Iterable[Section]:
     logs = [(read_log(ranking.folder.job(row.name)), colour) for row, colour in runs[:_MAX_CURVES]]
     text = f"The best {_MAX_CURVES} trials are drawn. " * (len(runs) > _MAX_CURVES)
     text += "Failed trials are left out." * (len(runs) < len(ranking.rows))
-    yield Section("Curves", text, legend, plots.draw_curves(["loss", metric], logs))
+    points = [ranking.record.shared | row.trial.settings for row in ranking.rows]
+    metrics = _comparable_curves(points, [] if ranking.unranked else [metric])
+    yield Section("Curves", text, legend, plots.draw_curves(metrics, logs))
+
+
+def _comparable_curves(points: Sequence[Point], metrics: Sequence[str]) -> list[str]:
+    """The training loss and some metrics, as far as these runs can share an axis for them."""
+    if not points or points[0].get("method") not in BUILT_IN:  # its code would have to be run
+        return ["loss", *metrics]
+    config, varied = config_class(points[0]["method"])().replace(points[0]), varied_keys(points)
+
+    def counterpart(metric: str) -> str | None:
+        try:
+            require_comparable([config], varied, metric)
+        except Incomparable as error:
+            return error.instead
+        return metric
+
+    is_one_loss = not differing_keys(config.defining_keys("valid/loss"), varied)
+    return ["loss"] * is_one_loss + list(filter(None, map(counterpart, metrics)))
 
 
 def _sweep_commands(ranking: Ranking) -> Section:
@@ -292,7 +312,9 @@ def _table_curves(record: TableRecord, folder: TableFolder) -> list[Section]:
         }
         labels |= {plots.GREY: "the others"} if plots.GREY in labels else {}
         logs = [(read_log(folder.job(name)), colour) for name, colour in coloured]
-        if charts := plots.draw_curves(["loss", "valid/loss"], logs):
+        trained = (run for run in map(RunFolder, map(folder.job, runs)) if run.config_file.exists())
+        metrics = _comparable_curves([values_of(run.config()) for run in trained], ["valid/loss"])
+        if charts := plots.draw_curves(metrics, logs):
             title = f"Curves of {config}"
             sections.append(Section(title, "", labels, charts, is_folded=bool(sections)))
     return sections

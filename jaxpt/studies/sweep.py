@@ -11,12 +11,17 @@ from typing import Any, NamedTuple
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.data import catalogue, tfds
+from jaxpt.config import LENGTH_KEYS, Config
 from jaxpt.data.corpus import fingerprints
+from jaxpt.data.held_out import evaluated_sources
 from jaxpt.presets import checked, config_file, load_config, users_keys
+from jaxpt.registry import BUILT_IN, config_class
 from jaxpt.storage.lease import InUse, Lease
+from jaxpt.storage.metrics import Scores, read_log
 from jaxpt.storage.migrations import migrate_sweep
-from jaxpt.studies import search
+from jaxpt.storage.outputs import write_summary
+from jaxpt.studies import comparing, search
+from jaxpt.studies.comparing import Incomparable, varied_keys
 from jaxpt.studies.jobs import (
     OTHER_LENGTH,
     Goal,
@@ -24,17 +29,14 @@ from jaxpt.studies.jobs import (
     Outcome,
     OverSeeds,
     Point,
-    Scores,
     Study,
     StudyFolder,
     as_overrides,
     as_text,
     claim,
-    listed,
     not_given,
     outcome_file,
     preset_values,
-    read_log,
     stored,
     values_of,
 )
@@ -42,16 +44,15 @@ from jaxpt.studies.search import identity, without_seed
 from jaxpt.studies.workers import run_study
 from jaxpt.utils.console import csv_line, notice, printable, progress
 from jaxpt.utils.errors import UserError, did_you_mean
-from jaxpt.utils.files import PathLike, make_folder, write_bytes
+from jaxpt.utils.files import PathLike, make_folder
 from jaxpt.utils.user_code import import_file
 
 MAX_TRIALS = 10_000
-_MODES = {
-    **dict.fromkeys(("loss", "perplexity", "rmse", "error", "bits"), "min"),
-    **dict.fromkeys(("accuracy", "f1", "matthews", "pearson", "spearman", "bleu"), "max"),
-    **dict.fromkeys(("precision", "recall", "match"), "max"),
-}
 _NOT_RESULTS = ("learning_rate", "tokens_per_second", "utilisation")
+_OTHER_METRIC = "--metric NAME/METRIC of an evaluator in eval.tasks, on other data than data.train"
+_NO_RANKING = "The sweep was run with --no-ranking."
+# Trials that differ in these are at different stages of training at their nth validation.
+_PACING_KEYS = {*LENGTH_KEYS, "schedule.warmup", "eval.every_steps", "checkpoint.every_steps"}
 
 
 @dataclasses.dataclass
@@ -66,11 +67,36 @@ class SweepRecord:
 
     goal: Goal
     shared: Point  # the keys that are not varied
-    data: dict[str, Any] = dataclasses.field(default_factory=dict)  # digests, by source
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)  # digests, by data or model
     commands: list[list[str]] = dataclasses.field(default_factory=list)  # of `jaxpt sweep`
     keys: list[str] = dataclasses.field(default_factory=list)  # that are varied
     trials: list[Trial] = dataclasses.field(default_factory=list)
     own_keys: list[str] = dataclasses.field(default_factory=list)  # that the user's config file set
+    unranked: str = ""  # why the goal cannot rank the trials
+
+    def varied(self) -> list[str]:
+        return varied_keys([trial.settings for trial in self.trials])
+
+    def why_unranked(self, config: Config | None = None) -> str:
+        """A sweep may be older than the rules of ranking. A custom method needs its `config`."""
+        if self.unranked or not self.trials:
+            return self.unranked
+        values, metric = self.shared | self.trials[0].settings, self.goal.metric
+        if values["method"] in BUILT_IN:
+            config = config_class(values["method"])()
+        if config is None:
+            return ""
+        config = config.replace(values)
+        train, valid = (
+            self.data.get(_data_name(config.data[key]), ()) for key in ("train", "valid")
+        )
+        if metric.startswith("valid/") and comparing.is_trained_on(config, train, valid):
+            return f"{metric} is scored on training data: data.valid is in data.train."
+        try:
+            comparing.require_comparable([config], self.varied(), metric)
+        except Incomparable as error:
+            return str(error)
+        return ""
 
     def named(self) -> dict[str, Trial]:
         return {f"trials/{number:04}": trial for number, trial in enumerate(self.trials, 1)}
@@ -143,12 +169,13 @@ class Sweep(Study["Ranking"]):
         early_stopping: bool | None = None,
         metric: str | None = None,
         mode: str | None = None,
+        ranking: bool = True,
     ) -> None:
         options = {"trials": trials, "search": sampler, "metric": metric, "mode": mode}
         flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
         if early_stopping is not None:
             flags.append("--early-stopping" if early_stopping else "--no-early-stopping")
-        self._command = [config, *settings, *flags]
+        self._command = [config, *settings, *flags, *["--no-ranking"] * (not ranking)]
 
         self.folder, self.jobs, self._name = SweepFolder(workdir), {}, config
         declared, declared_trials = _declared(config)
@@ -158,19 +185,25 @@ class Sweep(Study["Ranking"]):
         self._trials = trials or (declared_trials if has_range else None)  # None for a grid
         self._check_size(is_search=has_range or sampler is not None)
         self._is_bayesian = sampler != "random"
-        self._stops_early = self._trials is not None if early_stopping is None else early_stopping
+        self._stops_early = early_stopping
+        if early_stopping is None:
+            self._stops_early = self._trials is not None and not _PACING_KEYS & self.axes.keys()
 
-        self.pinned = {
-            config: self.folder.read().pinned(config) if self.folder.has_record() else {}
-        }
+        record = self.folder.read() if self.folder.has_record() else None
+        self.pinned, configs = {config: record.pinned(config) if record else {}}, []
         for point in search.each_value(self.axes):
             with self._checking(point) as trial:
-                for task in checked(trial).eval.tasks:
+                configs.append(checked(trial))
+                for task in configs[-1].eval.tasks:
                     from jaxpt.evaluation.registry import check_options  # it imports NumPy
 
                     check_options(str(task.get("task") if isinstance(task, Mapping) else task), ())
-        first = self.config(self._arguments(next(search.grid(self.axes))))
-        self.goal, self._values = _choose_goal(first, metric, mode), values_of(first)
+        self._values = values_of(self.config(self._arguments(next(search.grid(self.axes)))))
+        self.goal = comparing.goal_of(configs[0], metric, mode)
+        self._unranked, self._notice = "" if ranking else _NO_RANKING, ""
+        if ranking:
+            self._settle_goal(configs, record, is_default=metric is None and mode is None)
+        self._results = comparing.Results(self.goal.metric)
         self._points: dict[str, Point] = {}  # of `jobs`
         self._curves: dict[str, list[float]] = {}  # the validation costs of finished trials
 
@@ -183,6 +216,8 @@ class Sweep(Study["Ranking"]):
         if kept := not_given(self.pinned[self._name], self._arguments(self.axes)):
             values = " ".join(as_overrides(kept))
             notice(printable(f"The preset has changed since the sweep began, which keeps {values}"))
+        if self._notice:
+            notice(printable(self._notice))
         return run_study(self, workers, retry_failed, trust_code)
 
     def start(self) -> None:
@@ -206,14 +241,15 @@ class Sweep(Study["Ranking"]):
             with self.folder.editing(record) as record:
                 self._follow(record)
                 history, axes = self._history(), without_seed(self.axes)
+                is_bayesian = self._is_bayesian and not self._unranked
                 if len(history) < self._trials and (
-                    point := search.propose(axes, history, bayesian=self._is_bayesian)
+                    point := search.propose(axes, history, bayesian=is_bayesian)
                 ):
                     self._add(record, self._with_seeds([point]))
         return len(self.jobs) > before
 
     def should_stop(self, log: list[Scores]) -> bool:
-        if not self._stops_early:
+        if self._unranked or not self._stops_early:
             return False
         for name in self._record.named().keys() - self._curves.keys():
             if self.folder.is_finished(name):
@@ -235,11 +271,47 @@ class Sweep(Study["Ranking"]):
                 f"The trials have no score {metric!r}.{did_you_mean(metric, known)} Give "
                 f"--metric one of {', '.join(known)}. What has been trained is kept."
             )
+        if outcome.status == "finished" and not self._unranked:
+            try:
+                self._results.add(
+                    checked(self.config(self.jobs[name].arguments)), self.folder.job(name)
+                )
+            except Incomparable as error:
+                with self.folder.editing(self._record) as record:
+                    record.unranked = str(error)
+                self.summarise()
+                raise UserError(f"{_refusal(error)} What has been trained is kept.") from None
 
     def summarise(self) -> "Ranking":
         ranking = Ranking(self.folder)
-        write_bytes(self.folder.path / "summary.csv", ranking.csv().encode())
+        write_summary(self.folder.path / "summary.csv", ranking.csv().encode())
         return ranking
+
+    def _settle_goal(
+        self, configs: list[Config], record: SweepRecord | None, is_default: bool
+    ) -> None:
+        """Makes sure that the goal can rank this command's trials, and those in the folder."""
+        points = [self._values | point for point in search.each_value(self.axes)]
+        if record:
+            there = [self._values | trial.settings for trial in record.trials]
+            if record.goal.metric == self.goal.metric and any(
+                map(self._has_logged, record.named())
+            ):
+                # Its trials are there already, so it goes on, even if they cannot be ranked.
+                self._unranked = dataclasses.replace(record, unranked="").why_unranked(configs[0])
+            points += there
+        varied = varied_keys(points)
+        try:
+            if not self._unranked:
+                comparing.require_comparable(configs, varied, self.goal.metric)
+        except Incomparable as error:
+            if not (is_default and error.instead):
+                raise UserError(_refusal(error)) from None
+            self.goal = comparing.goal_of(configs[0], error.instead)
+            self._notice = f"{error} The sweep ranks by {error.instead}."
+
+    def _has_logged(self, name: str) -> bool:
+        return bool(read_log(self.folder.job(name)))
 
     def _arguments(self, point: Point) -> list[str]:
         return [self._name, *as_overrides(self._fixed | point)]
@@ -301,7 +373,7 @@ class Sweep(Study["Ranking"]):
                 value = record.shared.pop(key, None)
                 for trial in record.trials:
                     trial.settings[key] = value
-        record.goal = self.goal
+        record.goal, record.unranked = self.goal, self._unranked
         record.data |= blank.data
         if self._command not in record.commands:
             record.commands.append(self._command)
@@ -325,22 +397,31 @@ class Sweep(Study["Ranking"]):
     def _check_trials(self) -> dict[str, list[str]]:
         """Checks every trial of a grid, or every corner of a search. Returns the data's digests."""
         from jaxpt import loading
-        from jaxpt.studies.work import check_run
+        from jaxpt.studies.work import check_run, models_of
 
-        data, models = dict[str, list[str]](), set[str]()
+        data = dict[str, list[str]]()
         is_small = search.grid_size(self.axes) <= MAX_TRIALS
         points = list(search.grid(self.axes) if is_small else search.each_value(self.axes))
+        checked_inputs, metric = set[str](), self.goal.metric
         with progress("Checking the trials", len(points)) as bar:
             for point in points:
-                with self._checking(point) as config:
-                    sources = check_run(config, on_devices=True)
-                    _require_validation_data(config, sources, self.goal.metric)
-                    for source in sources.values():
-                        if (name := json.dumps(source, default=str)) not in data:
-                            data[name] = list(fingerprints(source).values())
-                    for model in set(map(str, listed(config.init))) - models:
-                        loading.require_model(model)
-                        models.add(model)
+                with self._checking(point) as trial:
+                    config, sources = check_run(trial, on_devices=True)
+                    comparing.require_no_test_data(config, sources, metric)
+                    models, evaluated = models_of(config), evaluated_sources(config)
+                    if (inputs := repr((sources, models, evaluated))) not in checked_inputs:
+                        checked_inputs.add(inputs)
+                        for source in sources.values():
+                            data[_data_name(source)] = list(fingerprints(source).values())
+                        for source in evaluated:
+                            if digests := comparing.digests_on_disk(source):
+                                data[_data_name(source)] = digests
+                        for key, model in models:
+                            loading.require_model(model)
+                            digest = loading.fingerprint(model, weights=key == "init")
+                            data[f"{key}={model}"] = [digest]
+                        if not self._unranked:
+                            comparing.require_no_training_data(config, sources, metric)
                 bar.advance()
         return data
 
@@ -384,7 +465,7 @@ def _differences(there: SweepRecord, here: SweepRecord, varied: list[str]) -> li
         if was != now and (key in OTHER_LENGTH or not key.startswith(FREE_TO_CHANGE)):
             differences.append(f"{key}: {json.dumps(was)} there, {json.dumps(now)} now")
     changed = (one for one, digests in here.data.items() if there.data.get(one, digests) != digests)
-    return differences + [f"the data in {source} has changed" for source in changed]
+    return differences + [f"the content of {source} has changed" for source in changed]
 
 
 def _has_something_to_lose(trial: epath.Path) -> bool:
@@ -398,56 +479,13 @@ def _has_something_to_lose(trial: epath.Path) -> bool:
         return True
 
 
-def _choose_goal(config: ConfigDict, metric: str | None, mode: str | None) -> Goal:
-    """The metric to rank by. By default it is the one that picks the best checkpoint."""
-    if metric is None or metric == config.checkpoint.best_metric:
-        return Goal(config.checkpoint.best_metric, mode or config.checkpoint.best_mode)
-    _evaluator_of(config, metric)
-    words = metric.rpartition("/")[2].split("_")
-    mode = mode or next((_MODES[word] for word in reversed(words) if word in _MODES), None)
-    if mode is None:
-        raise UserError(f"Say whether a low or a high {metric} is better: --mode min or max.")
-    return Goal(metric, mode)
+def _refusal(error: Incomparable) -> str:
+    other = f"--metric {error.instead}" if error.instead else _OTHER_METRIC
+    return f"{error} Give {other}, or --no-ranking to train and rank nothing."
 
 
-def _evaluator_of(config: ConfigDict, metric: str) -> Mapping[str, Any] | None:
-    """The entry of `eval.tasks` that gives a metric. None for `valid/...`; others are refused."""
-    if metric.startswith("valid/"):
-        return None
-    for entry in (one if isinstance(one, Mapping) else {"task": one} for one in config.eval.tasks):
-        if str(entry.get("name", entry.get("task"))) == metric.rpartition("/")[0]:
-            return entry
-    raise UserError(
-        f"A sweep cannot rank by {metric!r}: it selects on validation data only. Give a "
-        "--metric such as valid/loss or valid/accuracy, or NAME/METRIC of one of eval.tasks."
-    )
-
-
-def _require_validation_data(config: ConfigDict, sources: Mapping[str, Any], metric: str) -> None:
-    """Refuses to rank by a score on test data. A method may choose its split, in `sources`."""
-    name, evaluator = metric.rpartition("/")[0], _evaluator_of(config, metric)
-    key = f"the 'data' of {name} in eval.tasks" if evaluator else "data.valid"
-    source = evaluator.get("data") if evaluator else sources.get(key, config.data.valid)
-    rule = f"a sweep selects on validation data only. Set {key} to a file of your own or to "
-    if evaluator and not source:
-        raise UserError(
-            f"{metric} is scored on {name}'s own data, which may be a test set, and {rule}"
-            "NAME:valid, or rank by --metric valid/loss."
-        )
-    if tests := list(filter(_may_be_test, listed(source))):
-        raise UserError(
-            f"{metric} would be scored on {tests[0]}, which is or has a test set, and {rule}"
-            "NAME:valid."
-        )
-
-
-def _may_be_test(source: Any) -> bool:
-    if isinstance(source, str) and source.startswith(tfds.PREFIX):
-        return "test" in source.removeprefix(tfds.PREFIX).partition(":")[2]
-    if not catalogue.is_named(source):
-        return False
-    name, _, split = source.partition(":")
-    return any("test" in one for one in ([split] if split else catalogue.CATALOGUE[name].splits))
+def _data_name(source: Any) -> str:
+    return json.dumps(source, default=str)
 
 
 class Row(NamedTuple):
@@ -490,13 +528,12 @@ class Group(OverSeeds):
 
 
 class Ranking:
-    """A sweep's trials so far, grouped over seeds, the best first."""
+    """A sweep's trials so far, grouped over seeds. The best is first, unless it is `unranked`."""
 
     def __init__(self, folder: SweepFolder) -> None:
         self.folder, self.record = folder, folder.read()
         self.goal = goal = self.record.goal
-        settings = [trial.settings for trial in self.record.trials]
-        self.keys = [k for k in self.record.keys if any(s[k] != settings[0][k] for s in settings)]
+        self.keys, self.unranked = self.record.varied(), self.record.why_unranked()
 
         groups: dict[str, Group] = {}
         for name, trial in self.record.named().items():
@@ -505,9 +542,11 @@ class Ranking:
             group = groups.setdefault(identity(shared), Group([], shared, []))
             group.rows.append(Row(name, trial, outcome, score))
             group.values += [] if score is None else [score]
-        self.groups = sorted(groups.values(), key=lambda g: (not g.is_complete, goal.cost(g.mean)))
-        for rank, group in enumerate(self.groups, 1):
-            group.rank = rank if group.is_complete else None
+        self.groups = list(groups.values())
+        if not self.unranked:
+            self.groups.sort(key=lambda group: (not group.is_complete, goal.cost(group.mean)))
+            for rank, group in enumerate(self.groups, 1):
+                group.rank = rank if group.is_complete else None
         self.rows = [row for group in self.groups for row in group.rows]
         self.best = next((group for group in self.groups if group.rank), None)
 

@@ -7,6 +7,7 @@ imports this module, so it imports JAX and Matplotlib only inside functions.
 import dataclasses
 import glob
 import inspect
+import itertools
 import pathlib
 import re
 import shlex
@@ -17,13 +18,15 @@ from ml_collections import ConfigDict
 
 from jaxpt.config import LENGTH_KEYS, plain
 from jaxpt.data import catalogue, tfds
-from jaxpt.data.cache import digest_of, file_digests
-from jaxpt.data.corpus import fingerprints
+from jaxpt.data.cache import digest_of
 from jaxpt.data.generated import is_generated, write_generated
-from jaxpt.presets import load_config, parse_value, preset_files, split_commas
+from jaxpt.presets import preset_files, split_commas
 from jaxpt.registry import config_class, is_custom
-from jaxpt.studies import cells
+from jaxpt.storage.metrics import read_log
+from jaxpt.storage.outputs import write_summary
+from jaxpt.studies import cells, comparing
 from jaxpt.studies.cells import Filled, Sheet, Slot, TableFolder, TableRecord
+from jaxpt.studies.inputs import Inputs, is_recorded, naming_digests, parts_of
 from jaxpt.studies.jobs import (
     COST,
     Job,
@@ -34,20 +37,23 @@ from jaxpt.studies.jobs import (
     listed,
     not_given,
     preset_values,
+    steps_to_score,
     values_of,
 )
 from jaxpt.studies.workers import environment_of, run_study
 from jaxpt.utils.accelerators import find_accelerator
 from jaxpt.utils.console import notice, printable, warn
 from jaxpt.utils.errors import UserError, did_you_mean, require_choice
-from jaxpt.utils.files import PathLike, as_path, files_under, files_with_prefix, write_bytes
-from jaxpt.utils.user_code import import_file, split_reference
+from jaxpt.utils.files import PathLike, as_path, files_with_prefix
+from jaxpt.utils.user_code import import_file
 
 T = TypeVar("T")
+# Whether the folder of a name holds the job as done on other inputs. It also gets the jobs so far.
+_IsOutdated = Callable[[str, Job, Mapping[str, Job]], bool]
 
 _DIGITS = 10  # of a job's digest
 _FORMATS = {"table.md": cells.markdown, "table.csv": cells.csv, "table.tex": cells.latex}
-_NO_EFFECT_ON_RESULTS = ("mesh.", "log.", "profile.")
+_NO_EFFECT_ON_RESULTS = ("mesh.", "log.", "profile.", "checkpoint.keep_steps")
 _FEW_STEPS = "train.steps=4 checkpoint.every_steps=4 log.tensorboard=false"
 _TINY_TASK = f"{_FEW_STEPS} train.batch_size=8 data.buckets=1 head.dim=8"
 _UTILISATION = 0.4
@@ -76,7 +82,7 @@ class Cell:
     paper: float | None = None
     _: dataclasses.KW_ONLY
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of `jaxpt.evaluate`
-    step: int | None = None  # a checkpoint that the run keeps, in place of its last
+    step: int | None = None  # the model at this step, in place of the last
     note: str = ""
 
 
@@ -115,12 +121,17 @@ class TableStudy(Study[list[Filled]]):
     def __init__(
         self, name: str, scale: str, workdir: PathLike | None = None, settings: Sequence[str] = ()
     ) -> None:
-        self.record = plan(name, scale, settings)
-        self.jobs, self.pinned = self.record.jobs, {}
         self.folder = TableFolder(workdir or f"runs/{as_path(name).stem}-{scale}")
+        self._inputs = Inputs(named_sets=scale != "smoke")
+        self.record = plan(name, scale, settings, self._is_outdated)
+        self.jobs, self.pinned = self.record.jobs, {}
         self._require_usable_folder()
         self._pin_presets()
+        self._repeat_runs_without_checkpoints()
         self.sources = self._check_jobs()
+        self._doubts = self._check_searches()
+        for slot in (slot for sheet in self.record.sheets for slot in sheet.slots):
+            slot.notes += dict.fromkeys(note for one in slot.scores for note in self._notes(one))
 
     def run(
         self, *, workers: int | None = 1, retry_failed: bool = False, trust_code: bool = False
@@ -150,20 +161,28 @@ class TableStudy(Study[list[Filled]]):
         text = " ".join([*job.arguments, *options, *(f"of {model}" for model in job.models)])
         return f"[{number}/{len(self.jobs)}] {name}: {text}"
 
+    def job_started(self, name: str) -> None:
+        self._inputs.record(self.folder.job(name), name, self.jobs)
+
     def job_ended(self, name: str, outcome: Outcome, is_new: bool) -> None:
         if is_new and outcome.reason:
             notice(printable(f"{name} failed. {outcome.reason}"))
+        if is_new or not is_recorded(self.folder.job(name)):
+            self._inputs.record(self.folder.job(name), name, self.jobs)
 
     def summarise(self) -> list[Filled]:
         from jaxpt.studies.plots import draw_table
 
         tables = [Filled(sheet, self.record, self.folder) for sheet in self.record.sheets]
         for name, text_of in _FORMATS.items():
-            write_bytes(self.folder.path / name, text_of(tables).encode())
+            write_summary(self.folder.path / name, text_of(tables).encode())
         for number, table in enumerate(tables, 1):
             if image := draw_table(table):
-                write_bytes(self.folder.path / f"table-{number}.svg", image)
+                write_summary(self.folder.path / f"table-{number}.svg", image)
         return tables
+
+    def _is_outdated(self, name: str, job: Job, jobs: Mapping[str, Job]) -> bool:
+        return self._inputs.have_changed(self.folder.job(name), name, job, jobs)
 
     def _require_usable_folder(self) -> None:
         path, here = self.folder.path, self.record
@@ -207,12 +226,50 @@ class TableStudy(Study[list[Filled]]):
                         )
                     if value != today:
                         self.pinned.setdefault(config, {})[key] = value
-        for slot in (slot for sheet in self.record.sheets for slot in sheet.slots):
-            slot.notes += dict.fromkeys(note for one in slot.scores for note in self._notes(one))
+
+    def _repeat_runs_without_checkpoints(self) -> None:
+        """A cell may be added when its run is past its step. The run is then trained once more."""
+        from jaxpt.storage.run_folder import RunFolder
+
+        jobs: dict[str, Job] = {}
+        for name, job in self.jobs.items():
+            if job.step and job.needs(self.jobs):
+                run = job.models[0]
+                if kind_of(run) == "choices" and self.folder.is_finished(run):
+                    run = self.folder.result(run)["run"]
+                saved = RunFolder(self.folder.job(run)).checkpoints.steps()
+                lost = [s for s in steps_to_score(self.jobs, run) if s < max(saved, default=0)]
+                lost = sorted(set(lost) - set(saved))
+                if job.step in lost and not self.folder.is_finished(name):
+                    again = f"{run}-again-{digest_of(lost)[:4]}"
+                    jobs[again], job = self.jobs[run], dataclasses.replace(job, models=[again])
+            jobs[name] = job
+        self.jobs = self.record.jobs = jobs
+
+    def _check_searches(self) -> dict[str, str]:
+        """Refuses a search that cannot be ranked. If it has begun already, its cells say so."""
+        from jaxpt.studies.work import check_run
+
+        doubts = {}
+        for name, job in self.record.of_kind("choices").items():
+            runs = [self.jobs[run] for run in job.models]
+            configs = [self.config(run.arguments, run.models) for run in runs]
+            checks = [check_run(config, on_devices=False) for config in configs]
+            try:
+                metric = comparing.goal_of_search([config for config, _ in checks]).metric
+                for config, sources in checks:
+                    comparing.require_no_test_data(config, sources, metric)
+            except UserError as error:
+                if not any(read_log(self.folder.job(run)) for run in job.models):
+                    raise UserError(f"{error} (In {' '.join(runs[0].arguments)}.)") from None
+                doubts[name] = f"Its search cannot be relied on. {error}"
+        return doubts
 
     def _notes(self, name: str) -> Iterable[str]:
-        """How the runs behind a job differ from today's presets."""
+        """How the jobs behind a score differ from today's presets, or from its rules."""
         job = self.jobs[name]
+        if name in self._doubts:
+            yield self._doubts[name]
         for needed in job.needs(self.jobs):
             yield from self._notes(needed)
         config = job.arguments[0] if kind_of(name) == "runs" else ""
@@ -223,14 +280,20 @@ class TableStudy(Study[list[Filled]]):
         """Checks every job, and returns what they read."""
         from jaxpt import loading
         from jaxpt.evaluation import registry
-        from jaxpt.studies.work import check_run, parts_of
+        from jaxpt.studies.work import check_run
 
         data, models = list[Any](), list[str]()
         for name, job in self.jobs.items():
             models += (part for one in job.models if one not in self.jobs for part in parts_of(one))
             try:
                 if kind_of(name) == "runs":
-                    read = check_run(self.config(job.arguments, job.models), on_devices=False)
+                    config = self.config(job.arguments, job.models)
+                    read = check_run(config, on_devices=False)[1]
+                    last = max(steps_to_score(self.jobs, name), default=0)
+                    if last > (config.train.steps or last):
+                        raise UserError(
+                            f"A cell asks for step {last:,} of a run of {config.train.steps:,}."
+                        )
                     data += (one for source in read.values() for one in listed(source))
                 elif job.arguments == [COST] and not job.needs(self.jobs):
                     raise UserError(
@@ -281,7 +344,9 @@ def table_files() -> dict[str, pathlib.Path]:
     return preset_files("experiments/tables")
 
 
-def plan(name: str, scale: str, settings: Sequence[str] = ()) -> TableRecord:
+def plan(
+    name: str, scale: str, settings: Sequence[str] = (), is_outdated: _IsOutdated = lambda *_: False
+) -> TableRecord:
     """The jobs and cells of a built-in table, or of a Python file with `get_tables(scale)`."""
     if not name.endswith(".py"):
         require_choice("The table", name, table_files())
@@ -291,7 +356,7 @@ def plan(name: str, scale: str, settings: Sequence[str] = ()) -> TableRecord:
     tables = module.get_tables(scale, **_keywords(name, module.get_tables, settings))
     if not (isinstance(tables, list | tuple) and all(isinstance(one, Table) for one in tables)):
         raise UserError(f"get_tables in {name} must return a list of jaxpt.Table.")
-    planner = _Planner()
+    planner = _Planner(is_outdated)
     sheets = [planner.sheet(table) for table in tables]
     estimate = getattr(module, "COST", {}).get(scale, "not stated")
     return TableRecord(name, scale, list(settings), estimate, planner.jobs, sheets)
@@ -317,8 +382,9 @@ def _keywords(name: str, function: Callable[..., Any], settings: Iterable[str]) 
 class _Planner:
     """Turns tables into sheets, and gathers the jobs that their cells need."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_outdated: _IsOutdated) -> None:
         self.jobs: dict[str, Job] = {}
+        self._is_outdated = is_outdated
 
     def sheet(self, table: Table) -> Sheet:
         slots = [
@@ -348,6 +414,8 @@ class _Planner:
                 f"{row}, {column}: write the metric as TASK/METRIC, such as analogy/accuracy, not "
                 f"{cell.metric!r}."
             )
+        if cell.step is not None and (type(cell.step) is not int or cell.step < 1):
+            raise UserError(f"{row}, {column}: step is a whole number above 0, not {cell.step!r}.")
         options = plain(ConfigDict({k: v for k, v in cell.options.items() if v is not None}))
         scores = [
             self._add("scores", Job([task], [model], options, step=cell.step))
@@ -382,11 +450,13 @@ class _Planner:
     def _add(self, kind: str, job: Job) -> str:
         # A field with its default is left out, so that a new field renames no stored job.
         fields = {key: value for key, value in dataclasses.asdict(job).items() if value}
-        digest = digest_of([fields, _input_digests(kind, job, self.jobs)])[:_DIGITS]
+        digest = digest_of([fields, naming_digests(kind, job, self.jobs)])[:_DIGITS]
         label = re.sub(
             r"[^a-z0-9]+", "-", (job.arguments or ["best"])[0].rpartition("/")[2].lower()
         )
-        name = f"{kind}/{label[:40].strip('-')}-{digest}"
+        first = f"{kind}/{label[:40].strip('-')}-{digest}"
+        names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
+        name = next(n for n in names if n in self.jobs or not self._is_outdated(n, job, self.jobs))
         self.jobs.setdefault(name, job)
         return name
 
@@ -395,42 +465,6 @@ def _notes(model: Run | str | None) -> list[str]:
     if not isinstance(model, Run):
         return []
     return [*(note for init in listed(model.init) for note in _notes(init)), model.note]
-
-
-def _input_digests(kind: str, job: Job, jobs: dict[str, Job]) -> list[list[str]]:
-    """Digests of the user's own files that a job reads, so that a changed file makes a new job."""
-    data: list[Any] = [job.options.get(name) for name in ("data", "demonstrations")]
-    models = [
-        part for model in job.models if model not in jobs for part in {model, *model.split("+")}
-    ]
-    for argument in job.arguments[1:]:
-        key, _, text = argument.partition("=")
-        if key in ("data.train", "data.valid", "init", "tokenizer.source"):
-            value = parse_value(key, text, object)
-            (data if key.startswith("data.") else models).extend(listed(value))
-    if code := job.arguments and split_reference(job.arguments[0]):
-        method = split_reference(load_config(job.arguments[0]).method) if kind == "runs" else None
-        models += [code[0], *(method or ())[:1]]
-    digests = [*map(_data_digests, listed(data)), *map(_model_digests, sorted(map(str, models)))]
-    return [found for found in digests if found]
-
-
-def _data_digests(source: Any) -> list[str]:
-    source = str(source)
-    if catalogue.is_named(source) or source.startswith(tfds.PREFIX):
-        return []
-    if as_path(source).exists() or glob.has_magic(source):
-        return list(fingerprints(source).values())
-    return file_digests(files) if (files := files_with_prefix(source)) else []
-
-
-def _model_digests(name: str) -> list[str]:
-    path = as_path(name)
-    if catalogue.is_named(name) or not path.exists():
-        return []
-    files = sorted(str(file) for _, file in files_under(path)) if path.is_dir() else [str(path)]
-    # A run's checkpoints decide it, and a report or a log beside them does not.
-    return file_digests([file for file in files if file.endswith("/checksums.json")] or files)
 
 
 @dataclasses.dataclass(frozen=True)

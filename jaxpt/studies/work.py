@@ -12,29 +12,34 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from jaxpt import loading
+from jaxpt.config import Config
 from jaxpt.data import catalogue
 from jaxpt.data.cache import withdraw
 from jaxpt.evaluation.registry import evaluate
 from jaxpt.method import BaseMethod
 from jaxpt.models import Model
+from jaxpt.presets import checked
 from jaxpt.storage.lease import InUse, TakenOver
+from jaxpt.storage.metrics import Scores, read_log
 from jaxpt.storage.run_folder import RunFolder
+from jaxpt.studies.comparing import Results, goal_of_search
+from jaxpt.studies.inputs import parts_of
 from jaxpt.studies.jobs import (
     COST,
-    Goal,
     Job,
     Outcome,
-    Scores,
     Status,
     Study,
     claim,
     conclude,
     kind_of,
+    listed,
     outcome_file,
-    read_log,
     read_outcome,
+    steps_to_score,
 )
 from jaxpt.tasks.base import TaskModel
+from jaxpt.training.inputs import with_validation_split
 from jaxpt.training.plan import cost_of, steps_within
 from jaxpt.training.train import check, check_keys, load_pretrained, resolve, train_observed
 from jaxpt.utils.console import notice, printable
@@ -100,6 +105,7 @@ class Worker:
                     outcome_file(folder).unlink(missing_ok=True)
                     self.announce(str(folder))
                     notice(printable(self.study.describe(name)))
+                    self.study.job_started(name)
                     status, reason, is_mistake = self._attempt(name, job)
                     lease.check()
                     withdraw(RunFolder(folder).prepared_folder)  # only a finished run has done so
@@ -143,6 +149,8 @@ class Worker:
             config.init = run.config().init
         if job.flops:
             config.train.steps = self._steps_within_budget(name, job.flops, config)
+        if steps := steps_to_score(self.study.jobs, name):
+            config.checkpoint.keep_steps = tuple(sorted({*config.checkpoint.keep_steps, *steps}))
         return train_until(config, run, self.trust_code, self.study.should_stop)
 
     def _steps_within_budget(self, name: str, flops: float, config: ConfigDict) -> int:
@@ -158,17 +166,22 @@ class Worker:
         return steps_within(flops, kind(resolved.replace({"precision": "float32"}), assets))
 
     def _choose(self, name: str, job: Job) -> Status:
-        """Picks a run by validation; or by the training loss, if its method holds nothing out."""
-        folder = self.study.folder
-
-        def cost(run: str) -> float:
-            outcome, keys = folder.outcome(run), RunFolder(folder.job(run)).config().checkpoint
-            assert outcome is not None
-            goal = Goal(keys.best_metric, keys.best_mode)
-            goal = goal if goal.metric in outcome.metrics else Goal("loss", "min")
-            return goal.cost(goal.score(outcome.metrics))
-
-        folder.write_result(name, {"run": min(filter(folder.is_finished, job.models), key=cost)})
+        """Picks the run with the best validation score."""
+        folder, study = self.study.folder, self.study
+        configs = {
+            run: study.config(study.jobs[run].arguments, study.jobs[run].models)
+            for run in job.models
+        }
+        goal = goal_of_search([checked(config) for config in configs.values()])
+        results, costs = Results(goal.metric), {}
+        for run in filter(folder.is_finished, job.models):
+            results.add(checked(configs[run]), folder.job(run))
+            outcome = folder.outcome(run)
+            if outcome and (score := goal.score(outcome.metrics)) is not None:
+                costs[run] = goal.cost(score)
+        if not costs:
+            raise UserError(f"No run of the search has a {goal.metric}. Give them a data.valid.")
+        folder.write_result(name, {"run": min(costs, key=costs.__getitem__)})
         return "finished"
 
     def _evaluate(self, name: str, job: Job) -> Status:
@@ -176,7 +189,7 @@ class Worker:
         if task == COST:
             result = _cost(RunFolder(path), self.trust_code)
         else:
-            path = path if job.step is None else str(RunFolder(path).checkpoints.path(job.step))
+            path = path if job.step is None else _checkpoint(RunFolder(path), job.step)
             if path not in self._loaded:
                 self._loaded.clear()
                 self._loaded[path] = loading.load(path, trust_code=self.trust_code)
@@ -198,19 +211,20 @@ class Worker:
         return model
 
 
-def check_run(config: ConfigDict, *, on_devices: bool) -> dict[str, Any]:
-    """Finds the mistakes in a run that show without training. Returns its data, by key.
+def check_run(config: ConfigDict, *, on_devices: bool) -> tuple[Config, dict[str, Any]]:
+    """Finds the mistakes in a run that show without training. Returns it, and its data by key.
 
     Without `on_devices`, it leaves out the mesh, and the method's search for its files.
     """
     kind, frozen = check(config)[:2] if on_devices else check_keys(config)
-    return (kind if on_devices else BaseMethod).sources(frozen)
+    frozen = with_validation_split(frozen)
+    return frozen, (kind if on_devices else BaseMethod).sources(frozen)
 
 
-def parts_of(model: str) -> list[str]:
-    """The catalogue names in `NAME+NAME`, such as CoVe's file and its vectors; or the model."""
-    parts = model.split("+")
-    return parts if all(map(catalogue.is_named, parts)) else [model]
+def models_of(config: Config) -> list[tuple[str, str]]:
+    """The MODELs that a config names, each with its key."""
+    keys = ("init", "tokenizer.source")
+    return [(key, str(model)) for key in keys for model in listed(config.get(key))]
 
 
 class _StopEarly(Exception):
@@ -253,6 +267,12 @@ def _step_short_of_the_end(run: RunFolder) -> int | None:
 def _unseeded(job: Job) -> Job:
     arguments = [one for one in job.arguments if not one.startswith("seed=")]
     return dataclasses.replace(job, arguments=arguments)
+
+
+def _checkpoint(run: RunFolder, step: int) -> str:
+    if step not in (steps := run.checkpoints.steps()):
+        raise UserError(f"{run.path} has no checkpoint of step {step:,}, but of {steps}.")
+    return str(run.checkpoints.path(step))
 
 
 def _cost(run: RunFolder, trust_code: bool) -> dict[str, Any]:

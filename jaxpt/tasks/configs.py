@@ -211,6 +211,11 @@ class ClassifyConfig(TaskConfig):
             require_choice("data.set", self.data.set, LABELLED_SETS)
         super().check()
 
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        labels = ("data.label_field", "data.regression", "data.multi_label")
+        texts = () if self.data.valid else ("data.text_field", "data.pair_field")  # pick the rows
+        return (*super().defining_keys(metric), *labels, *texts)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TagData(TaskData):
@@ -229,9 +234,15 @@ class TagHead(Head):
 @dataclass(frozen=True, kw_only=True)
 class TagConfig(TaskConfig):
     frozen_recipe = _FROZEN | {"head.kind": "bilstm_crf"}
+    fallback_metric = "valid/accuracy"
 
     data: TagData = TagData()
     head: TagHead = TagHead()
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        # A CRF's loss is a sentence's, and another head's is a word's.
+        head = ("head.kind",) if self.head.kind else ("head.kind", "init", "encoder.frozen")
+        return (*super().defining_keys(metric), "data.tag_column", *head * (metric == "valid/loss"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,6 +261,12 @@ class SpanHead(Head):
 @dataclass(frozen=True, kw_only=True)
 class SpanConfig(TaskConfig):
     frozen_recipe = _FROZEN | {"head.dropout": 0.1}
+    fallback_metric = "valid/f1"
 
     data: SpanData = SpanData()
     head: SpanHead = SpanHead()
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        # The loss is a mean over windows, of a choice among a window's tokens.
+        windows = ("init", "encoder.max_length", "data.stride", "data.max_question_length")
+        return (*super().defining_keys(metric), *windows * (metric == "valid/loss"))

@@ -75,7 +75,8 @@ def pretended(monkeypatch):
 
 def test_berts_grid_is_a_preset(tmp_path):
     (data := tmp_path / "data.csv").write_text("text,label\na,0\nb,1\n")
-    settings = (f"init={tmp_path}", f"data.train={data}", f"data.valid={data}")
+    (valid := tmp_path / "valid.csv").write_text("text,label\nc,0\nd,1\n")
+    settings = (f"init={tmp_path}", f"data.train={data}", f"data.valid={valid}")
     sweep = Sweep("bert_grid:cola", tmp_path / "sweep", settings)
     sweep.start()
     assert len(sweep.jobs) == 12
@@ -93,7 +94,7 @@ def numbers(count):
         ("train.steps=1,2,many", "must be a whole number, not 'many'"),
         (f"seed=0,1 {RATE}=1,2,-1", f"at least 0, not -1.0. (In the trial seed=0 {RATE}=-1.0.)"),
         ("optimizer.name=sgd,adamm", "Did you mean 'adam'"),
-        ("data.train=missing.txt,other.txt", "missing.txt"),
+        ("data.train=missing.txt,other.txt --no-ranking", "missing.txt"),
         ("init=missing.bin,other.bin", "no model at 'missing.bin'"),
         ("seed", "Write key=a,b,c"),
         (f"seed={numbers(101)} {RATE}={numbers(100)}", "10,100 trials (101 of seed x 100 of"),

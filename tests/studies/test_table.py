@@ -21,7 +21,7 @@ ONE = "{'a': {'b': score(vectors())}}"
 ROWS = f"""{{
     "one": {{"rho": score(vectors(note="Tiny."), 61.5), "tokens": Cell(vectors(), "cost/tokens")}},
     "seeds": {{"rho": score(vectors(seeds=2))}},
-    "searched": {{"rho": score(vectors(search="optimizer.learning_rate=0,0.025,1e38"))}},
+    "searched": {{"rho": score(vectors(VALID, search="optimizer.learning_rate=0,0.025,1e38"))}},
     "diverged": {{"rho": score(vectors("optimizer.learning_rate=1e38"), 1.0)}},
     "missing": {{"rho": score(vectors(), data="winograd")}},
     {HOSTILE!r}: {{"rho": Cell(paper=70, note={HOSTILE!r})}},
@@ -115,6 +115,10 @@ def test_a_jobs_name_stays_that_of_the_folders_already_stored(tmp_path):
         ("{'a': {'b': score(vectors(), '53.3')}}", [], "a number as the paper's figure"),
         ("{'a': {'b': score(vectors('eval.tasks=[analgy]'))}}", [], "Did you mean 'analogy'"),
         ("{'a': {'b': 53.3}}", [], "give a jaxpt.Cell"),
+        ("{'a': {'b': score(vectors(search='model.dim=8,9'))}}", [], "needs held-out data"),
+        ("{'a': {'b': score(vectors(VALID, search='model.window=2,3'))}}", [], "model.window"),
+        ("{'a': {'b': score(vectors('data.valid=sst5:test', search='seed=1,2'))}}", [], "test set"),
+        ("{'a': {'b': score(vectors(), step=9)}}", [], "step 9 of a run of 8"),
     ],
 )
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]])
@@ -155,7 +159,7 @@ def test_running_again_repeats_only_mistakes_or_on_request_failures(made, again,
     assert again()[0] == 0
     assert repeated() == ["similarity"]
     assert again("--retry-failed")[0] == 0
-    assert repeated() == ["similarity", "word2vec-tiny"]
+    assert repeated() == ["similarity", "word2vec-tiny", "word2vec-tiny"]
 
 
 def test_a_mended_mistake_fills_its_cell(again, tmp_path, monkeypatch):
@@ -215,6 +219,53 @@ def test_an_interrupted_table_resumes_in_another_place(cli, tmp_path):
     assert (status, "Resuming at step" in error) == (0, True)
     assert all(cell["ours"] for cell in cells_of(moved))
     assert before.items() < endings_of(moved).items()
+
+
+def test_a_cell_gets_its_checkpoint_even_if_the_run_is_past_it(cli, tmp_path):
+    def table(*steps):
+        run = "vectors('checkpoint.every_steps=1 checkpoint.keep=1')"
+        cells = ", ".join(f"{step}: score({run}, step={step})" for step in steps)
+        file = write_table(tmp_path, f"{{'a': {{{cells}}}}}")
+        assert cli("table", file, "--workdir", work, "--workers=0")[0] == 0
+        results = (
+            json.loads(one.read_text())["result"] for one in work.glob("scores/*/result.json")
+        )
+        assert sorted(result["protocol"]["step"] for result in results) == sorted(steps)
+        assert all(cell["ours"] and not cell["notes"] for cell in cells_of(work))
+        return sorted(work.glob("runs/*"))
+
+    work = tmp_path / "work"
+    (first,) = table(3)
+    assert runs.saved_steps(first) == [3, 8]
+    _, second = table(3, 5)
+    runs.assert_same_run(first, second)
+    endings = endings_of(work)
+    assert (len(table(3, 5)), endings_of(work)) == (2, endings)
+
+
+def test_files_that_no_argument_names_are_known_by_content(cli, tmp_path, monkeypatch):
+    def table():
+        assert cli("table", file, "--workdir=work", "--workers=0")[0] == 0
+        return cells_of(tmp_path / "work")[0]["ours"], len(endings_of(tmp_path / "work"))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    (pairs := tmp_path / "wsc273/WSCollection.xml").parent.mkdir()
+    pairs.write_text(PAIRS)
+    settings = ["data.train=corpus.txt", "train.steps=8", "checkpoint.every_steps=8"]
+    (tmp_path / "own.py").write_text(
+        f"import jaxpt\nget_config = lambda: jaxpt.load_config('word2vec:tiny', {settings})"
+    )
+    file = write_table(tmp_path, "{'a': {'b': score(Run('own.py'), data='winograd')}}")
+    rho, jobs = table()
+    assert (jobs, table()) == (2, (rho, 2))
+
+    rows = (line.rpartition("\t") for line in PAIRS.splitlines())
+    pairs.write_text("".join(f"{words}\t{10 - int(rating)}\n" for words, _, rating in rows))
+    reversed_rho, jobs = table()
+    assert (float(reversed_rho), jobs) == (pytest.approx(-float(rho)), 3)
+    runs.write_corpus(tmp_path / "corpus.txt", seed=5)
+    assert [table()[1] for _ in range(2)] == [5, 5]
 
 
 def test_a_changed_preset_never_mixes_in_a_table(cli, tmp_path, preset):

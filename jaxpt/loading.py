@@ -207,9 +207,9 @@ def fingerprint(model: PathLike, *, weights: bool = True) -> str:
     """
     if joined := _file_and_vectors(model):
         return digest_of([fingerprint(part) for part in joined])
-    path = _locate(model, weights=False)
-    if is_on_the_hub(model):
-        return path.name
+    if commit := hub_commit(model):
+        return commit
+    path = as_path(model)
     if not weights:
         folder = tokenizer_folder(model)
         files = [file for file in folder.iterdir() if file.name.endswith((".json", ".txt"))]
@@ -226,6 +226,10 @@ def fingerprint(model: PathLike, *, weights: bool = True) -> str:
         named = files_under(path)
         files = [file for name, file in named if name.endswith(_MODEL_FILES) and name[0] != "."]
     return digest_of(file_digests(sorted(files)))
+
+
+def is_revision(fingerprint: str) -> bool:
+    return len(fingerprint) == 40  # a git commit; the digests of files have 64 characters
 
 
 def _run_and_step(path: epath.Path) -> tuple[RunFolder, int | None] | None:

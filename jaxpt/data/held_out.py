@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxpt.data import catalogue, tfds
 from jaxpt.data.corpus import Corpus, Source, fingerprints, part_digests
-from jaxpt.data.passages import Excerpt, Lines
+from jaxpt.data.passages import Excerpt, Lines, keys_and_sizes
 from jaxpt.data.seen import A_TRAINING_FILE, Seen, is_among
 from jaxpt.utils.console import notice_once
 from jaxpt.utils.errors import UserError
@@ -242,12 +242,13 @@ def _readable(sources: Iterable[Any], data: Any) -> list[Corpus]:
     return corpora
 
 
-def text_overlap(history: Mapping[str, Seen], corpus: Corpus) -> str | None:
-    """For a protocol: how much of a text a model was trained on, if it is 0.1% or more."""
+def text_overlap(
+    history: Mapping[str, Seen], corpus: Corpus, documents: Iterable[str] | None = None
+) -> str | None:
+    """For a protocol: how much of a corpus, or of some of it, a model was trained on."""
     if (seen := history.get("text")) is None:
         return None
     if seen.unkeyed_files.intersection(part_digests(corpus.parts)):
         return A_TRAINING_FILE
-    lines = Lines(corpus)
-    fraction = seen.fraction(lines.keys, lines.sizes(np.arange(len(lines.keys))))
+    fraction = seen.fraction(*keys_and_sizes(documents or corpus.documents()))
     return f"{fraction:.1%} of the text" if fraction >= 0.001 else None

@@ -7,6 +7,7 @@ stands, in whatever file, and whichever tokenizer reads it.
 import itertools
 import pathlib
 import string
+import tempfile
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxpt.data.cache import cached_folder, digest_of
 from jaxpt.data.corpus import Chunk, Corpus
 from jaxpt.data.store import map_array
 from jaxpt.utils.console import progress
+from jaxpt.utils.files import filling_temporary_folder
 
 _FORMAT = 1  # stored runs' splits and keys depend on all of the rules here
 _PASSAGE_CHARACTERS = 4096  # on average
@@ -84,6 +86,17 @@ def _write_index(corpus: Corpus, folder: pathlib.Path) -> None:
             bar.advance(len(text) / 1e6, "million characters")
     writer.flush()
     part_sizes.cumsum().tofile(folder / "part_starts.int64")
+
+
+def keys_and_sizes(documents: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Those of some texts' lines, as `Lines` has them, with nothing kept in the cache."""
+    with filling_temporary_folder(), tempfile.TemporaryDirectory() as name:
+        writer, cutter = _IndexWriter(folder := pathlib.Path(name)), _Cutter()
+        for document in documents:
+            writer.add(cutter.cut(document, True), True)
+        writer.flush()
+        keys, ends = (np.array(map_array(folder / file)) for file in _ARRAYS[:2])
+    return keys, np.diff(ends, prepend=0)
 
 
 class _Cutter:

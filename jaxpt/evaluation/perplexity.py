@@ -14,6 +14,7 @@ from jaxpt.data.held_out import held_out_source, text_overlap
 from jaxpt.evaluation.metrics import bootstrap_error
 from jaxpt.models import LanguageModel, Result
 from jaxpt.text.detokenizers import DETOKENIZERS
+from jaxpt.text.scripts import WORD_RULE, count_words
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError, require_choice
 
@@ -47,7 +48,7 @@ def perplexity(
             texts = list(map(DETOKENIZERS[detokenize], group)) if detokenize else group
             scores = model.rolling_loglikelihood(texts, window=window, stride=stride)
             rows += [
-                (-score, count, len(text.split()), len(text.encode()))
+                (-score, count, count_words(text), len(text.encode()))
                 for (score, count), text in zip(scores, group, strict=True)
             ]
             bar.advance(len(group))
@@ -68,13 +69,14 @@ def perplexity(
         "protocol": {
             "data": data,
             "partial": f"the first {lines:,} lines" if documents.is_partial else None,
-            "trained_on": text_overlap(model.data_history, corpus),
+            "trained_on": text_overlap(model.data_history, corpus, _FirstLines(corpus, limit)),
             "text": form,
             "limit": limit,
             "window": window,
             "stride": stride or window,
             "rule": model.rolling_rule or _WINDOW_RULE,
             "tokens": int(totals[:, 1].sum()),
+            "word_rule": WORD_RULE,
             "words": int(totals[:, 3].sum()),
         },
         "examples": lines,

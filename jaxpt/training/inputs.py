@@ -33,16 +33,19 @@ def data_digests(kind: type[BaseMethod], config: Config) -> Digests:
     return digests
 
 
-def model_digests(config: Config) -> Digests:
-    """Those of `init` and `tokenizer.source`. A run can resume without them, if they are gone."""
+def model_digests(config: Config, stored: Digests | None = None) -> Digests:
+    """Those of `init` and `tokenizer.source`. A run can resume without them, if they are gone.
+
+    A folder that is gone may have a name like a hub's id, so `stored` says whether it was one.
+    """
     digests: Digests = {}
     for key in ("init", "tokenizer.source"):
-        if names := config.get(key):
-            with contextlib.suppress(UserError):
-                digests[key] = {
-                    str(name): loading.fingerprint(str(name), weights=key == "init")
-                    for name in (names if isinstance(names, list | tuple) else [names])
-                }
+        given = config.get(key) or []
+        names = [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
+        asks_hub = stored is None or any(map(loading.is_revision, stored.get(key, {}).values()))
+        with contextlib.suppress(UserError):
+            if names and (asks_hub or not any(map(loading.is_on_the_hub, names))):
+                digests[key] = {n: loading.fingerprint(n, weights=key == "init") for n in names}
     return digests
 
 

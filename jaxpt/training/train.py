@@ -74,7 +74,8 @@ def train_observed(
         data = inputs.data_digests(kind, config)
         _require_agreement(flatten(plain(config)) | data)
         pretrained, step = None if is_resumed else load_pretrained(config, trust_code), None
-        data |= hosts.on_leader(lambda: inputs.model_digests(config))
+        stored = run.info()["data"] if is_resumed else None
+        data |= hosts.on_leader(lambda: inputs.model_digests(config, stored))
         record = resuming.record_of(requested, data)
         if pretrained is None:
             config, record = resuming.resumed(run, config, record)

@@ -35,6 +35,7 @@ def test_epochs_are_unrelated_orders():
 
 def test_every_token_is_a_target_once_in_training_or_validation():
     settings = ["data.length=10", "train.batch_size=6", "data.valid_share=0.1"]
+    settings.append("data.hold_out=by_seed")
     windows = Windows(jaxpt.load_config("gpt2:tiny", settings), Counting(996), None)
     assert windows.steps_for(2) == 30
     held_out = targets(windows.validation())

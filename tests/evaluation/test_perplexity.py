@@ -23,12 +23,18 @@ def test_words_and_bytes_are_counted_before_detokenising(tmp_path):
     assert result["standard_errors"]["perplexity"] > 0
 
 
-def test_scoring_a_training_split_by_its_sets_name_brings_a_warning(tmp_path, monkeypatch, capsys):
+def test_a_sets_bare_name_is_its_validation_split(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
     (tmp_path / "wikitext-2").mkdir()
-    (tmp_path / "wikitext-2/wiki.train.tokens").write_text("the training split\n")
-    evaluate(Echo(), "perplexity", data="wikitext-2")
-    assert "wikitext-2 is the set's training split" in capsys.readouterr().err
+    for split in ("train", "valid"):
+        (tmp_path / f"wikitext-2/wiki.{split}.tokens").write_text(f"the {split} split\n")
+    evaluate(model := Echo(), "perplexity", data="wikitext-2")
+    assert model.texts == ["the valid split\n"]
+
+
+def test_a_script_without_spaces_has_a_word_for_each_character(tmp_path):
+    (path := tmp_path / "zh.txt").write_text("今天天气很好 ok\n")
+    assert evaluate(Echo(), "perplexity", data=path)["protocol"]["words"] == 7
 
 
 def test_a_benchmarks_name_alone_means_its_test_split(tmp_path, monkeypatch):

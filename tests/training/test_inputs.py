@@ -56,7 +56,7 @@ def test_a_score_on_training_text_says_so_also_after_saving(parent, corpus, tmp_
     child(tmp_path / "run", parent, new).save(tmp_path / "saved")
     model = jaxpt.load(tmp_path / "saved")
     on_corpus, on_other = (
-        jaxpt.evaluate(model, "perplexity", data=str(path), limit=2)["protocol"]["trained_on"]
+        jaxpt.evaluate(model, "perplexity", data=str(path))["protocol"]["trained_on"]
         for path in (corpus, other)
     )
     assert 80 < float(on_corpus.removesuffix("% of the text")) <= 90

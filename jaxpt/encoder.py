@@ -26,7 +26,7 @@ from jaxpt.models import Model
 from jaxpt.sharding import to_host, weights_of
 from jaxpt.text.batches import by_bytes
 from jaxpt.text.words import WordSplitter
-from jaxpt.utils.console import notice, progress
+from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length
@@ -37,7 +37,6 @@ Item = TypeVar("Item")
 DESCRIPTION_FILE, CODE_FILE = "encoder.json", "encoder.py"  # among the assets of a task's run
 _FORMAT = 1
 _POSITIONS_PER_CALL = 2048  # also the window of an encoder that has no limit of its own
-_INPUTS_PER_ADVANCE = 256
 _CASED = WordSplitter("split", lowercase=False)
 
 
@@ -106,6 +105,10 @@ class BaseEncoderMethod(BaseMethod):
     def word_tokens(self, text: Tokens) -> np.ndarray:
         """Per word, the index of the token whose state stands for it: the first, as in BERT."""
         return np.flatnonzero(np.diff(text.words, prepend=-1))
+
+    def known_words(self, texts: Sequence[Text]) -> np.ndarray | None:
+        """Whether each word of the texts has a vector, if the encoder looks words up."""
+        return None
 
     def task_recipe(self, task: str) -> Mapping[str, Any]:
         """Values for the config keys that a task's user left unset, such as `encoder.frozen`."""
@@ -382,16 +385,6 @@ def tokenised(method: BaseEncoderMethod, texts: Iterable[Text]) -> Iterator[Toke
     """A group at a time, as they are asked for: a tokenizer takes far more room than its result."""
     for group in by_bytes(texts):
         yield from method.tokenize_texts(group)
-
-
-def gathered(inputs: Iterable[Item], count: int) -> list[Item]:
-    """All of `count` inputs that are tokenised as they are asked for. It shows the progress."""
-    found: list[Item] = []
-    with progress("Tokenising", count) as bar:
-        for group in in_groups(inputs, _INPUTS_PER_ADVANCE):
-            found += group
-            bar.advance(len(group))
-    return found
 
 
 def room(method: BaseEncoderMethod, texts: Sequence[Tokens], max_length: int) -> int:

@@ -254,7 +254,12 @@ class Method(BaseMethod):
         The default is the config's. It is made inside the compiled step, and sees the weights as a
         flat dictionary, by their names in checkpoints.
         """
-        return make_optimizer(self.config.optimizer, learning_rate)
+        factors = self.learning_rate_factors()
+        return make_optimizer(self.config.optimizer, learning_rate, factors=factors)
+
+    def learning_rate_factors(self) -> dict[str, float]:
+        """What multiplies the learning rate of some weights, by the start of their names."""
+        return {}
 
     def scalars(self) -> dict[str, float]:
         """Hyperparameters that reach `loss` as `context.scalars`, so that a sweep compiles once."""

@@ -20,11 +20,15 @@ def hyperparameters(config: Optimizer) -> dict[str, float]:
 
 
 def make_optimizer(
-    config: Optimizer, learning_rate: Any, values: Hyperparameters | None = None
+    config: Optimizer,
+    learning_rate: Any,
+    values: Hyperparameters | None = None,
+    factors: Hyperparameters | None = None,
 ) -> optax.GradientTransformation:
     """Clipping, the update rule, weight decay and the learning rate, in that order.
 
-    The names of the chain's links are part of the checkpoint format.
+    `factors` multiply the learning rate of the weights whose names start with their keys. The
+    names of the chain's links are part of the checkpoint format.
     """
     values, links = values or hyperparameters(config), {}
     if config.clip_norm is not None:
@@ -37,8 +41,17 @@ def make_optimizer(
                 name: not set(name.split(".")) & set(config.no_decay) for name in weights
             },
         )
+    if factors:
+        links["factors"] = _scaled_by_name(factors)
     links["rate"] = optax.scale(-learning_rate)
     return optax.named_chain(*links.items())
+
+
+def _scaled_by_name(factors: Hyperparameters) -> optax.GradientTransformation:
+    def factor(name: str) -> Any:
+        return next((value for start, value in factors.items() if name.startswith(start)), 1)
+
+    return optax.stateless(lambda updates, _: {n: factor(n) * x for n, x in updates.items()})
 
 
 def _sgd(config: Optimizer, values: Hyperparameters) -> optax.GradientTransformation:

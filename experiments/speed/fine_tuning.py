@@ -27,7 +27,7 @@ import jaxpt
 from experiments.speed.measure import cores, markdown_table, measure
 from jaxpt.registry import method_class
 from jaxpt.storage.run_folder import RunFolder
-from jaxpt.tasks.batches import inference_batches
+from jaxpt.tasks.batches import Examples, inference_batches
 
 _JAXPT = [sys.executable, "-m", "jaxpt"]
 _PEER = [sys.executable, Path(__file__).with_name("bert_peer.py")]
@@ -136,8 +136,8 @@ def fine_tune(args: argparse.Namespace, init: object, folder: Path) -> None:
     workdir = folder / "fine-tuned"
     rows = [ours(args.task, workdir, [f"init={init}", *args.set], args.steps)]
     task = _method_of(workdir)
-    examples = task.encode(task.validation_records)
-    labels = np.array([example.targets["label"] for example in examples])
+    examples = Examples.of(task.encode(task.validation_records))
+    labels = np.array([example.targets["label"] for example in examples.items])
     batches = _save(
         folder / "fine-tuning.npz",
         train=(task_batch(batch, batch["label"]) for batch in _training_batches(task)),

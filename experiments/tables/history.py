@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import jaxpt
 from jaxpt import Cell, Run, Table
+from jaxpt.data.seen import Seen
 from jaxpt.presets import split_commas, validated
 from jaxpt.registry import method_class
 from jaxpt.studies.table import Scale, on_a_tpu
-from jaxpt.tasks.base import split
+from jaxpt.tasks.splits import Sources
 from jaxpt.utils.errors import UserError, require_choice
 
 _BUDGETS = {"smoke": 1e10, "small": 2e13, "paper": 1e19}  # FLOPs of one pre-training run
@@ -185,8 +186,9 @@ def _own_task(kind: str, train: str | None, test: str | None) -> dict[str, _Task
         raise UserError("A task of your own needs both task.train=FILE and task.test=FILE.")
     task: Any = method_class(kind)
     config = task.config_class.of(jaxpt.load_config(kind)).replace({"data.train": train})
-    records = task.read(config, train)
-    metric = task.main_metric(task.describe(config, records)[1])
-    settings, examples = shlex.quote(f"data.train={train}"), len(split(config, records).training)
+    sources = Sources(task, config)
+    metric = task.main_metric(task.describe(config, sources.train.records)[1])
+    settings = shlex.quote(f"data.train={train}")
+    examples = len(sources.split(config.seed, Seen()).training)
     column = f"{pathlib.Path(train).name}: {metric}"
     return {column: _Task(kind, kind, f"{kind}/{metric}", settings, test, examples)}

@@ -184,7 +184,7 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_predict(args: argparse.Namespace) -> None:
-    """Writes a prediction for each example of a file, one on each line and in order.
+    """Writes a prediction for each row of a file, in order. An empty row has one too.
 
         jaxpt predict runs/reviews new.csv --format csv --keep id text > labelled.csv
         jaxpt predict runs/rte rte:test --format glue > RTE.tsv
@@ -211,12 +211,24 @@ def run_predict(args: argparse.Namespace) -> None:
 
 
 def _columns(file: str, names: Sequence[str]) -> Records:
-    from jaxpt.data import catalogue
-    from jaxpt.data.labelled import as_text
-    from jaxpt.data.tables import read_table
+    from jaxpt.data import catalogue, tfds
+    from jaxpt.data.held_out import held_out_source
+    from jaxpt.data.labelled import as_text, is_table, read_texts
+    from jaxpt.data.tables import MissingColumn, read_table
+    from jaxpt.utils.spool import spooled
 
-    rows = read_table(catalogue.locate(file), [{name: name for name in names}])
-    return [{name: as_text(place, name, values[name]) for name in names} for place, values in rows]
+    def kept(place: str, name: str, value: Any) -> Any:
+        return value if isinstance(value, list | dict) else as_text(place, name, value)
+
+    file = held_out_source(file)
+    path = file if file.startswith(tfds.PREFIX) else catalogue.locate(file)
+    try:
+        rows = read_table(path, [{name: name for name in names}], keep_blank=True, limited=False)
+    except MissingColumn:
+        if list(names) != ["text"] or is_table(path):
+            raise
+        return spooled({"text": line} for line in read_texts(path))
+    return spooled({name: kept(place, name, row[name]) for name in names} for place, row in rows)
 
 
 def _joined(kept: Records, records: Records) -> Records:
@@ -235,7 +247,7 @@ def _write_json_lines(records: Records) -> None:
 
 def _write_text(records: Records) -> None:
     for record in records:
-        value = record["prediction"]
+        value = "" if record["prediction"] is None else record["prediction"]
         print(
             printable(" ".join(value.split())) if isinstance(value, str) else readable_json(value)
         )
@@ -273,7 +285,8 @@ _WRITERS = {"jsonl": _write_json_lines, "csv": _write_csv, "text": _write_text, 
 
 def add_embed_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("file", metavar="FILE", help="a text a line")
+    parser.add_argument("file", metavar="FILE", help="a text a line, or a table")
+    parser.add_argument("--column", metavar="NAME", help="of a table; default: text")
     parser.add_argument("--out", required=True, metavar="FILE", help="a .npz, .npy or .jsonl")
     add_overwrite_argument(parser)
     what = parser.add_mutually_exclusive_group()
@@ -282,7 +295,7 @@ def add_embed_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_embed(args: argparse.Namespace) -> None:
-    """Writes an encoder's features for a text file, with one entry for each of its lines.
+    """Writes an encoder's features for each line of a text file, or each row of a table.
 
         jaxpt embed MODEL lines.txt --out words.npz               (words, dim) for each line
         jaxpt embed MODEL lines.txt --out words.npz --all-layers  (layers, words, dim) for each line
@@ -291,21 +304,21 @@ def run_embed(args: argparse.Namespace) -> None:
     A line's words are what lies between its spaces. In a .npz, line 1 has the name "0". A name that
     ends in .jsonl gives JSON Lines.
     """
-    from jaxpt.formats.features import features_of, spooled_lines, writer_for
+    from jaxpt.formats.features import features_of, spooled_texts, writer_for
     from jaxpt.models import require
-    from jaxpt.utils.files import filling_temporary_folder, replacing
+    from jaxpt.utils.files import replacing
 
     write = writer_for(args.out, args.pooled)
     output = output_of(args, args.out, [args.file])
 
     from jaxpt.encoder import Encoder
 
-    with filling_temporary_folder(), spooled_lines(args.file) as (lines, count):
-        model = require(load_model(args), Encoder, "embed")
-        # SIGTERM too removes the partial file.
-        with stop_requests(), output.writing(), replacing(args.out) as file:
-            write(file, features_of(model, lines, count, args.pooled, args.all_layers), count)
-    notice(f"Wrote the features of {count:,} lines to {args.out}")
+    texts = spooled_texts(args.file, args.column)
+    model, count = require(load_model(args), Encoder, "embed"), len(texts)
+    # SIGTERM too removes the partial file.
+    with stop_requests(), output.writing(), replacing(args.out) as file:
+        write(file, features_of(model, texts, count, args.pooled, args.all_layers), count)
+    notice(f"Wrote the features of {count:,} texts to {args.out}")
 
 
 def add_neighbors_arguments(parser: argparse.ArgumentParser) -> None:

@@ -92,15 +92,6 @@ def require_corpus(source: Source | None) -> None:
         raise UserError("Say what to train on: data.train=FILE (or a folder, glob or tfds:NAME).")
 
 
-def warn_of_training_split(source: Source) -> None:
-    """Warns if held-out data is a set's bare name, which means its training split."""
-    for one in _listed(source):
-        splits = catalogue.CATALOGUE[one].splits if one in catalogue.CATALOGUE else {}
-        is_bare = catalogue.is_named(one) and len(splits) > 1 and next(iter(splits)) == "train"
-        if is_bare or tfds.lacks_split(one):
-            warn(f"{one} is the set's training split. For held-out data, write {one}:SPLIT.")
-
-
 def dummy_text() -> str:
     """The path of a made-up corpus for dry runs: a sentence a line, in several documents."""
     path = cache_dir() / "dummy-v1.txt"

@@ -52,7 +52,7 @@ def held_out_source(source: Any) -> Any:
 def are_published_splits(train: Any, held_out: Any) -> bool:
     """Whether these are two splits of one named set, which stay as their authors made them."""
     if not (catalogue.is_named(train) and catalogue.is_named(held_out)):
-        return False
+        return tfds.are_whole_splits(str(train), str(held_out))
     if train.partition(":")[0] != held_out.partition(":")[0]:
         return False
     with contextlib.suppress(UserError):  # parallel text has a file for each language

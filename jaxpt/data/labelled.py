@@ -1,22 +1,28 @@
 """Reads labelled examples for two kinds of task.
 
-- Classification and regression: a table of texts or pairs, each with a label or a score.
+- Classification and regression: a table of texts or pairs, each with its labels or a score, or
+  fastText's lines.
 - Multiple choice: a user's JSON Lines, Story Cloze's CSV, or RACE's articles.
 """
 
+import ast
+import contextlib
+import itertools
 import math
+import os
 import re
 import string
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from jaxpt.data import catalogue, tfds
-from jaxpt.data.readers import open_binary
-from jaxpt.data.tables import Layout, MissingColumn, Row, read_table, require_file, table_text
+from jaxpt.data.readers import read_lines
+from jaxpt.data.tables import Layout, MissingColumn, Row, is_named_table, read_table, table_format
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError, require_choice
-from jaxpt.utils.files import PathLike, as_path
+from jaxpt.utils.files import PathLike
+from jaxpt.utils.spool import Lazy, spooled
 
 LABELLED_SETS = {name: one for name, one in catalogue.CATALOGUE.items() if one.layouts}
 # Every named set's layout, pairs first, because a pair's table may also fit a single text's.
@@ -25,8 +31,15 @@ KNOWN_LAYOUTS = sorted(
 )
 DEFAULT_LAYOUT = {"text": "text", "pair": "text_pair", "label": "label"}
 
-_TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
 _TREE = re.compile(r"\((\d) (.*)\)\s*")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+_FASTTEXT_LINE = re.compile(r"^\s*__label__\S|\s__label__\S+\s*$")
+_COLA_LINE = re.compile(r"[\w-]+\t[01]\t[*?]*\t")  # its files have no header
+_TOTAL = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計|average|mean)?\W*",
+    re.IGNORECASE,
+)
+_MIN_ROWS_OF_A_SUM = 10  # below that, a score may be the sum of the others by chance
 
 _STORY_SENTENCES = [f"InputSentence{number}" for number in range(1, 5)]
 _STORY_ENDINGS = [f"RandomFifthSentenceQuiz{number}" for number in (1, 2)]
@@ -40,10 +53,13 @@ _CHOICE_LAYOUTS = (
 # Classification and regression.
 
 
+Label = str | tuple[str, ...]  # a tuple where the file lists several, or none
+
+
 class Labelled(NamedTuple):
     place: str
     texts: tuple[str, ...]
-    label: str  # empty where it was not asked for
+    label: Label  # empty where it was not asked for
 
 
 def set_name(source: Any) -> str | None:
@@ -51,101 +67,201 @@ def set_name(source: Any) -> str | None:
     return source.partition(":")[0] if catalogue.is_named(source) else None
 
 
-def read_labelled(source: PathLike, layouts: Sequence[Layout]) -> list[Labelled]:
+def read_labelled(
+    source: PathLike,
+    layouts: Sequence[Layout],
+    *,
+    may_be_empty: bool = False,
+    keep_totals: bool = False,
+) -> Sequence[Labelled]:
     """The examples that have a label. A named set is read by its own layouts."""
     try:
-        rows = _rows(source, layouts)
+        rows = _rows(source, layouts, labelled=True)
     except MissingColumn as error:
         hint = f"For training, data.{error.role}_field can name another."
         if error.role == "label":
             hint += " A file without labels is for `jaxpt predict`."
         raise UserError(f"{error} {hint}") from None
-    labels = [row.values["label"] for row in rows]
-    if labels and all(label is None or as_number(str(label)) == -1 for label in labels):
+    is_tfds, labels = str(source).startswith(tfds.PREFIX), dict[Label, str]()
+
+    def examples() -> Iterator[Labelled]:
+        for place, values in rows:
+            label = _label(place, values["label"])
+            yield Labelled(place, _texts(place, values), label)
+
+    found = spooled(examples())
+    if found and not keep_totals and _is_totals(found[-1], found[:-1]):
+        notice(f"{found[-1].place} is a row of totals, and is left out.")
+        found = found[:-1]
+    for place, _, label in found:
+        # Scores may all differ, and a few are enough to tell what follows.
+        if len(labels) < 10 or not label:
+            labels.setdefault(label, place)
+    if labels and all(label == "" or as_number(str(label)) == -1 for label in labels):
         raise UserError(
-            f"{source} has no labels: all are -1 or null, as in a test set whose labels are "
+            f"{source} has no labels: all are -1 or empty, as in a test set whose labels are "
             "secret. `jaxpt predict` writes predictions for it."
         )
     # SNLI and MultiNLI mark the pairs on which their annotators did not agree.
-    is_tfds = str(source).startswith(tfds.PREFIX)
-    if is_tfds or {"-", *LABELLED_SETS["snli"].labels} >= set(map(str, labels)):
-        rows = [row for row in rows if row.values["label"] != (None if is_tfds else "-")]
-        if len(rows) < len(labels):
-            notice(f"{source}: left out {len(labels) - len(rows):,} with no agreed label.")
-    return _examples(source, rows)
+    unagreed = "" if is_tfds else "-"
+    if unagreed in labels and (is_tfds or {"-", *LABELLED_SETS["snli"].labels} >= set(labels)):
+        count, found = len(found), spooled(one for one in found if one.label != unagreed)
+        notice(f"{source}: left out {count - len(found):,} with no agreed label.")
+    elif "" in labels and not may_be_empty:
+        raise UserError(
+            f"{labels['']}: the label is empty. Fill it in, or remove the row. If an example may "
+            "have several labels or none, set data.multi_label=true."
+        )
+    if found and not any(one.texts[0] for one in found):
+        raise UserError(f"Every text of {source} is empty. Check which column holds them.")
+    return _checked(source, found)
 
 
-def read_unlabelled(source: PathLike, layouts: Sequence[Layout]) -> list[Labelled]:
-    """Every example. A text file with no header has one on each line."""
-    suffixes = {suffix.lower() for suffix in as_path(source).suffixes}
-    is_table = set_name(source) or str(source).startswith(tfds.PREFIX) or suffixes & _TABLE_SUFFIXES
-    if not is_table:
-        layouts = [layout for layout in layouts if not layout["text"].isdecimal()]
-    try:
-        rows = _rows(source, layouts, {"label"}, titled=bool(is_table))
-    except MissingColumn:
-        if is_table:
-            raise
-        rows = [Row(place, {"text": line}) for place, line in _lines(source)]
-    for row in rows:
-        row.values.pop("label", None)
-    return _examples(source, rows)
+def read_unlabelled(source: PathLike, layouts: Sequence[Layout]) -> Sequence[Labelled]:
+    """An example for each row, empty ones too. A text file with no header has one on each line."""
+    rows = _rows(source, layouts, labelled=False)
+    return _checked(source, spooled(Labelled(place, _texts(place, v), "") for place, v in rows))
 
 
-def _rows(
-    source: PathLike, layouts: Sequence[Layout], optional: Collection[str] = (), titled: bool = True
-) -> list[Row]:
+def read_texts(
+    source: PathLike, column: str | None = None, usual: Sequence[str] = ("text", "sentence")
+) -> Iterator[str]:
+    """Each line of a text file, or a column of each row of a table, or else a `usual` one."""
+    if column is None and not is_table(source):
+        return read_lines(source)
+    layouts = [{"text": name} for name in ([column] if column else usual)]
+    rows = read_table(source, layouts, keep_blank=True, limited=False)
+    return (as_text(place, "text", values["text"]) for place, values in rows)
+
+
+def is_table(path: PathLike) -> bool:
+    is_pipe = os.path.exists(path) and not os.path.isfile(path)  # which can be read only once
+    return not is_pipe and (is_named_table(path) or table_format(path) != "text")
+
+
+def _rows(source: PathLike, layouts: Sequence[Layout], labelled: bool) -> Iterator[Row]:
+    optional = () if labelled else {"label"}
     if str(source).startswith(tfds.PREFIX):
         own = tfds.own_layouts(str(source)) if DEFAULT_LAYOUT in layouts else []
-        return list(read_table(source, [*layouts, *own], optional))
+        return read_table(source, [*layouts, *own], optional)
     if name := set_name(source):
         require_choice("A classification set", name, LABELLED_SETS)
         layouts = LABELLED_SETS[name].layouts
     path = catalogue.locate(source)
-    require_file(path)
-    with open_binary(path) as file:
-        start = file.read(64)
-    if re.match(rb"\(\d \(\d ", start):
-        return _trees(path)
-    if re.match(rb"[\w-]+\t[01]\t[*?]*\t", start):  # CoLA's files have no header
-        layouts = [*layouts, {"text": "4", "label": "2"}]
-    return list(read_table(path, layouts, optional, titled=titled))
+    if table_format(path) == "text":
+        first = next(line for line in read_lines(path) if line.strip())
+        if re.match(r"\(\d \(\d ", first):
+            return _trees(path)
+        if _FASTTEXT_LINE.search(first):
+            return _fasttext_rows(path, labelled)
+        if _COLA_LINE.match(first):
+            layouts = [*layouts, {"text": "4", "label": "2"}]
+        elif not (labelled or name or is_named_table(path) or _is_header(first, layouts)):
+            return (Row(place, {"text": line}) for place, line in _lines(path))
+    return read_table(path, layouts, optional, keep_blank=not labelled, limited=False)
 
 
-def _lines(path: PathLike) -> list[tuple[str, str]]:
-    lines = enumerate(table_text(path).split("\n"), 1)
-    return [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
+def _is_header(line: str, layouts: Sequence[Layout]) -> bool:
+    """Whether a text file starts with a header. A line of prose may begin with "Text, "."""
+    names = [name.strip(' "').casefold() for name in re.split(r"[\t,;|]", line)]
+    known = {name.casefold() for layout in layouts for name in layout.values()}
+    texts = {layout["text"].casefold() for layout in layouts if not layout["text"].isdecimal()}
+    is_prose = "\t" not in line and bool(re.search(r"[,;|]( |$)", line))
+    if len(names) < 2 or texts.isdisjoint(names):
+        return False
+    return not is_prose or len(known.intersection(names)) > 1
 
 
-def _trees(path: PathLike) -> list[Row]:
+def _lines(path: PathLike) -> Iterator[tuple[str, str]]:
+    return ((f"{path}, line {number}", line) for number, line in enumerate(read_lines(path), 1))
+
+
+def _trees(path: PathLike) -> Iterator[Row]:
     """The Stanford Sentiment Treebank: the root's label, and the leaves as the text."""
-    rows = []
     for place, line in _lines(path):
+        if not line.strip():
+            continue
         tree = _TREE.fullmatch(line)
         if not tree or line.count("(") != line.count(")"):
             raise UserError(f"{place} is not a tree like (3 (2 Good) (2 film)). Mend or remove it.")
         text = " ".join(re.findall(r"\(\d ([^()]+)\)", line))
         text = text.replace("-LRB-", "(").replace("-RRB-", ")")
-        rows.append(Row(place, {"text": text, "label": tree[1]}))
-    return rows
+        yield Row(place, {"text": text, "label": tree[1]})
 
 
-def _examples(source: PathLike, rows: Sequence[Row]) -> list[Labelled]:
-    if not rows:
+def _fasttext_rows(path: PathLike, labelled: bool) -> Iterator[Row]:
+    for place, line in _lines(path):
+        labels = _FASTTEXT_LABEL.findall(line)
+        if labelled and line.strip() and not labels:
+            raise UserError(f"{place} has no __label__, and the first line has. Give it one.")
+        if labels or not labelled:
+            yield Row(place, {"text": _FASTTEXT_LABEL.sub("", line), "label": labels})
+
+
+def _texts(place: str, values: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(as_text(place, role, values[role]) for role in ("text", "pair") if role in values)
+
+
+def _label(place: str, value: Any) -> Label:
+    if _is_list(value):
+        labels = tuple(as_text(place, "label", one) for one in value)
+        return labels[0] if len(labels) == 1 else labels
+    label = as_text(place, "label", value)
+    return "" if label.lower() == "nan" else label
+
+
+def _is_totals(last: Labelled, others: Sequence[Labelled]) -> bool:
+    """Whether a table ends with the row that a spreadsheet adds under its columns."""
+    total, is_named = as_number(str(last.label)), _TOTAL.fullmatch(last.texts[0])
+    if total is None or not others:
+        return bool(is_named and last.texts[0] and last.label == "")
+    numbers = (as_number(str(one.label)) for one in others)
+    if not is_named and any((number or 0) >= total for number in itertools.islice(numbers, 1000)):
+        return False  # which spares most tables a pass
+    numbers = (as_number(str(one.label)) for one in others)
+    values = [number for number in numbers if number is not None]
+    if not values:  # a count of the classes
+        return bool(is_named)
+    if total in values:
+        return False
+    if not is_named:
+        return len(values) >= _MIN_ROWS_OF_A_SUM and math.isclose(total, sum(values))
+    summaries = sum(values), sum(values) / len(values), len(values)
+    return total > max(values) or any(math.isclose(total, x, abs_tol=0.051) for x in summaries)
+
+
+def _checked(source: PathLike, examples: Sequence[Labelled]) -> Sequence[Labelled]:
+    """The examples, all as pairs if one is: a record of JSON may leave its second text out."""
+    if not examples:
         raise UserError(f"{source} has no examples. Give a file with rows under its header.")
-    roles = ["text", "pair"] if any("pair" in row.values for row in rows) else ["text"]
-    examples = []
-    for place, values in rows:
-        label = as_text(place, "label", values.get("label"))
-        if "label" in values and label.lower() in ("", "nan"):
-            raise UserError(f"{place}: the label is empty. Fill it in, or remove the row.")
-        texts = tuple(as_text(place, role, values.get(role)) for role in roles)
-        examples.append(Labelled(place, texts, label))
-    if not any(example.texts[0] for example in examples):
-        raise UserError(f"Every text of {source} is empty. Check which column holds them.")
-    if empty := [example.place for example in examples if not all(example.texts)]:
-        notice(f"{len(empty):,} example(s) have an empty text. The first is at {empty[0]}.")
-    return examples
+    sizes, empty, first = set(), 0, None
+    for place, texts, _ in examples:
+        sizes.add(len(texts))
+        if not all(texts):
+            empty, first = empty + 1, first or place
+    if empty:
+        notice(f"{empty:,} example(s) have an empty text. The first is at {first}.")
+    if len(sizes) == 1:
+        return examples
+    notice(f"Some examples of {source} have no second text, so it is taken to be empty.")
+
+    def as_pair(index: int) -> Labelled:
+        return examples[index]._replace(texts=(*examples[index].texts, "")[:2])
+
+    return Lazy(as_pair, range(len(examples)))
+
+
+def as_list(cell: str) -> list[str] | None:
+    """The items of a list that was saved in a cell, as JSON, pandas or NumPy writes it."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    quoted = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+    item = rf"{quoted}|[-+]?\d+(?:\.\d*)?(?![\d.])"
+    if not re.fullmatch(rf"\[\s*(?:(?:{item})[\s,]*)*\]", cell):
+        return None
+    with contextlib.suppress(SyntaxError, ValueError):
+        return [str(ast.literal_eval(one)).strip() for one in re.findall(item, cell)]
+    return None
 
 
 def as_text(place: str, role: str, value: Any) -> str:
@@ -186,24 +302,40 @@ class Question(NamedTuple):
     answer: int | None  # None where it was not asked for
 
 
-def read_questions(source: str, *, answered: bool = True) -> list[Question]:
-    """The multiple-choice questions of a file or a named set."""
+def read_questions(source: str, *, answered: bool = True) -> Sequence[Question]:
+    """The multiple-choice questions of a file or a named set.
+
+    Unless they are to be `answered`, a row whose choices are at fault gives a question with none.
+    """
     path = source if str(source).startswith(tfds.PREFIX) else catalogue.locate(source)
-    questions = []
-    for row in read_table(
-        path, _CHOICE_LAYOUTS, {"question"} if answered else {"question", "label"}
-    ):
-        for place, context, question, choices, label in _row_questions(*row, answered):
-            choices = choices_of(place, choices)
-            answer = answer_index(place, label, choices) if answered else None
-            context, question = (
-                as_text(place, "context", context),
-                as_text(place, "question", question),
-            )
-            questions.append(Question(place, context, question, choices, answer))
-    if not questions:
+    optional, faults = {"question"} if answered else {"question", "label"}, list[str]()
+
+    def checked(place: str, choices: Any) -> tuple[str, ...]:
+        try:
+            return choices_of(place, choices)
+        except UserError as error:
+            if answered:
+                raise
+            faults.append(str(error))
+            return ()
+
+    def questions() -> Iterator[Question]:
+        rows = read_table(path, _CHOICE_LAYOUTS, optional, keep_blank=not answered, limited=False)
+        for row in rows:
+            for place, context, question, choices, label in _row_questions(*row, answered):
+                choices = checked(place, choices)
+                answer = answer_index(place, label, choices) if answered else None
+                texts = as_text(place, "context", context), as_text(place, "question", question)
+                yield Question(place, *texts, choices, answer)
+
+    found = spooled(questions())
+    if not found:
         raise UserError(f"{source} has no questions. Give a file with one on each line.")
-    return questions
+    if len(faults) == len(found):
+        raise UserError(faults[0])
+    if faults:
+        notice(f"{len(faults):,} row(s) get an empty prediction. {faults[0]}")
+    return found
 
 
 def _row_questions(
@@ -241,6 +373,7 @@ def _is_list(value: Any) -> bool:
 
 def choices_of(place: str, choices: Any) -> tuple[str, ...]:
     """Checks a question's choices, and returns them as text."""
+    choices = as_list(choices.strip()) if isinstance(choices, str) else choices
     if not _is_list(choices) or len(choices) < 2:
         raise UserError(f'{place}: the choices must be a list of two or more, like ["a", "b"].')
     if any(choice is None for choice in choices):

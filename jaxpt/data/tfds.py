@@ -81,6 +81,15 @@ def lacks_split(source: str) -> bool:
     return bool((match := _SOURCE.fullmatch(source)) and not match["split"])
 
 
+def are_whole_splits(one: str, other: str) -> bool:
+    """Whether these are two different splits of one set. Slices of splits may overlap."""
+    first, second = _SOURCE.fullmatch(one), _SOURCE.fullmatch(other)
+    if not (first and second and first["name"] == second["name"]):
+        return False
+    splits = {first["split"] or "train", second["split"] or "train"}
+    return len(splits) == 2 and all(s.isidentifier() and s != "all" for s in splits)
+
+
 @contextlib.contextmanager
 def _without_metadata_server() -> Iterator[None]:
     """Stops Google's libraries from asking the metadata server, within the block.

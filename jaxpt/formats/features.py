@@ -1,22 +1,22 @@
-"""An encoder's features for each line of a file, as NumPy arrays or JSON Lines.
+"""An encoder's features for each text of a file, as NumPy arrays or JSON Lines.
 
-Lines are read, encoded and written a few at a time, so memory does not grow with the file.
+Texts are read, encoded and written a few at a time, so memory does not grow with the file.
 """
 
-import contextlib
 import json
 import os
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from jaxpt.data.readers import read_lines
+from jaxpt.data.labelled import read_texts
+from jaxpt.data.tables import MissingColumn
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike
+from jaxpt.utils.spool import spooled
 
 if TYPE_CHECKING:  # it imports JAX, and a mistyped output name is reported before that
     from jaxpt.encoder import Encoder
@@ -28,15 +28,15 @@ _MAX_NUMBERS, _MAX_CHARACTERS = 1 << 26, 1 << 19  # held at once
 _CHARACTERS_PER_WORD = 5
 
 
-@contextlib.contextmanager
-def spooled_lines(path: PathLike) -> Iterator[tuple[Iterator[str], int]]:
-    """A file's lines and their number. A fault shows before any work, and a pipe is read once."""
-    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
-        count = sum(bool(spool.write(f"{line}\n")) for line in read_lines(path))
-        if not count:
-            raise UserError(f"{path} is empty. Give a file with a text a line.")
-        spool.seek(0)
-        yield (line[:-1] for line in spool), count
+def spooled_texts(path: PathLike, column: str | None) -> Sequence[str]:
+    """A text for each line or row. A fault shows before any work, and a pipe is read once."""
+    try:
+        texts = spooled(read_texts(path, column))
+    except MissingColumn as error:
+        raise UserError(f"{error} Or name it with --column.") from None
+    if not texts:
+        raise UserError(f"{path} is empty. Give a file with a text a line.")
+    return texts
 
 
 def features_of(

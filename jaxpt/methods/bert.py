@@ -20,7 +20,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from ml_collections import ConfigDict
 
 from jaxpt.data.corpus import dummy_text
-from jaxpt.data.readers import read_lines
+from jaxpt.data.labelled import read_texts
 from jaxpt.data.store import trained_wordpiece, wordpiece_store
 from jaxpt.encoder import (
     BaseEncoderMethod,
@@ -533,13 +533,13 @@ class BertModel(Encoder, Predictor, Attending):
         return {"self": AttentionMap(weights, pieces, pieces)}
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
-        """Fills in each line of a text file. A line without `[MASK]` comes back as it is."""
-        if not any(self._mask in line for line in read_lines(path)):
+        """Fills in each line of a text file, or row of a table. One without `[MASK]` stays."""
+        if not any(self._mask in line for line in read_texts(path)):
             raise UserError(
                 f"{path} has no {self._mask} for a pre-trained BERT to fill in. Put one in each "
                 "line, or fine-tune it to predict labels: jaxpt train classify init=MODEL ..."
             )
-        lines = read_lines(path)
+        lines = read_texts(path)
         while group := list(itertools.islice(lines, _LINES_PER_GROUP)):
             for text, masks in zip(group, self.fill_masks(group), strict=True):
                 yield {

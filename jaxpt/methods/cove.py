@@ -223,6 +223,9 @@ class Cove(TranslationMethod):
     def tokenize_texts(self, texts: Sequence[Text]) -> list[Tokens]:
         return self.vectors.tokenize_texts(texts)
 
+    def known_words(self, texts: Sequence[Text]) -> np.ndarray:
+        return self.vectors.known_words(texts)
+
     def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         return self.vectors.pack_tokens(first, second)
 

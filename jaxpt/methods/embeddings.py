@@ -102,6 +102,11 @@ class Vectors(BaseEncoderMethod):
             for words, spans in split
         ]
 
+    def known_words(self, texts: Sequence[Text]) -> np.ndarray:
+        row = functools.cache(self._row)
+        words = (word for text in texts for word in words_and_spans(text, self.splitter)[0])
+        return np.fromiter((row(word) != _UNKNOWN for word in words), bool)
+
     def _look_up(self, words: Sequence[str]) -> np.ndarray:
         table = np.empty(len(words), _WORD)
         table["row"] = [self._row(word) for word in words]

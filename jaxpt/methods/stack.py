@@ -93,6 +93,11 @@ class Stack(BaseEncoderMethod):
         ]
         return [_aligned(own, spans) for (_, spans), *own in zip(split, *spellings, strict=True)]
 
+    def known_words(self, texts: Sequence[Text]) -> np.ndarray | None:
+        words = [words_and_spans(text)[0] for text in texts]
+        known = [one for member in self.members if (one := member.known_words(words)) is not None]
+        return np.any(known, 0) if known else None
+
     def pack_tokens(self, first: Tokens, second: Tokens | None = None) -> Packed:
         texts = [first] if second is None else [first, second]
         tokens = sum(map(len, texts))
@@ -148,6 +153,17 @@ def stack_of(methods: Sequence[BaseEncoderMethod], mix: MixSpec) -> Stack:
         assets |= _prefixed(index, method.to_assets())
     spec = StackSpec(members=len(methods), **mix.to_dict())
     return Stack(StackConfig(method="stack", precision="float32", model=spec), assets)
+
+
+def parts_of(method: BaseEncoderMethod) -> dict[str, BaseEncoderMethod]:
+    """The encoders within an encoder, each under the start of its weights' names."""
+    if not isinstance(method, Stack):
+        return {"": method}
+    return {
+        f"members.{index}.{path}": part
+        for index, member in enumerate(method.members)
+        for path, part in parts_of(member).items()
+    }
 
 
 def _prefixed(index: int, named: Mapping[str, Any]) -> dict[str, Any]:

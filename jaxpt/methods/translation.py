@@ -24,9 +24,9 @@ from jaxpt import registry
 from jaxpt.data.cache import cached_folder
 from jaxpt.data.catalogue import locate
 from jaxpt.data.datasets import permute
+from jaxpt.data.labelled import read_texts
 from jaxpt.data.pair_split import PairSplit
 from jaxpt.data.parallel import Languages, Pair, ParallelText
-from jaxpt.data.readers import read_lines
 from jaxpt.data.seen import Seen
 from jaxpt.data.store import map_array, map_in_threads
 from jaxpt.encoder import (
@@ -529,8 +529,9 @@ class BeamTranslator(Translator, Encoder, Attending, Predictor, abc.ABC):
         return found
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
-        """The translation of every line, blank ones too."""
-        lines = list(read_lines(locate(path, f"test.{self.languages[0]}")))
+        """The translation of every line, or of every row of a table, blank ones too."""
+        file, columns = locate(path, f"test.{self.languages[0]}"), ("text", "source")
+        lines = list(read_texts(file, usual=(str(self.languages[0]), *columns)))
         for group in in_groups(lines, _LINES_AT_ONCE):
             for translation in self.translate(group):
                 yield {"prediction": translation}

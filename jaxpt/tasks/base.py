@@ -8,7 +8,7 @@ import io
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,29 +17,32 @@ from flax import nnx
 
 from jaxpt import registry
 from jaxpt.data import catalogue
-from jaxpt.data.corpus import Source, files_of
+from jaxpt.data.held_out import NOTHING_UNSEEN, evaluated_sources, file_digests_of
+from jaxpt.data.seen import Seen
 from jaxpt.encoder import (
     BaseEncoderMethod,
     Encoder,
     LinearHead,
     Packed,
     Text,
-    gathered,
+    in_groups,
     pack_truncated,
     stored_encoder,
 )
 from jaxpt.method import Assets, Batch, Context, Dataset, Method, Pretrained, Term
 from jaxpt.methods.embeddings import WordEmbeddings
-from jaxpt.methods.stack import Stack, stack_of
+from jaxpt.methods.stack import Stack, parts_of, stack_of
 from jaxpt.models import Model, Predictor, WordVectors, require
 from jaxpt.sharding import Weights, constrain, weights_of
-from jaxpt.tasks.batches import Example, TaskDataset, collate, inference_batches
+from jaxpt.tasks.batches import Example, Examples, TaskDataset, collate, inference_batches
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
 from jaxpt.tasks.heads import LinearOutput, TaskNetwork, mix_spec
+from jaxpt.tasks.splits import Sources, Split, Table, with_options
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
+from jaxpt.utils.spool import selected
 
 Record = TypeVar("Record")  # one labelled item of a data file
 TypedConfig = TypeVar("TypedConfig", bound=TaskConfig)
@@ -48,7 +51,15 @@ Metrics = dict[str, float | None]
 
 _FACTS_FILE, _FORMAT = "task.json", 1  # a task's other assets are its encoder's
 _AUXILIARY_WEIGHT = "encoder.auxiliary_weight"
-_RECORDS_AT_ONCE = 8192
+_RECORDS_AT_ONCE, _TEXTS_AT_ONCE = 8192, 4096
+
+
+class _AssetsWithData(dict[str, bytes]):
+    """Takes what was read from `resolve` to each method that is made of the assets."""
+
+    def __init__(self, assets: Assets, sources: Sources) -> None:
+        super().__init__(assets)
+        self.sources = sources
 
 
 class Task(Method, Generic[TypedConfig, Record]):
@@ -58,9 +69,14 @@ class Task(Method, Generic[TypedConfig, Record]):
     name: ClassVar[str]  # as `task_recipe` and `LinearHead.task` call it
     linear_reads_pooled: ClassVar[bool] = False  # and not the states, where a stack has its mixes
     unread_keys: ClassVar[Sequence[str]] = ("data.text_field",)
+    scored_split: ClassVar[str] = "test"  # what `eval` takes a set's bare name to mean
+    data_kind = "examples"
 
     def __init__(self, config: TypedConfig, assets: Assets) -> None:
         super().__init__(config, assets)
+        if not (isinstance(assets, _AssetsWithData) and assets.sources.serves(self.config)):
+            assets = _AssetsWithData(assets, Sources(type(self), self.config))
+        self.assets, self._sources = assets, assets.sources
         with stored_fields(assets[_FACTS_FILE], "task", _FORMAT) as fields:
             self.facts: Facts = {"labels": [], **fields["facts"]}
         encoders_assets = {name: file for name, file in assets.items() if name != _FACTS_FILE}
@@ -70,8 +86,30 @@ class Task(Method, Generic[TypedConfig, Record]):
 
     @classmethod
     @abc.abstractmethod
-    def read(cls, config: TypedConfig, source: Any) -> list[Record]:
-        """The labelled records of `data.train` or `data.valid`."""
+    def read(cls, config: TypedConfig, file: str) -> Iterable[Record]:
+        """The labelled records of one file, or of one split of a named set."""
+
+    @classmethod
+    def read_scored(cls, config: TypedConfig, file: str) -> Iterable[Record]:
+        """The same for `eval`, whose files need not be laid out like the run's."""
+        return cls.read(config, file)
+
+    @classmethod
+    def scored_sources(cls, source: str) -> list[str]:
+        """What `eval` reads when it is given this."""
+        is_bare = catalogue.is_named(source) and source in catalogue.CATALOGUE
+        has_splits = is_bare and len(catalogue.CATALOGUE[source].splits) > 1
+        return [f"{source}:{cls.scored_split}" if has_splits else source]
+
+    @classmethod
+    @abc.abstractmethod
+    def texts_of(cls, record: Record) -> Sequence[Text]:
+        """All that the model reads of a record. Records with equal texts are one example."""
+
+    @classmethod
+    def passages_of(cls, record: Record) -> Sequence[str]:
+        """Texts that other records may share. Such records are held out together."""
+        return ()
 
     @classmethod
     @abc.abstractmethod
@@ -97,8 +135,12 @@ class Task(Method, Generic[TypedConfig, Record]):
         """Refuses records that the trained model could not be scored on."""
 
     @abc.abstractmethod
-    def encode(self, records: Sequence[Record]) -> list[Example]:
+    def encode(self, records: Sequence[Record]) -> Iterable[Example]:
         """The training examples. A record may give several."""
+
+    def count_truncated(self, records: Sequence[Record]) -> int:
+        """How many records the model does not read whole."""
+        return 0
 
     @abc.abstractmethod
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
@@ -117,21 +159,33 @@ class Task(Method, Generic[TypedConfig, Record]):
     def resolve(cls, config: TypedConfig, pretrained: Pretrained) -> tuple[TypedConfig, Assets]:
         """Reads the labels, applies the encoder's recipe, and stores the encoder's method."""
         asked, dry_run = config, pretrained.dry_run
-        with _quietly():
-            records = cls.dummy_records(config) if dry_run else cls.read(config, config.data.train)
+        sources = Sources(cls, config)
+        records = (
+            cls.dummy_records(config)
+            if dry_run
+            else selected(sources.train.records, sources.usable)
+        )
         config, facts = cls.describe(config, records)
         methods = [method for method, _ in _encoders(pretrained)]
         # A stack holds its kind of mix, and its recipe leaves `encoder.mix` at the default.
         method = methods[0] if len(methods) == 1 else stack_of(methods, mix_spec(config.encoder))
         config = config.with_recipe(method.task_recipe(cls.name), method.max_positions)
+        parts = [
+            (part.task_recipe(cls.name), part.contextual) for part in parts_of(method).values()
+        ]
+        config = config.with_encoder_rates(
+            parts, is_chosen=asked.optimizer.learning_rate is not None
+        )
         if not dry_run:
             cls._notice_unread_keys(asked, config.head.kind, is_stack=len(methods) > 1)
-            examples = len(split(config, records).training)
+            seen = pretrained.data_history.get(cls.data_kind, Seen())
+            examples = len(sources.split(config.seed, seen).training)
             is_whole_set = catalogue.is_named(config.data.train) and not config.data.train_examples
             if not (asked.train.steps or asked.train.epochs or is_whole_set):
                 config = config.with_enough_epochs(examples)
             config = config.with_checkpoint_interval(examples)
-        return config, _assets(method, facts)
+        sources.config = config  # nothing that was filled in changes what was read
+        return config, _AssetsWithData(_assets(method, facts), sources)
 
     @classmethod
     def _notice_unread_keys(cls, asked: TaskConfig, head: str, is_stack: bool) -> None:
@@ -170,6 +224,12 @@ class Task(Method, Generic[TypedConfig, Record]):
         weight = self.config.encoder.auxiliary_weight
         return {_AUXILIARY_WEIGHT: weight} if weight else {}
 
+    def learning_rate_factors(self) -> dict[str, float]:
+        if not (rates := self.config.encoder.learning_rates):
+            return {}
+        parts, head = parts_of(self.encoder_method), self.config.optimizer.learning_rate
+        return {f"encoder.{path}": rate / head for path, rate in zip(parts, itertools.cycle(rates))}
+
     def loss(self, model: TaskNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         """The task's loss + λ · the encoder's own, as in GPT's paper."""
         outputs, auxiliary = model(self.encoder_method, batch, context.keys)
@@ -186,26 +246,9 @@ class Task(Method, Generic[TypedConfig, Record]):
 
     # Data.
 
-    def truncated(
-        self, examples: Sequence[Sequence[Text]], places: Sequence[str]
-    ) -> Iterator[Packed]:
-        """Packs texts or pairs, and at the end says how many were too long."""
-        limit, cut = self.config.encoder.max_length, []
-        for index, (packed, is_cut) in enumerate(
-            pack_truncated(self.encoder_method, examples, limit)
-        ):
-            if is_cut:
-                cut.append(places[index])
-            yield packed
-        if cut:
-            notice(
-                f"Truncated {len(cut):,} of {len(examples):,} inputs to {limit} positions "
-                f"(encoder.max_length). The first is at {cut[0]}."
-            )
-
     def stand_in_batch(self) -> Batch:
         config = self.config
-        example = self.encode(self.dummy_records(config))[0]
+        example = next(iter(self.encode(self.dummy_records(config))))
         sizes = config.train.batch_size, len(example.inputs), config.encoder.max_length
         return collate([example], *sizes)
 
@@ -213,31 +256,50 @@ class Task(Method, Generic[TypedConfig, Record]):
         return self._dataset
 
     @functools.cached_property
+    def split(self) -> Split:
+        return self._sources.split(self.config.seed, self.seen_by_init)
+
+    @functools.cached_property
     def _dataset(self) -> TaskDataset:
-        data = self.config.data
-        records = self.read(self.config, data.train)
-        self.check_records(records)
-        training, held_out = split(self.config, records)
-        self.validation_records = held_out  # which spares `precompute` a reading
-        if data.valid:  # a fault in it shows now, and not after training
-            self.validation_records = self.read(self.config, data.valid)
+        sources = self._sources
+        self.check_records(selected(sources.train.records, sources.usable))
+        if self.config.data.valid:  # a fault in it shows now, and not after training
             self.check_records(self.validation_records)
-        if held_out:
+        self._notice_split()
+        records = selected(sources.train.records, self.split.training)
+        return TaskDataset(self.config, _examples(self.encode(records), len(records)))
+
+    def _notice_split(self) -> None:
+        data, sources = self.config.data, self._sources
+        training, held_out, lacks_unseen = self.split
+        usable = len(sources.usable)
+        if barred := len(sources.train.keys) - usable:
             notice(
-                f"{len(held_out):,} of {len(records):,} examples are held out for validation. "
+                f"{barred:,} example(s) of data.train are in data.valid or in the data of "
+                "eval.tasks, and are not trained on."
+            )
+        if data.valid:
+            if seen := len(sources.valid.keys) - len(self.validation_records):
+                notice(f"init was trained on {seen:,} example(s) of data.valid: not scored.")
+        elif len(held_out):
+            notice(
+                f"{len(held_out):,} of {usable:,} examples are held out for validation. "
                 "To train on all, give data.valid=FILE or data.valid_share=0."
             )
+        elif lacks_unseen:
+            notice(NOTHING_UNSEEN)
+        elif data.valid_share:
+            notice("data.train has too few different examples to hold any out for validation.")
         if data.train_examples:
-            available = len(records) - len(held_out)
-            notice(f"Training on {len(training):,} of {available:,} examples.")
-        return TaskDataset(self.config, self.encode(training))
+            notice(f"Training on {len(training):,} of {usable - len(held_out):,} examples.")
+
+    def trained_on(self) -> Seen:
+        return Seen.of([self._sources.train.keys[self.split.training]])
 
     def partial_training(self) -> str | None:
         """How many examples it trains on, if a sample or a short file makes them fewer."""
-        source = self.config.data.train
         with _quietly():
-            count = len(self.read(self.config, source))
-            whole = catalogue.check_size(source, count) or count
+            count, whole = len(self._sources.train.keys), self._sources.train.published
         used = min(self.config.data.train_examples or count, count)
         return f"{used:,} of {whole:,} examples" if used < whole else None
 
@@ -252,21 +314,20 @@ class Task(Method, Generic[TypedConfig, Record]):
         steps = config.train.steps or dataset.steps_for(config.train.epochs or 0)
         if self.feature_cache is None or steps < dataset.steps_for(1):
             return
-        # Another seed holds out other examples. With these too, it finds the same store.
-        is_shared = not (config.data.valid or config.data.train_examples)
-        with _quietly():
-            others = self.encode(self.validation_records) if is_shared else []
         model = self.abstract_model.merge(weights)
-        dataset.use(self.feature_cache.with_states(model, dataset.members, others))
+        dataset.use(self.feature_cache.with_states(model, dataset.members))
 
     # Validation and prediction.
 
     @functools.cached_property
-    def validation_records(self) -> list[Record]:
-        data = self.config.data
-        with _quietly():
-            records = self.read(self.config, data.valid or data.train)
-        return records if data.valid else split(self.config, records).held_out
+    def validation_records(self) -> Sequence[Record]:
+        table, rows = self.validation_rows()
+        return selected(table.records, rows)
+
+    def validation_rows(self) -> tuple[Table, np.ndarray]:
+        if self.config.data.valid:
+            return self._sources.valid, self._sources.unseen_valid(self.seen_by_init)
+        return self._sources.train, self.split.held_out
 
     def score(self, model: TaskNetwork) -> Metrics:
         records, published = self.validation_records, self.publish(model)
@@ -289,6 +350,42 @@ class Task(Method, Generic[TypedConfig, Record]):
         return forward
 
 
+class TextTask(Task[TypedConfig, Record]):
+    """A task that reads texts or pairs whole, and truncates those that are too long."""
+
+    linear_reads_pooled = True
+
+    @abc.abstractmethod
+    def inputs_of(self, record: Record) -> Sequence[Sequence[str]]:
+        """The texts or pairs that the encoder reads for a record."""
+
+    def pack(self, records: Sequence[Record]) -> Iterator[tuple[Packed, ...]]:
+        """Each record's inputs. At the end, it says how many records were too long."""
+        count, first = 0, None
+        for record, inputs, is_cut in self._packed(records):
+            if is_cut:
+                count, first = count + 1, first or record.place
+            yield inputs
+        if count:
+            notice(
+                f"Truncated {count:,} of {len(records):,} inputs to "
+                f"{self.config.encoder.max_length} positions (encoder.max_length). The first is at "
+                f"{first}."
+            )
+
+    def count_truncated(self, records: Sequence[Record]) -> int:
+        return sum(is_cut for _, _, is_cut in self._packed(records))
+
+    def _packed(self, records: Sequence[Record]) -> Iterator[tuple[Any, tuple[Packed, ...], bool]]:
+        for group in in_groups(records, _TEXTS_AT_ONCE):
+            inputs = [self.inputs_of(record) for record in group]
+            flat = list(itertools.chain.from_iterable(inputs))
+            packed = pack_truncated(self.encoder_method, flat, self.config.encoder.max_length)
+            for record, own in zip(group, inputs, strict=True):
+                found = [next(packed) for _ in own]
+                yield record, tuple(one for one, _ in found), any(cut for _, cut in found)
+
+
 class TaskModel(Encoder, Predictor, Generic[Record]):
     """A model that was trained on a task. It is an encoder again, for other tasks."""
 
@@ -307,6 +404,49 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
     @abc.abstractmethod
     def measure(self, records: Sequence[Record]) -> Metrics:
         """The task's metrics. The one named `loss` picks a run's best checkpoint."""
+
+    def sample(
+        self, data: str | None, limit: int | None, **options: Any
+    ) -> tuple[Sequence[Record], dict[str, Any]]:
+        """The records to score, by default the run's validation rows, and the start of a protocol.
+
+        `options` replace keys of the run's `data`, such as `tag_column`.
+        """
+        task, config = self.task, with_options(self.task.config, options)
+        seen, digests = self.data_history.get(task.data_kind, Seen()), []
+        if data:
+            table = Table(type(task), config, task.scored_sources(str(data)), scored=True)
+            rows = np.arange(len(table.keys))
+        else:
+            task = (
+                task if config == task.config else task.with_keys({"data": config.data.to_dict()})
+            )
+            table, rows = _own_rows(task, seen)
+        name, whole = "; ".join(_located(file) for file, _ in table.files), table.published
+        if not (data or config.data.valid):
+            name, whole = f"the held-out rows of {name}", len(rows)
+            seen |= task.trained_on()  # a split by seed may have left copies in training
+        elif seen.unkeyed_files:
+            digests = table.digests()
+        records = selected(table.records, rows := rows[:limit])
+        return records, {
+            "data": name,
+            "partial": None if len(rows) == whole else f"{len(rows):,} of {whole:,} examples",
+            "trained_on": seen.overlap(table.keys[rows], digests),
+            "truncated": task.count_truncated(records),
+            "known_words": self._known_words(records),
+            "max_length": config.encoder.max_length,
+        }
+
+    def _known_words(self, records: Sequence[Record]) -> float | None:
+        """The fraction of the words that have a vector, if the encoder has word vectors."""
+        known = total = 0
+        texts = itertools.chain.from_iterable(map(self.task.texts_of, records))
+        for group in in_groups(texts, _TEXTS_AT_ONCE):
+            if (is_known := self.task.encoder_method.known_words(group)) is None:
+                return None
+            known, total = known + int(is_known.sum()), total + len(is_known)
+        return round(known / total, 4) if total else None
 
     def as_encoder(self) -> tuple[BaseEncoderMethod, nnx.Module]:
         return self.task.encoder_method, self.module.encoder
@@ -343,11 +483,11 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
         # Groups are equal, because a short last one would be compiled with fewer rows.
         bounds, rest = [count * n // groups for n in range(groups + 1)], iter(records)
         for start, stop in itertools.pairwise(bounds):
-            size = stop - start
-            group = gathered(rest if stop == count else itertools.islice(rest, size), size)
-            examples = [example for record in group for example in record]
+            size, counts = stop - start, list[int]()
+            group = rest if stop == count else itertools.islice(rest, size)
+            examples = _examples(_flattened(group, counts), size)
             if self.feature_cache and examples:
-                examples = list(self.feature_cache.with_states(self.module, examples))
+                examples = self.feature_cache.with_states(self.module, examples)
             found = {}
             # The bar is gone before the caller prints, perhaps to the same terminal.
             with progress("Predicting", count, start) as bar:
@@ -355,16 +495,14 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
                     found.update(batch)
                     bar.advance(size * len(batch) / len(examples))
             in_order = map(found.pop, range(len(examples)))
-            yield from ([next(in_order) for _ in record] for record in group)
+            yield from (list(itertools.islice(in_order, own)) for own in counts)
 
-    def _batches(self, examples: Sequence[Example], fitted: bool) -> Iterator[dict[int, Any]]:
+    def _batches(self, examples: Examples, fitted: bool) -> Iterator[dict[int, Any]]:
         """Per batch, the outputs by the example's index."""
         for group, batch in inference_batches(examples, self.task.config, fitted):
             leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(self.module, batch)))
             yield {
-                index: jax.tree.unflatten(
-                    tree, (x[row, : len(examples[index].inputs)] for x in leaves)
-                )
+                index: jax.tree.unflatten(tree, (x[row, : examples.choices[index]] for x in leaves))
                 for row, index in enumerate(group.tolist())
             }
 
@@ -407,52 +545,49 @@ def _assets(method: BaseEncoderMethod, facts: Facts) -> Assets:
     return {**method.to_assets(), _FACTS_FILE: store_fields(_FORMAT, facts=facts)}
 
 
-class Split(NamedTuple):
-    training: list[Any]
-    held_out: list[Any]
+def _examples(examples: Iterable[Example], records: int) -> Examples:
+    """Gathers examples that are tokenised as they are asked for, and shows the progress."""
+    with progress("Tokenising", records) as bar:
+
+        def counted() -> Iterator[Example]:
+            for group in in_groups(examples, 256):
+                yield from group
+                bar.advance(min(len(group), records - bar.done))  # a record may give several
+
+        return Examples.of(counted())
 
 
-def split(config: TaskConfig, records: Sequence[Any]) -> Split:
-    """Holds out validation records. A larger `data.train_examples` adds to a smaller sample."""
-    data = config.data
-    count = 0 if data.valid else min(int(data.valid_share * len(records)), data.valid_limit)
-    order = np.random.default_rng([config.seed, 0]).permutation(len(records))
-    training, held_out = order[count:][: data.train_examples], order[:count]
-    return Split([records[i] for i in sorted(training)], [records[i] for i in sorted(held_out)])
+def _flattened(records: Iterable[Sequence[Example]], counts: list[int]) -> Iterator[Example]:
+    for examples in records:
+        counts.append(len(examples))
+        yield from examples
 
 
-def read_all(source: Source, read: Callable[[str], list[Record]]) -> list[Record]:
-    """The records of a file, a folder, a glob or a named set, or of a list of these."""
-    records = []
-    with progress("Reading"):
-        for file in files_of(source):
-            records += (own := read(file))
-            catalogue.check_size(file, len(own))
-    return records
+def _own_rows(task: Task, seen: Seen) -> tuple[Table, np.ndarray]:
+    """The rows that a run validated on."""
+    data = task.config.data
+    remedy = (
+        f"Say what to score on: jaxpt eval MODEL {task.name} --data FILE, or in a table's cell "
+        "options={'data': FILE}."
+    )
+    if not (data.valid or data.train):
+        raise UserError(remedy)
+    try:
+        table, rows = task.validation_rows()
+    except UserError as error:
+        raise UserError(f"The run's validation rows cannot be read. {error} {remedy}") from None
+    if not len(rows):
+        raise UserError(f"The run held no rows out. {remedy}")
+    known = {*seen.files, *file_digests_of(evaluated_sources(task.config)).values()}
+    if not data.valid and seen.files and not known.issuperset(table.digests()):
+        raise UserError(f"{data.train} has changed since the run held out rows of it. {remedy}")
+    return table, rows
+
+
+def _located(file: str) -> str:
+    return str(catalogue.locate(file)) if catalogue.is_named(file) else file
 
 
 def _quietly() -> contextlib.AbstractContextManager[Any]:
-    """For reading data that `Task.dataset` also reads, so that its notices show once."""
+    """For reading data again, whose notices the run has shown."""
     return contextlib.redirect_stderr(io.StringIO())
-
-
-def own_data(model: TaskModel, task: str) -> str:
-    """The file that the model's run validated on."""
-    valid = model.task.config.data.valid
-    if not isinstance(valid, str):
-        raise UserError(
-            f"Say what to score on: jaxpt eval MODEL {task} --data FILE, or in a table's cell "
-            "options={'data': FILE}. The scores on held-out rows are in the run's results.json."
-        )
-    return valid
-
-
-def sample_of(
-    records: list[Record], data: str, split: str, limit: int | None
-) -> tuple[list[Record], dict[str, Any]]:
-    """The records to score, and the start of a protocol, which tells if they are not all."""
-    whole = catalogue.check_size(data, len(records), split) or len(records)
-    scored = records[:limit]
-    part = None if len(scored) == whole else f"{len(scored):,} of {whole:,} examples"
-    file = catalogue.locate(data, split) if catalogue.is_named(data) else data
-    return scored, {"data": str(file), "partial": part}

@@ -1,8 +1,9 @@
 """A task's examples in batches of a few lengths, which are chosen to suit the data."""
 
+import array
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxpt.encoder import Packed, pad
 from jaxpt.method import Batch, Dataset
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.padding import bucket, padded_lengths
+from jaxpt.utils.spool import Lazy, spooled
 
 _INFERENCE_ROWS = 32
 
@@ -26,23 +28,47 @@ class Example:
         return max(packed.length for packed in self.inputs)
 
 
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Examples that may lie on disk, with the sizes that batches are planned from."""
+
+    items: Sequence[Example]
+    lengths: np.ndarray
+    choices: np.ndarray
+
+    @staticmethod
+    def of(examples: Iterable[Example]) -> "Examples":
+        lengths, choices = array.array("i"), array.array("i")
+
+        def measured(example: Example) -> Example:
+            lengths.append(example.length)
+            choices.append(len(example.inputs))
+            return example
+
+        items = spooled(map(measured, examples), block=1)  # batches draw them at random
+        return Examples(items, np.array(lengths, np.int64), np.array(choices, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
 def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -> dict[str, Any]:
     """A batch, padded with zeros.
 
     `inputs` holds the encoder's arrays, and `starts` the position of each text, both as
-    (rows, choices, ...). `real` (rows, choices) marks what is not padding. A target is a number or
-    has one entry per position, and becomes (rows,) or (rows, length).
+    (rows, choices, ...). `real` (rows, choices) marks what is not padding. A target is a number,
+    has one entry per position, or is a matrix, and becomes (rows,), (rows, length) or (rows, ...).
     """
     packed = [one for example in examples for one in example.inputs]
     real = np.zeros((rows, choices), bool)
     for row, example in enumerate(examples):
         real[row, : len(example.inputs)] = True
 
-    def spread(array: np.ndarray) -> np.ndarray:
+    def spread(flat: np.ndarray) -> np.ndarray:
         if real.all():
-            return array.reshape(rows, choices, *array.shape[1:])
-        spaced = np.zeros((rows, choices, *array.shape[1:]), array.dtype)
-        spaced[real] = array
+            return flat.reshape(rows, choices, *flat.shape[1:])
+        spaced = np.zeros((rows, choices, *flat.shape[1:]), flat.dtype)
+        spaced[real] = flat
         return spaced
 
     batch: dict[str, Any] = {
@@ -52,10 +78,11 @@ def collate(examples: Sequence[Example], rows: int, choices: int, length: int) -
     }
     for name, first in examples[0].targets.items():
         dtype = jax.dtypes.canonicalize_dtype(np.asarray(first).dtype)
-        batch[name] = np.zeros((rows, length) if np.ndim(first) else rows, dtype)
+        is_by_position = np.ndim(first) == 1
+        batch[name] = np.zeros((rows, *((length,) if is_by_position else np.shape(first))), dtype)
         for row, example in enumerate(examples):
             value = example.targets[name]
-            batch[name][(row, slice(len(value))) if np.ndim(first) else row] = value
+            batch[name][(row, slice(len(value))) if is_by_position else row] = value
     return batch
 
 
@@ -63,15 +90,15 @@ class _Grouper:
     """Cuts examples into batches, longest first, so that only the last one has spare rows."""
 
     def __init__(
-        self, examples: Sequence[Example], rows: int, config: TaskConfig, fitted: bool = True
+        self, examples: Examples, rows: int, config: TaskConfig, fitted: bool = True
     ) -> None:
-        self._examples, self._rows = examples, rows
-        self._choices = max(len(example.inputs) for example in examples)
-        lengths, longest = [example.length for example in examples], config.encoder.max_length
+        self._examples, self._rows = examples.items, rows
+        self._choices = int(examples.choices.max())
+        lengths, longest = examples.lengths, config.encoder.max_length
         if fitted:
             self._lengths = padded_lengths(lengths, rows, config.data.buckets, longest)
         else:
-            self._lengths = np.minimum([bucket(length) for length in lengths], longest)
+            self._lengths = np.minimum([bucket(length) for length in lengths.tolist()], longest)
 
     def groups(self, order: np.ndarray) -> list[np.ndarray]:
         order = order[np.argsort(-self._lengths[order], kind="stable")]
@@ -87,14 +114,14 @@ class TaskDataset(Dataset):
 
     config: TaskConfig
 
-    def __init__(self, config: TaskConfig, examples: Sequence[Example]) -> None:
+    def __init__(self, config: TaskConfig, examples: Examples) -> None:
         super().__init__(config)
         self.examples = len(examples)
         self._steps_per_epoch = math.ceil(self.examples / config.train.batch_size)
         self._epoch, self._groups = -1, list[np.ndarray]()
         self.use(examples)
 
-    def use(self, examples: Sequence[Example]) -> None:
+    def use(self, examples: Examples) -> None:
         """Sets the examples. With cached states in place of their ids, batches stay the same."""
         self.members = examples
         self._grouper = _Grouper(examples, self.config.train.batch_size, self.config)
@@ -109,22 +136,23 @@ class TaskDataset(Dataset):
             groups = self._grouper.groups(random.permutation(self.examples))
             self._epoch, self._groups = epoch, [groups[i] for i in random.permutation(len(groups))]
         whole = self._grouper.batch(self._groups[place])
-        return jax.tree.map(lambda array: array[rows.start : rows.stop], whole)
+        return jax.tree.map(lambda values: values[rows.start : rows.stop], whole)
 
     def tokens(self, batch: Batch) -> int:
         return int(batch["inputs"]["length"].sum())
 
 
 def inference_batches(
-    examples: Sequence[Example], config: TaskConfig, fitted: bool = True
+    examples: Examples, config: TaskConfig, fitted: bool = True
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Batches without targets, each with the indices of its examples.
 
     Lengths that are not `fitted` to the examples are the same few for any, so calls share programs.
     """
     if examples:
-        choices = max(len(example.inputs) for example in examples)
+        choices = int(examples.choices.max())
         rows = min(bucket(len(examples), smallest=1), max(_INFERENCE_ROWS // choices, 1))
-        grouper = _Grouper([Example(example.inputs) for example in examples], rows, config, fitted)
+        bare = Lazy(lambda index: Example(examples.items[index].inputs), range(len(examples)))
+        grouper = _Grouper(dataclasses.replace(examples, items=bare), rows, config, fitted)
         for group in grouper.groups(np.arange(len(examples))):
             yield group, grouper.batch(group)

@@ -1,61 +1,88 @@
-"""A class or a score for a text, or for a pair of texts.
+"""A class, several labels or a score for a text, or for a pair of texts.
 
     loss = - log P(label | text), or ((score - prediction) / the scores' standard deviation)^2
+
+With several labels, each has a sigmoid, and the loss is the mean of their binary cross-entropies.
 
 Devlin, Chang, Lee and Toutanova (2019), "BERT", section 4.1. With `encoder.both_orders`, the
 outputs for the two orders of a pair are added, as for similarity in GPT's paper.
 """
 
-import collections
 import dataclasses
 import functools
-import re
-import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax
 
-from jaxpt.data.corpus import files_of, warn_of_training_split
+from jaxpt.data.held_out import held_out_source
 from jaxpt.data.labelled import (
     DEFAULT_LAYOUT,
     KNOWN_LAYOUTS,
     LABELLED_SETS,
     Labelled,
-    as_number,
     read_labelled,
     read_unlabelled,
     set_name,
 )
 from jaxpt.data.tables import Layout
-from jaxpt.encoder import LinearHead, Packed, gathered, pack_truncated
+from jaxpt.encoder import LinearHead
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
-from jaxpt.tasks.base import Facts, Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.base import Facts, Metrics, TaskModel, TextTask
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.configs import ClassifyConfig
 from jaxpt.tasks.heads import TaskNetwork, class_terms, text_head
+from jaxpt.tasks.labels import LabelColumn, Labels, scores_of
 from jaxpt.utils.console import notice, warn
-from jaxpt.utils.errors import UserError, did_you_mean
+from jaxpt.utils.errors import UserError
 
 _SIMILARITY_SETS = ("mrpc", "qqp", "stsb")
+_MAX_LABEL_SETS_KEPT = 4096
 
 
-class Classify(Task[ClassifyConfig, Labelled]):
-    """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`."""
+class Classify(TextTask[ClassifyConfig, Labelled]):
+    """The facts are `labels`, `texts` per example and, for scores, `mean` and `deviation`.
+
+    With several labels, `indicators` tells whether the data has a 0 or a 1 for each.
+    """
 
     name = "classify"
     config_class = ClassifyConfig
-    linear_reads_pooled = True
     unread_keys = ()
 
     @classmethod
-    def read(cls, config: ClassifyConfig, source: Any) -> list[Labelled]:
-        return read_all(source, lambda file: read_labelled(file, layouts_of(config)))
+    def read(cls, config: ClassifyConfig, file: str, trained: bool = False) -> Iterable[Labelled]:
+        return read_labelled(
+            file,
+            layouts_of(config, trained),
+            may_be_empty=bool(config.data.multi_label),
+            # A split by seed draws positions, so every row must stay in its place.
+            keep_totals=config.data.hold_out == "by_seed" and not trained,
+        )
+
+    @classmethod
+    def read_scored(cls, config: ClassifyConfig, file: str) -> Iterable[Labelled]:
+        return cls.read(config, file, trained=True)
+
+    @classmethod
+    def scored_sources(cls, source: str) -> list[str]:
+        if source == set_name(source) and source in LABELLED_SETS:
+            return [f"{source}:{LABELLED_SETS[source].scored_split}"]
+        return [held_out_source(source)]
+
+    @classmethod
+    def texts_of(cls, record: Labelled) -> Sequence[str]:
+        return sorted(record.texts, key=str.casefold)  # a swapped pair is no new example
+
+    @classmethod
+    def passages_of(cls, record: Labelled) -> Sequence[str]:
+        return record.texts if len(record.texts) == 2 else ()
 
     @classmethod
     def dummy_records(cls, config: ClassifyConfig) -> list[Labelled]:
@@ -68,7 +95,8 @@ class Classify(Task[ClassifyConfig, Labelled]):
         cls, config: ClassifyConfig, head: LinearHead
     ) -> tuple[ClassifyConfig, Facts]:
         facts = {"labels": list(head.labels), "texts": None, "mean": 0.0, "deviation": 1.0}
-        return config.replace({"encoder.both_orders": False}), facts
+        keys = {"encoder.both_orders": False, "data.multi_label": head.multi_label}
+        return config.replace(keys), facts
 
     @classmethod
     def describe(
@@ -77,25 +105,44 @@ class Classify(Task[ClassifyConfig, Labelled]):
         data, texts = config.data, len(records[0].texts)
         name, regression = data.set or set_name(data.train), data.regression
         known = list(LABELLED_SETS[name].labels) if name else None
+        column, several = LabelColumn(records), data.multi_label
+        if known is None:
+            column.require_no_gaps()
+        if several is None:
+            several = known is None and column.has_several(regression)
+            if several and not regression:
+                notice("An example may have several labels. Otherwise, set data.multi_label=false.")
+        if several and regression:
+            raise UserError(
+                f"data.regression takes one score for each example, and {data.train} is read as "
+                "having several labels. Train a model for each score."
+            )
         if regression is None:
-            regression = are_scores(records) if known is None else not known
+            regression = not several and (column.are_scores() if known is None else not known)
             if regression and known is None:
                 notice("The labels are taken as scores. For classes, set data.regression=false.")
         if config.encoder.both_orders and texts == 1:
             raise UserError(f"encoder.both_orders is for pairs, and {data.train} has single texts.")
         keys: dict[str, Any] = {"data.set": name, "data.regression": regression}
+        keys["data.multi_label"] = several
         if not (texts == 2 and (regression or name in _SIMILARITY_SETS)):
             # Only for similarity is the choice left to the encoder's recipe.
             keys["encoder.both_orders"] = bool(config.encoder.both_orders)
         if regression:
             scores = scores_of(records)
-            facts = {"labels": [], "mean": scores.mean(), "deviation": scores.std() or 1.0}
+            facts: Facts = {"labels": [], "mean": scores.mean(), "deviation": scores.std() or 1.0}
+        elif several:
+            count = column.indicator_count()
+            names = [str(n) for n in range(count)] if count else column.names(several=True)
+            facts = {"labels": names, "indicators": bool(count)}
         else:
-            facts = {"labels": known or _checked_labels(records, data.train)}
+            facts = {"labels": known or _checked_classes(column.names(), len(records), data.train)}
         return config.replace(keys), {"texts": texts, **facts}
 
     @classmethod
     def main_metric(cls, facts: Facts) -> str:
+        if "indicators" in facts:
+            return "f1"
         return "accuracy" if facts["labels"] else "spearman"
 
     @functools.cached_property
@@ -104,10 +151,11 @@ class Classify(Task[ClassifyConfig, Labelled]):
         return Labels(self.facts["labels"], synonyms)
 
     def check_records(self, records: Sequence[Labelled]) -> None:
-        self._check_texts(records)
-        self._targets(records)
+        self.check_texts(records)
+        for _ in self._targets(records):
+            pass
 
-    def _check_texts(self, records: Sequence[Labelled]) -> None:
+    def check_texts(self, records: Sequence[Labelled]) -> None:
         texts = self.facts["texts"]
         for record in records:
             if texts not in (None, len(record.texts)):
@@ -117,26 +165,29 @@ class Classify(Task[ClassifyConfig, Labelled]):
                     f"goes in the column {self.config.data.pair_field!r}."
                 )
 
-    def _targets(self, records: Sequence[Labelled]) -> np.ndarray:
+    def indicators(self, records: Sequence[Labelled], labels: Labels) -> Iterator[np.ndarray]:
+        """Per record, whether it has each label."""
+        found: dict[Any, np.ndarray] = {}
+        for record in records:
+            if record.label not in found:
+                if len(found) > _MAX_LABEL_SETS_KEPT:
+                    found.clear()
+                found[record.label] = labels.indicators(record, self.facts.get("indicators", True))
+            yield found[record.label]
+
+    def _targets(self, records: Sequence[Labelled]) -> Iterator[Any]:
+        if self.config.data.multi_label:
+            return (marks[None] for marks in self.indicators(records, self.labels))
         if self.facts["labels"]:
-            return self.labels.outputs(records)
-        return (scores_of(records) - self.facts["mean"]) / self.facts["deviation"]
+            return map(int, self.labels.outputs(records))
+        return map(float, (scores_of(records) - self.facts["mean"]) / self.facts["deviation"])
 
-    def pack(self, records: Sequence[Labelled]) -> Iterator[tuple[Packed, ...]]:
-        """Each record, in each order that is read."""
-        self._check_texts(records)
-        texts, encoder = [one.texts for one in records], self.config.encoder
-        orders = [self.truncated(texts, [one.place for one in records])]
-        if encoder.both_orders:
-            swapped = pack_truncated(
-                self.encoder_method, [t[::-1] for t in texts], encoder.max_length
-            )
-            orders.append(packed for packed, _ in swapped)
-        return zip(*orders, strict=True)
+    def inputs_of(self, record: Labelled) -> list[tuple[str, ...]]:
+        return [record.texts, record.texts[::-1]][: 2 if self.config.encoder.both_orders else 1]
 
-    def encode(self, records: Sequence[Labelled]) -> list[Example]:
-        pairs = zip(gathered(self.pack(records), len(records)), self._targets(records), strict=True)
-        return [Example(orders, {"label": target}) for orders, target in pairs]
+    def encode(self, records: Sequence[Labelled]) -> Iterator[Example]:
+        for orders, target in zip(self.pack(records), self._targets(records), strict=True):
+            yield Example(orders, {"label": target})
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         outputs = len(self.facts["labels"]) or 1
@@ -146,6 +197,14 @@ class Classify(Task[ClassifyConfig, Labelled]):
 
     def task_loss(self, model: TaskNetwork, outputs: jax.Array, batch: Batch) -> dict[str, Term]:
         real, outputs = batch["real"][:, 0], outputs.sum(1)
+        if self.config.data.multi_label:
+            truth = batch["label"][:, 0]
+            losses = optax.sigmoid_binary_cross_entropy(outputs, truth.astype(outputs.dtype))
+            hits = ((outputs > 0) == truth).all(1)
+            return {
+                "label": Term(losses.mean(1).sum(where=real), real.sum()),
+                "accuracy": Term(hits.sum(where=real), real.sum(), weight=0),
+            }
         if self.facts["labels"]:
             return class_terms(outputs, batch["label"], real)
         errors = jnp.square(outputs[:, 0] - batch["label"])
@@ -169,88 +228,19 @@ def layouts_of(config: ClassifyConfig, trained: bool = False) -> list[Layout]:
     return layouts
 
 
-def _key(label: str) -> tuple[int, float | str]:
-    """What identifies a label: equal for `1` and `1.0`, and in any case. Numbers sort by value."""
-    if (number := as_number(label)) is not None:
-        return 0, number
-    return 1, re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold())
-
-
-def labels_of(records: Sequence[Labelled]) -> list[str]:
-    """The distinct labels in order, each in its commonest spelling."""
-    spellings: dict[tuple[int, float | str], str] = {}
-    lone = []
-    for label, count in collections.Counter(record.label for record in records).most_common():
-        if (usual := spellings.setdefault(_key(label), label)) != label:
-            notice(f"The label {label!r} is taken to be {usual!r}.")
-        elif count == 1:
-            lone.append(label)
-    if lone:
-        place = next(record.place for record in records if record.label == lone[0])
-        warn(f"{len(lone):,} label(s) occur once, and may be mistyped: {lone[0]!r} is at {place}.")
-    return [spellings[key] for key in sorted(spellings)]
-
-
-def _checked_labels(records: Sequence[Labelled], source: Any) -> list[str]:
-    labels = labels_of(records)
+def _checked_classes(labels: list[str], examples: int, source: Any) -> list[str]:
     if len(labels) < 2:
         raise UserError(
-            f"Every example of {source} has the label {records[0].label!r}. Give examples "
+            f"Every example of {source} has the label {labels[0]!r}. Give examples "
             "of two classes or more, or name another column in data.label_field."
         )
-    if len(labels) > max(len(records) / 2, 20):
+    if len(labels) > max(examples / 2, 20):
         raise UserError(
-            f"{source} has {len(labels):,} different labels in {len(records):,} "
-            "examples. Check data.label_field. If they are scores, set data.regression=true."
+            f"{source} has {len(labels):,} different labels in {examples:,} examples. Check "
+            "data.label_field. If they are scores, set data.regression=true, and if they are "
+            "lists, data.multi_label=true."
         )
     return labels
-
-
-def are_scores(records: Sequence[Labelled]) -> bool:
-    """Whether the labels are mostly numbers, and not all whole."""
-    numbers = [n for record in records if (n := as_number(record.label)) is not None]
-    return 2 * len(numbers) > len(records) and not all(n.is_integer() for n in numbers)
-
-
-def scores_of(records: Sequence[Labelled]) -> np.ndarray:
-    numbers = [as_number(record.label) for record in records]
-    for record, number in zip(records, numbers, strict=True):
-        if number is None:
-            raise UserError(
-                f"{record.place}: the score {record.label!r} is not a number like 1234.5. Mend it "
-                "or, if the labels are classes, train with data.regression=false."
-            )
-    return np.array(numbers)
-
-
-class Labels:
-    """A model's outputs, found by name. `synonyms` gives a second name to some labels."""
-
-    def __init__(self, names: Sequence[str], synonyms: Mapping[str, str]) -> None:
-        self.names = list(names)
-        self._outputs = {_key(name): output for output, name in enumerate(names)}
-        for output, name in enumerate(names):
-            if name == f"LABEL_{output}":  # what Hugging Face calls an output that has no name
-                self._outputs.setdefault(_key(str(output)), output)
-        for pair in synonyms.items():
-            for one, other in (pair, pair[::-1]):
-                if _key(one) in self._outputs:
-                    self._outputs.setdefault(_key(other), self._outputs[_key(one)])
-
-    def find(self, label: str) -> int | None:
-        return self._outputs.get(_key(label))
-
-    def outputs(self, records: Sequence[Labelled]) -> np.ndarray:
-        found = {label: self.find(label) for label in {record.label for record in records}}
-        for record in records:
-            if found[record.label] is None:
-                raise UserError(
-                    f"{record.place}: the label {record.label!r} is not one of the model's: "
-                    f"{', '.join(self.names[:30])}.{did_you_mean(record.label, self.names)} Mend "
-                    "it, or train with examples of it. If the model only spells its labels "
-                    "otherwise, give eval the file's spellings in that order: --labels A,B."
-                )
-        return np.array([found[record.label] for record in records])
 
 
 class Classifier(TaskModel[Labelled]):
@@ -258,7 +248,10 @@ class Classifier(TaskModel[Labelled]):
     task: Classify
 
     def predict(self, texts: Sequence[str | tuple[str, str]]) -> list[dict[str, Any]]:
-        """Per text or pair: the `prediction` and, for a class, each one's `probabilities`."""
+        """Per text or pair: the `prediction` and, for labels, each one's `probabilities`.
+
+        If an example may have several labels, the prediction lists those above one half.
+        """
         if isinstance(texts, str):
             raise UserError("Give a list of texts, not one string.")
         records = [
@@ -269,6 +262,7 @@ class Classifier(TaskModel[Labelled]):
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         """Labels are spelt as a named set spells them, so that they can be submitted."""
+        path = held_out_source(path)
         records = read_unlabelled(path, layouts_of(self.task.config, trained=True))
         names = self.labels
         if name := set_name(path):
@@ -280,7 +274,6 @@ class Classifier(TaskModel[Labelled]):
                     f"({', '.join(known)}), so these predictions cannot be submitted as they are."
                 )
             names = [spelling.get(output, label) for output, label in enumerate(names)]
-            warn_of_training_split(path)
         return self._predictions(records, names)
 
     def _predictions(
@@ -289,6 +282,11 @@ class Classifier(TaskModel[Labelled]):
         for output in self._outputs(records, streamed=True):
             if not names:
                 yield {"prediction": output.item()}
+            elif self.task.config.data.multi_label:
+                yield {
+                    "prediction": [names[index] for index in np.flatnonzero(output > 0)],
+                    "probabilities": dict(zip(names, expit(output).tolist(), strict=True)),
+                }
             else:
                 probabilities = dict(zip(names, softmax(output).tolist(), strict=True))
                 yield {"prediction": names[output.argmax()], "probabilities": probabilities}
@@ -296,6 +294,7 @@ class Classifier(TaskModel[Labelled]):
     def _outputs(self, records: Sequence[Labelled], streamed: bool = False) -> Iterator[np.ndarray]:
         """Per record, a logit for each class, or one score."""
         facts = self.task.facts
+        self.task.check_texts(records)
         examples = ([Example(orders)] for orders in self.task.pack(records))
         for (by_order,) in self.outputs(examples, len(records), streamed):
             output = by_order.sum(0, dtype=np.float64)
@@ -312,9 +311,15 @@ class Classifier(TaskModel[Labelled]):
         `spellings` are the records' names for the model's labels, if they have others.
         """
         known = LABELLED_SETS.get(named_set or self.task.config.data.set or "")
-        if self.labels:
+        row = np.dtype((np.float64, (len(self.labels),)))
+        if self.task.config.data.multi_label:
+            truth = np.array([*self.task.indicators(records, self._spelt(named_set, spellings))])
+            logits = np.fromiter(self._outputs(records), row)
+            loss = np.logaddexp(0, np.where(truth, -logits, logits)).mean()
+            metrics = multi_label_metrics(truth, logits > 0)
+        elif self.labels:
             truth = self._spelt(named_set, spellings).outputs(records)
-            logits = np.array([*self._outputs(records)])
+            logits = np.fromiter(self._outputs(records), row)
             loss = -log_softmax(logits, axis=-1)[np.arange(len(truth)), truth].mean()
             positive = self.positive(named_set, spellings)
             metrics = class_metrics(truth, logits.argmax(-1), len(self.labels), positive)
@@ -335,8 +340,10 @@ class Classifier(TaskModel[Labelled]):
 
     def linear_head(self) -> LinearHead | None:
         head = None if self.task.config.encoder.both_orders else super().linear_head()
-        if head is None or self.labels:
-            return head
+        if head is None:
+            return None
+        if self.labels:
+            return dataclasses.replace(head, multi_label=bool(self.task.config.data.multi_label))
         mean, deviation = self.task.facts["mean"], self.task.facts["deviation"]
         return dataclasses.replace(
             head, kernel=head.kernel * deviation, bias=head.bias * deviation + mean
@@ -362,6 +369,17 @@ def class_metrics(
     }
 
 
+def multi_label_metrics(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:
+    """F1 over all decisions and averaged over the labels, and the fraction of exact sets."""
+    hits, occurring = (truth & predicted).sum(0), truth.sum(0) + predicted.sum(0)
+    by_label = 2 * hits[occurring > 0] / occurring[occurring > 0]
+    return {
+        "f1": float(2 * hits.sum() / max(occurring.sum(), 1)),
+        "macro_f1": float(by_label.sum() / max(len(by_label), 1)),
+        "accuracy": float((truth == predicted).all(1).mean()),
+    }
+
+
 def score_metrics(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:
     """Correlations and the root-mean-square error. A correlation with a constant is None."""
     from scipy import stats
@@ -380,12 +398,12 @@ def classify(
     limit: int | None = None,
     labels: tuple | None = None,
 ) -> Result:
-    """By default, on the run's named set or its `data.valid`.
+    """By default, on the run's named set or its validation rows.
 
     `labels` gives the data's name for each of the model's outputs, if the two differ.
     """
     own = model.task.config.data.set
-    data = data or own or own_data(model, "classify")
+    data = data or own
     return _score(model, "classify", set_name(data) or own, data, limit, labels)
 
 
@@ -410,7 +428,7 @@ def _score(
     model: Classifier,
     task: str,
     name: str | None,
-    data: str,
+    data: str | None,
     limit: int | None,
     labels: tuple | None,
 ) -> Result:
@@ -424,19 +442,15 @@ def _score(
     spellings = None if labels is None else [str(label) for label in labels]
     if spellings is not None and not len(spellings) == len(set(spellings)) == len(model.labels):
         raise UserError(f"--labels needs one new name for each of {_outcomes(model.labels)}.")
-    if known and data == set_name(data):
-        data = f"{data}:{known.scored_split}"
-    warn_of_training_split(data)
-    layouts = layouts_of(config, trained=True)
-    records = [record for file in files_of(data) for record in read_labelled(file, layouts)]
-    records, protocol = sample_of(records, data, "valid", limit)
+    records, protocol = model.sample(data, limit)
     metrics = model.measure(records, name, spellings)
     positive = model.positive(name, spellings)
     f1_rule = "mean over the classes" if positive is None else f"of {model.labels[positive]!r}"
+    if config.data.multi_label:
+        f1_rule = "over all labels, each predicted where its probability is above 0.5"
     protocol |= {
         "labels": ", ".join(model.labels) or None,
         "f1": f1_rule if "f1" in metrics else None,
-        "max_length": config.encoder.max_length,
     }
     return Result(task=task, protocol=protocol, examples=len(records), metrics=metrics)
 

@@ -4,7 +4,7 @@ Like the methods' configs, these import no JAX.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -29,7 +29,8 @@ from jaxpt.config import (
 from jaxpt.data.labelled import LABELLED_SETS
 from jaxpt.utils.errors import UserError, require_choice
 
-_FINE_TUNING = {
+_RATE, _IS_FROZEN = "optimizer.learning_rate", "encoder.frozen"
+_FINE_TUNING: dict[str, Any] = {
     "encoder.auxiliary_weight": 0.0,
     "encoder.both_orders": False,
     "encoder.mix": "learned",
@@ -79,6 +80,8 @@ class TaskData(Data):
 class EncoderKeys(Section):
     frozen: Auto[bool] = AUTO
     max_length: Auto[Count] = AUTO
+    # One, or one for each member of a stack. Without any, it learns at the optimizer's rate.
+    learning_rates: Auto[tuple[float, ...]] = AUTO
     pretrained: bool = True  # false: the same network, with random weights
     auxiliary_weight: Auto[NonNegative] = AUTO  # of the encoder's own loss
     mix: Auto[Literal["learned", "top"]] = AUTO  # of its layers
@@ -162,6 +165,42 @@ class TaskConfig(Config):
         limit.require("encoder.max_length", config.encoder.max_length)
         return config
 
+    def with_encoder_rates(
+        self, parts: Sequence[tuple[Mapping[str, Any], bool]], is_chosen: bool
+    ) -> Self:
+        """Gives a new head, and each pre-trained part under it, the learning rate that suits it.
+
+        `parts` has each one's recipe and whether it is contextual. An `optimizer.learning_rate`
+        that the user has chosen applies to all.
+        """
+        rates, head = self.encoder.learning_rates, self.optimizer.learning_rate
+        if rates:
+            self._check_encoder_rates(len(parts))
+        if self.encoder.frozen or is_chosen or not self.encoder.pretrained:
+            return self
+        if self.head.kind != "linear" and len(parts) == 1 and not parts[0][0].get(_IS_FROZEN):
+            head = {**self.frozen_recipe, **_HEAD_RECIPES.get(self.head.kind, {})}[_RATE]
+
+        def rate(recipe: Mapping[str, Any], is_contextual: bool) -> float:
+            if not recipe.get(_IS_FROZEN):
+                return recipe.get(_RATE, _FINE_TUNING[_RATE])
+            # Its recipe's rate is a head's. That suits a table, whose rows are seldom updated.
+            return _FINE_TUNING[_RATE] if is_contextual else head
+
+        own = rates or tuple(rate(*part) for part in parts)
+        is_one_rate = not rates and set(own) == {head}
+        return self.replace({_RATE: head, "encoder.learning_rates": None if is_one_rate else own})
+
+    def _check_encoder_rates(self, parts: int) -> None:
+        key, rates = "encoder.learning_rates", self.encoder.learning_rates
+        if self.encoder.frozen:
+            raise UserError(f"{key} has no effect on a frozen encoder. Set encoder.frozen=false.")
+        if len(rates) not in (1, parts) or not all(type(x) in (int, float) for x in rates):
+            raise UserError(f"{key} takes one number, or one for each of init's {parts} model(s).")
+        for rate in rates:
+            Range(at_least=0).require(key, rate)
+        Range(above=0).require(_RATE, self.optimizer.learning_rate)
+
     def with_enough_epochs(self, examples: int) -> Self:
         """Lengthens training on a small data set."""
         needed = math.ceil(_MIN_STEPS / self._steps_per_epoch(examples))
@@ -192,6 +231,7 @@ class ClassifyData(TaskData):
     pair_field: str = "text_pair"
     label_field: str = "label"
     regression: Auto[bool] = AUTO  # true if a label is a fraction
+    multi_label: Auto[bool] = AUTO  # true if the labels are lists
     set: str | None = None  # the named set whose labels and metrics the files share
 
 

@@ -13,7 +13,7 @@ import pathlib
 import re
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -26,13 +26,14 @@ from jaxpt.data.cache import cached_folder, digest_of
 from jaxpt.encoder import CODE_FILE, DESCRIPTION_FILE, BaseEncoderMethod, Packed
 from jaxpt.method import Assets, Batch
 from jaxpt.sharding import constrain
-from jaxpt.tasks.batches import Example, inference_batches
+from jaxpt.tasks.batches import Example, Examples, inference_batches
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.tasks.heads import FIXED, TaskNetwork
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.spool import Lazy
 
-_FORMAT = 2
+_FORMAT = 3
 # Keys of an encoder's own run that do not change its network: paths, and the runner's settings.
 _IRRELEVANT_KEYS = re.compile(
     r"init|data\.(train|valid)|tokenizer\.source|(eval|checkpoint|log|mesh|profile)\..*"
@@ -63,47 +64,52 @@ class FeatureCache:
 
         self._compute = compute
 
-    def with_states(
-        self, model: TaskNetwork, examples: Sequence[Example], others: Sequence[Example] = ()
-    ) -> Sequence[Example]:
-        """The examples, with states in place of the encoder's inputs if there is room for them.
-
-        The `others` share the store.
-        """
-        every = [packed for example in (*examples, *others) for packed in example.inputs]
-        inputs = [self._only(packed, of_task=False) for packed in every]
-        digests = [_digest({**packed.arrays, "length": packed.length}) for packed in inputs]
-        distinct = dict(zip(digests, inputs, strict=True))
+    def with_states(self, model: TaskNetwork, examples: Examples) -> Examples:
+        """The examples, with states in place of the encoder's inputs if there is room for them."""
+        every = Examples.of(
+            Example((self._only(packed, of_task=False),))
+            for example in examples.items
+            for packed in example.inputs
+        )
+        inputs = (example.inputs[0] for example in every.items)
+        digests = np.fromiter((_digest({**x.arrays, "length": x.length}) for x in inputs), "S32")
+        digests, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
+        items = Lazy(every.items.__getitem__, firsts)
+        distinct = Examples(items, every.lengths[firsts], every.choices[firsts])
         try:
-            states = self._states(model, dict(sorted(distinct.items())))
+            stored, offsets = self._store(model, distinct, _digest({"inputs": digests}))
         except (OSError, UserError) as error:
             self._notice(f"The frozen encoder's states are computed anew each time. {error}")
             return examples
-        in_order = (states[digest] for digest in digests)
+        first_inputs = np.cumsum(examples.choices) - examples.choices
 
-        def replaced(packed: Packed) -> Packed:
-            arrays = {**self._only(packed, of_task=True).arrays, **next(in_order)}
+        def replaced(packed: Packed, place: int) -> Packed:
+            states = {n: array[offsets[place] : offsets[place + 1]] for n, array in stored.items()}
+            arrays = {**self._only(packed, of_task=True).arrays, **states}
             return dataclasses.replace(packed, arrays=arrays)
 
-        return [Example(tuple(map(replaced, one.inputs)), one.targets) for one in examples]
+        def cached(index: int) -> Example:
+            example, own = examples.items[index], places[first_inputs[index] :]
+            return Example(tuple(map(replaced, example.inputs, own)), example.targets)
+
+        return dataclasses.replace(examples, items=Lazy(cached, range(len(examples))))
 
     def _only(self, packed: Packed, of_task: bool) -> Packed:
         arrays = {n: a for n, a in packed.arrays.items() if n.startswith(self._prefix) == of_task}
         return dataclasses.replace(packed, arrays=arrays)
 
-    def _states(
-        self, model: TaskNetwork, inputs: Mapping[str, Packed]
-    ) -> dict[str, dict[str, np.ndarray]]:
-        """By the digest of an input, its arrays in the store."""
-        examples = [Example((packed,)) for packed in inputs.values()]
+    def _store(
+        self, model: TaskNetwork, examples: Examples, digest: str
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The store's arrays, and where each example starts in them."""
         _, batch = next(inference_batches(examples, self._config))
         traced = self._compute.trace(model, batch)
         shapes = {
             name: jax.ShapeDtypeStruct(array.shape[2:], array.dtype)
             for name, array in traced.out_info.items()
         }
-        sizes = [1 if model.reads_pooled else example.length for example in examples]
-        offsets = np.cumsum([0, *sizes]).tolist()
+        sizes = np.ones_like(examples.lengths) if model.reads_pooled else examples.lengths
+        offsets = np.r_[0, np.cumsum(sizes)]
         gigabytes = offsets[-1] * sum(map(_bytes, shapes.values())) / 1e9
         if gigabytes > self._config.encoder.cache_gb:
             raise UserError(f"To keep them, raise encoder.cache_gb above {gigabytes:.3g}.")
@@ -125,24 +131,21 @@ class FeatureCache:
             # Custom code may import more code, which only the traced program shows.
             "program": _program_digest(traced.jaxpr) if self._is_custom else None,
             "weights": _weights_digest(model.encoder),
-            "inputs": digest_of(list(inputs)),
+            "inputs": digest,
             "arrays": {name: [shape.shape, shape.dtype.name] for name, shape in shapes.items()},
             "platform": jax.default_backend(),
         }
         folder = cached_folder("features", recipe, build)
         stored = {FIXED + n: _mapped(folder / n, offsets[-1], shape) for n, shape in shapes.items()}
-        return {
-            digest: {name: array[start:stop] for name, array in stored.items()}
-            for digest, start, stop in zip(inputs, offsets, offsets[1:], strict=False)
-        }
+        return stored, offsets
 
     def _write(
         self,
         folder: pathlib.Path,
         model: TaskNetwork,
-        examples: Sequence[Example],
+        examples: Examples,
         shapes: Shapes,
-        offsets: Sequence[int],
+        offsets: np.ndarray,
     ) -> None:
         for name in shapes:
             (folder / name).write_bytes(b"")

@@ -6,9 +6,8 @@ Radford, Narasimhan, Salimans and Sutskever (2018), "Improving Language Understa
 Pre-Training", section 3.3.
 """
 
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,10 +18,9 @@ from scipy.special import log_softmax
 
 from jaxpt.data.corpus import files_of
 from jaxpt.data.labelled import Question, choices_of, read_questions, set_name
-from jaxpt.encoder import gathered
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
-from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.base import Metrics, TaskModel, TextTask
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.configs import MultipleChoiceConfig
 from jaxpt.tasks.heads import TaskNetwork, class_terms, text_head
@@ -38,28 +36,36 @@ def _statement(question: str, choice: str) -> str:
     return filled if blanks else f"{question} {choice}".strip()
 
 
-class MultipleChoice(Task[MultipleChoiceConfig, Question]):
+class MultipleChoice(TextTask[MultipleChoiceConfig, Question]):
     name = "multiple_choice"
     config_class = MultipleChoiceConfig
-    linear_reads_pooled = True
 
     @classmethod
-    def read(cls, config: MultipleChoiceConfig, source: Any) -> list[Question]:
-        return read_all(source, read_questions)
+    def read(cls, config: MultipleChoiceConfig, file: str) -> Iterable[Question]:
+        return read_questions(file)
+
+    @classmethod
+    def scored_sources(cls, source: str) -> list[str]:
+        return _TEST_SETS.get(source) or super().scored_sources(source)
+
+    @classmethod
+    def texts_of(cls, record: Question) -> list[str]:
+        return [record.context, record.question, *sorted(record.choices, key=str.casefold)]
+
+    @classmethod
+    def passages_of(cls, record: Question) -> list[str]:
+        return [record.context or record.question]
 
     @classmethod
     def dummy_records(cls, config: MultipleChoiceConfig) -> list[Question]:
         return [Question("a dummy", "A text.", "Which?", ("a", "b", "c", "d"), 0)]
 
-    def examples(self, records: Sequence[Question]) -> Iterator[Example]:
-        pairs = [(one.context, _statement(one.question, c)) for one in records for c in one.choices]
-        packed = self.truncated(pairs, [one.place for one in records for _ in one.choices])
-        owners = (index for index, one in enumerate(records) for _ in one.choices)
-        for index, own in itertools.groupby(zip(owners, packed, strict=True), lambda pair: pair[0]):
-            yield Example(tuple(choice for _, choice in own), {"answer": records[index].answer})
+    def inputs_of(self, record: Question) -> list[tuple[str, str]]:
+        return [(record.context, _statement(record.question, one)) for one in record.choices]
 
-    def encode(self, records: Sequence[Question]) -> list[Example]:
-        return gathered(self.examples(records), len(records))
+    def encode(self, records: Sequence[Question]) -> Iterator[Example]:
+        for inputs, record in zip(self.pack(records), records, strict=True):
+            yield Example(inputs, {"answer": record.answer})
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         return text_head(self.encoder_method, 2, 1, self.config.head, rngs)
@@ -90,6 +96,9 @@ class Chooser(TaskModel[Question]):
     def _predictions(self, records: Sequence[Question]) -> Iterator[dict[str, Any]]:
         every = self._log_probabilities(records, streamed=True)
         for record, scores in zip(records, every, strict=True):
+            if not record.choices:
+                yield dict.fromkeys(["prediction", "choice", "probabilities"])
+                continue
             best = int(scores.argmax())
             choice, probabilities = record.choices[best], np.exp(scores).tolist()
             yield {"prediction": best, "choice": choice, "probabilities": probabilities}
@@ -97,43 +106,46 @@ class Chooser(TaskModel[Question]):
     def _log_probabilities(
         self, records: Sequence[Question], streamed: bool = False
     ) -> Iterator[np.ndarray]:
-        examples = ([example] for example in self.task.examples(records))
-        for (logits,) in self.outputs(examples, len(records), streamed):
-            yield log_softmax(logits[:, 0].astype(np.float64))
+        examples = ([Example(inputs)] if inputs else [] for inputs in self.task.pack(records))
+        for found in self.outputs(examples, len(records), streamed):
+            yield log_softmax(found[0][:, 0].astype(np.float64)) if found else np.zeros(0)
 
     def measure(self, records: Sequence[Question]) -> Metrics:
-        scored = list(zip(self._log_probabilities(records), records, strict=True))
-        return {
-            "accuracy": float(np.mean([scores.argmax() == one.answer for scores, one in scored])),
-            "loss": float(np.mean([-scores[one.answer] for scores, one in scored])),
-        }
+        pairs = zip(self._log_probabilities(records), records, strict=True)
+        scored = ((scores.argmax() == one.answer, -scores[one.answer]) for scores, one in pairs)
+        accuracy, loss = np.fromiter(scored, (float, 2)).mean(0).tolist()
+        return {"accuracy": accuracy, "loss": loss}
 
 
 def multiple_choice(model: Chooser, data: str | None = None, limit: int | None = None) -> Result:
-    """By default, on the run's named set or its `data.valid`. The limit applies to each file."""
-    trained_on = model.task.config.data.train
-    own = set_name(trained_on[0] if isinstance(trained_on, list | tuple) else trained_on)
-    data = str(data or own or own_data(model, "multiple_choice"))
+    """By default, on the run's named set or its validation rows. The limit applies to each file."""
+    train = model.task.config.data.train
+    data = data or set_name(train[0] if isinstance(train, list | tuple) else train)
+    files: Sequence[str | None] = files_of(model.task.scored_sources(str(data))) if data else [None]
     sections, protocols = list[dict[str, Any]](), []
-    for file in _TEST_SETS.get(data) or files_of(data):
-        questions, protocol = sample_of(read_questions(file), file, "test", limit)
+    for file in files:
+        questions, protocol = model.sample(file, limit)
         sections.append({"data": file, "examples": len(questions), **model.measure(questions)})
         protocols.append(protocol)
 
-    examples = sum(section["examples"] for section in sections)
-    result = Result(
-        task="multiple_choice",
-        protocol={
-            **{key: "; ".join(p[key] for p in protocols if p[key]) or None for key in protocols[0]},
-            "rule": "the head's highest logit",
-            "max_length": model.task.config.encoder.max_length,
+    sizes = [section["examples"] for section in sections]
+
+    def mean(name: str, parts: Sequence[dict[str, Any]]) -> Any:
+        values = [part[name] for part in parts]
+        return None if None in values else float(np.average(values, weights=sizes))
+
+    protocol = {
+        **protocols[0],
+        **{
+            key: "; ".join(one[key] for one in protocols if one[key]) or None
+            for key in ("data", "partial", "trained_on")
         },
-        examples=examples,
-        metrics={
-            name: sum(section[name] * section["examples"] for section in sections) / examples
-            for name in ("accuracy", "loss")
-        },
-    )
+        "truncated": sum(one["truncated"] for one in protocols),
+        "known_words": mean("known_words", protocols),
+        "rule": "the head's highest logit",
+    }
+    metrics = {name: mean(name, sections) for name in ("accuracy", "loss")}
+    result = Result(task="multiple_choice", protocol=protocol, examples=sum(sizes), metrics=metrics)
     if len(sections) > 1:
         result["sections"] = sections
     return result

@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,11 +22,11 @@ from scipy.special import log_softmax
 
 from jaxpt.data import catalogue
 from jaxpt.data.squad import SpanQuestion, read_squad
-from jaxpt.encoder import Tokens, Window, gathered, windows
+from jaxpt.encoder import Tokens, Window, windows
 from jaxpt.layers.basic import Keys, dropout, fold, log_probabilities, normal_param
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
-from jaxpt.tasks.base import Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.base import Metrics, Task, TaskModel
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.configs import SpanConfig, SpanHead
 from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, dense
@@ -105,10 +105,19 @@ class Reading(NamedTuple):
 class Span(Task[SpanConfig, SpanQuestion]):
     name = "span"
     config_class = SpanConfig
+    scored_split = "valid"
 
     @classmethod
-    def read(cls, config: SpanConfig, source: Any) -> list[SpanQuestion]:
-        return read_all(source, lambda file: read_squad(catalogue.locate(file)))
+    def read(cls, config: SpanConfig, file: str) -> Iterable[SpanQuestion]:
+        return read_squad(catalogue.locate(file))
+
+    @classmethod
+    def texts_of(cls, record: SpanQuestion) -> list[str]:
+        return [record.text, record.passage]
+
+    @classmethod
+    def passages_of(cls, record: SpanQuestion) -> list[str]:
+        return [record.passage]
 
     @classmethod
     def dummy_records(cls, config: SpanConfig) -> list[SpanQuestion]:
@@ -145,20 +154,19 @@ class Span(Task[SpanConfig, SpanQuestion]):
                 f"encoder.max_length). The first is at {cut[0]}."
             )
 
-    def encode(self, records: Sequence[SpanQuestion]) -> list[Example]:
-        examples, lost = [], []
-        for reading in gathered(self.readings(records), len(records)):
+    def encode(self, records: Sequence[SpanQuestion]) -> Iterator[Example]:
+        lost = []
+        for reading in self.readings(records):
             targets = reading.targets()
             if set(targets) == {(0, 0)}:
                 lost.append(reading.question.place)
             for window, (start, end) in zip(reading.windows, targets, strict=True):
-                examples.append(Example((window.packed,), {"start": start, "end": end}))
+                yield Example((window.packed,), {"start": start, "end": end})
         if lost:
             notice(
                 f"{len(lost):,} of {len(records):,} answers fit in no window; raise "
                 f"encoder.max_length or lower data.stride. The first is at {lost[0]}."
             )
-        return examples
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         kind = LinearSpanHead if self.config.head.kind == "linear" else DeepSpanHead
@@ -275,15 +283,12 @@ def answer_scores(truth: Sequence[Sequence[str]], predicted: Sequence[str]) -> d
 
 
 def span(model: Answerer, data: str | None = None, limit: int | None = None) -> Result:
-    """By default, on the run's `data.valid`."""
-    data, config = data or own_data(model, "span"), model.task.config
-    questions, protocol = sample_of(
-        read_squad(catalogue.locate(data, "valid")), data, "valid", limit
-    )
+    """By default, on the run's validation rows."""
+    config = model.task.config
+    questions, protocol = model.sample(data, limit)
     model.task.check_records(questions)
     protocol |= {
         "answers": "the best of each question's, without case, punctuation or articles",
-        "max_length": config.encoder.max_length,
         "stride": model.task.stride,
         "max_question_length": config.data.max_question_length,
         "max_answer_length": config.data.max_answer_length,

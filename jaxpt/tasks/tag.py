@@ -29,7 +29,6 @@ from jaxpt.data.conll import Sentence, read_tagged, read_untagged
 from jaxpt.encoder import (
     LinearHead,
     WordWindow,
-    gathered,
     in_groups,
     split_words,
     tokenised,
@@ -41,7 +40,7 @@ from jaxpt.layers.lstm import BiLSTM
 from jaxpt.method import Batch, Term
 from jaxpt.models import Result
 from jaxpt.sharding import constrain
-from jaxpt.tasks.base import Facts, Metrics, Task, TaskModel, own_data, read_all, sample_of
+from jaxpt.tasks.base import Facts, Metrics, Task, TaskModel
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.configs import TagConfig, TagHead
 from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, class_terms, dense
@@ -77,9 +76,12 @@ class Tag(Task[TagConfig, Sentence]):
         return config, {"labels": list(head.labels), "scheme": scheme}
 
     @classmethod
-    def read(cls, config: TagConfig, source: Any) -> list[Sentence]:
-        columns = config.data.word_column, config.data.tag_column
-        return read_all(source, lambda file: read_tagged(catalogue.locate(file), *columns))
+    def read(cls, config: TagConfig, file: str) -> Iterable[Sentence]:
+        return read_tagged(catalogue.locate(file), config.data.word_column, config.data.tag_column)
+
+    @classmethod
+    def texts_of(cls, record: Sentence) -> list[Sequence[str]]:
+        return [record.words]
 
     @classmethod
     def dummy_records(cls, config: TagConfig) -> list[Sentence]:
@@ -128,7 +130,7 @@ class Tag(Task[TagConfig, Sentence]):
             found = word_windows(self.encoder_method, tokens, max_length)
             yield [_with_head_inputs(window, words) for window in found]
 
-    def encode(self, records: Sequence[Sentence]) -> list[Example]:
+    def encode(self, records: Sequence[Sentence]) -> Iterator[Example]:
         outputs = {label: index for index, label in enumerate(self.facts["labels"])}
 
         def example(sentence: Sentence, window: WordWindow) -> Example:
@@ -140,8 +142,7 @@ class Tag(Task[TagConfig, Sentence]):
             return Example((window.packed,), {"tags": tags, "owned": owned})
 
         pairs = zip(records, self.windows(records), strict=True)
-        examples = ([example(one, window) for window in windows] for one, windows in pairs)
-        return list(itertools.chain.from_iterable(gathered(examples, len(records))))
+        return (example(one, window) for one, windows in pairs for window in windows)
 
     def build_head(self, rngs: nnx.Rngs) -> nnx.Module:
         outputs = len(self.chain.states if self.chain else self.facts["labels"])
@@ -513,16 +514,13 @@ def tag(
     word_column: str | None = None,
     tag_column: str | None = None,
 ) -> Result:
-    """By default, on the run's `data.valid`, and with its columns."""
+    """By default, on the run's validation rows, and with its columns."""
     keys = model.task.config.data
-    data = data or own_data(model, "tag")
     columns = {
         "word_column": word_column or keys.word_column,
         "tag_column": tag_column or keys.tag_column,
     }
-    sentences, protocol = sample_of(
-        read_tagged(catalogue.locate(data, "test"), **columns), data, "test", limit
-    )
+    sentences, protocol = model.sample(data, limit, **columns)
     model.task.check_records(sentences)
     metrics, types = model.report(sentences)
     protocol |= {
@@ -530,7 +528,6 @@ def tag(
         "words": sum(len(sentence.words) for sentence in sentences),
         "spans": "exact type and ends, as in conlleval" if "f1" in metrics else None,
         "scheme": model.task.facts["scheme"],
-        "max_length": model.task.config.encoder.max_length,
     }
     result = Result(task="tag", protocol=protocol, examples=len(sentences), metrics=metrics)
     if types:

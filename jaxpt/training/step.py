@@ -134,6 +134,7 @@ class GradientStep:
         self.scalars: dict[str, Any] = {
             "seed": np.uint32(config.seed),
             "optimizer": jax.tree.map(np.float32, hyperparameters(config.optimizer)),
+            "factors": jax.tree.map(np.float32, method.learning_rate_factors()),
             "method": jax.tree.map(np.float32, method.scalars()),
         }
 
@@ -142,7 +143,8 @@ class GradientStep:
         if method.has_own_optimizer():
             optimizer = method.optimizer(learning_rate)
         else:
-            optimizer = make_optimizer(method.config.optimizer, learning_rate, scalars["optimizer"])
+            values = scalars["optimizer"], scalars["factors"]
+            optimizer = make_optimizer(method.config.optimizer, learning_rate, *values)
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise UserError(
                 f"{type(method).__name__}.optimizer must return an optax transformation, such as "

@@ -48,6 +48,15 @@ def test_pooled_lines_are_one_matrix_however_the_file_is_cut(embed, tmp_path, mo
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), means, atol=1e-6)
 
 
+def test_a_table_gives_a_vector_for_each_row(cli, embed, tmp_path):
+    (table := tmp_path / "rows.csv").write_text('id,post\n1,"ada\nbo"\n2,\n3,cy\n')
+    command = "embed", tmp_path / "vectors.txt", table, "--pooled", "--out", tmp_path / "out.npy"
+    assert "--column" in cli(*command)[2]
+    assert cli(*command, "--column", "post")[0] == 0
+    means = [expected("ada bo").mean(0), np.zeros(16), expected("cy")[0]]
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), means, atol=1e-6)
+
+
 def test_json_lines_name_their_words(embed, tmp_path):
     assert embed("out.jsonl")[0] == 0
     records = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
@@ -64,10 +73,10 @@ def test_a_name_that_does_not_fit_is_refused(embed, out, message):
 
 def test_a_bad_line_leaves_the_old_output(embed, tmp_path):
     (tmp_path / "out.npz").write_bytes(b"old")
-    (tmp_path / "lines.txt").write_bytes(b"ada\nbo \xff\n")
-    status, _, error = embed("out.npz")
+    (tmp_path / "lines.txt").write_bytes("Zoë née Köln\n".encode() * 9 + b"bo \xff\n")
+    status, _, error = embed("out.npz", "--overwrite")
     assert status == 2
-    assert "lines.txt, line 2" in error
+    assert "lines.txt, line 10" in error
     assert (tmp_path / "out.npz").read_bytes() == b"old"
 
 

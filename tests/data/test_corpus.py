@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxpt.data import cache
-from jaxpt.data.corpus import Corpus, fingerprints, warn_of_training_split
+from jaxpt.data.corpus import Corpus, fingerprints
 from jaxpt.utils.errors import UserError
 from tests.saved import tarred, workbook, zipped, zstd
 
@@ -185,14 +185,6 @@ def test_fingerprints_follow_content_and_not_place(folder, tmp_path):
     assert len(fingerprints([folder, tmp_path / "moved"])) == 6
     (folder / "a.txt").write_text("oy")
     assert [name for name, d in fingerprints(folder).items() if d != before[name]] == ["a.txt"]
-
-
-@pytest.mark.parametrize("source", ["wikitext-2", "sst2", "conll2000", "squad", "tfds:a/b:1.0.0"])
-def test_a_bare_name_is_not_silently_taken_for_held_out_data(source, capsys):
-    warn_of_training_split([f"{source}:test", "mine.txt", "text8", "multi30k:valid.en"])
-    assert not capsys.readouterr().err
-    warn_of_training_split(source)
-    assert f"{source} is the set's training split" in capsys.readouterr().err
 
 
 def test_unchanged_files_are_hashed_once(folder, monkeypatch):

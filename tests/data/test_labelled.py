@@ -11,6 +11,7 @@ from jaxpt.data.labelled import (
     as_number,
     read_labelled,
     read_questions,
+    read_texts,
     read_unlabelled,
 )
 from jaxpt.tasks.classify import layouts_of
@@ -42,6 +43,11 @@ def contents(records):
         (["index\tquestion\tsentence\tlabel", "0\tq\ts\tentailment"], [(("q", "s"), "entailment")]),
         (["(3 (2 -LRB-) (4 (2 Good) (2 film)))"], [(("( Good film",), "3")]),
         (["text,label", "a,-1", "b,1"], [(("a",), "-1"), (("b",), "1")]),
+        ([{"text": "a", "label": ["x", 2]}], [(("a",), ("x", "2"))]),
+        (
+            ["__label__x a, b", "", "c __label__x __label__y"],
+            [(("a, b",), "x"), (("c",), ("x", "y"))],
+        ),
         (["text,label", "a,-", "b,+"], [(("a",), "-"), (("b",), "+")]),
     ],
 )
@@ -76,7 +82,8 @@ def test_plain_text_has_an_example_on_each_line(file):
     [
         (["text,label", "a,1", "b, "], "line 3: the label is empty"),
         (['{"text": "a", "label": 1}', '{"text": "b", "label": NaN}'], "line 2: the label is"),
-        ([{"text": "a", "label": ["x", "y"]}], "line 1: the label has several parts"),
+        ([{"text": "a", "label": {"x": "y"}}], "line 1: the label has several parts"),
+        (["__label__x a", "b"], "line 2 has no __label__"),
         (["text,label", "a,-1", "b,-1.0"], "has no labels.*jaxpt predict"),
         (["index\tsentence", "0\ta"], "no column 'label'.*jaxpt predict"),
         (["text,label"], "has no examples"),
@@ -86,6 +93,47 @@ def test_plain_text_has_an_example_on_each_line(file):
 def test_a_fault_is_named(file, lines, message):
     with pytest.raises(UserError, match=message):
         read_labelled(file("data", *lines), LAYOUTS)
+
+
+@pytest.mark.parametrize(
+    ("labels", "last", "is_example"),
+    [
+        ([4.5, 1.5, 3], "Total,9", False),
+        ([4.5, 1.5, 2], "Average:,2.7", False),
+        ([0, 1, 1], ",2", False),
+        ("aab", "Grand Total,3", False),
+        ("aab", "Total,", False),
+        (range(10), "Összesen,45", False),
+        ([0, 1, 0], "total,1", True),
+        ("aab", "Total,b", True),
+        ([1, 2], "c,3", True),
+    ],
+)
+def test_a_row_of_totals_is_no_example(file, capsys, labels, last, is_example):
+    path = file("a.csv", "text,label", *(f"x,{label}" for label in labels), last)
+    assert len(read_labelled(path, LAYOUTS)) == len(labels) + is_example
+    assert ("row of totals" in capsys.readouterr().err) != is_example
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "expected"),
+    [
+        ("a.txt", ["a", "", "  ", "b"], ["a", "", "", "b"]),
+        ("a.txt", ["Text, call or write", "a, b", "c"], None),
+        ("a.txt", ["Sentence", "a"], None),
+        ("a.txt", ["Question; answer", "a"], None),
+        ("a.txt", ["id,text", "1,a"], ["a"]),
+        ("a.txt", ["text, label", "a, 1"], ["a"]),
+        ("a.txt", ["__label__x a", "", "b"], ["a", "", "b"]),
+        ("a.csv", ["text", "a", '""', "", "text", "b"], ["a", "", "", "text", "b"]),
+        ("a.csv", ["id,text", "1,", ",", '3,"a', 'b"'], ["", "", "a\nb"]),
+        ("a.jsonl", [{"text": None}, {"text": "a"}], ["", "a"]),
+    ],
+)
+def test_every_row_is_predicted(file, name, lines, expected):
+    found = read_unlabelled(path := file(name, *lines), LAYOUTS)
+    assert [one.texts[0] for one in found] == (expected or lines)
+    assert list(read_texts(path)) == (lines if name == "a.txt" else expected)
 
 
 def test_numbers():
@@ -122,6 +170,11 @@ def test_an_answer_is_an_index_a_letter_or_a_choice(file):
     labels = [1, "1", "C", "two"]
     lines = [{"context": "c", "choices": ["one", "two", "three"], "label": x} for x in labels]
     assert [one.answer for one in read_questions(file("q.jsonl", *lines))] == [1, 1, 2, 1]
+
+
+def test_choices_may_be_a_list_in_a_cell(file):
+    path = file("q.csv", "context,choices,label", """c,"['a, b', ""it's""]",1""")
+    assert contents(read_questions(path)) == [("c", "", ("a, b", "it's"), 1)]
 
 
 def test_story_cloze_counts_its_endings_from_one(file):

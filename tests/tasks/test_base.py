@@ -18,7 +18,6 @@ from jaxpt.presets import checked
 from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel, weights_of
 from jaxpt.storage.migrations import migrate_config
-from jaxpt.tasks.base import split
 from jaxpt.training.step import GradientStep
 from tests import encoders
 from tests.tasks.building import built, write_pairs
@@ -97,15 +96,36 @@ def test_without_pretraining_frozen_word_vectors_are_drawn(scores):
     assert weights_of(model)["encoder.vectors"].shape == vectors.vectors.shape
 
 
-def test_samples_grow_by_adding_examples_and_hold_out_the_same():
-    def parts(*keys):
-        return split(jaxpt.load_config("classify", keys), range(100))
-
-    few, more, every = (parts(f"data.train_examples={n}") for n in (5, 20, 1000))
-    assert [len(part.training) for part in (few, more, every)] == [5, 20, 90]
-    assert set(few.training) < set(more.training) < set(range(100)) - set(few.held_out)
-    assert few.held_out == more.held_out == parts().held_out
-    assert parts("data.train_examples=5", "seed=1").training != few.training
+@pytest.mark.parametrize(
+    ("members", "keys", "head", "own"),
+    [
+        ("bert", [], None, ["bert"]),
+        ("bert", ["head.kind=deep"], 2e-3, ["bert"]),
+        ("gpt vectors", [], 2e-3, [6.25e-5, 2e-3]),
+        ("vectors gpt", ["encoder.learning_rates=0,1e-5"], 2e-3, [0, 1e-5]),
+        ("vectors gpt", ["optimizer.learning_rate=3e-5"], 3e-5, [3e-5, 3e-5]),
+        ("frozen", [], 2e-3, [1e-4]),
+        ("frozen", ["encoder.pretrained=false"], 2e-3, [2e-3]),
+    ],
+)
+def test_each_part_is_fine_tuned_at_its_own_rate(
+    gpt, scores, monkeypatch, members, keys, head, own
+):
+    if members == "frozen":  # by its recipe, as ELMo or a custom encoder is
+        monkeypatch.setattr(type(gpt.method), "task_recipe", lambda *_: {"encoder.frozen": True})
+    models = [getattr(encoders, m)() if m in ("bert", "vectors") else gpt for m in members.split()]
+    keys = [*keys, "encoder.frozen=false", "optimizer.name=sgd", "optimizer.clip_norm=1e9"]
+    task, _ = built("classify", models, scores, *keys, with_network=False)
+    if own == ["bert"]:
+        own = [models[0].method.task_recipe("classify")["optimizer.learning_rate"]]
+    ones = dict.fromkeys(AbstractModel(task.build).names(), np.float32(1))
+    step = GradientStep(task, task)
+    optimizer = step._optimizer(task.config.optimizer.learning_rate, step.scalars)
+    for name, update in optimizer.update(ones, optimizer.init(ones), ones)[0].items():
+        parts = name.split(".")
+        member = int(parts[2]) if parts[1] == "members" else 0
+        is_pretrained = parts[0] == "encoder" and parts[1] != "mix"
+        assert -update == pytest.approx(own[member] if is_pretrained else head or own[0]), name
 
 
 @pytest.mark.full

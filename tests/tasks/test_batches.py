@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 
 from jaxpt.encoder import Packed
-from jaxpt.tasks.batches import Example, TaskDataset
+from jaxpt.tasks.batches import Example, Examples, TaskDataset
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.padding import padded_lengths
 
@@ -13,7 +13,8 @@ LENGTHS = np.random.default_rng(0).integers(1, 100, 1003)
 def dataset(seed=0):
     config = TaskConfig(seed=seed).replace({"train.batch_size": 8, "encoder.max_length": 100})
     packed = [Packed({"ids": np.ones(size, np.int32)}, size, (0,)) for size in LENGTHS]
-    return TaskDataset(config, [Example((one,), {"number": n}) for n, one in enumerate(packed)])
+    examples = (Example((one,), {"number": n}) for n, one in enumerate(packed))
+    return TaskDataset(config, Examples.of(examples))
 
 
 def members(batch):
@@ -39,6 +40,15 @@ def test_a_batch_follows_from_the_seed_and_the_step():
     assert members(used.batch(130, range(8))) == whole
     assert members(used.batch(130, range(4, 8))) == whole[4:]
     assert members(dataset(seed=1).batch(130, range(8))) != whole
+
+
+def test_examples_on_disk_give_the_same_batches(monkeypatch):
+    held = dataset()
+    monkeypatch.setattr("jaxpt.utils.spool._MAX_IN_MEMORY", 10)
+    stored = dataset()
+    assert not isinstance(stored.members.items, list)
+    for step in (0, 50, 200):
+        np.testing.assert_equal(stored.batch(step, range(8)), held.batch(step, range(8)))
 
 
 def test_no_other_lengths_need_less_padding():

@@ -2,25 +2,18 @@ import csv
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.labelled import Labelled
 from jaxpt.encoder import LinearHead
 from jaxpt.formats.export import export
-from jaxpt.tasks.classify import (
-    Labels,
-    are_scores,
-    class_metrics,
-    labels_of,
-    score_metrics,
-    scores_of,
-)
-from jaxpt.utils.errors import UserError
+from jaxpt.tasks.classify import class_metrics, multi_label_metrics, score_metrics
 from tests import runs
 from tests.berts import random_bert
-from tests.encoders import NAMES, vectors, write_vectors
+from tests.encoders import NAMES, bert, vectors, write_vectors
+from tests.tasks.building import built
 
 pytestmark = pytest.mark.xdist_group("classify")
 
@@ -81,8 +74,31 @@ def test_a_moved_run_predicts_in_order_and_writes_no_formula(folder, model, tmp_
     status, out, _ = cli("predict", tmp_path / "run", tmp_path / "new.txt", "--format", "csv")
     header, *rows = csv.reader(out.splitlines())
     assert (status, header) == (0, ["prediction", "probabilities.=person", "probabilities.café"])
-    assert [row[0] for row in rows[:4]] == ["café", "'=person", "'=person", "café"]
-    assert len(rows) == 6
+    assert [rows[n][0] for n in (0, 1, 3, 4)] == ["café", "'=person", "'=person", "café"]
+    assert len(rows) == 7
+
+
+def test_a_run_is_scored_on_its_own_held_out_rows(folder, model, tmp_path):
+    result = jaxpt.evaluate(loaded := jaxpt.load(folder / "run"), "classify")
+    assert result["metrics"]["loss"] == pytest.approx(model.metrics["valid/loss"], rel=1e-4)
+    assert (result["protocol"]["trained_on"], result["protocol"]["partial"]) == (None, None)
+    whole = jaxpt.evaluate(loaded, "classify", data=str(folder / "train.csv"))
+    assert whole["protocol"]["trained_on"] == f"{60 - result['examples']} of 60 examples"
+
+    rows = f"in zorbium,café\n{'mr ' * 600},=person\n"
+    (tmp_path / "odd.csv").write_text(f"text,label\n{rows}")
+    _, protocol = loaded.sample(str(tmp_path / "odd.csv"), None)
+    assert (protocol["truncated"], protocol["known_words"]) == (1, round(601 / 602, 4))
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "text", "glue"])
+def test_every_row_has_a_prediction_in_every_format(cli, folder, model, tmp_path, form):
+    (tmp_path / "new.csv").write_text('id,text\n1,"mr\nbo"\n,\n3,\n4,in cy\n')
+    keep = ["--keep", "id"] if form in ("jsonl", "csv") else []
+    out = cli("predict", folder / "run", tmp_path / "new.csv", "--format", form, *keep)[1]
+    first, _, _, last = out.splitlines()[form in ("csv", "glue") :]
+    assert ("=person" in first.split("prob")[0], "café" in last.split("prob")[0]) == (True, True)
+    assert not keep or ("1" in first[:10] and "4" in last[:10])
 
 
 def test_faults_in_the_validation_file_stop_training_at_once(folder, tmp_path):
@@ -171,10 +187,6 @@ def test_kept_columns_stand_beside_their_predictions(cli, folder, model, tmp_pat
     ]
 
 
-def records(*labels):
-    return [Labelled(f"line {n}", ("text",), label) for n, label in enumerate(labels, 1)]
-
-
 def test_two_classes():
     truth, predicted = np.repeat([[1, 1, 0, 0], [1, 0, 1, 0]], [6, 2, 3, 4], axis=1)
     precision, recall = 6 / 9, 6 / 8
@@ -210,22 +222,65 @@ def test_scores_with_ties():
     assert score_metrics(truth, np.ones(4))["pearson"] is None
 
 
-def test_spellings_of_a_label_are_one_class(capsys):
-    assert labels_of(records("10", "2", "2.0", "2", "Yes", "yes", "yes")) == ["2", "10", "yes"]
-    assert "'10' is at line 1" in capsys.readouterr().err
+def test_f1_over_several_labels():
+    truth = np.array([[1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]], bool)
+    predicted = np.array([[1, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0]], bool)
+    precision, recall = 2 / 4, 2 / 4
+    assert multi_label_metrics(truth, predicted) == pytest.approx(
+        {
+            "f1": 2 * precision * recall / (precision + recall),
+            "macro_f1": (4 / 5 + 0 + 0) / 3,
+            "accuracy": 1 / 3,
+        }
+    )
 
 
-def test_labels_are_found_by_name_or_synonym():
-    labels = Labels(["POSITIVE", "NEGATIVE"], {"0": "negative", "1": "positive"})
-    assert labels.outputs(records("0", "1.0", "negative")).tolist() == [1, 0, 1]
-    assert Labels(["LABEL_0", "LABEL_1"], {}).find("1") == 1
-    with pytest.raises(UserError, match="line 2: the label 'neutral' is not one of"):
-        labels.outputs(records("0", "neutral"))
+def write_label_lists(path, count):
+    """An example's labels are the names in its text."""
+    random, lines = np.random.default_rng(0), []
+    for _ in range(count):
+        words = random.choice([*NAMES[:3], "the", "and", "saw", "went"], 4).tolist()
+        lines.append({"text": " ".join(words), "label": sorted({*words} & {*NAMES})})
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
 
 
-def test_one_bad_score_does_not_turn_scores_into_classes():
-    assert not are_scores(records("1", "2.0", "3"))
-    bad = records("1.5", "n/a", "3")
-    assert are_scores(bad)
-    with pytest.raises(UserError, match="line 2: the score 'n/a'"):
-        scores_of(bad)
+def test_several_labels_have_a_sigmoid_each(tmp_path):
+    data = f"data.train={write_label_lists(tmp_path / 'lists.jsonl', 20)}"
+    task, network = built("classify", [vectors()], data, "head.kind=linear")
+    logits, truth = np.float32([[2, -1, 0.5], [9, 9, 9]]), np.array([[1, 0, 0], [0, 0, 0]], bool)
+    batch = {"real": np.array([[True], [False]]), "label": truth[:, None]}
+    term = task.task_loss(network, logits[:, None], batch)["label"]
+    p = 1 / (1 + np.exp(-logits[0]))
+    expected = -np.log([p[0], 1 - p[1], 1 - p[2]]).mean()
+    assert (term.total, term.count) == (pytest.approx(expected), 1)
+
+    network.head.output.kernel[...] *= 0
+    network.head.output.bias[...] = jnp.asarray(logits[0])
+    [record] = task.publish(network).predict(["who"])
+    assert record["prediction"] == ["ada", "cy"]
+    assert record["probabilities"] == pytest.approx(dict(zip(NAMES[:3], p, strict=True)))
+
+
+@pytest.mark.full
+def test_several_labels_are_learned_and_go_to_transformers_and_back(tmp_path):
+    import torch
+    import transformers
+
+    data = write_label_lists(tmp_path / "lists.jsonl", 300)
+    keys = f"data.train={data}", "log.tensorboard=false"
+    init = f"init={write_vectors(tmp_path / 'vectors.txt')}"
+    assert runs.train("classify", tmp_path / "run", init, *keys).metrics["valid/f1"] > 0.95
+
+    task, network = built("classify", [bert()], *keys)
+    export(ours := task.publish(network), "hf", folder := tmp_path / "hf")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)("cy saw bo", return_tensors="pt")
+    with torch.no_grad():
+        outputs = theirs(**inputs, labels=torch.tensor([[0.0, 1, 1]]))
+    (tmp_path / "one.csv").write_text("text,label\ncy saw bo,bo|cy\n")
+    for model in (ours, jaxpt.load(folder)):
+        found = list(model.predict(["cy saw bo"])[0]["probabilities"].values())
+        np.testing.assert_allclose(found, outputs.logits[0].sigmoid(), atol=1e-5)
+        metrics = jaxpt.evaluate(model, "classify", data=str(tmp_path / "one.csv"))["metrics"]
+        assert metrics["loss"] == pytest.approx(outputs.loss.item(), abs=1e-5)

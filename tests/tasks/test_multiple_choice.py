@@ -54,6 +54,18 @@ def test_a_frozen_encoder_learns_and_reports_its_mix(folder, model, tmp_path):
         np.testing.assert_array_equal(model.encoder_weights()[name], weight)
 
 
+def test_a_row_without_choices_keeps_its_place(model, tmp_path):
+    rows = [{"context": "e", "choices": c} for c in (["a", "cafe"], None, ["a"], ["cafe", "b"])]
+    (path := tmp_path / "new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert [one["prediction"] for one in model.predict_file(str(path))] == [1, None, None, 0]
+
+
+def test_without_data_it_is_scored_on_its_held_out_rows(model):
+    result = jaxpt.evaluate(model, "multiple_choice")
+    assert result["metrics"]["loss"] == pytest.approx(model.metrics["valid/loss"], abs=1e-4)
+    assert (result["protocol"]["trained_on"], result["protocol"]["known_words"]) == (None, None)
+
+
 def test_padded_rows_and_choices_take_no_share_of_the_loss(model):
     logits = np.float32([[1, 2, 50], [3, 1, 2], [9, 0, 0]])
     real = np.array([[1, 1, 0], [1, 1, 1], [0, 0, 0]], bool)

@@ -77,9 +77,9 @@ def test_truncated_questions_and_lost_answers_are_counted(tmp_path, capsys):
         for place, (words, passage, answer) in cases.items()
     ]
     capsys.readouterr()
-    task.encode(questions[::3])
+    list(task.encode(questions[::3]))
     assert "of 2" not in capsys.readouterr().err
-    task.encode(questions)
+    list(task.encode(questions))
     error = capsys.readouterr().err
     assert re.search(r"Truncated 2 of 5 questions.*The first is at over its own limit", error)
     assert re.search(r"1 of 5 answers fit in no window.*first is at longer than a window", error)

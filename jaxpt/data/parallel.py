@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from jaxpt.data import catalogue, tfds
@@ -63,7 +63,7 @@ class ParallelText:
             elif table_format(part[0]) in ("json", "parquet"):
                 yield from _fields(read_records(part[0], limited=False), self.languages)
             else:
-                yield from PairTable.of(part[0], self.languages).pairs()
+                yield from PairTable(part[0], self.languages).pairs()
 
     def fingerprint(self) -> str:
         """A digest of what decides the pairs, which leaves out the files' names and places."""
@@ -160,44 +160,25 @@ def _named_columns(names: Sequence[str], languages: Languages) -> tuple[int, int
     return None
 
 
-class PairTable(NamedTuple):
+class PairTable:
     """A CSV, a TSV or a workbook, with the columns of its two languages."""
 
-    cells: Cells
-    columns: tuple[int, int]
-    # Which cells between tabs lose their quotation marks. The others may be speech.
-    quoted: Literal["all", "commas", "marks"]
+    def __init__(self, path: str, languages: Languages) -> None:
+        def read(is_header: Callable[[list[str]], bool]) -> Cells:
+            return read_cells(path, is_header, limited=False, unquote=self._unquoted)
 
-    @classmethod
-    def of(cls, path: str, languages: Languages) -> "PairTable":
-        def is_header(names: list[str]) -> bool:
-            return bool(_named_columns(names, languages))
-
-        cells = read_cells(path, is_header, limited=False, quoted_tabs=False)
+        cells = read(lambda names: bool(_named_columns(names, languages)))
         if not (columns := _named_columns(cells.header, languages)):
-            untitled = ((number, row) for number, row in cells.head if any(row[1:]))
-            number, first = next(untitled, (0, []))
+            number, first = next(((n, row) for n, row in cells.head if any(row[1:])), (0, []))
             if columns := _other_header(cells.place(number), first, languages):
-                cells = read_cells(path, first.__eq__, limited=False, quoted_tabs=False)
+                cells = read(lambda names: names == first)
             elif cells.separator not in ("\t", "") and not is_named_table(path):  # prose has commas
                 raise _misshapen(cells.place(cells.head[0][0]), 1, 2)
-        if cells.separator != "\t":
-            return cls(cells, columns or (0, 1), "marks")
-        head = list(itertools.islice(cells.rows, _HEAD_LINES))
-        cells = cells._replace(rows=itertools.chain(head, cells.rows))
-        shown = [cell for _, row in head for cell in row if cell.strip()]
-        line = next(itertools.islice(read_lines(path), max(cells.header_line - 1, 0), None))
-        # A sentence and its translation may both be speech, but not all of them, and no header is.
-        if all(map(is_quoted, filter(str.strip, line.split("\t")) if cells.header else shown)):
-            return cls(cells, columns or (0, 1), "all")
-        # Excel quotes just the cells that hold a comma or a quotation mark.
-        is_excel = any(is_quoted(cell) and '"' not in cell[1:-1] for cell in shown) and all(
-            is_quoted(cell) == ("," in cell or '"' in cell[1:-1]) for cell in shown
-        )
-        return cls(cells, columns or (0, 1), "commas" if is_excel else "marks")
+        self.cells, self.columns = cells, columns or (0, 1)
+        self.quoted = _quoting(path, cells.header_line) if cells.separator == "\t" else None
 
     def pairs(self) -> Iterator[Pair]:
-        """One for each line but the header: an empty one for a title or a blank line."""
+        """An empty pair stands for a line above the header, and for a blank one."""
         cells, width = self.cells, len(self.cells.header) or 2
         yield from (("", "") for _ in range(1, cells.header_line))
         for number, row in cells.rows:
@@ -206,13 +187,28 @@ class PairTable(NamedTuple):
             elif len(row) <= max(self.columns) or "".join(row[width:]).strip():
                 raise _misshapen(cells.place(number), len(row), width)
             elif row != cells.header:  # joining files repeats it
-                yield self._sentence(row[self.columns[0]]), self._sentence(row[self.columns[1]])
+                source, target = (row[at].replace("\n", " ") for at in self.columns)
+                yield source, target
 
-    def _sentence(self, cell: str) -> str:
-        if self.cells.separator != "\t":
-            return cell.replace("\n", " ")
+    def _unquoted(self, cell: str) -> str:
         is_wrapped = self.quoted == "all" or (self.quoted == "commas" and "," in cell)
-        return unquoted(cell, all_are_quoted=is_wrapped) if cell.startswith('"') else cell
+        return unquoted(cell, all_are_quoted=is_wrapped)
+
+
+def _quoting(path: str, header_line: int) -> Literal["all", "commas"] | None:
+    """Which cells between tabs a program has quoted, besides those that hold a quotation mark."""
+    head = list(
+        itertools.islice(read_lines(path), max(header_line - 1, 0), _HEAD_LINES + header_line)
+    )
+    rows = [[cell for cell in line.split("\t") if cell.strip()] for line in head]
+    cells = [cell for row in rows for cell in row]
+    # A sentence and its translation may both be speech, but not all of them, and no header is.
+    if all(map(is_quoted, rows[0] if header_line else cells)):
+        return "all"
+    is_excel = any(is_quoted(cell) and '"' not in cell[1:-1] for cell in cells) and all(
+        is_quoted(cell) == ("," in cell or '"' in cell[1:-1]) for cell in cells
+    )
+    return "commas" if is_excel else None
 
 
 def _other_header(place: str, names: list[str], languages: Languages) -> tuple[int, int] | None:

@@ -301,7 +301,7 @@ def read_cells(
     *,
     titled: bool = True,
     limited: bool = True,
-    quoted_tabs: bool | None = None,
+    unquote: Callable[[str], str] | None = None,
 ) -> Cells:
     """A table's header and rows as they stand.
 
@@ -309,13 +309,14 @@ def read_cells(
         is_header: Whether a row is the header, or how many of the wanted columns it names.
         titled: Whether the header is looked for below the first line too.
         limited: Whether to refuse more than a caller may hold in memory.
-        quoted_tabs: Whether cells between tabs may be quoted. By default the file decides.
+        unquote: For text that may be speech. It is given each cell between tabs that starts with
+            a quotation mark, unless only CSV's rules make a table of the file.
     """
     candidates = _LINES_ABOVE_HEADER + 1 if titled else 1
     if table_format(path) == "workbook":
         cells = _sheet(path, is_header, candidates)
     else:
-        cells = _delimited(path, is_header, candidates, limited, quoted_tabs)
+        cells = _delimited(path, is_header, candidates, limited, unquote)
     if not cells.head:
         raise Empty(f"{path} is empty. Give a file with text in it.")
     if max(len(cells.header), len(cells.head[0][1])) > _MAX_COLUMNS:
@@ -351,7 +352,7 @@ def _delimited(
     is_header: Callable[[list[str]], int] | None,
     candidates: int,
     limited: bool,
-    quoted_tabs: bool | None,
+    unquote: Callable[[str], str] | None,
 ) -> Cells:
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     numbered = ((n, line) for n, line in enumerate(read_lines(path), 1) if line.strip())
@@ -375,7 +376,7 @@ def _delimited(
         rows = _csv_rows(path, below(), separator, line)
     else:
         width = len(header or (head[0][1] if head else ()))
-        rows = _tsv_rows(path, below, line, width, quoted_tabs)
+        rows = _tsv_rows(path, below, line, width, unquote)
     return Cells(str(path), separator, header, line, head, rows)
 
 
@@ -420,24 +421,29 @@ class _Misquoted(UserError):
 
 
 def _tsv_rows(
-    path: PathLike, below: Callable[[], Iterator[str]], after: int, width: int, quoted: bool | None
+    path: PathLike,
+    below: Callable[[], Iterator[str]],
+    after: int,
+    width: int,
+    unquote: Callable[[str], str] | None,
 ) -> Iterator[NumberedCells]:
     """In many tab-separated files, GLUE's among them, a quotation mark is ordinary text."""
-    lines = below()
+    lines, is_bare = below(), False
     for number, line in enumerate(lines, after + 1):
-        if quoted is None and '"' in line and re.search(r'(^|\t) *"', line):
-            quoted = _is_quoted_tsv(path, below, after, width)
-        if quoted:
-            yield from _csv_rows(path, itertools.chain([line], lines), "\t", number - 1)
-            return
         cells = line.split("\t") if line else []
-        yield number, [cell.lstrip(" ") for cell in cells] if quoted is None else cells
+        if '"' in line and re.search(r'(^|\t) *"', line):
+            if not is_bare and _is_quoted_tsv(path, below, after, width, bool(unquote)):
+                yield from _csv_rows(path, itertools.chain([line], lines), "\t", number - 1)
+                return
+            is_bare = True
+            cells = [unquote(cell) if unquote and cell[:1] == '"' else cell for cell in cells]
+        yield number, cells
 
 
 def _is_quoted_tsv(
-    path: PathLike, below: Callable[[], Iterator[str]], after: int, width: int
+    path: PathLike, below: Callable[[], Iterator[str]], after: int, width: int, is_speech: bool
 ) -> bool:
-    """Whether the whole file keeps CSV's rules, and needs them: its lines alone are no table."""
+    """Whether all of the file keeps CSV's rules, and its lines are not a table with stray marks."""
     try:
         widths = {len(row) for _, row in _csv_rows(path, below(), "\t", after) if any(row)}
     except _Misquoted:
@@ -446,15 +452,15 @@ def _is_quoted_tsv(
     for number, line in enumerate(below() if width > 1 else (), after + 1):
         cells = line.split("\t")
         if line.strip() and (len(cells) < width or not _is_blank(cells[width:])):
-            return True
+            return not is_speech or widths == {width}
         if not stray and any(cell.startswith('"') and not is_quoted(cell) for cell in cells):
             stray = number
-    if stray and widths == {width}:
+    if stray and widths == {width} and not is_speech:
         notice(
             f"{path}, line {stray}: a quotation mark is read as text. If it opens a cell that "
             "holds tabs and line breaks, save the file as CSV."
         )
-    return not stray
+    return not (stray or is_speech)
 
 
 def is_quoted(cell: str) -> bool:

@@ -19,7 +19,7 @@ from jaxpt.utils.files import PathLike
 def _rows(path: str) -> Iterable[object]:
     """GLUE's files. All but CoLA's labelled ones have a header, in which no cell is a number."""
     cells = read_cells(
-        path, lambda names: not any(map(str.isdecimal, names)), titled=False, quoted_tabs=False
+        path, lambda row: not any(map(str.isdecimal, row)), titled=False, unquote=str
     )
     return (row for _, row in cells.rows if any(row))
 

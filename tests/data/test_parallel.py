@@ -127,6 +127,7 @@ def test_a_doubtful_csv_is_refused(tmp_path, table, message):
         "tgt\tsrc\nJa, gern\tYes, please\ntgt\tsrc\n",
         'de\ten\n"Ja, gern"\t"Yes, please"\n',
         '"Yes, please","Ja, gern"\n',
+        'de\ten\n"Ja,\ngern"\t"Yes,\nplease"\n',
         json.dumps({"de": "Ja, gern", "en": "Yes, please"}),
         json.dumps([{"translation": {"de": "Ja, gern", "en": "Yes, please"}}]),
         workbook({"A": [("German", "English"), ("Ja, gern", "Yes, please")]}),

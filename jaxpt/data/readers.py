@@ -35,7 +35,8 @@ _ENCODINGS = (
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
     *("mac-roman", "iso8859-2", "koi8-r", "gb18030", "big5hkscs", "euc_jis_2004"),
 )
-_WESTERN_PRIOR = 2.5  # a few accents or curly quotes fit many code pages about as well
+# A pair of another encoding's bytes may be valid UTF-8, but hardly one of these.
+_NOT_BY_CHANCE = re.compile(r"[\xa0-\xff\u2010-\u2026]|[^\0-\x7f]{3}")
 
 # What to do with a file that holds text in a form that is not read, by its media type.
 _PACKAGED = {
@@ -274,9 +275,9 @@ def _encoding(path: PathLike, block: bytes, is_first: bool) -> str:
         compat_names=False,
         max_bytes=_EVIDENCE_BYTES,
     )
-    found = max(
-        guesses, key=lambda g: g["confidence"] * _WESTERN_PRIOR ** (g["encoding"] == "cp1252")
-    )
+    # A few accents or curly quotes fit many code pages about as well, and Western is commonest.
+    western = 1 + 2 / (1 + bad_bytes)
+    found = max(guesses, key=lambda g: g["confidence"] * western ** (g["encoding"] == "cp1252"))
     if not found["encoding"]:
         for kinds, what in _PACKAGED.items():
             if re.search(kinds, str(found["mime_type"])):
@@ -285,7 +286,10 @@ def _encoding(path: PathLike, block: bytes, is_first: bool) -> str:
             raise NotText(f"{path} is binary, not text. Give a text file.")
     encoding = codecs.lookup(found["encoding"] or "utf-8").name
     if not encoding.startswith("utf"):
-        notice_once(f"{path} is not UTF-8, and is read as {_shown(encoding)}.")
+        word = re.search(
+            r"\w{0,20}[^\0-\x7f]\S{0,20}", block[start:][:2000].decode(encoding, "ignore")
+        )
+        notice_once(f"{path} is read as {_shown(encoding)}, as in {word and word[0]!r}.")
     return encoding
 
 
@@ -301,11 +305,9 @@ def _shown(encoding: str) -> str:
 
 def _require_one_encoding(path: PathLike, block: bytes, encoding: str, first_line: int) -> None:
     """Refuses lines of UTF-8 among others, as joining files leaves: a code page reads any byte."""
-    lines = block.splitlines()
-    for number, line in enumerate(lines, first_line):
-        # Outside Western Europe, a short word may be valid UTF-8 by chance.
-        is_long = encoding == "cp1252" or len(line) >= 16
-        if is_long and not line.isascii() and line.decode(errors="ignore").encode() == line:
+    for number, line in enumerate(block.splitlines(), first_line):
+        text = "" if line.isascii() else line.decode(errors="ignore")
+        if _NOT_BY_CHANCE.search(text) and text.encode() == line:
             raise UserError(
                 f"{path}, line {number} is UTF-8, and other lines are {_shown(encoding)}. "
                 "Save all of it as UTF-8."

@@ -557,8 +557,11 @@ def _json_records(path: PathLike, limited: bool) -> Iterator[Record]:
         except json.JSONDecodeError as error:
             is_cut = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
             if is_all or not is_cut:
+                below = text.count("\n", start, error.pos)
+                where = f" at line {line + below}" if below else ""
                 raise UserError(
-                    f"{place} is not JSON ({error.msg}). Mend or remove the record."
+                    f"{place} is not JSON ({error.msg.removesuffix(' at')}{where}). Mend or remove "
+                    "the record."
                 ) from None
             require_line_length(place, len(text) - start)
             # Doubling keeps the time for a long record linear.

@@ -249,9 +249,11 @@ def _parse_quickly(block: bytes, dim: int) -> Rows | None:
     types = {"word": pa.binary()} | {str(column): pa.float32() for column in range(dim)}
     if block.endswith((b" \n", b" \r\n")):
         types["after the last space"] = pa.null()
+    # A copy that Arrow owns: a thread that frees Python's bytes while Python exits aborts it.
+    (copy := pa.BufferOutputStream()).write(block)
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(block),
+            pa.BufferReader(copy.getvalue()),
             pyarrow.csv.ReadOptions(column_names=list(types)),
             pyarrow.csv.ParseOptions(delimiter=" ", quote_char=False, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=types, null_values=[""]),

@@ -33,7 +33,7 @@ def test_every_form_gives_the_clean_text(tmp_path, compress, newline, encoding):
         ("cp1251", "Поезд пришёл вовремя"),
         ("cp932", "東京は晴れです"),
         ("gbk", "这部电影很好看"),
-        ("mac-roman", "Café, très “bon”"),
+        ("mac-roman", "Café, très “bon”\nl’été"),
         ("utf-16-le", "no mark here, café"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from jaxpt.text.words import WordSplitter
 
 _GLOVE_PAPER_WORDS = ["ice", "steam", "solid", "gas", "water", "fashion"]
-_LINES_PER_CALL = 256
+_IDS_PER_WRITE = 1 << 16
 
 
 def _positive(text: str) -> int:
@@ -322,15 +321,23 @@ def _train_tokenizer(args: argparse.Namespace) -> None:
 
 
 def _encode(args: argparse.Namespace) -> None:
+    from jaxpt.text.batches import BATCH_BYTES, by_bytes
+
     tokenizer, lines = _open_tokenizer(args.model), _lines(args.items)
     names = None
     if args.pieces:
         stored = json.loads(tokenizer.to_bytes())
         names = {index: piece for piece, index in stored["model"]["vocab"].items()}
         names |= {token["id"]: token["content"] for token in stored["added_tokens"]}
-    while group := list(itertools.islice(lines, 1 if sys.stdout.isatty() else _LINES_PER_CALL)):
-        for ids in tokenizer.encode_batch(group):
-            print(printable(" ".join(names[i] if names else str(i) for i in ids)))
+    for group in by_bytes(lines, limit=1 if sys.stdout.isatty() else BATCH_BYTES):
+        (ids, lengths), start = tokenizer.encode_flat(group), 0
+        for stop in lengths.cumsum().tolist():
+            for at in range(start, stop, _IDS_PER_WRITE):
+                part = ids[at : min(at + _IDS_PER_WRITE, stop)].tolist()
+                text = " ".join(names[i] if names else str(i) for i in part)
+                sys.stdout.write(" " * (at > start) + printable(text))
+            print()
+            start = stop
 
 
 def _decode(args: argparse.Namespace) -> None:
@@ -351,7 +358,7 @@ def _decode(args: argparse.Namespace) -> None:
 def _open_tokenizer(model: str) -> "SubwordTokenizer":
     from jaxpt.loading import tokenizer_folder
     from jaxpt.text.bpe import Bpe
-    from jaxpt.text.subwords import TOKENIZER_FILE
+    from jaxpt.text.hf_settings import TOKENIZER_FILE
     from jaxpt.text.wordpiece import WordPiece
     from jaxpt.utils.files import as_path, read_json
 

@@ -37,6 +37,7 @@ _MAX_THREADS = 8  # each holds an item's working memory
 FORMAT = 1
 
 _SHARD_BYTES = 1 << 22
+_LONG_PIECE = 64  # tokens
 _BLOCK_TOKENS = 1 << 22
 _JOURNAL = ".journal.json"
 _ENDS = ("line_ends.int64", "document_ends.int64")
@@ -169,6 +170,7 @@ def _encode_subwords(
 
     distinct = pieces.dictionary.to_pylist()
     tokens, lengths = tokenizer.encode_flat(piece.decode(errors="ignore") for piece in distinct)
+    tokens = tokens.astype(_dtype(tokenizer))
     if _END in distinct:  # it has decoded to nothing
         end = distinct.index(_END)
         tokens, lengths[end] = np.insert(tokens, lengths[:end].sum(), tokenizer.end_of_text), 1
@@ -179,9 +181,11 @@ def _split(text: bytes, at_spaces: bool) -> pa.Array:
     """Cuts around each `_END`, and `at_spaces`, before white space after something visible."""
     codes = np.frombuffer(text, np.uint8)
     before, after = codes[:-1], codes[1:]
-    is_cut = (before == _END[0]) | (after == _END[0])
-    if at_spaces:
-        is_cut |= ((after == ord(" ")) | (after == ord("\n"))) & ~_MAY_END_SPACE[before]
+    ends = np.flatnonzero(codes == _END[0])
+    is_cut = (after == ord(" ")) | (after == ord("\n")) if at_spaces else np.zeros(len(after), bool)
+    spaces = np.flatnonzero(is_cut)
+    is_cut[spaces[_MAY_END_SPACE[before[spaces]]]] = False
+    is_cut[ends[ends > 0] - 1] = is_cut[ends[ends < len(is_cut)]] = True
     offsets = np.concatenate([[0], np.flatnonzero(is_cut) + 1, [len(text)]]).astype(np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
@@ -342,6 +346,9 @@ def expand(
     offsets = np.zeros(len(pieces) + 1, np.int32)
     np.cumsum(counts, out=offsets[1:])
     starts = (np.cumsum(lengths) - lengths).astype(np.int32)
+    if offsets[-1] > _LONG_PIECE * len(pieces):  # an index for each token would take more room
+        found = zip(starts[pieces].tolist(), counts.tolist(), strict=True)
+        return np.concatenate([tokens[start : start + count] for start, count in found]), offsets
     shifts = np.repeat(starts[pieces] - offsets[:-1], counts)
     return tokens[shifts + np.arange(len(shifts), dtype=np.int32)], offsets
 

@@ -55,6 +55,7 @@ from jaxpt.method import (
 from jaxpt.methods.configs import TranslationConfig
 from jaxpt.models import Attending, AttentionMap, Model, Predictor, Translator, as_list
 from jaxpt.sharding import constrain, shard_count
+from jaxpt.text.batches import by_bytes
 from jaxpt.text.bpe import ByteBpe, dummy_bpe
 from jaxpt.text.reversible import BpeTokenizer, ReversibleTokenizer, WordTokenizer
 from jaxpt.utils.console import progress, warn
@@ -67,7 +68,7 @@ _TYPICAL_LENGTH = 32  # tokens to a sentence, in a dry run
 _TYPICAL_DEVICES = 8  # a derived batch size is a multiple of it
 _STORE_FORMAT = 1
 _TOKENS_FILE, _LENGTHS_FILE = "tokens.int32", "lengths.int32"
-_SHARD_PAIRS = 1 << 13
+_SHARD_BYTES = 1 << 21
 _VALIDATION_BUCKETS = 2  # validation is short, so compiling costs more than padding
 _POSITIONS_PER_CALL = 2048  # of sources, times beams
 _LINES_AT_ONCE = 1 << 12
@@ -315,7 +316,7 @@ def pair_store(text: ParallelText, encoders: tuple[Encode, Encode], assets: Asse
             open(folder / _LENGTHS_FILE, "wb") as length_file,
             progress("Tokenising pairs") as bar,
         ):
-            for tokens, lengths in map_in_threads(encode, in_groups(text, _SHARD_PAIRS)):
+            for tokens, lengths in map_in_threads(encode, by_bytes(text, limit=_SHARD_BYTES)):
                 token_file.write(tokens.tobytes())
                 length_file.write(lengths.tobytes())
                 bar.advance(len(lengths) // 2)

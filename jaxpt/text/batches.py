@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-BATCH_BYTES = 1 << 18
+BATCH_BYTES = 1 << 17
 _OVERHEAD = 64  # a short text costs more than its bytes
 
 

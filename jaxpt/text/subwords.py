@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -19,6 +20,7 @@ from jaxpt.utils.files import PathLike, as_path, damaged, read_json
 
 _PASSAGE_CHARACTERS = 1 << 14
 _CONTEXT_CHARACTERS = 128  # more than a WordPiece word has
+_ONE_LONG_TEXT = threading.Lock()  # the library has threads of its own, so more only take memory
 _WORD_END = re.compile(r"[^\W_](?=\W)")
 # At most 4,096 characters, up to a punctuation mark if there is one.
 _CLAUSES = re.compile(r".{1,4096}\Z|.{0,4095}[^\W_](?=[,.!?;:，。、！？])|.{4096}", re.DOTALL)
@@ -79,8 +81,9 @@ class SubwordTokenizer:
         ids, ends, encode = array.array("i"), [0], self._tokenizer.encode_batch_fast
         for one in self._encodings(encode, texts):
             if isinstance(one, str):
-                for passage, encoding in self._in_passages(encode, one):
-                    ids.fromlist(encoding.ids[passage.skipped :])
+                with _ONE_LONG_TEXT:
+                    for passage, encoding in self._in_passages(encode, one):
+                        ids.fromlist(encoding.ids[passage.skipped :])
             else:
                 ids.fromlist(one.ids)
             ends.append(len(ids))
@@ -182,8 +185,7 @@ class SubwordTokenizer:
     @functools.cached_property
     def _reach(self) -> int:
         """How many characters away a text can still change a token."""
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        return _CONTEXT_CHARACTERS + max((len(token.content) for token in added), default=0)
+        return _CONTEXT_CHARACTERS + max(map(len, self._tokenizer.get_vocab()))
 
     def _ids(self, text: str) -> list[int]:
         return self._call(self._tokenizer.encode, text).ids

@@ -8,7 +8,7 @@ import safetensors.numpy
 from etils import epath
 
 import jaxpt
-from jaxpt.encoder import LinearHead
+from jaxpt.encoder import LinearHead, pack_truncated
 from jaxpt.formats.export import export
 from jaxpt.formats.huggingface import read_model
 from jaxpt.method import Context
@@ -97,6 +97,18 @@ def test_a_task_head_comes_back(head, tmp_path):
     assert_same(vars(read_model(epath.Path(tmp_path)).linear_head()), vars(head))
 
 
+def test_a_tokenizer_without_token_types_leaves_the_second_segment_unused(folder):
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "DistilBertTokenizer"}')
+    first = random_bert().weights()["encoder.segments"][:1]
+    np.testing.assert_array_equal(jaxpt.load(folder).weights()["encoder.segments"], first)
+
+
+def test_truncation_is_on_the_declared_side(folder):
+    (folder / "tokenizer_config.json").write_text('{"truncation_side": "left"}')
+    ((packed, _),) = pack_truncated(jaxpt.load(folder).method, [["a b c d"]], 4)
+    assert [PIECES[i] for i in packed.arrays["ids"]] == ["[CLS]", "c", "d", "[SEP]"]
+
+
 @pytest.mark.parametrize("problem", ["regression", "ranking"])
 def test_a_head_of_another_problem_is_not_taken_for_a_classifier(problem, tmp_path):
     export(random_bert(HEADS[0][1]), "hf", tmp_path)
@@ -122,6 +134,8 @@ def test_a_head_of_another_problem_is_not_taken_for_a_classifier(problem, tmp_pa
         ({"layer_norm_eps": None}, "layer_norm_eps"),
         ({"hidden_act": "silu"}, "hidden_act"),
         ({"is_decoder": True}, "is_decoder"),
+        ({"auto_map": {"AutoModel": "own.Bert"}}, "auto_map"),
+        ({"quantization_config": {"load_in_8bit": True}}, "quantization_config"),
         ({"architectures": ["BertForTokenClassification"], "id2label": {"1": "O"}}, "id2label"),
     ],
 )

@@ -7,6 +7,7 @@ import safetensors.numpy
 
 import jaxpt
 from jaxpt.formats.export import export
+from jaxpt.inference.decoding import Sampler
 from jaxpt.method import Context
 from jaxpt.methods.gpt import Gpt
 from jaxpt.text.bpe import ByteBpe
@@ -32,6 +33,7 @@ def folder(tmp_path):
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled"),
         (lambda f: (f / "config.json").write_text('{"model_type": "t5"}'), "model_type 't5'"),
         (lambda f: (f / "config.json").write_text('{"model_type": "gpt2"}'), "n_layer"),
+        (lambda f: (f / "adapter_config.json").touch(), "PEFT adapter"),
         (lambda f: (f / "config.json").unlink(), "is not a model"),
     ],
 )
@@ -45,6 +47,9 @@ def test_a_bad_folder_is_named(folder, damage, message):
     ("values", "message"),
     [
         ({"n_layer": 10**12}, r"h\.2\.ln_1\.weight is missing"),
+        ({"num_attention_heads": 3}, "3 heads for 8"),
+        ({"is_causal": False}, "is_causal"),
+        ({"eos_token_id": "end"}, "eos_token_id"),
         ({"n_inner": 32.0}, "whole number for n_inner"),
         ({"layer_norm_epsilon": "1e-5"}, "from 0 to 1 for layer_norm_epsilon"),
     ],
@@ -55,6 +60,66 @@ def test_a_bad_config_is_named(tmp_path, values, message):
     (tmp_path / "config.json").write_text(json.dumps(config | values))
     with pytest.raises(jaxpt.UserError, match=message):
         jaxpt.load(tmp_path)
+
+
+@pytest.fixture
+def exported(tmp_path):
+    export(random_gpt(TOKENIZER), "hf", tmp_path / "hf")
+    return tmp_path / "hf"
+
+
+def with_generation(folder, **keys):
+    (folder / "generation_config.json").write_text(json.dumps(keys))
+    return jaxpt.load(folder)
+
+
+def test_an_output_matrix_of_its_own_is_refused(exported):
+    tensors = safetensors.numpy.load((exported / "model.safetensors").read_bytes())
+    tensors["lm_head.weight"] = tensors["transformer.wte.weight"] + 1
+    safetensors.numpy.save_file(tensors, exported / "model.safetensors")
+    with pytest.raises(jaxpt.UserError, match="lm_head of its own"):
+        jaxpt.load(exported)
+
+
+def test_the_checkpoints_decoding_is_the_default_and_is_kept(exported, tmp_path):
+    keys = {"do_sample": True, "temperature": 0.7, "eos_token_id": [3, 261], "bos_token_id": 5}
+    with_generation(exported, **keys, num_beams=1).save(tmp_path / "run")
+    export(jaxpt.load(tmp_path / "run"), "hf", tmp_path / "again")
+    assert json.loads((tmp_path / "again" / "generation_config.json").read_text()) == keys
+    sampler = jaxpt.load(tmp_path / "again").generation.sampler
+    assert sampler(None, None, None, 1) == Sampler(0.7, 50)
+    assert sampler(0, None, None, 1) == Sampler(0)
+
+
+def test_a_decoding_that_jaxpt_lacks_is_refused(exported):
+    model = with_generation(exported, repetition_penalty=1.3)
+    for generate in (model.generate, model.stream):
+        with pytest.raises(jaxpt.UserError, match=r"repetition_penalty=1\.3"):
+            list(generate("so"))
+
+
+@pytest.mark.full
+def test_extra_embeddings_and_special_token_ids_act_as_in_transformers(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "n_positions": 16, "vocab_size": 300}
+    peer = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    for weight in peer.parameters():
+        weight.data += torch.randn_like(weight)
+    peer.transformer.wpe.weight.data *= 5  # so that it does not repeat one token
+    peer.save_pretrained(folder)
+    ids = torch.tensor([TOKENIZER.encode("so what ?")])
+    ((total, count),) = jaxpt.load(folder).rolling_loglikelihood(["so what ?"])
+    assert -total / count == pytest.approx(peer(ids, labels=ids).loss.item(), abs=1e-4)
+
+    made = peer.generate(torch.tensor([[7]]), max_new_tokens=9)[0, 1:].tolist()
+    end = next(token for token in made if token != made[0])
+    model = with_generation(folder, bos_token_id=7, eos_token_id=[261, end])
+    theirs = type(peer).from_pretrained(folder).generate(max_new_tokens=9)[0, 1:-1]
+    assert 0 < len(theirs) < 8
+    assert model.generate([""], 9) == [TOKENIZER.decode(theirs)] != [""]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class Corpus:
     """Documents in a fixed order: each text file is one, and so is each record."""
 
     def __init__(self, source: Source, text_field: str = "text") -> None:
-        self.parts = _parts(source)
+        self.parts = parts_of(source)
         self.name = ", ".join(_listed(source))
         self.text_field = text_field
         for part in self.parts:
@@ -106,7 +106,7 @@ def dummy_text() -> str:
 
 def fingerprints(source: Source) -> dict[str, str]:
     """The digest of each file of a source, by its name within the source, in reading order."""
-    parts = _parts(source)
+    parts = parts_of(source)
     named: dict[str, str] = {}
     for number, (part, digest) in enumerate(zip(parts, part_digests(parts), strict=True), 1):
         named[f"{part.name} (file {number})" if part.name in named else part.name] = digest
@@ -205,7 +205,7 @@ def _listed(source: Source) -> list[str]:
     return [catalogue.expanded(one) if isinstance(one, str) else os.fspath(one) for one in sources]
 
 
-def _parts(source: Source) -> list[Part]:
+def parts_of(source: Source) -> list[Part]:
     return [part for one in _listed(source) for part in _resolve(one)]
 
 
@@ -293,12 +293,16 @@ def _gather(source: str, root: epath.Path, files: Iterable[str]) -> list[Part]:
 
 def _without_paperwork(source: str, parts: list[Part]) -> list[Part]:
     """A README beside records describes them. Among other texts, it is one of them."""
-    paperwork = [part.name for part in parts if _PAPERWORK.fullmatch(os.path.basename(part.name))]
-    others = [part for part in parts if not _PAPERWORK.fullmatch(os.path.basename(part.name))]
+    paperwork = [part.name for part in parts if is_paperwork(part.name)]
+    others = [part for part in parts if not is_paperwork(part.name)]
     if paperwork and others and all(isinstance(part, Records) for part in others):
         _report_skipped(source, paperwork, "describe the records")
         return others
     return parts
+
+
+def is_paperwork(name: str) -> bool:
+    return bool(_PAPERWORK.fullmatch(os.path.basename(name)))
 
 
 def _report_skipped(source: str, names: list[str], reason: str) -> None:

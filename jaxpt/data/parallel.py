@@ -65,6 +65,11 @@ class ParallelText:
             else:
                 yield from PairTable(part[0], self.languages).pairs()
 
+    def tables(self) -> list[str]:
+        """The files that hold both languages in columns."""
+        files = (f[0] for f in self._parts if len(f) == 1 and not f[0].startswith(tfds.PREFIX))
+        return [file for file in files if table_format(file) in ("text", "workbook")]
+
     def fingerprint(self) -> str:
         """A digest of what decides the pairs, which leaves out the files' names and places."""
         return digest_of([list(fingerprints(self.files).values()), self.languages, _READER_VERSION])

@@ -24,8 +24,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxpt.data.catalogue import check_size, locate
-from jaxpt.data.readers import read_text
-from jaxpt.data.tables import unquoted
+from jaxpt.data.readers import read_text, require_stored_size
+from jaxpt.data.tables import read_cells, read_records, separator_of, table_format, unquoted
 from jaxpt.models import Result, WordVectors, unit_length
 from jaxpt.text.words import WordSplitter, fold_case, is_turkic
 from jaxpt.utils.console import progress, warn
@@ -357,14 +357,12 @@ def _four_words(line: str) -> list[str] | None:
 def read_rated_pairs(path: PathLike) -> list[RatedPair]:
     """Lines of two words and a rating, under an optional header. Other columns are ignored."""
     lines = list(_content_lines(path))
-
-    def pairs_under(separator: str) -> int:
-        return sum(_is_pair(_fields(line, separator)) for _, line in lines[:50])
-
-    separator = max(_SEPARATORS, key=pairs_under)
-    if not pairs_under(separator):
-        raise UserError(f"{path} has no rated word pairs. {_EXAMPLE}")
+    # A title and a header come first, so the later lines show the separator.
+    later = [line.strip() for _, line in lines[len(lines) // 2 :][:50]]
+    separator = separator_of(later, _SEPARATORS) if later else ""
     rows = [_fields(line, separator) for _, line in lines]
+    if not any(map(_is_pair, rows)):
+        raise UserError(f"{path} has no rated word pairs. {_EXAMPLE}")
     columns = _columns(path, rows)
     start = next(i for i, row in enumerate(rows) if _has_rating(row, columns[2]))
     headers = [i for i in range(start) if _RATING_HEADING.search(" ".join(rows[i][2:]))]
@@ -390,8 +388,18 @@ def read_rated_pairs(path: PathLike) -> list[RatedPair]:
 
 
 def _content_lines(path: PathLike) -> Iterator[tuple[int, str]]:
-    """The numbered lines that are neither empty nor comments."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    """The numbered lines that are neither empty nor comments. Other rows come with tabs."""
+    require_stored_size(path)
+    kind = table_format(path)
+    if kind == "workbook":
+        lines = [(number, "\t".join(row)) for number, row in read_cells(path).rows]
+    elif kind == "text":
+        lines = list(enumerate(read_text(path).split("\n"), 1))
+    else:
+        records = [record for _, record in read_records(path)]
+        rows = [*records[:1], *([record.get(name) for name in records[0]] for record in records)]
+        lines = [(number, "\t".join(map(str, row))) for number, row in enumerate(rows)]
+    for number, line in lines:
         if line.strip().strip(_SEPARATORS) and not line.startswith("#"):
             yield number, line
 

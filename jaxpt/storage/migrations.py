@@ -3,12 +3,16 @@
 A key that is merely newer than a run needs nothing here: it takes its dataclass's default.
 """
 
+import contextlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxpt import registry
-from jaxpt.config import flatten, plain
+from jaxpt.config import Config, flatten, plain
+from jaxpt.data import corpus, readers, tables
+from jaxpt.data.parallel import Languages, PairTable, ParallelText
 from jaxpt.data.seen import History, Seen
 from jaxpt.utils.errors import UserError
 
@@ -47,6 +51,67 @@ def data_history(info: Json, method: str) -> History:
     files = frozenset(info["data"].get("data.train", {}).values())
     kind = "examples" if method in (*_TASKS, "transformer", "cove") else "text"
     return {kind: Seen(files=files, unkeyed_files=files)}
+
+
+def read_differently(info: Json, config: Config, data: Json) -> Iterator[str]:
+    """Why files that a run of format 1 was trained on would not give it the same text again.
+
+    `data` has today's digests, as `info["data"]` has the run's.
+    """
+    for key in ("data.train", "data.valid") if info["format_version"] == 1 else ():
+        if key not in data or key not in info["data"]:
+            continue
+        was, now = info["data"][key], data[key]
+        if any(corpus.is_paperwork(name) and name not in now for name in was):
+            yield f"{key}: a README beside records is now left out. FOLDER/* includes it"
+        if any(re.search(r"\.(zst|zip|xlsx?|ods)$", name) and name not in was for name in now):
+            yield f"{key}: zstd, zip and workbooks were skipped in a folder, and are now read"
+        if config.get("encoder") is not None:
+            yield from _decoded_differently(config[key])
+        elif "data.source" in flatten(plain(config)):
+            yield from _paired_differently(config[key], config.data)
+        else:
+            with contextlib.suppress(UserError):  # a custom method may find its files itself
+                for part in filter(_was_plain_text, corpus.parts_of(config[key])):
+                    yield (
+                        f"{key}: {part.path} was read as plain text, and is now read as a table. "
+                        "A copy of it whose name ends in .txt is read as before"
+                    )
+
+
+def _was_plain_text(part: readers.Part) -> bool:
+    if part.kind == "json-lines":  # a list, unless its name said so
+        return next(readers.read_blocks(part.path)).lstrip().startswith("[")
+    return part.kind == "table"
+
+
+def _decoded_differently(source: Any) -> Iterator[str]:
+    """A task's file that was not Unicode was taken for Windows-1252."""
+    for part in corpus.parts_of(source):
+        if part.kind in ("tfds", "parquet") or tables.table_format(part.path) == "workbook":
+            continue
+        encoding = readers.encoding_of(part.path)
+        if encoding and not encoding.startswith("utf"):
+            content = readers.read_bytes(part.path)
+            if content.decode(encoding, "replace") != content.decode("cp1252", "replace"):
+                yield f"{part.path} was misread as Windows-1252, and is now read as {encoding}"
+
+
+def _paired_differently(source: Any, data: Any) -> Iterator[str]:
+    """A header had to give the languages' codes, or source and target, and have no tab above."""
+    languages = Languages(data.source, data.target)
+    for path in ParallelText(source, languages).tables():
+        table = PairTable(path, languages)
+        cells = table.cells
+        names = [cells.header[at].strip().casefold() for at in table.columns if cells.header]
+        is_known = names in ([], ["source", "target"], [str(n).casefold() for n in languages])
+        is_hidden = cells.separator == "\t" and any(
+            number < cells.header_line and any(row[1:]) for number, row in cells.head
+        )
+        if is_hidden or not is_known:
+            yield f"{path}: the header was misread as a pair, and now gives the languages"
+        elif table.quoted == "commas":
+            yield f"{path}: a spreadsheet's quotation marks were misread as text"
 
 
 def migrate_assets(assets: Assets, version: int) -> Assets:

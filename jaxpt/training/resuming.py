@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxpt.config import LENGTH_KEYS, Config, flatten, plain
 from jaxpt.presets import load_config, origin_of, preset_names, users_keys
-from jaxpt.storage.migrations import FORMAT_1_PRESETS
+from jaxpt.storage.migrations import FORMAT_1_PRESETS, read_differently
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
@@ -70,6 +70,7 @@ def resumed(run: RunFolder, config: Config, record: Record) -> tuple[Config, Rec
     ]
     for key in sorted(data.keys() & info["data"].keys()):
         differences += _data_differences(key, info["data"][key], data[key])
+    differences += read_differently(info, config, data)
     if differences:
         raise UserError(
             f"{run.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"

@@ -16,6 +16,7 @@ from jaxpt.methods.embeddings import SubwordVectors
 from jaxpt.text.words import NgramHasher
 from tests import encoders
 from tests.elmos import random_elmo
+from tests.saved import workbook
 
 ROYALS = {"man": [1, 0, 0], "woman": [0, 1, 0], "king": [1, 0, 1], "queen": [0, 1, 1]}
 
@@ -262,6 +263,7 @@ LAYOUTS = {
     "tag first": laid_out("t\t{}\t{}\t{}"),
     "wordsim": laid_out("{},{},{},9,6", "Word 1,Word 2,Human (mean),1,2\n"),
     "simlex": laid_out("{}\t{}\tN\t{}\t1", "word1\tword2\tPOS\tSimLex999\tSimAssoc333\n"),
+    "json": laid_out('{{"a": "{}", "b": "{}", "score": {}}}'),
     "scws": laid_out('{id}\t{}\tn\t{}\tv\t" a , <b> b </b>\t1 , 2 , 3 <b> c </b>\t{}\t3.0\t1.0'),
 }
 
@@ -278,6 +280,11 @@ def file(tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rated_pairs_are_read_in_any_layout(file, layout):
     assert read_rated_pairs(file(LAYOUTS[layout])) == PAIRS
+
+
+def test_rated_pairs_in_a_workbook(tmp_path):
+    (tmp_path / "set").write_bytes(workbook({"A": [["Ratings"], ("a", "b", "score"), *PAIRS]}))
+    assert read_rated_pairs(tmp_path / "set") == PAIRS
 
 
 def test_a_typeset_minus_sign(file):
@@ -336,7 +343,7 @@ def test_an_accent_matches_whether_it_is_attached_or_apart():
         (read_analogies, ": one\na b c\n", "line 2: an analogy has four words"),
         (read_analogies, "a,b,c,d,remark\n", "'a,b,c,d,remark' has 5"),
         (read_analogies, ": one\n", "no questions"),
-        (read_rated_pairs, "", "no rated word pairs"),
+        (read_rated_pairs, "", "is empty"),
         (read_rated_pairs, "a b c d\n", "no rated word pairs"),
     ],
 )

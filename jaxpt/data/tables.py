@@ -595,11 +595,3 @@ def _parquet_records(
             require_room(path, size := size + batch.nbytes * limited)
             for record in batch.to_pylist():
                 yield f"{path}, row {(number := number + 1)}", unread | record
-
-
-def csv_rows(path: PathLike, lines: Iterable[str], delimiter: str) -> Iterator[NumberedCells]:
-    return _csv_rows(path, lines, delimiter, 0)
-
-
-def header_names(line: str, delimiter: str) -> list[str]:
-    return [cell.strip(' "').casefold() for cell in line.split(delimiter)]

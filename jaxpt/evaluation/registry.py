@@ -43,6 +43,7 @@ TASKS = {
     "conll2000": "jaxpt.tasks.tag:conll2000",
     "span": "jaxpt.tasks.span:span",
     "squad": "jaxpt.tasks.span:squad",
+    "squad2": "jaxpt.tasks.span:squad2",
     "translate": "jaxpt.evaluation.metrics:translate",
 }
 

@@ -261,6 +261,7 @@ class ClassifyConfig(TaskConfig):
 class TagData(TaskData):
     word_column: Any = None  # a number or a name
     tag_column: Any = None
+    tag_names: tuple[str, ...] | None = None  # of tags that are numbers from 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -282,14 +283,15 @@ class TagConfig(TaskConfig):
     def defining_keys(self, metric: str) -> tuple[str, ...]:
         # A CRF's loss is a sentence's, and another head's is a word's.
         head = ("head.kind",) if self.head.kind else ("head.kind", "init", "encoder.frozen")
-        return (*super().defining_keys(metric), "data.tag_column", *head * (metric == "valid/loss"))
+        tags = ("data.tag_column", "data.tag_names")
+        return (*super().defining_keys(metric), *tags, *head * (metric == "valid/loss"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpanData(TaskData):
     stride: Count | None = None  # a third of encoder.max_length
     max_question_length: Count = 64
-    max_answer_length: Count = 30
+    max_answer_length: Auto[Count] = AUTO  # 30, or more if the training answers are longer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,12 @@ Devlin, Chang, Lee and Toutanova (2019), "BERT", section 5.3. Under a CRF,
 Akbik, Blythe and Vollgraf (2018), "Contextual String Embeddings for Sequence Labeling".
 """
 
-import collections
 import dataclasses
 import functools
 import itertools
-import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +24,15 @@ from scipy.special import log_softmax
 
 from jaxpt.data import catalogue
 from jaxpt.data.conll import Sentence, read_tagged, read_untagged
+from jaxpt.data.tag_schemes import (
+    Tags,
+    are_span_tags,
+    in_scheme,
+    scheme_of,
+    span_scores,
+    spans_of,
+    type_suffix,
+)
 from jaxpt.encoder import (
     LinearHead,
     WordWindow,
@@ -44,14 +51,11 @@ from jaxpt.tasks.base import Facts, Metrics, Task, TaskModel
 from jaxpt.tasks.batches import Example
 from jaxpt.tasks.configs import TagConfig, TagHead
 from jaxpt.tasks.heads import Convolutions, Features, LinearOutput, TaskNetwork, class_terms, dense
-from jaxpt.utils.console import warn
+from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import padded
+from jaxpt.utils.spool import spooled
 
-Tags = Sequence[str]
-
-_SPAN_TAG = re.compile(r"O|[BIESLU](-.+)?")
-_OPENING, _CLOSING = "BSU", "ESLU"  # BILOU's L and U are BIOES's E and S
 _SENTENCES_PER_DECODING = 1024
 _VITERBI_ROWS, _VITERBI_MIN_LENGTH = 32, 32
 _CLUES, _CLUE_ROWS, _CLUE_DIM = 3, 4096, 32  # hashed features of a word's spelling
@@ -77,7 +81,10 @@ class Tag(Task[TagConfig, Sentence]):
 
     @classmethod
     def read(cls, config: TagConfig, file: str) -> Iterable[Sentence]:
-        return read_tagged(catalogue.locate(file), config.data.word_column, config.data.tag_column)
+        data = config.data
+        return read_tagged(
+            catalogue.locate(file), data.word_column, data.tag_column, data.tag_names
+        )
 
     @classmethod
     def texts_of(cls, record: Sentence) -> list[Sequence[str]]:
@@ -96,7 +103,12 @@ class Tag(Task[TagConfig, Sentence]):
                 "kinds or more, or name another column in data.tag_column."
             )
         _require_one_kind(records, labels)
-        return config, {"labels": labels, "scheme": scheme_of([one.tags for one in records])}
+        if all(map(str.isdecimal, labels)):
+            notice(
+                "The tags are numbers, so each is a class of words. If they mark spans, name them "
+                "for span F1, as in data.tag_names=[O,B-PER,I-PER]."
+            )
+        return config, {"labels": labels, "scheme": scheme_of(one.tags for one in records)}
 
     @classmethod
     def main_metric(cls, facts: Facts) -> str:
@@ -104,11 +116,8 @@ class Tag(Task[TagConfig, Sentence]):
 
     def check_records(self, records: Sequence[Sentence]) -> None:
         """A few tags that the model lacks count against it; many mean that the column is wrong."""
-        labels, has_spans = self.facts["labels"], self.facts["scheme"] is not None
-
-        def kind(tag: str) -> str:
-            return tag[2:] if has_spans and are_span_tags([tag]) else f" {tag}"
-
+        labels, scheme = self.facts["labels"], self.facts["scheme"]
+        has_spans, kind = scheme not in (None, "IO"), type_suffix if scheme else str
         kinds, tags = set(map(kind, labels)), {tag for one in records for tag in one.tags}
         unknown = {tag for tag in tags if kind(tag) not in kinds}
         if not unknown:
@@ -116,6 +125,11 @@ class Tag(Task[TagConfig, Sentence]):
         misfits = {tag for tag in unknown if has_spans and not are_span_tags([tag])}
         sentence, word = _first(records, misfits or unknown)
         problem = f"{sentence.place(word)}: the model has no tag {sentence.tags[word]!r}."
+        if all(map(str.isdecimal, tags)) and not any(map(str.isdecimal, labels)):
+            raise UserError(
+                f"{problem} Its tags are {', '.join(labels)}. Name the file's numbers in their own "
+                "order, in data.tag_names (for eval, --tag-names O,B-PER,...)."
+            )
         if misfits or unknown >= tags - {"O", "."}:
             raise UserError(
                 f"{problem} Its tags are {', '.join(labels)}. Correct the line, or name another "
@@ -125,9 +139,9 @@ class Tag(Task[TagConfig, Sentence]):
 
     def windows(self, records: Sequence[Sentence]) -> Iterator[list[WordWindow]]:
         """The windows of each sentence."""
-        texts, max_length = [one.words for one in records], self.config.encoder.max_length
-        for words, tokens in zip(texts, tokenised(self.encoder_method, texts), strict=True):
-            found = word_windows(self.encoder_method, tokens, max_length)
+        texts, read = itertools.tee(one.words for one in records)
+        for words, tokens in zip(texts, tokenised(self.encoder_method, read), strict=True):
+            found = word_windows(self.encoder_method, tokens, self.config.encoder.max_length)
             yield [_with_head_inputs(window, words) for window in found]
 
     def encode(self, records: Sequence[Sentence]) -> Iterator[Example]:
@@ -173,11 +187,11 @@ def _first(records: Sequence[Sentence], tags: set[str]) -> tuple[Sentence, int]:
 def _require_one_kind(records: Sequence[Sentence], labels: Sequence[str]) -> None:
     """One mistyped tag, such as 0 for O, would otherwise switch span scores off."""
     misfits = {label for label in labels if not are_span_tags([label])}
-    if misfits and len(misfits) < sum("-" in label for label in set(labels) - misfits):
+    if misfits and len(misfits) < sum(len(label) > 1 for label in set(labels) - misfits):
         sentence, word = _first(records, misfits)
         raise UserError(
             f"{sentence.place(word)}: the other tags mark spans, and {sentence.tags[word]!r} does "
-            "not. Write the letter O, or a type after B-, I-, E- or S-."
+            "not. Write the letter O, or a type after B-, I-, M-, E- or S-."
         )
 
 
@@ -286,7 +300,7 @@ class Chain:
         self.states = list(labels)
         self._allowed = np.ones((len(labels) + 1,) * 2, bool)
         if data_scheme:
-            types = sorted({label[1:] for label in labels if label != "O"})
+            types = sorted({type_suffix(label) for label in labels if label != "O"})
             self.states = ["O", *(role + t for t in types for role in scheme.replace("O", ""))]
             ends = [*self.states, "O"]  # the boundary is outside every span
             self._allowed = np.array([[self._may_follow(a, b) for b in ends] for a in ends])
@@ -394,114 +408,32 @@ class Tagger(TaskModel[Sentence]):
 
     def report(self, records: Sequence[Sentence]) -> tuple[Metrics, list[dict[str, Any]]]:
         """The metrics and, where the tags mark spans, a row of them for each type."""
-        truth: Sequence[Tags] = [sentence.tags for sentence in records]
-        scheme = self.task.facts["scheme"]
-        if scheme and scheme_of(truth) != scheme:  # as the model writes them
-            truth = [in_scheme(tags, scheme) for tags in truth]
+        given: Sequence[Tags] = [sentence.tags for sentence in records]
+        truth, scheme = given, self.task.facts["scheme"]
+        if scheme and scheme_of(given) != scheme:  # as the model writes them
+            truth = [in_scheme(tags, scheme) for tags in given]
         predicted, losses = self._decode(list(self._logits(records)), truth)
-        metrics, rows = span_scores(truth, predicted) if scheme else ({}, [])
+        metrics, rows = span_scores(given, predicted) if scheme else ({}, [])
         loss = float(np.mean(losses)) if losses else None
         return {**metrics, "accuracy": accuracy(truth, predicted), "loss": loss}, rows
 
     def predict_file(self, path: str) -> Iterator[dict[str, Any]]:
         column = self.task.config.data.word_column
-        records = read_untagged(catalogue.locate(path), column, self.labels)
+        records = spooled(read_untagged(catalogue.locate(path), column, self.labels))
         for sentence, tags in zip(records, self._tags(records), strict=True):
             record: dict[str, Any] = {"words": list(sentence.words), "prediction": tags}
             if self.task.facts["scheme"]:
                 record["spans"] = [
-                    {**span._asdict(), "text": " ".join(sentence.words[span.start : span.stop])}
+                    {**span._asdict(), "text": sentence.phrase(span.start, span.stop)}
                     for span in spans_of(tags)
                 ]
             yield record
 
 
-# Spans and their scores, by the rules of CoNLL's `conlleval`.
-
-
-class Span(NamedTuple):
-    type: str
-    start: int
-    stop: int
-
-
-def are_span_tags(tags: Iterable[str]) -> bool:
-    """Whether the tags are those of IOB1, IOB2, BIOES or BILOU."""
-    return all(map(_SPAN_TAG.fullmatch, set(tags)))
-
-
-def spans_of(tags: Tags) -> list[Span]:
-    """Tags that break their scheme still make spans: `B-PER I-LOC I-LOC` is two."""
-    spans: list[Span] = []
-    is_open = False
-    for index, tag in enumerate(tags):
-        role, _, kind = tag.partition("-")
-        if role != "O":
-            if is_open and role not in _OPENING and kind == spans[-1].type:
-                spans[-1] = spans[-1]._replace(stop=index + 1)
-            else:
-                spans.append(Span(kind, index, index + 1))
-        is_open = role != "O" and role not in _CLOSING
-    return spans
-
-
-def scheme_of(sentences: Sequence[Tags]) -> str | None:
-    """The name of the tagging scheme. None if the tags do not mark spans."""
-    distinct = {tag for tags in sentences for tag in tags}
-    if not are_span_tags(distinct):
-        return None
-    roles = {tag[0] for tag in distinct}
-    if roles & set(_CLOSING):
-        return "BILOU" if roles & set("LU") else "BIOES"
-    first = collections.Counter(tags[s.start][0] for tags in sentences for s in spans_of(tags))
-    return "IOB1" if first["I"] > first["B"] else "IOB2"
-
-
-def in_scheme(tags: Tags, scheme: str) -> list[str]:
-    """The same spans, as that scheme writes them."""
-    last, single = {"BIOES": ("E", "S"), "BILOU": ("L", "U")}.get(scheme, ("I", "B"))
-    written, before = ["O"] * len(tags), None
-    for kind, start, stop in spans_of(tags):
-        roles = single if stop - start == 1 else "B" + "I" * (stop - start - 2) + last
-        if scheme == "IOB1" and before != (kind, start):  # it has B only between two of a type
-            roles = "I" * len(roles)
-        written[start:stop] = [f"{role}-{kind}" if kind else role for role in roles]
-        before = kind, stop
-    return written
-
-
 def accuracy(truth: Sequence[Tags], predicted: Sequence[Tags]) -> float:
-    hits = [
-        a == b for pair in zip(truth, predicted, strict=True) for a, b in zip(*pair, strict=True)
-    ]
-    return sum(hits) / len(hits)
-
-
-def span_scores(
-    truth: Sequence[Tags], predicted: Sequence[Tags]
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Precision, recall and F1 over all spans, and a row for each type.
-
-    A span is right when its type and both its ends are.
-    """
-    true, found = (
-        {(span.type, index, span) for index, tags in enumerate(side) for span in spans_of(tags)}
-        for side in (truth, predicted)
-    )
-    counts = [collections.Counter(s[0] for s in spans) for spans in (true & found, found, true)]
-    rows = [
-        {"type": kind, **_f1_scores(*(count[kind] for count in counts)), "spans": counts[-1][kind]}
-        for kind in sorted({kind for kind, _, _ in true | found})
-    ]
-    return _f1_scores(*(count.total() for count in counts)), rows
-
-
-def _f1_scores(right: int, found: int, true: int) -> dict[str, float]:
-    return {
-        "f1": 2 * right / max(found + true, 1),
-        "precision": right / max(found, 1),
-        "recall": right / max(true, 1),
-    }
+    pairs = zip(truth, predicted, strict=True)
+    hits = sum(a == b for pair in pairs for a, b in zip(*pair, strict=True))
+    return hits / sum(map(len, truth))
 
 
 # Evaluations.
@@ -513,12 +445,14 @@ def tag(
     limit: int | None = None,
     word_column: str | None = None,
     tag_column: str | None = None,
+    tag_names: tuple | None = None,
 ) -> Result:
     """By default, on the run's validation rows, and with its columns."""
     keys = model.task.config.data
     columns = {
         "word_column": word_column or keys.word_column,
         "tag_column": tag_column or keys.tag_column,
+        "tag_names": tuple(map(str, tag_names or keys.tag_names or ())) or None,
     }
     sentences, protocol = model.sample(data, limit, **columns)
     model.task.check_records(sentences)

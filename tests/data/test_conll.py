@@ -1,8 +1,12 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxpt.data.conll import read_tagged, read_untagged
+from jaxpt.data import conll
 from jaxpt.utils.errors import UserError
 
 CLEAN = "# SYM O\nZoë NNP B-PER\n\n10\u00a0000 CD O\n"
@@ -19,11 +23,19 @@ CONLLU = """\
 """.replace(" ", "\t").replace("~", " ")
 
 
+def read_tagged(*arguments, **options):
+    return list(conll.read_tagged(*arguments, **options))
+
+
+def read_untagged(*arguments):
+    return list(conll.read_untagged(*arguments))
+
+
 @pytest.fixture
 def file(tmp_path):
-    def write(text, encoding="utf-8"):
-        (tmp_path / "data.txt").write_bytes(text.encode(encoding))
-        return tmp_path / "data.txt"
+    def write(text, encoding="utf-8", name="data.txt"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
 
     return write
 
@@ -60,6 +72,129 @@ def content(sentences):
 )
 def test_columns_as_people_save_them(file, text, encoding):
     assert content(read_tagged(file(text, encoding))) == EXPECTED
+
+
+TRIP = [(("Zoë", "saw", "Oslo"), ("B-PER", "O", "B-LOC")), (("It's", "7"), ("O", "O"))]
+NAMES = ["O", "B-PER", "B-LOC"]
+
+
+def a_word_a_line(template, opening="", closing="\n"):
+    return "".join(
+        opening
+        + "".join(
+            template.format(word=word, tag=tag, n=n + 1, zero=n, sentence=sentence) + "\n"
+            for n, (word, tag) in enumerate(zip(words, tags, strict=True))
+        )
+        + closing
+        for sentence, (words, tags) in enumerate(TRIP)
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        a_word_a_line("{n}\t{word}\t{tag}\t-\tann", "# sent_id = 1\n# text = a b\n"),
+        a_word_a_line("{n}\t{word}\t{tag}\tO", "#\ta paper of 2005\t[2005-10-20]\t\n"),
+        a_word_a_line("{n}\t{word}\t{tag}\tB-LOC"),
+        a_word_a_line("{n} {word} NNP B-NP {tag}"),
+        a_word_a_line("{zero}\t{word}\t{tag}"),
+        a_word_a_line("{zero}\t{word}\t{tag}", closing=""),
+        a_word_a_line("{n}\t{word}\t{tag}", closing=""),
+        a_word_a_line("{sentence}\t{word}\t{tag}", closing=""),
+        a_word_a_line("{sentence} {n} {word} {tag}"),
+        a_word_a_line("{tag}\t{word}"),
+        a_word_a_line("{word} {tag} _"),
+        a_word_a_line("{word} _ _ {tag}", "# id 1f\tdomain=en\n"),
+        "An export\n\nword\ttag\n" + a_word_a_line("{word}\t{tag}"),
+        a_word_a_line("{word} {tag}", "word tag\n"),
+        a_word_a_line(
+            '{{"sentence_id": {sentence}, "word": "{word}", "tag": "{tag}"}}', closing=""
+        ),
+    ],
+)
+def test_words_and_tags_are_found_among_other_columns(file, text):
+    assert content(read_tagged(file(text))) == TRIP
+    assert [one.words for one in read_untagged(file(text), None, [])] == [w for w, _ in TRIP]
+
+
+@pytest.mark.parametrize("header", ["Token Entity", "Wort Tag"])
+def test_a_header_with_one_known_name_is_no_word(file, header):
+    assert content(read_tagged(file(f"{header}\n" + a_word_a_line("{word} {tag}") * 2))) == TRIP * 2
+    assert read_tagged(file("word O\n" + a_word_a_line("{word} {tag}") * 2))[0].words[0] == "word"
+
+
+def test_a_blank_row_does_not_cut_a_sentence_with_an_id(file):
+    path = file("sentence_id,word,tag\n1,a,O\n,,\n1,b,O\n2,c,O\n")
+    assert [one.words for one in read_tagged(path)] == [("a", "b"), ("c",)]
+
+
+@pytest.mark.parametrize(
+    "text", [a_word_a_line("{n} {word} x y"), "doc1 0 a X Y\n" * 6 + "doc1 1 b X Y\n" * 6]
+)
+def test_unclear_columns_are_asked_for(file, text):
+    with pytest.raises(UserError, match=r"Set data\.word_column and data\.tag_column"):
+        read_tagged(file(text))
+    assert len(read_tagged(file(text), 3, 4)[0].tags) > 1
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def numbered(tags):
+    return [NAMES.index(tag) for tag in tags]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", json_lines({"tokens": w, "ner_tags": t} for w, t in [*TRIP, ([], [])])),
+        ("a.json", json.dumps([{"id": 1, "words": w, "slots": t} for w, t in TRIP], indent=1)),
+        (
+            "a.jsonl",
+            json_lines(
+                {"text": "x y", "tokens": w, "pos_tags": w, "ner_tags": numbered(t), "langs": w}
+                for w, t in TRIP
+            ),
+        ),
+        ("a.tsv", "text\tlabels\nZoë saw Oslo\tB-PER O B-LOC\nIt's 7\tO O\n"),
+        ("a.csv", "tokens,tags\n['Zoë' 'saw' 'Oslo'],[1 0 2]\n\"[\"\"It's\"\" '7']\",[0 0]\n"),
+        ("a.tsv", "tokens\ttags\n" + "".join(f"{list(w)}\t{list(t)}\n" for w, t in TRIP)),
+        ("a.csv", a_word_a_line("{word},{tag}")),
+    ],
+)
+def test_tables(file, name, text):
+    path = file(text, name=name)
+    assert content(read_tagged(path, tag_names=NAMES)) == TRIP
+
+
+def test_a_parquet_file_names_its_own_tags(tmp_path):
+    features = {"ner_tags": {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "List"}}
+    table = pa.Table.from_pylist([{"tokens": w, "ner_tags": numbered(t)} for w, t in TRIP])
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    assert read_tagged(path)[0].tags == ("1", "0", "2")
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(metadata), path)
+    assert content(found := read_tagged(path, tag_names=["a", "b", "c"])) == TRIP
+    assert found[1].place().endswith("a.parquet, row 2")
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [
+        ([0], r"line 2 has 2 word\(s\) and 1 tag"),
+        ([0, None], r"line 2 has 2 word\(s\) and 1 tag"),
+        ([0, -100], "line 2: the tag -100 has no name"),
+    ],
+)
+def test_a_fault_in_a_list_names_its_row(file, tags, message):
+    records = ({"tokens": ["a", "b"], "tags": own} for own in ([0, 1], tags, [0, 0]))
+    with pytest.raises(UserError, match=message):
+        read_tagged(file(json_lines(records)), tag_names=NAMES)
+
+
+def test_rows_beyond_the_sample_are_read_alike(file):
+    assert content(read_tagged(file(a_word_a_line("{n} {word} {tag}") * 500))) == TRIP * 500
 
 
 def test_quotation_marks_are_words_unless_a_spreadsheet_added_them(file):
@@ -129,16 +264,52 @@ def test_a_missing_column_is_refused(file, column):
         ("a\nb\n\nc\n", [["a", "b"], ["c"]]),
         ("a O\nb B-LOC\n", [["a", "b"]]),
         ("a DT\nb NN\n", [["a", "b"]]),
-        ("a X\nb Y\n\nc Z\n", [["a", "b"], ["c"]]),
+        ("a VB\nb RB\n\nc VB\nd RB\n", [["a", "b"], ["c", "d"]]),
+        ("a\tx\nb\ty\n\nc\tz\n", [["a", "b"], ["c"]]),
+        ("a\nb\n.\n", [["a", "b", "."]]),
+        ("北京\n很\n大\n\n好\n", [["北京", "很", "大"], ["好"]]),
+        (
+            "ring Ann\nsell IBM\n\nfind Oslo\n",
+            [["ring", "Ann"], ["sell", "IBM"], [], ["find", "Oslo"]],
+        ),
+        ("stop\nhelp\n", [["stop"], ["help"]]),
+        ("\nstop\n \nhelp\n", [[], ["stop"], [], ["help"]]),
+        ("她在上海。\n好。\n\n走吧。\n", [[*"她在上海。"], [*"好。"], [], [*"走吧。"]]),
+        ("7\tAnn left\n9\tBo came\n", [["7", "Ann", "left"], ["9", "Bo", "came"]]),
+        ("# a b\n-DOCSTART- c d e\n", [["#", "a", "b"], ["-DOCSTART-", "c", "d", "e"]]),
         (CONLLU.replace("PRON", "_"), [["Vamos", "nos", "New York"]]),
         ("a b .\nc d .\n", [["a", "b", "."], ["c", "d", "."]]),
-        ("a b.\nc d?\n\ne f.\n", [["a", "b", "."], ["c", "d", "?"], ["e", "f", "."]]),
+        ("a b.\nc d?\n\ne f.\n", [["a", "b", "."], ["c", "d", "?"], [], ["e", "f", "."]]),
         ("Mr. O'Neil (U.S.), 1,000.", [["Mr.", "O'Neil", "(", "U.S.", ")", ",", "1,000", "."]]),
     ],
 )
 def test_text_to_tag_is_columns_or_plain(file, text, sentences):
     found = read_untagged(file(text), None, ["DT", "NN", "."])
     assert [list(sentence.words) for sentence in found] == sentences
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'id,text\n1,"Ann, go"\n2,\n\n3,Bo\n'),
+        ("a.csv", 'text\n"Ann, go"\n\nBo\n\n'),
+        ("a.jsonl", '{"text": "Ann, go"}\n{"id": 2}\n{"text": "Bo"}\n'),
+        ("a.jsonl", json_lines({"tokens": one} for one in (["Ann", ",", "go"], None, ["Bo"]))),
+    ],
+)
+def test_every_row_of_a_table_is_a_sentence_to_tag(file, name, text):
+    found = read_untagged(file(text, name=name), None, [])
+    assert [one.words for one in found] == [("Ann", ",", "go"), (), ("Bo",)]
+
+
+def test_a_table_to_tag_must_name_its_text(file):
+    with pytest.raises(UserError, match="no column named text"):
+        read_untagged(file("id,note\n1,Ann left\n2,Bo came\n", name="a.csv"), None, [])
+
+
+def test_a_phrase_is_spaced_as_it_was_written(file):
+    english, chinese = read_untagged(file("Ann met Lee, Jr  today\n她在上海。\n"), None, [])
+    assert (english.phrase(2, 5), chinese.phrase(2, 4)) == ("Lee, Jr", "上海")
 
 
 @pytest.mark.full

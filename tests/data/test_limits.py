@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxpt.data import readers, squad, tables
-from jaxpt.data.conll import read_tagged
+from jaxpt.data import conll, readers, squad, tables
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.labelled import as_number
 from jaxpt.data.parallel import Languages, ParallelText
@@ -38,7 +37,15 @@ def winograd(path):
     return list(read_winograd(path))
 
 
-JSON_READERS = [corpus, table, squad.read_squad, read_coqa]
+def read_tagged(path):
+    return list(conll.read_tagged(path))
+
+
+def read_squad(path):
+    return list(squad.read_squad(path))
+
+
+JSON_READERS = [corpus, table, read_squad, read_coqa]
 WHOLE_READERS = [*JSON_READERS, read_tagged, read_analogies, read_rated_pairs, winograd]
 
 
@@ -104,8 +111,9 @@ def test_a_huge_file_is_refused_unread(file, read):
 )
 def test_what_is_read_whole_is_counted_after_decompression(file, read, encoding, monkeypatch):
     monkeypatch.setattr(readers, "_LARGEST_WHOLE", 1000)
+    rows = "café,a,b,b\n".encode(encoding) * 200
     with pytest.raises(UserError, match=r"data holds more than .* GiB"):
-        read(file(gzip.compress(b"text\n" + "café\n".encode(encoding) * 200)))
+        read(file(gzip.compress(b"text,question,context,answer\n" + rows)))
 
 
 @pytest.mark.parametrize("compress", COMPRESSORS)

@@ -239,11 +239,39 @@ def test_an_answerer_picks_the_best_span_of_the_passage(tmp_path):
 
 
 @pytest.mark.full
+def test_an_imported_answerer_abstains_where_questions_may_have_no_answer(tmp_path):
+    theirs, tokenizer = saved(tmp_path, "BertForQuestionAnswering")
+    first = encoders.write_questions(tmp_path / "questions.json", 4)
+    expected = []
+    for question in read_squad(first):
+        inputs = tokenizer(question.text, question.passage, return_tensors="pt")
+        outputs = theirs(**inputs)
+        sums = outputs.start_logits[0, :, None] + outputs.end_logits[0]
+        passage = [index for index, text in enumerate(inputs.sequence_ids()) if text == 1]
+        best = max(sums[i, j] for i in passage for j in passage if i <= j < i + 30)
+        expected.append(float(sums[0, 0] - best))
+    (second := tmp_path / "second.json").write_text(first.read_text().replace("1.1", "v2.0"))
+    model = jaxpt.load(tmp_path)
+    found = [one["no_answer_score"] for one in model.predict_file(second)]
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert jaxpt.evaluate(model, "span", data=second)["protocol"]["no_answer_threshold"] == 0
+    assert jaxpt.evaluate(model, "span", data=first)["protocol"]["no_answer_threshold"] is None
+
+    threshold = float(np.median(expected))
+    theirs.config.null_score_diff_threshold = threshold
+    theirs.config.save_pretrained(tmp_path)
+    model = jaxpt.load(tmp_path)
+    abstains = [not one["prediction"] for one in model.predict_file(first)]
+    assert abstains == [score > threshold for score in expected]
+    assert model.linear_head().no_answer_threshold == threshold
+
+
+@pytest.mark.full
 def test_a_published_tagger_scores_well_on_conll2003(real_data):
     # It writes IOB2, and the file IOB1.
     data = real_data / "conll2003" / "eng.testa.gz"
     result = jaxpt.evaluate(jaxpt.load("dslim/bert-base-NER"), "conll2003", data=data, limit=64)
-    assert result["protocol"]["partial"] == f"64 of {len(read_tagged(data)):,} examples"
+    assert result["protocol"]["partial"] == f"64 of {len(list(read_tagged(data))):,} examples"
     assert result["metrics"]["f1"] > 0.85
     assert result["metrics"]["accuracy"] > 0.97
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 import jaxpt
 from jaxpt.data.squad import SpanQuestion, read_squad
 from jaxpt.encoder import windows
-from jaxpt.tasks.span import Reading, answer_scores, best_span
+from jaxpt.tasks.span import Reading, best_span, whole_characters
+from jaxpt.text.answers import AnswerScorer
 from tests import encoders, runs
 from tests.tasks.building import built, stacked
 
@@ -79,6 +81,7 @@ def test_truncated_questions_and_lost_answers_are_counted(tmp_path, capsys):
     capsys.readouterr()
     list(task.encode(questions[::3]))
     assert "of 2" not in capsys.readouterr().err
+    assert task.count_truncated(questions) == 2
     list(task.encode(questions))
     error = capsys.readouterr().err
     assert re.search(r"Truncated 2 of 5 questions.*The first is at over its own limit", error)
@@ -91,33 +94,101 @@ def test_the_best_span_is_that_of_an_exhaustive_search(seed):
     passage, asked = method.tokenize_texts(["ada " * 30, "who went"])
     parts = windows(method, passage, 12, stride=4, after=asked)
     logits = [random.normal(size=(part.packed.length, 2)) for part in parts]
-    _, *expected = max(
+    score, *expected = max(
         (scores[first + part.offset, 0] + scores[last + part.offset, 1], first, last)
         for part, scores in zip(parts, logits, strict=True)
         for first, last in itertools.product(part.owned, part.seen)
         if first <= last < first + 5
     )
-    assert list(best_span(parts, logits, longest=5)) == expected
+    assert list(best_span(parts, logits, longest=5)) == [*expected, score]
 
 
-@pytest.mark.parametrize(
-    ("answers", "prediction", "exact", "f1"),
-    [
-        (["The U.S. Army"], "us  army!", 1, 1),
-        (["red", "a red red fox"], "red fox cub", 0, 2 / 3),
-        (["theatre"], "atre", 0, 0),
-        (["."], "the", 1, 0),  # as in SQuAD 1.1; the scorer of 2.0 gives an F1 of 1
-    ],
-)
-def test_scores(answers, prediction, exact, f1):
-    assert answer_scores([answers], [prediction]) == pytest.approx({"exact_match": exact, "f1": f1})
+def test_a_span_keeps_its_letters_marks():
+    text = "वह दिल्ली गया"
+    assert text[slice(*whole_characters(text, 4, 8))] == "दिल्ली"
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_every_row_gets_a_prediction_in_its_place(run, tmp_path):
+    model, valid = run
+    questions = list(read_squad(valid))
+    rows = [{"question": q.text, "context": q.passage} for q in questions]
+    rows[1:1] = [{"question": " ", "context": "mr ada"}, {"question": "who", "context": None}]
+    found = list(model.predict_file(write_rows(tmp_path / "a.jsonl", rows)))
+    assert [record["id"] for record in found] == list(range(22))
+    answers = [question.answers[0] for question in questions]
+    assert [record["prediction"] for record in found] == [answers[0], "", "", *answers[1:]]
+    assert "no_answer_score" not in found[0]
+
+
+def test_long_answers_raise_the_limit_on_a_span(tmp_path):
+    for answer, limit in (("山" * 45, 45), ("ada " * 29, 30)):
+        row = {"question": "who", "context": answer, "answers": [answer]}
+        data = f"data.train={write_rows(tmp_path / 'a.jsonl', [row])}"
+        task, _ = built("span", [encoders.vectors()], data, with_network=False)
+        assert task.config.data.max_answer_length == limit
+        assert "no_answer_threshold" not in task.facts
+
+
+def some_unanswerable(path, count, seed):
+    """A passage names a person or a place, and is asked for both."""
+    random, rows = np.random.default_rng(seed), []
+    for number in range(count):
+        cue, name = ["mr", "in"][number % 2], random.choice(encoders.NAMES)
+        context = " ".join(random.permutation([f"{cue} {name} went", *["and", "then"] * 7]))
+        for word, own in (("who", "mr"), ("where", "in")):
+            answers = [name] if own == cue else []
+            rows.append({"question": f"{word} went", "context": context, "answers": answers})
+    return write_rows(path, rows)
+
+
+def test_the_no_answer_score_is_the_lowest_windows_less_the_best_spans(tmp_path):
+    data = f"data.train={some_unanswerable(tmp_path / 'a.jsonl', 1, 0)}"
+    task, network = built("span", [encoders.vectors()], data, "encoder.max_length=14")
+    model = task.publish(network)
+    [reading] = task.readings([SpanQuestion(0, "who", "and " * 15 + "bo", (), 0, "")])
+    assert (reading.targets(), task.facts["no_answer_threshold"]) == ([(0, 0)] * 2, 0)
+    logits = [np.zeros((window.packed.length, 2)) for window in reading.windows]
+    logits[0][0], logits[1][-1] = (9, 9), (2, 3)
+    for null, expected in (((1, 3), ("bo", 60, -1)), ((3, 4), ("", None, 2))):
+        logits[1][0] = null
+        assert tuple(model._answer(reading, logits, 0.0).values()) == expected
+    assert model._answer(reading, logits, None) == {"prediction": "bo", "answer_start": 60}
+
+
+@pytest.mark.full
+def test_frozen_vectors_learn_when_there_is_no_answer(tmp_path):
+    valid = some_unanswerable(tmp_path / "valid.jsonl", 10, seed=1)
+    model = runs.train(
+        "span",
+        tmp_path / "run",
+        f"init={encoders.write_vectors(tmp_path / 'vectors.txt')}",
+        f"data.train={some_unanswerable(tmp_path / 'train.jsonl', 200, seed=0)}",
+        f"data.valid={valid}",
+        "head.dim=32",
+        "encoder.max_length=16",
+        "data.buckets=1",
+        "checkpoint.every_steps=1000",
+    )
+    result = jaxpt.evaluate(model, "span")
+    assert (result["protocol"]["unanswerable"], result["protocol"]["no_answer_threshold"]) == (
+        10,
+        0,
+    )
+    assert result["metrics"]["has_answer_f1"] == result["metrics"]["no_answer_accuracy"] == 1
+    abstains = [record["no_answer_score"] > 0 for record in model.predict_file(valid)]
+    assert abstains == [not question.answers for question in read_squad(valid)]
 
 
 @pytest.mark.full
 def test_scores_equal_those_of_torchmetrics(real_data):
     from torchmetrics.functional.text import squad
 
-    questions = read_squad(real_data / "squad" / "dev-v1.1.json.gz")
+    questions = list(read_squad(real_data / "squad" / "dev-v1.1.json.gz"))
     assert len(questions) == 10_570
     # It follows SQuAD 2.0 where an answer is mere punctuation, and sums in float32.
     questions = [q for q in questions[::10] if all(any(map(str.isalnum, a)) for a in q.answers)]
@@ -131,5 +202,6 @@ def test_scores_equal_those_of_torchmetrics(real_data):
     )
     expected = {name: value.item() / 100 for name, value in theirs.items()}
     assert 0.2 < expected["exact_match"] < expected["f1"] < 0.9
-    ours = answer_scores([question.answers for question in questions], predicted)
+    scorer = AnswerScorer.of([question.passage for question in questions])
+    ours = scorer.squad([question.answers for question in questions], predicted)
     assert ours == pytest.approx(expected, abs=1e-5)

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.data.conll import read_tagged
-from jaxpt.tasks import tag as scoring
+from jaxpt.data.tag_schemes import in_scheme
 from jaxpt.tasks.heads import Features
-from jaxpt.tasks.tag import BiLstmCrfHead, Chain, LinearTagHead, head_inputs, in_scheme
+from jaxpt.tasks.tag import BiLstmCrfHead, Chain, LinearTagHead, head_inputs
 from tests import encoders, runs
 from tests.tasks.building import built
 
@@ -54,7 +53,7 @@ def test_every_word_of_a_long_sentence_is_tagged(run):
     assert run[1].tag([words, []]) == [list(tags), []]
 
 
-@pytest.mark.parametrize("scheme", ["IOB1", "BIOES"])
+@pytest.mark.parametrize("scheme", ["IOB1", "BIOES", "BMES", "IOE2", "IO"])
 def test_equal_spans_score_equally_in_another_scheme(run, tmp_path, scheme):
     columns = [list(zip(*sentence, strict=True)) for sentence in HELD_OUT]
     rewritten = [zip(words, in_scheme(tags, scheme), strict=True) for words, tags in columns]
@@ -73,6 +72,29 @@ def test_predictions_name_their_spans(run, tmp_path):
     record = next(run[1].predict_file(tmp_path / "text.txt"))
     assert record["prediction"][:6] == ["O", "B-PER", "I-PER", "O", "O", "B-LOC"]
     assert record["spans"][0] == {"type": "PER", "start": 1, "stop": 3, "text": "ada bo"}
+
+
+def test_every_line_gets_a_row_with_all_of_its_words(run, tmp_path):
+    lines = ["mr ada", "in cy", "", "mr bo", "  ", "in di", "", "mr di"]
+    (tmp_path / "text.txt").write_text("\n".join(lines))
+    records = list(run[1].predict_file(tmp_path / "text.txt"))
+    assert [record["words"] for record in records] == [line.split() for line in lines]
+    assert [len(record["prediction"]) for record in records] == [2, 2, 0, 2, 0, 2, 0, 2]
+
+
+def test_numbered_tags_are_scored_by_their_names(run, tmp_path):
+    names = ["O", "I-LOC", "B-LOC", "I-PER", "B-PER"]  # not the model's order
+    rows = (
+        {"tokens": [word for word, _ in one], "ner_tags": [names.index(tag) for _, tag in one]}
+        for one in HELD_OUT
+    )
+    (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(jaxpt.UserError, match="--tag-names"):
+        jaxpt.evaluate(run[1], "tag", data=data)
+    assert jaxpt.evaluate(run[1], "tag", data=data, tag_names=names)["metrics"]["f1"] == 1
+    keys = f"data.train={data}", f"data.tag_names=[{','.join(names)}]"
+    task, _ = built("tag", [encoders.vectors()], *keys, with_network=False)
+    assert task.facts == {"labels": sorted(names), "scheme": "IOB2"}
 
 
 def test_an_unseen_type_is_named_and_counts_as_an_error(run, tmp_path, capsys):
@@ -166,76 +188,15 @@ def test_sentences_are_decoded_in_order_and_written_as_the_data_is():
     assert losses == [pytest.approx(0, abs=1e-4)]  # the model has no ORG
 
 
+@pytest.mark.parametrize(
+    ("scheme", "tags"), [("BMES", "B_X M_X E_X O S_Y"), ("BMES", "B M E S"), ("IO", "X X O Y")]
+)
+def test_a_crf_writes_other_schemes_back(scheme, tags):
+    chain = Chain(sorted(set(tags.split())), scheme, "BIOES")
+    assert chain.tags(chain.path(tags.split())) == tags.split()
+
+
 def test_other_tags_are_states_as_they_stand():
     chain = Chain(["NOUN", "VERB"], None, "BIOES")
     assert (chain.path(["VERB", "NOUN"]), chain.tags([1, 1])) == ([1, 0], ["VERB", "VERB"])
     assert not np.any(chain.constrained(np.zeros((3, 3))))
-
-
-SCHEMES = {
-    "IOB1": "I-PER I-PER B-PER O I-LOC I-LOC I-LOC I-ORG",
-    "IOB2": "B-PER I-PER B-PER O B-LOC I-LOC I-LOC B-ORG",
-    "BIOES": "B-PER E-PER S-PER O B-LOC I-LOC E-LOC S-ORG",
-    "BILOU": "B-PER L-PER U-PER O B-LOC I-LOC L-LOC U-ORG",
-}
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_scheme_writes_the_same_spans(scheme):
-    tags = SCHEMES[scheme].split()
-    assert scoring.spans_of(tags) == [("PER", 0, 2), ("PER", 2, 3), ("LOC", 4, 7), ("ORG", 7, 8)]
-    assert scoring.scheme_of([tags]) == scheme
-    for other in SCHEMES.values():
-        assert scoring.in_scheme(other.split(), scheme) == tags
-
-
-def test_a_change_of_type_starts_a_span():
-    assert scoring.spans_of(["B-PER", "I-LOC", "I-LOC"]) == [("PER", 0, 1), ("LOC", 1, 3)]
-
-
-def test_parts_of_speech_are_not_spans():
-    assert scoring.scheme_of([["-LRB-", "IN", "O"]]) is None
-
-
-def test_a_span_is_right_only_as_a_whole_and_ends_with_its_sentence():
-    truth = [["B-PER", "I-PER"], ["I-PER", "O", "B-LOC"]]
-    predicted = [["B-PER", "O"], ["B-PER", "O", "O"]]
-    scores, rows = scoring.span_scores(truth, predicted)
-    assert scores == pytest.approx({"precision": 1 / 2, "recall": 1 / 3, "f1": 2 / 5})
-    assert [(row["type"], row["f1"], row["spans"]) for row in rows] == [
-        ("LOC", 0, 1),
-        ("PER", 0.5, 2),
-    ]
-    assert scoring.accuracy(truth, predicted) == 2 / 5
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "scheme"),
-    [
-        ("conll2003/eng.testa.gz", "IOB1"),
-        ("conll2000/test.txt.gz", "IOB2"),
-        ("conll2003/eng.testb.gz", "BIOES"),
-    ],
-)
-def test_scores_equal_conlleval(real_data, name, scheme):
-    import conlleval
-
-    truth = [scoring.in_scheme(one.tags, scheme) for one in read_tagged(real_data / name)]
-    random, known = np.random.default_rng(0), sorted({tag for tags in truth for tag in tags})
-    predicted = [
-        [known[random.integers(len(known))] if random.random() < 0.2 else tag for tag in tags]
-        for tags in truth
-    ]
-    lines = []
-    for pair in zip(truth, predicted, strict=True):
-        lines += [*(f"word {a} {b}" for a, b in zip(*pair, strict=True)), ""]
-    theirs = conlleval.evaluate(lines)
-
-    scores, rows = scoring.span_scores(truth, predicted)
-    evals = theirs["overall"]["chunks"]["evals"]
-    expected = {"f1": evals["f1"], "precision": evals["prec"], "recall": evals["rec"]}
-    assert scores == pytest.approx(expected, abs=1e-12)
-    by_type = {kind: row["evals"]["f1"] for kind, row in theirs["slots"]["chunks"].items()}
-    assert {row["type"]: row["f1"] for row in rows} == pytest.approx(by_type, abs=1e-12)
-    assert scoring.accuracy(truth, predicted) == theirs["overall"]["tags"]["evals"]["rec"]

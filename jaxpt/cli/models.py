@@ -211,24 +211,11 @@ def run_predict(args: argparse.Namespace) -> None:
 
 
 def _columns(file: str, names: Sequence[str]) -> Records:
-    from jaxpt.data import catalogue, tfds
     from jaxpt.data.held_out import held_out_source
-    from jaxpt.data.labelled import as_text, is_table, read_texts
-    from jaxpt.data.tables import MissingColumn, read_table
+    from jaxpt.data.labelled import read_columns
     from jaxpt.utils.spool import spooled
 
-    def kept(place: str, name: str, value: Any) -> Any:
-        return value if isinstance(value, list | dict) else as_text(place, name, value)
-
-    file = held_out_source(file)
-    path = file if file.startswith(tfds.PREFIX) else catalogue.locate(file)
-    try:
-        rows = read_table(path, [{name: name for name in names}], keep_blank=True, limited=False)
-    except MissingColumn:
-        if list(names) != ["text"] or is_table(path):
-            raise
-        return spooled({"text": line} for line in read_texts(path))
-    return spooled({name: kept(place, name, row[name]) for name in names} for place, row in rows)
+    return spooled(read_columns(held_out_source(file), names))
 
 
 def _joined(kept: Records, records: Records) -> Records:

@@ -127,14 +127,33 @@ def read_texts(
     source: PathLike, column: str | None = None, usual: Sequence[str] = ("text", "sentence")
 ) -> Iterator[str]:
     """Each line of a text file, or a column of each row of a table, or else a `usual` one."""
-    if column is None and not is_table(source):
+    if column is None and not _is_table(source):
         return read_lines(source)
     layouts = [{"text": name} for name in ([column] if column else usual)]
     rows = read_table(source, layouts, keep_blank=True, limited=False)
     return (as_text(place, "text", values["text"]) for place, values in rows)
 
 
-def is_table(path: PathLike) -> bool:
+def read_columns(source: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Some cells of each row that is predicted. A line of plain text is the column `text`."""
+    path = source if source.startswith(tfds.PREFIX) else catalogue.locate(source)
+    is_plain = (
+        list(names) == ["text"] and not source.startswith(tfds.PREFIX) and not _is_table(path)
+    )
+    if is_plain and not _is_header(_first_line(path), [DEFAULT_LAYOUT]):
+        return ({"text": line} for line in read_lines(path))
+    rows = read_table(path, [{name: name for name in names}], keep_blank=True, limited=False)
+    return (
+        {n: row[n] if isinstance(row[n], list | dict) else as_text(place, n, row[n]) for n in names}
+        for place, row in rows
+    )
+
+
+def _first_line(path: PathLike) -> str:
+    return next(line for line in read_lines(path) if line.strip())
+
+
+def _is_table(path: PathLike) -> bool:
     is_pipe = os.path.exists(path) and not os.path.isfile(path)  # which can be read only once
     return not is_pipe and (is_named_table(path) or table_format(path) != "text")
 
@@ -149,7 +168,7 @@ def _rows(source: PathLike, layouts: Sequence[Layout], labelled: bool) -> Iterat
         layouts = LABELLED_SETS[name].layouts
     path = catalogue.locate(source)
     if table_format(path) == "text":
-        first = next(line for line in read_lines(path) if line.strip())
+        first = _first_line(path)
         if re.match(r"\(\d \(\d ", first):
             return _trees(path)
         if _FASTTEXT_LINE.search(first):
@@ -323,8 +342,14 @@ def read_questions(source: str, *, answered: bool = True) -> Sequence[Question]:
         rows = read_table(path, _CHOICE_LAYOUTS, optional, keep_blank=not answered, limited=False)
         for row in rows:
             for place, context, question, choices, label in _row_questions(*row, answered):
-                choices = checked(place, choices)
+                is_cell, choices = isinstance(choices, str), checked(place, choices)
                 answer = answer_index(place, label, choices) if answered else None
+                number = as_number(str(label))  # a cell does not say whether it is a number or text
+                if answered and is_cell and number != answer and number in range(len(choices)):
+                    raise UserError(
+                        f"{place}: the label {label} is both a choice and another one's index. "
+                        "Give the right one's letter."
+                    )
                 texts = as_text(place, "context", context), as_text(place, "question", question)
                 yield Question(place, *texts, choices, answer)
 

@@ -67,6 +67,10 @@ class LabelColumn:
         gaps = [name for name in words if _ERROR_VALUE.fullmatch(name)]
         if len(names) - len(words) > 1 and all(name.lower() in _NO_NUMBER for name in words):
             gaps = words
+        # Hugging Face's exports give -1 to the odd example that has no label.
+        is_odd = 0 < 20 * self._counts.get("-1", 0) < len(self._records)
+        if is_odd and len(names) > 3 and set(names) == set(map(str, range(-1, len(names) - 1))):
+            gaps = ["-1"]
         if gaps:
             raise UserError(
                 f"{self._place(gaps[0])}: the label {gaps[0]!r} stands for a missing value. Fill "

@@ -9,6 +9,7 @@ from jaxpt import base_config
 from jaxpt.data.catalogue import CATALOGUE, find
 from jaxpt.data.labelled import (
     as_number,
+    read_columns,
     read_labelled,
     read_questions,
     read_texts,
@@ -134,6 +135,7 @@ def test_every_row_is_predicted(file, name, lines, expected):
     found = read_unlabelled(path := file(name, *lines), LAYOUTS)
     assert [one.texts[0] for one in found] == (expected or lines)
     assert list(read_texts(path)) == (lines if name == "a.txt" else expected)
+    assert len(list(read_columns(path, ["text"]))) == len(found)
 
 
 def test_numbers():
@@ -175,6 +177,8 @@ def test_an_answer_is_an_index_a_letter_or_a_choice(file):
 def test_choices_may_be_a_list_in_a_cell(file):
     path = file("q.csv", "context,choices,label", """c,"['a, b', ""it's""]",1""")
     assert contents(read_questions(path)) == [("c", "", ("a, b", "it's"), 1)]
+    with pytest.raises(UserError, match="line 2: the label 1 is both a choice and"):
+        read_questions(file("q.csv", "context,choices,label", "c,[1 5],1"))
 
 
 def test_story_cloze_counts_its_endings_from_one(file):

@@ -60,6 +60,7 @@ def test_one_bad_score_does_not_turn_scores_into_classes():
             ["Arts, culture", "Food", "Food, drink"],
         ),
         (["[none]", "some"], "class", ["[none]", "some"]),
+        (["-1", *"01" * 20], "class", ["-1", "0", "1"]),
         (["NA", "EU"], "class", ["EU", "NA"]),
         (["#love", "#fail!"], "class", ["#fail!", "#love"]),
         (["4,5", "2,2", "3"], "score", []),
@@ -84,6 +85,7 @@ def test_two_whole_numbers_need_a_key():
     [
         *((["a", "b", x], "line 3: .* missing") for x in ("#N/A", "#DIV/0!", "#NAME?", "#ЗНАЧ!")),
         ([("a", "#REF!"), "b"], "line 1: .* missing"),
+        (["-1", *"012" * 7], "line 1: .* missing"),
         (["0", "1", "NA"], "line 3: .* missing"),
         ([("0.2", "0.8"), ("0.5", "0.5")], "one of several scores"),
     ],

@@ -40,6 +40,7 @@ from jaxpt.utils.files import (
     write_json,
 )
 from jaxpt.utils.signals import stop_requests
+from jaxpt.utils.user_code import code_behind
 
 
 def train(
@@ -171,10 +172,14 @@ def _require_agreement(values: dict[str, Any]) -> None:
 
 def _store_code(run: RunFolder, method: str, code: bytes, trainer: TrainerState) -> None:
     """Copies a custom method's file into the run, and keeps the code that trained earlier steps."""
-    file = method.rpartition(":")[0]
+    file, _, name = method.rpartition(":")
     if trainer.step and run.code_file.exists() and code != (before := run.code_file.read_bytes()):
         if trainer.step == trainer.total_steps:
-            warn(f"{file} has changed. The run keeps the code that trained it.")
+            if code_behind(code, name) != code_behind(before, name):
+                raise UserError(
+                    f"{name} in {file} has changed since it trained {run.path}, whose scores are "
+                    "of the earlier code. Choose another --workdir."
+                )
             return
         earlier = run.path / f"method-until-{trainer.step}.py"
         if not earlier.exists():

@@ -1,5 +1,6 @@
 """Running a Python file that the user named: a config, or a custom method."""
 
+import ast
 import hashlib
 import sys
 import types
@@ -32,6 +33,27 @@ def import_source(source: bytes, name: str) -> types.ModuleType:
         del sys.modules[identity]
         raise
     return module
+
+
+def code_behind(source: bytes, name: str) -> list[str]:
+    """The definitions in a file that a top-level name depends on, less comments and docstrings."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+
+    def names(statement: ast.stmt, use: type) -> set[str]:
+        found = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+        return {node.id for node in found if isinstance(node.ctx, use)}
+
+    def defined(statement: ast.stmt) -> set[str]:
+        is_definition = isinstance(statement, ast.ClassDef | ast.FunctionDef)
+        return {vars(statement)["name"]} if is_definition else names(statement, ast.Store)
+
+    wanted, used = {name}, list[ast.stmt]()
+    while len(used) < len(used := [one for one in tree.body if defined(one) & wanted]):
+        wanted = wanted.union(*(names(one, ast.Load) for one in used))
+    return [ast.dump(statement) for statement in used]
 
 
 def split_reference(reference: str) -> tuple[str, str] | None:

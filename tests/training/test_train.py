@@ -215,12 +215,14 @@ def test_an_evaluation_that_was_cut_short_is_made_again(finished, tmp_path, monk
     assert len(runs.log_of(tmp_path)) == len(runs.log_of(finished))
 
 
-def test_the_code_that_trained_a_run_is_never_lost(copied, tmp_path, capsys):
+def test_the_code_that_trained_a_run_is_never_lost(copied, tmp_path):
     original = (copied / "method.py").read_text()
     edited = tmp_path / "toy_method.py"
-    edited.write_text(original + "# edited\n")
+    edited.write_text(original.replace("[1.0, -2.0, 0.5]", "[1.0, -2.0, 0.6]"))  # used by Points
+    with pytest.raises(jaxpt.UserError, match=r"Toy in .* has changed"):
+        train(edited, copied)
+    edited.write_text(original + "# edited\nUNUSED = 1\n")
     train(edited, copied)
-    assert "has changed" in capsys.readouterr().err
     assert (copied / "method.py").read_text() == original
     train(edited, copied, "train.steps=22")
     assert (copied / "method.py").read_text() == edited.read_text()

@@ -325,6 +325,8 @@ class FastTextSpec(Word2VecSpec):
 @dataclass(frozen=True, kw_only=True)
 class FastTextTrain(Train):
     ngram_updates: Literal["deferred", "exact"] = "deferred"
+    # Of deferred updates. `adagrad` learns far less from a small corpus; runs of format 1 have it.
+    ngram_damping: Literal["curvature", "adagrad"] = "curvature"
 
 
 @dataclass(frozen=True, kw_only=True)

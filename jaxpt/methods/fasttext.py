@@ -9,7 +9,7 @@ The table `inputs` holds z_w when n-gram updates are exact, and v(w) when they a
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,9 +23,9 @@ from jaxpt.methods.configs import FastTextConfig
 from jaxpt.methods.embeddings import SubwordVectors, sum_rows
 from jaxpt.methods.sparse import Tables, gather
 from jaxpt.methods.word2vec import TileUpdate, Word2Vec, widened
-from jaxpt.methods.word2vec_kernels import Scored
+from jaxpt.methods.word2vec_kernels import Scored, keep_probabilities
 from jaxpt.models import Model, WordVectors
-from jaxpt.sharding import Weights, weights_of
+from jaxpt.sharding import Weights, constrain, weights_of
 from jaxpt.text.words import NgramHasher
 
 SHARINGS_PER_EPOCH = 4  # at the least
@@ -57,11 +57,27 @@ class FastText(Word2Vec):
         rows = len(self.ngrams.buckets)
         tables["ngrams"] = jnp.zeros((rows, tables["inputs"].shape[1]))
         if self.is_deferred:
-            tables |= {"anchors": tables["inputs"].copy(), "travel": jnp.zeros(rows)}
+            tables["anchors"] = tables["inputs"].copy()
+            if self.config.train.ngram_damping == "curvature":
+                tables["exposure"] = jnp.zeros(len(self.vocabulary))
+            else:
+                tables["travel"] = jnp.zeros(rows)
         return Tables(self.row_multiple, **tables)
 
     def update(self, mesh: Mesh) -> Update:
         return DeferredUpdate(self) if self.is_deferred else ExactUpdate(self)
+
+    def sharing(self) -> tuple[Callable[..., Weights], tuple[Any, ...]]:
+        """The function that makes a deferred update, and its arguments after the weights."""
+        config, arguments = self.config, (self.ngrams.links(), self.ngrams.sizes)
+        if config.train.ngram_damping == "adagrad":
+            return share_movement_as_adagrad, arguments
+        counts = self.vocabulary.counts
+        kept = counts * keep_probabilities(counts, config.data.subsample)
+        # One use of a word takes part in window + 1 predictions, on average.
+        curvatures = (config.model.window + 1) * self.objective.curvatures(counts, kept)
+        share = functools.partial(share_movement, table=self.objective.table, dim=config.model.dim)
+        return share, (*arguments, curvatures.astype(np.float32))
 
     def derived_keys(self, init: WordVectors | None) -> dict[str, Any]:
         hasher = _hasher_of(init) or self.hasher
@@ -86,7 +102,8 @@ class FastText(Word2Vec):
     def publish(self, model: Tables) -> WordVectors:
         config, weights = self.config, weights_of(model)
         if self.is_deferred:
-            weights = jax.jit(share_movement)(weights, self.ngrams.links(), self.ngrams.sizes)
+            share, arguments = self.sharing()
+            weights = jax.jit(share)(weights, *arguments)
         tables = model.on_host({n: weights[n] for n in ("inputs", "ngrams", self.objective.table)})
         inputs, ngrams = tables["inputs"], tables["ngrams"]
         all_buckets = np.zeros((config.model.buckets, config.model.dim), np.float32)
@@ -130,6 +147,15 @@ class Links(NamedTuple):
     rows: np.ndarray  # (chunks, rows)
     words: np.ndarray  # (chunks, links)
     places: np.ndarray  # (chunks, links): which of the chunk's rows
+
+    def sums(self, by_word: jax.Array) -> jax.Array:
+        """For each row of one chunk, the sum of its words' values."""
+        zeros = jnp.zeros((len(self.rows), by_word.shape[1]))
+        return zeros.at[self.places].add(by_word.at[self.words].get(mode="clip"), mode="drop")
+
+    def returned(self, by_row: jax.Array, by_word: jax.Array) -> jax.Array:
+        """Adds the values of one chunk's rows to those of their words."""
+        return by_word.at[self.words].add(by_row.at[self.places].get(mode="clip"), mode="drop")
 
 
 class VocabularyNgrams:
@@ -226,12 +252,28 @@ class DeferredUpdate(TileUpdate):
 
     def __init__(self, method: FastText) -> None:
         super().__init__(method)
-        ngrams = method.ngrams
-        self._links = jax.device_put((ngrams.links(), ngrams.sizes))
-        self._share = jax.jit(share_movement, donate_argnums=0)
+        share, arguments = method.sharing()
+        self._share, self._arguments = jax.jit(share, donate_argnums=0), jax.device_put(arguments)
         tiles, width = self.train.shape
         longest = MAX_USES_BETWEEN_SHARINGS * self.train.words // (tiles * width)
         self._period = max(min(self.steps_per_epoch // SHARINGS_PER_EPOCH, longest), 1)
+
+    def descend(
+        self,
+        state: State,
+        constants: Any,
+        words: jax.Array,
+        scored: Scored,
+        learning_rate: jax.Array,
+    ) -> State:
+        weights, accumulators = super().descend(state, constants, words, scored, learning_rate)
+        if "exposure" in weights:
+            words = constrain(words)
+            rates = learning_rate * (words < self.train.words)
+            if accumulators:  # AdaGrad's
+                rates *= jax.lax.rsqrt(accumulators["inputs"].at[words].get(mode="clip") + 1e-12)
+            weights["exposure"] = weights["exposure"].at[words].add(rates, mode="drop")
+        return State(weights, accumulators)
 
     def steps_per_call(self, step: int) -> int:
         return min(super().steps_per_call(step), self._period - step % self._period)
@@ -241,33 +283,73 @@ class DeferredUpdate(TileUpdate):
     ) -> tuple[State, Measures]:
         state, measures = super().advance(state, step, learning_rates)
         if (step + len(learning_rates)) % self._period == 0:
-            state = state._replace(weights=self._share(state.weights, *self._links))
+            state = state._replace(weights=self._share(state.weights, *self._arguments))
         return state, measures
 
 
-def share_movement(weights: Weights, links: Links, sizes: jax.Array) -> Weights:
+def share_movement(
+    weights: Weights, links: Links, sizes: jax.Array, curvatures: jax.Array, table: str, dim: int
+) -> Weights:
     """Passes the movement of whole word vectors since `anchors` on to their n-grams.
 
     In fastText each of a word's rows moves as far as the word does. But the words of a common
     n-gram have here all made the same correction, unaware of each other, and their sum would
-    overshoot. So a row's step is divided by sqrt(1 + its accumulated mean squared movement).
+    overshoot. Along an eigenvector of the loss's Hessian, with eigenvalue λ, a word whose uses
+    had learning rates that add up to e (its `exposure`) has gone 1 - exp(-λ e) of the way to its
+    optimum. So in that direction
+
+        an n-gram's step = Σ its words' movements / max(1, Σ the fractions that they have gone),
+
+    which is the plain sum, or else a weighted mean of their distances from the optimum. λ varies
+    over three orders of magnitude, and one divisor for all directions would stop most learning.
+
+    The Hessian is taken to be the same for all words: Σ curvatures[i] u uᵀ over the output rows u.
     """
+    product = functools.partial(jnp.matmul, precision="highest")
+    outputs = weights[table][: len(curvatures), :dim]
+    eigenvalues, basis = jnp.linalg.eigh(product(outputs.T * curvatures, outputs))
+    width = weights["inputs"].shape[1]
+    basis = jnp.pad(basis, (0, width - dim))  # the spare columns stay zero
+    eigenvalues = jnp.pad(jnp.maximum(eigenvalues, 0), (0, width - dim))
+
+    moved = product(weights["inputs"] - weights["anchors"], basis)
+    gone = -jnp.expm1(-weights["exposure"][:, None] * eigenvalues)
+    both = jnp.concatenate([moved, gone], axis=1)
+
+    def share(tables: tuple[jax.Array, ...], chunk: Links) -> tuple[tuple[jax.Array, ...], None]:
+        ngrams, received = tables
+        sums, fractions = jnp.split(chunk.sums(both), 2, axis=1)
+        steps = jax.lax.optimization_barrier(sums / jnp.maximum(fractions, 1))
+        ngrams = ngrams.at[chunk.rows].add(product(steps, basis.T), mode="drop")
+        return (ngrams, chunk.returned(steps, received)), None
+
+    tables: tuple[jax.Array, ...] = weights["ngrams"], moved
+    (ngrams, received), _ = jax.lax.scan(share, tables, links)
+    changed = {"ngrams": ngrams, "exposure": jnp.zeros_like(weights["exposure"])}
+    return _recomposed(weights, product(received, basis.T), sizes) | changed
+
+
+def share_movement_as_adagrad(weights: Weights, links: Links, sizes: jax.Array) -> Weights:
+    """`share_movement` that divides a row's step by sqrt(1 + its summed mean squared steps)."""
     moved = weights["inputs"] - weights["anchors"]
 
     def share(tables: tuple[jax.Array, ...], chunk: Links) -> tuple[tuple[jax.Array, ...], None]:
         ngrams, travel, received = tables
-        steps = jnp.zeros((len(chunk.rows), moved.shape[1]))
-        steps = steps.at[chunk.places].add(moved.at[chunk.words].get(mode="clip"), mode="drop")
+        steps = chunk.sums(moved)
         travel = travel.at[chunk.rows].add(jnp.mean(steps * steps, axis=1), mode="drop")
         steps *= jax.lax.rsqrt(1 + travel.at[chunk.rows].get(mode="clip"))[:, None]
         ngrams = ngrams.at[chunk.rows].add(steps, mode="drop")
-        returned = steps.at[chunk.places].get(mode="clip")
-        return (ngrams, travel, received.at[chunk.words].add(returned, mode="drop")), None
+        return (ngrams, travel, chunk.returned(steps, received)), None
 
     tables: tuple[jax.Array, ...] = weights["ngrams"], weights["travel"], moved
     (ngrams, travel, received), _ = jax.lax.scan(share, tables, links)
+    return _recomposed(weights, received, sizes) | {"ngrams": ngrams, "travel": travel}
+
+
+def _recomposed(weights: Weights, received: jax.Array, sizes: jax.Array) -> Weights:
+    """The weights after each word's rows have moved by `received` in all."""
     # The spare rows of a sharded table stay as they are.
     if spare := len(received) - len(sizes):
         sizes = jnp.pad(sizes, ((0, spare), (0, 0)), constant_values=jnp.inf)
     inputs = weights["anchors"] + received / sizes
-    return weights | {"inputs": inputs, "anchors": inputs, "ngrams": ngrams, "travel": travel}
+    return weights | {"inputs": inputs, "anchors": inputs}

@@ -255,6 +255,13 @@ class Objective(abc.ABC):
         return ()
 
     @abc.abstractmethod
+    def curvatures(self, counts: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """c, such that a prediction's Hessian in the hidden vector is about Σ c_i u_i u_iᵀ.
+
+        `kept` are the words' counts after subsampling.
+        """
+
+    @abc.abstractmethod
     def rows_scored(self, width: int, words: int) -> int:
         """The number of output rows that a tile uses."""
 
@@ -299,6 +306,11 @@ class NegativeSampling(Objective):
         slots = (slot_bits % len(constants.stay)).astype(jnp.int32)
         stays = uniform(stay_bits) < constants.stay[slots]
         return jnp.where(stays, slots, constants.other[slots])
+
+    def curvatures(self, counts: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        # A prediction scores k + 1 rows, each with σ near 1 / (k + 1) and a slope of σ (1 - σ).
+        noise = np.where(counts > 0, counts**self.noise_power, 0)
+        return noise / noise.sum() * self.negatives / (self.negatives + 1)
 
     def rows_scored(self, width: int, words: int) -> int:
         return width + self.shared
@@ -383,6 +395,11 @@ class HierarchicalSoftmax(Objective):
     def draw(self, constants: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return (random_bits(key, shape) >> 1).astype(jnp.int32)
 
+    def curvatures(self, counts: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        # A node counts as often as it is on the path, with σ's greatest slope.
+        turns, lengths = self.constants(counts)
+        return np.bincount(turns[turns >= 0] // 2, np.repeat(kept / kept.sum(), lengths)) / 4
+
     def rows_scored(self, width: int, words: int) -> int:
         return width * self.nodes_per_word
 
@@ -406,6 +423,9 @@ class HierarchicalSoftmax(Objective):
 
 class Softmax(Objective):
     """Every step uses, and moves, the whole output table."""
+
+    def curvatures(self, counts: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        return kept / kept.sum()
 
     def rows_scored(self, width: int, words: int) -> int:
         return words

@@ -36,6 +36,8 @@ def migrate_config(config: Json, version: int) -> Json:
     """config.json."""
     if version == 1:
         config["data"]["hold_out"] = "by_seed"
+    if version == 1 and config["method"] == "fasttext":
+        config["train"]["ngram_damping"] = "adagrad"
     if version == 1 and config["method"] in _TASKS:
         encoder = config["encoder"]
         encoder["auxiliary_weight"] = encoder.get("auxiliary_weight") or 0.0
@@ -128,6 +130,8 @@ def migrate_sweep(record: Json) -> Json:
         newer = {key: value for key, value in defaults.items() if key not in record["keys"]}
         if "data.hold_out" in newer:
             newer["data.hold_out"] = "by_seed"
+        if "train.ngram_damping" in newer:
+            newer["train.ngram_damping"] = "adagrad"
         record["shared"] = newer | record["shared"]
     return record
 

@@ -1,6 +1,9 @@
+import gzip
+
 import jax
 import numpy as np
 import pytest
+from scipy.linalg import expm
 
 import jaxpt
 from jaxpt.formats.export import export
@@ -67,17 +70,23 @@ def test_an_exact_step_gives_each_row_its_words_gradient(tmp_path, monkeypatch, 
     np.testing.assert_allclose(after.ngram_rows, bucket_rows, rtol=1e-4, atol=1e-7)
 
 
+def shared(words, hasher, moved, exposure, outputs):
+    """The weights after one sharing. The Hessian is outputsᵀ outputs."""
+    ngrams, dim = VocabularyNgrams(words, hasher), moved.shape[1]
+    weights = {"inputs": moved, "anchors": 0 * moved, "exposure": exposure, "outputs": outputs}
+    weights["ngrams"] = np.zeros((len(ngrams.buckets), dim))
+    share = jax.jit(share_movement, static_argnames=("table", "dim"))
+    return share(weights, ngrams.links(), ngrams.sizes, np.ones(len(outputs)), "outputs", dim)
+
+
 def test_sharing_a_small_movement_equals_the_exact_update(monkeypatch):
     monkeypatch.setattr(ngram_rows, "_LINKS_AT_ONCE", 8)
     monkeypatch.setattr(ngram_rows, "_ROWS_AT_ONCE", 4)
     words, hasher = ["cat", "cats", "scatter", "dog", "aaaaa"], NgramHasher(3, 6, 40)
     ngrams, random = VocabularyNgrams(words, hasher), np.random.default_rng(0)
     moved = random.normal(size=(5, 4)) * 1e-4
-    rows = len(ngrams.buckets)
-    weights = {"inputs": moved, "anchors": 0 * moved, "ngrams": np.zeros((rows, 4))}
-    links = ngrams.links()
-    assert len(links.rows) > 5
-    shared = jax.jit(share_movement)(weights | {"travel": np.zeros(rows)}, links, ngrams.sizes)
+    assert len(ngrams.links().rows) > 5
+    after = shared(words, hasher, moved, np.full(5, 1e-4), random.normal(size=(5, 4)))
 
     table = np.zeros((40, 4))
     for word, step in zip(words, moved, strict=True):
@@ -86,8 +95,43 @@ def test_sharing_a_small_movement_equals_the_exact_update(monkeypatch):
         np.mean([own, *table[buckets_of(hasher, word)]], axis=0)
         for word, own in zip(words, moved, strict=True)
     ]
-    np.testing.assert_allclose(shared["ngrams"], table[ngrams.buckets], atol=1e-8)
-    np.testing.assert_allclose(shared["inputs"], vectors, atol=1e-8)
+    np.testing.assert_allclose(after["ngrams"], table[ngrams.buckets], atol=1e-8)
+    np.testing.assert_allclose(after["inputs"], vectors, atol=1e-8)
+    assert not after["exposure"].any()
+
+
+def test_sharing_follows_gradient_flow_in_a_steep_and_a_flat_direction_at_once():
+    """On a quadratic loss, fastText's vectors follow dv/dt = -K (v - optimum) H."""
+    words, hasher = [f"{a}{b}ization" for a in "abcdef" for b in "ghijk"], NgramHasher(3, 6, 9999)
+    rows = np.array([np.bincount(buckets_of(hasher, word), minlength=9999) for word in words])
+    coupling = (rows @ rows.T + np.eye(30)) / (rows.sum(axis=1, keepdims=True) + 1)
+    basis, curvatures = np.array([[0.6, 0.8], [-0.8, 0.6]]), np.array([100, 1e-3])
+    alone = np.tile(-np.expm1(-curvatures), (30, 1))  # towards an optimum at (1, 1) in the basis
+    together = np.stack([1 - expm(-c * coupling).sum(axis=1) for c in curvatures], axis=1)
+    assert together[0, 1] > 10 * alone[0, 1]
+
+    after = shared(words, hasher, alone @ basis, np.ones(30), np.sqrt(curvatures)[:, None] * basis)
+    np.testing.assert_allclose(after["inputs"] @ basis.T, together, rtol=0.03)
+
+
+@pytest.mark.full
+def test_a_small_corpus_gives_gensims_accuracy(real_data, tmp_path):
+    from gensim.models import FastText
+
+    with gzip.open(real_data / "text8-like/text8-like.gz", "rt") as file:
+        words = file.read(2_000_000).split()[:300_000]
+    lines = [words[start : start + 1000] for start in range(0, len(words), 1000)]
+    (tmp_path / "text").write_text("\n".join(map(" ".join, lines)))
+    runs.train("fasttext", tmp_path / "run", f"data.train={tmp_path / 'text'}")
+    theirs = FastText(lines, sg=1, alpha=0.05, sample=1e-4, workers=1).wv
+    ours, gensims = (
+        jaxpt.evaluate(model, "analogy")["metrics"]["accuracy"]
+        for model in (
+            jaxpt.load(tmp_path / "run"),
+            jaxpt.WordVectors(theirs.index_to_key, theirs.vectors),
+        )
+    )
+    assert ours > max(gensims, 0.3)
 
 
 @pytest.mark.parametrize("updates", ["deferred", "exact"])

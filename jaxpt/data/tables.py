@@ -302,6 +302,7 @@ def read_cells(
     titled: bool = True,
     limited: bool = True,
     unquote: Callable[[str], str] | None = None,
+    is_row: Callable[[list[str]], bool] = bool,
 ) -> Cells:
     """A table's header and rows as they stand.
 
@@ -311,12 +312,13 @@ def read_cells(
         limited: Whether to refuse more than a caller may hold in memory.
         unquote: For text that may be speech. It is given each cell between tabs that starts with
             a quotation mark, unless only CSV's rules make a table of the file.
+        is_row: Without a header, the first line that passes this gives the separator.
     """
     candidates = _LINES_ABOVE_HEADER + 1 if titled else 1
     if table_format(path) == "workbook":
         cells = _sheet(path, is_header, candidates)
     else:
-        cells = _delimited(path, is_header, candidates, limited, unquote)
+        cells = _delimited(path, is_header, candidates, limited, unquote, is_row)
     if not cells.head:
         raise Empty(f"{path} is empty. Give a file with text in it.")
     if max(len(cells.header), len(cells.head[0][1])) > _MAX_COLUMNS:
@@ -353,6 +355,7 @@ def _delimited(
     candidates: int,
     limited: bool,
     unquote: Callable[[str], str] | None,
+    is_row: Callable[[list[str]], bool],
 ) -> Cells:
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     numbered = ((n, line) for n, line in enumerate(read_lines(path), 1) if line.strip())
@@ -367,7 +370,8 @@ def _delimited(
         if not _is_blank(cells):
             head.append((number, cells[: _MAX_COLUMNS + 1]))
     line, header = _find_header(head, is_header)
-    separator = separators[line or head[0][0]] if head else "\t"
+    first = next((row for row in head if is_row(row[1])), head[0] if head else (0, []))
+    separator = separators.get(line or first[0], "\t")
 
     def below() -> Iterator[str]:
         return itertools.islice(read_lines(path, limited=limited), line, None)
@@ -375,7 +379,7 @@ def _delimited(
     if separator != "\t":
         rows = _csv_rows(path, below(), separator, line)
     else:
-        width = len(header or (head[0][1] if head else ()))
+        width = len(header or first[1])
         rows = _tsv_rows(path, below, line, width, unquote)
     return Cells(str(path), separator, header, line, head, rows)
 

@@ -9,8 +9,8 @@ from jaxpt.data.labelled import read_questions
 from jaxpt.data.readers import read_lines
 from jaxpt.data.squad import read_squad
 from jaxpt.data.tables import read_cells, read_table
+from jaxpt.data.word_sets import read_analogies, read_rated_pairs
 from jaxpt.evaluation.prompted import readers
-from jaxpt.evaluation.word_vectors import read_analogies, read_rated_pairs
 from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike

@@ -10,27 +10,21 @@ Representations in Vector Space"; Levy and Goldberg (2014), "Linguistic Regulari
 and Explicit Word Representations".
 """
 
-import csv
 import functools
 import heapq
 import itertools
-import math
-import re
 import statistics
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxpt.data.catalogue import check_size, locate
-from jaxpt.data.readers import read_text, require_stored_size
-from jaxpt.data.tables import read_cells, read_records, separator_of, table_format, unquoted
+from jaxpt.data.word_sets import read_analogies, read_rated_pairs
 from jaxpt.models import Result, WordVectors, unit_length
 from jaxpt.text.words import WordSplitter, fold_case, is_turkic
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError, require_choice
-from jaxpt.utils.files import PathLike
 
 if TYPE_CHECKING:  # JAX is imported late, so that a mistyped option is reported at once
     import jax
@@ -38,11 +32,6 @@ if TYPE_CHECKING:  # JAX is imported late, so that a mistyped option is reported
     from jaxpt.encoder import Encoder
 
 CASE_RULE = "ignored; the commonest variant gives the vector"
-
-_EXAMPLE = "Write each line as two words and a number, such as 'tiger,cat,7.35'."
-_SEPARATORS = "\t;, "
-_RATING = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
-_RATING_HEADING = re.compile("sim|score|rating|mean|human|gold|average", re.IGNORECASE)
 
 _SCORES_AT_ONCE = 1 << 23
 
@@ -61,6 +50,7 @@ def analogy(
 ) -> Result:
     """Accuracy on the questions whose four words are among the commonest `restrict_vocab`.
 
+    `overall_accuracy` counts the other questions as wrong, and so compares across vocabularies.
     A `restrict_vocab` of 0 searches every word. `objective` is 3cosadd or 3cosmul.
     """
     objective = objective.lower()
@@ -107,9 +97,12 @@ def analogy(
         },
         "examples": int(scored.sum()),
         "metrics": {
-            prefix + name: tally(chosen)[name]
-            for prefix, chosen in totals.items()
-            for name in ("accuracy", "coverage")
+            **{
+                prefix + name: tally(chosen)[name]
+                for prefix, chosen in totals.items()
+                for name in ("accuracy", "coverage")
+            },
+            "overall_accuracy": float(correct.mean()),
         },
         "sections": [
             {"section": name, **tally(sections == name)}
@@ -311,153 +304,3 @@ def _unit_vectors(model: "Encoder", uses: Sequence[Use], layer: int) -> np.ndarr
         for states, (before, word, _) in zip(embedded, split, strict=True)
     ]
     return unit_length(np.stack(vectors))
-
-
-# Files of analogy questions and of rated word pairs.
-
-
-class Question(NamedTuple):
-    section: str
-    words: list[str]
-
-
-class RatedPair(NamedTuple):
-    first: str
-    second: str
-    rating: float
-
-
-def read_analogies(path: PathLike) -> list[Question]:
-    """Lines of four words. A line `: NAME` opens a section."""
-    questions, section = [], "questions"
-    for number, line in _content_lines(path):
-        if (bare := line.strip().strip(f'{_SEPARATORS}"')).startswith(":"):
-            section = bare[1:].strip()
-        elif words := _four_words(line):
-            questions.append(Question(section, words))
-        else:
-            count = len(re.findall(r"[^\s,;]+", line))
-            raise UserError(
-                f"{path}, line {number}: an analogy has four words, but {line[:80]!r} has {count}. "
-                "Write it as 'man king woman queen', and a section as ': NAME'."
-            )
-    if not questions:
-        raise UserError(f"{path} has no questions. Write one a line, as 'man king woman queen'.")
-    return questions
-
-
-def _four_words(line: str) -> list[str] | None:
-    for separator in _SEPARATORS:
-        words = [field for field in _fields(line, separator) if field]
-        if len(words) == 4 and all(len(word.split()) == 1 for word in words):
-            return words
-    return None
-
-
-def read_rated_pairs(path: PathLike) -> list[RatedPair]:
-    """Lines of two words and a rating, under an optional header. Other columns are ignored."""
-    lines = list(_content_lines(path))
-    # A title and a header come first, so the later lines show the separator.
-    later = [line.strip() for _, line in lines[len(lines) // 2 :][:50]]
-    separator = separator_of(later, _SEPARATORS) if later else ""
-    rows = [_fields(line, separator) for _, line in lines]
-    if not any(map(_is_pair, rows)):
-        raise UserError(f"{path} has no rated word pairs. {_EXAMPLE}")
-    columns = _columns(path, rows)
-    start = next(i for i, row in enumerate(rows) if _has_rating(row, columns[2]))
-    headers = [i for i in range(start) if _RATING_HEADING.search(" ".join(rows[i][2:]))]
-    if headers:
-        start = headers[-1] + 1  # whatever follows must be a pair
-    elif start:
-        number, line = lines[start - 1]
-        warn(f"{path}, line {number}: {line[:80]!r} has no rating, and is taken as a header.")
-
-    pairs = []
-    for (number, line), row in zip(lines[start:], rows[start:], strict=True):
-        first, second, field = (row[i] if i < len(row) else "" for i in columns)
-        rating = _rating(field)
-        # A comma in a number or a space in a word would move the rating to another column.
-        shifted = separator in ", " and len(row) != len(rows[start])
-        if rating is None or shifted or not (first and second):
-            raise UserError(
-                f"{path}, line {number}: {line[:80]!r} is not a rated pair laid out like the "
-                f"others. {_EXAMPLE}"
-            )
-        pairs.append(RatedPair(first, second, rating))
-    return pairs
-
-
-def _content_lines(path: PathLike) -> Iterator[tuple[int, str]]:
-    """The numbered lines that are neither empty nor comments. Other rows come with tabs."""
-    require_stored_size(path)
-    kind = table_format(path)
-    if kind == "workbook":
-        lines = [(number, "\t".join(row)) for number, row in read_cells(path).rows]
-    elif kind == "text":
-        lines = list(enumerate(read_text(path).split("\n"), 1))
-    else:
-        records = [record for _, record in read_records(path)]
-        rows = [*records[:1], *([record.get(name) for name in records[0]] for record in records)]
-        lines = [(number, "\t".join(map(str, row))) for number, row in enumerate(rows)]
-    for number, line in lines:
-        if line.strip().strip(_SEPARATORS) and not line.startswith("#"):
-            yield number, line
-
-
-def _fields(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        return [unquoted(field, all_are_quoted=True) for field in line.split()]
-    if separator == "\t":  # SCWS's contexts hold stray quotes, so only whole fields lose theirs
-        return [field.strip().strip('"') for field in line.split("\t")]
-    try:
-        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return []
-    return [field.strip() for field in row]
-
-
-def _rating(field: str) -> float | None:
-    field = unicodedata.normalize("NFKC", field).replace("\N{MINUS SIGN}", "-")
-    value = float(field.replace(",", ".")) if _RATING.fullmatch(field) else math.nan
-    return value if math.isfinite(value) else None
-
-
-def _is_pair(row: list[str]) -> bool:
-    return any(_rating(field) is not None for field in row[2:])
-
-
-def _columns(path: PathLike, rows: list[list[str]]) -> tuple[int, int, int]:
-    """The columns of the two words and of the rating, judged by what most rows hold."""
-    pairs = [row for row in rows if _is_pair(row)]
-    width = statistics.mode(map(len, pairs))
-    columns = list(zip(*(row for row in pairs if len(row) == width), strict=True))
-    if width > 7 and "<b>" in columns[5][-1]:
-        return 1, 3, 7  # SCWS: id, word, tag, word, tag, two contexts, the mean rating
-    numeric = [
-        i
-        for i, column in enumerate(columns)
-        if 2 * sum(_rating(field) is not None for field in column) >= len(column)
-    ]
-    textual = [i for i, column in enumerate(columns) if i not in numeric and any(column)]
-    if len(textual) < 2:
-        textual = [0, 1]  # words may be numbers
-    ratings = [i for i in numeric if i > textual[1]]
-    if not ratings:
-        raise UserError(f"{path} has no column of ratings after its words. {_EXAMPLE}")
-    # Of three columns before the rating, the least varied is a tag, such as a part of speech.
-    before = [i for i in textual if i < ratings[0]]
-    first, second = sorted(sorted(before, key=lambda i: -len(set(columns[i])))[:2])
-
-    above = itertools.takewhile(lambda row: not _has_rating(row, ratings[0]), rows)
-    header = next((row for row in above if len(row) == width), [])
-    named = [i for i in ratings if header and _RATING_HEADING.search(header[i])]
-    if len(ratings) > 1 and not named:
-        warn(
-            f"{path} has several columns of numbers, and column {ratings[0] + 1} is taken as the "
-            "rating. To choose another, name it 'score' in a header."
-        )
-    return first, second, (named or ratings)[0]
-
-
-def _has_rating(row: list[str], column: int) -> bool:
-    return column < len(row) and _rating(row[column]) is not None

@@ -14,8 +14,8 @@ from jaxpt.data import conll, readers, squad, tables
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.labelled import as_number
 from jaxpt.data.parallel import Languages, ParallelText
+from jaxpt.data.word_sets import read_analogies, read_rated_pairs
 from jaxpt.evaluation.prompted.readers import read_coqa, read_winograd
-from jaxpt.evaluation.word_vectors import read_analogies, read_rated_pairs
 from jaxpt.formats.vectors import read_vectors
 from jaxpt.utils.errors import UserError
 from tests.saved import COMPRESSORS, workbook, zipped

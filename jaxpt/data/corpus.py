@@ -25,7 +25,7 @@ from jaxpt.data.readers import (
     suffixes_of,
 )
 from jaxpt.data.tables import Layout, MissingColumn, Row, is_named_table, read_table, table_format
-from jaxpt.utils.console import notice_once, warn
+from jaxpt.utils.console import notice_once
 from jaxpt.utils.errors import UserError, did_you_mean
 from jaxpt.utils.files import PathLike, as_path, cache_dir, is_local, write_bytes
 
@@ -34,6 +34,7 @@ Source = PathLike | Sequence[PathLike]
 _CHUNK_CHARACTERS = 1 << 18
 # What a published data set's folder holds beside its records.
 _PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
+_UNREAD_FORMATS = {"doc", "ppt", "lz4", "lzma", "br", "z", "avro", "orc", "tfrecord"}
 _SOURCES = "a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`"
 
 
@@ -202,7 +203,25 @@ def _listed(source: Source) -> list[str]:
     sources: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(one, str | os.PathLike) and one for one in sources):
         raise UserError(f"{source!r} is not a corpus. Give {_SOURCES}, or a list of these.")
+    for one in filter(catalogue.is_named, sources):
+        _require_one_meaning(one)
     return [catalogue.expanded(one) if isinstance(one, str) else os.fspath(one) for one in sources]
+
+
+def _require_one_meaning(name: str) -> None:
+    """Refuses a set's name beside a folder of that name, unless that is a run or the set itself."""
+    if not os.path.isdir(name):
+        return
+    splits = catalogue.CATALOGUE[name.partition(":")[0]].splits
+    here = os.path.realpath(name) + os.sep
+    own = (os.path.realpath(catalogue.data_dir() / file.path) for file in splits.values())
+    if any(path.startswith(here) for path in own):
+        return
+    if _outside_workdirs(as_path(os.getcwd()), _files_under(os.path.abspath(name))):
+        raise UserError(
+            f"{name} is both a named data set and a folder here. Write ./{name} for the folder, "
+            f"or {name}:{next(iter(splits), 'train').partition('.')[0]} for the set."
+        )
 
 
 def parts_of(source: Source) -> list[Part]:
@@ -213,8 +232,6 @@ def _resolve(source: str) -> list[Part]:
     if source.startswith(tfds.PREFIX):
         return [tfds.tfds_part(source)]
     path = catalogue.locate(source) if catalogue.is_named(source) else as_path(source)
-    if catalogue.is_named(source) and as_path(source).is_dir():
-        _warn_once(f"{source} means the named data set. For the folder here, write ./{source}.")
     if path.is_dir():
         return _without_paperwork(source, _gather(source, path, _files_under(str(path))))
     if path.exists():
@@ -270,16 +287,18 @@ def _gather(source: str, root: epath.Path, files: Iterable[str]) -> list[Part]:
     """The parts of many files. It skips binary ones, so that one image does not stop a folder."""
     prefix = len(str(root).rstrip("/")) + 1
     parts, binary = [], []
+    without = f"move it out of {source}, or give a glob that leaves it out, such as 'FOLDER/*.txt'"
     for path in sorted(set(_outside_workdirs(root, files))):
         name = path[prefix:]
         try:
             parts.append(_file_part(name, path))
         except Packaged as error:
-            raise Packaged(
-                f"{error} To do without it, move it out of {source}, or give a glob that leaves "
-                "it out, such as 'FOLDER/*.txt'."
-            ) from None
+            raise Packaged(f"{error} Otherwise {without}.") from None
         except NotText as error:
+            if suffixes_of(path) & _UNREAD_FORMATS:
+                raise Packaged(
+                    f"{path} may hold text, in a format that is not read. Convert it, or {without}."
+                ) from None
             binary.append((name, error))
         except Empty:
             continue
@@ -308,6 +327,3 @@ def is_paperwork(name: str) -> bool:
 def _report_skipped(source: str, names: list[str], reason: str) -> None:
     shown = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
     notice_once(f"{source}: skipping {len(names):,} file(s) that {reason}: {shown}")
-
-
-_warn_once = functools.cache(warn)  # a run opens its corpus several times

@@ -267,9 +267,11 @@ def _encoding(path: PathLike, block: bytes, is_first: bool) -> str:
 
     import chardet
 
-    start = 0 if is_first and b"\0" in block else _first_other_line(block)
+    # From the first line that is not ASCII. The line end stops BMW from being taken for a bitmap.
+    is_whole = is_first and (b"\0" in block or not block[:1].isascii())
+    evidence = block if is_whole else b"\n" + block[_first_other_line(block) :]
     guesses = chardet.detect_all(
-        block[start:],
+        evidence,
         ignore_threshold=True,
         include_encodings=_ENCODINGS,
         compat_names=False,
@@ -286,9 +288,7 @@ def _encoding(path: PathLike, block: bytes, is_first: bool) -> str:
             raise NotText(f"{path} is binary, not text. Give a text file.")
     encoding = codecs.lookup(found["encoding"] or "utf-8").name
     if not encoding.startswith("utf"):
-        word = re.search(
-            r"\w{0,20}[^\0-\x7f]\S{0,20}", block[start:][:2000].decode(encoding, "ignore")
-        )
+        word = re.search(r"\w{0,20}[^\0-\x7f]\S{0,20}", evidence[:2000].decode(encoding, "ignore"))
         notice_once(f"{path} is read as {_shown(encoding)}, as in {word and word[0]!r}.")
     return encoding
 

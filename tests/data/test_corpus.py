@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxpt.data import cache
-from jaxpt.data.corpus import Corpus, fingerprints
+from jaxpt.data.corpus import Corpus, files_of, fingerprints
 from jaxpt.utils.errors import UserError
 from tests.saved import tarred, workbook, zipped, zstd
 
@@ -74,6 +74,29 @@ def test_a_file_that_may_hold_text_is_never_skipped(folder, content):
     (folder / "more").write_bytes(content)
     with pytest.raises(UserError, match="texts/more"):
         Corpus(folder)
+
+
+def test_a_binary_format_of_documents_is_not_skipped(folder):
+    (folder / "letter.doc").write_bytes(b"\xd0\xcf\x11\xe0" + bytes(600))
+    with pytest.raises(UserError, match=r"letter\.doc may hold text"):
+        Corpus(folder)
+
+
+def test_a_folder_with_a_sets_name_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"text8/mine.txt": "mine", "data/text8/text8": "theirs"}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("JAXPT_DATA_DIR", "data")
+    for read in (Corpus, files_of):
+        with pytest.raises(UserError, match=r"\./text8 for the folder, or text8:train"):
+            read("text8")
+    assert documents(["./text8", "text8:train"]) == ["mine", "theirs"]
+    (tmp_path / "text8/lease.json").write_text("{}")  # it is a run's folder
+    assert documents("text8") == ["theirs"]
+    monkeypatch.chdir("data")
+    monkeypatch.setenv("JAXPT_DATA_DIR", ".")
+    assert documents("text8") == ["theirs"]
 
 
 LABELLED = 'label,Text\nx,"Well, ""yes"""\ny,\nz,no\n'

@@ -29,6 +29,7 @@ def test_every_form_gives_the_clean_text(tmp_path, compress, newline, encoding):
         ("utf-8", '<meta charset="koi8-r">é +AGE- ~{'),
         ("cp1252", "it’s fine"),
         ("cp1252", "A naïve story for £5"),
+        ("cp1252", "BMW baut schöne Autos für Käufer"),
         ("cp1250", "To był bardzo dobry film, polecam każdemu"),
         ("cp1251", "Поезд пришёл вовремя"),
         ("cp932", "東京は晴れです"),

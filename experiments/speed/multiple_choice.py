@@ -5,7 +5,8 @@
 Both score one file of prompts and choices, made from a task, by summed log-probability in float32.
 Each is timed from command to score in a fresh process: start-up, loading and compilation count.
 The harness is spared the indexing of its own tasks, and runs at each batch size given; its best
-time is the one compared. The target is half that time. Needs the `peers` extra.
+time is the one compared. The target is half that time. Needs the `peers` extra
+and lm-eval.
 """
 
 import argparse

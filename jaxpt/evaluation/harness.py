@@ -15,7 +15,9 @@ def harness_model(model: Model, *, seed: int = 0) -> Any:
         from lm_eval.api.model import LM
         from lm_eval.models.utils import normalize_gen_kwargs
     except ImportError as error:
-        raise UserError(f"{error}. Install the harness: pip install lm-eval.") from None
+        raise UserError(
+            f"{error}. Install the harness: pip install lm-eval && pip install --upgrade chardet"
+        ) from None
 
     class HarnessModel(LM):
         def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:

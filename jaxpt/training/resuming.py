@@ -5,6 +5,7 @@ preset may change between releases.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,6 +71,8 @@ def resumed(run: RunFolder, config: Config, record: Record) -> tuple[Config, Rec
     ]
     for key in sorted(data.keys() & info["data"].keys()):
         differences += _data_differences(key, info["data"][key], data[key])
+        if info["overrides"] is not None:  # an older run read a CSV as it now reads a .txt
+            differences += _renamings(key, info["data"][key], data[key])
     differences += read_differently(info, config, data)
     if differences:
         raise UserError(
@@ -116,6 +119,19 @@ def _is_nearest(
 def _comparable(key: str, value: Any) -> Any:
     """A custom method's file may move, and a notebook's class may move into a file."""
     return value.rpartition(":")[2].rpartition(".")[2] if key == "method" else value
+
+
+def _renamings(key: str, was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Files may move, but the name says whether the same content is a table or plain text."""
+
+    def is_table(name: str) -> bool:
+        return bool(re.search(r"\.(csv|tsv|tab|psv|jsonl?|ndjson)\b(?!.*\.txt)", name.lower()))
+
+    return [
+        f"{key}: {old} is now named {new}, and would be read in another way"
+        for old, new in zip(was, now, strict=False)
+        if key.startswith("data.") and was[old] == now[new] and is_table(old) != is_table(new)
+    ]
 
 
 def _data_differences(key: str, was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

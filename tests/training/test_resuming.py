@@ -80,3 +80,12 @@ def test_another_experiment_is_refused(run, tmp_path):
 def test_an_override_that_is_left_out_is_missed(run):
     with pytest.raises(jaxpt.UserError, match="seed: 3 there, 0 now"):
         runs.train("toy:small", run)
+
+
+def test_a_table_cannot_become_plain_text_by_its_name(tmp_path):
+    for name in ("a.csv", "b.csv", "a.txt"):
+        (tmp_path / name).write_text("text\n" + "some words\n" * 100)
+    runs.train(runs.TOY, tmp_path / "run", f"data.train={tmp_path}/a.csv", "train.steps=1")
+    with pytest.raises(jaxpt.UserError, match=r"a\.csv is now named a\.txt"):
+        runs.train(runs.TOY, tmp_path / "run", f"data.train={tmp_path}/a.txt", "train.steps=1")
+    runs.train(runs.TOY, tmp_path / "run", f"data.train={tmp_path}/b.csv", "train.steps=1")

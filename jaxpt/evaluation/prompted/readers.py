@@ -39,6 +39,8 @@ def read_sentences(name: str, path: str) -> Iterator[Row]:
     for place, texts, label in read_labelled(
         path, [*known.layouts, {"text": "text", "label": "label"}]
     ):
+        if not isinstance(label, str):
+            raise UserError(f"{place} has several labels, and {name} takes one. Mend the row.")
         yield Row(place, {"sentence": texts[0], "label": known.labels.get(label, label)})
 
 

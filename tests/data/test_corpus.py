@@ -10,6 +10,7 @@ import pytest
 from jaxpt.data import cache
 from jaxpt.data.corpus import Corpus, files_of, fingerprints
 from jaxpt.utils.errors import UserError
+from tests.buckets import stand_in_bucket
 from tests.saved import tarred, workbook, zipped, zstd
 
 PICTURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(20)
@@ -216,3 +217,12 @@ def test_unchanged_files_are_hashed_once(folder, monkeypatch):
     (folder / "b.txt").write_text("longer")
     monkeypatch.setattr(cache, "_sha256", lambda name, bar: "hashed again")
     assert fingerprints(folder) == before | {"b.txt": "hashed again"}
+
+
+def test_compressed_files_and_workbooks_in_a_bucket(tmp_path):
+    with stand_in_bucket(tmp_path) as bucket:
+        (bucket / "texts").mkdir()
+        (bucket / "texts/a.gz").write_bytes(gzip.compress(b"one"))
+        (bucket / "texts/b.zip").write_bytes(zipped("text\ntwo\n", name="b.csv"))
+        (bucket / "texts/c.xlsx").write_bytes(workbook({"A": [["text"], ["three"]]}))
+        assert documents("gs://bucket/texts") == ["one", "two", "three"]

@@ -63,7 +63,8 @@ def read_tagged(
     if not table.sample:
         raise UserError(f"{path} holds no words. Give a file with a word a line.")
     word = table.word_index(word_column, is_tagged=True)
-    tag = table.tag_index(tag_column, word)
+    tag = table.tag_index(tag_column, word, is_word_given=word_column is not None)
+    sentences: Iterator[Sentence]
     if table.holds_lists(word) or table.most(tag, lambda cell: len(str(cell).split()) > 1):
         sentences = filter(lambda one: one.words, table.row_sentences(word, tag))
     else:
@@ -261,8 +262,11 @@ class _Table:
                 return at
         raise self._unclear("words")
 
-    def tag_index(self, column: Column, word: int) -> int:
-        tag = self._default_tag(word) if column is None else self._index("data.tag_column", column)
+    def tag_index(self, column: Column, word: int, is_word_given: bool) -> int:
+        if column is None:
+            tag = self._default_tag(word, is_word_given)
+        else:
+            tag = self._index("data.tag_column", column)
         if tag == word:
             raise UserError(
                 f"{self.path}, {self.unit} {next(n for n, cells in self.rows if cells)}: there is "
@@ -271,12 +275,13 @@ class _Table:
             )
         return tag
 
-    def _default_tag(self, word: int) -> int:
+    def _default_tag(self, word: int, is_word_given: bool) -> int:
         last = self.width - 1
         if named := _named_like(self.names, _TAG_NAME):
             return last if last in named else max(_named_like(self.names, _MAIN_TAG_NAME) or named)
         spans = [at for at in range(self.width) if at != word and self.matches(at, _SPAN_TAG)]
-        is_numbered = word > 0 and self.matches(0, _ID)
+        # A user who names only the word's column means the last, if that can be meant.
+        is_numbered = word > 0 and self.matches(0, _ID) and (last in spans or not is_word_given)
         is_placeholder = self.most(last, lambda cell: cell in ("-", "_"))
         if spans and (is_numbered or is_placeholder or word == last):
             # Entities follow chunks in CoNLL-2003, and nested entities the outer ones in GermEval.
@@ -433,8 +438,8 @@ def _open(path: PathLike, *columns: Column, is_tagged: bool = True) -> _Table:
         lines = itertools.islice(
             enumerate(read_lines(path, limited=True), 1), found.header_line, None
         )
-        rows = (_Row(number, _unquoted(line.split("\t"))) for number, line in lines)
-        return _Table(path, _filled(rows, found.header), header, kind="cells")
+        split = (_Row(number, _unquoted(line.split("\t"))) for number, line in lines)
+        return _Table(path, _filled(split, found.header), header, kind="cells")
     if kind == "workbook" or (found.separator in tuple(",;|") and (found.header or is_table)):
         first, rows = _peeked(_filled(itertools.starmap(_Row, found.rows), found.header))
         width = len(header) or _usual_width(cells for _, cells in first)

@@ -88,7 +88,7 @@ def in_scheme(tags: Tags, scheme: str) -> list[str]:
         if scheme == "IO":
             written[start:stop] = [kind] * (stop - start)
             continue
-        first, middle, last, single = _ROLES[scheme]
+        first, middle, last, single = list(_ROLES[scheme])
         roles = [single] if stop - start == 1 else [first, *middle * (stop - start - 2), last]
         if scheme == "IOB1" and (kind, start) in stops:
             roles[0] = "B"

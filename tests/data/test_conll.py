@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from jaxpt.data import conll
 from jaxpt.utils.errors import UserError
+from tests.saved import workbook
 
 CLEAN = "# SYM O\nZoë NNP B-PER\n\n10\u00a0000 CD O\n"
 EXPECTED = [(("#", "Zoë"), ("O", "B-PER")), (("10\u00a0000",), ("O",))]
@@ -135,6 +136,13 @@ def test_unclear_columns_are_asked_for(file, text):
     with pytest.raises(UserError, match=r"Set data\.word_column and data\.tag_column"):
         read_tagged(file(text))
     assert len(read_tagged(file(text), 3, 4)[0].tags) > 1
+
+
+@pytest.mark.parametrize(
+    ("rest", "tag"), [("x y", "y"), ("{tag} y", "y"), ("{tag} O", "B-PER"), ("{tag} -", "B-PER")]
+)
+def test_with_a_word_column_the_tags_are_the_last_that_can_be_meant(file, rest, tag):
+    assert read_tagged(file(a_word_a_line("{n} {word} " + rest)), 2)[0].tags[0] == tag
 
 
 def json_lines(records):
@@ -325,3 +333,22 @@ def test_published_counts(real_data, name, sentences, words):
 def test_prose_that_begins_as_a_header_does_is_plain_text(file):
     found = read_untagged(file("Words, labels, and more are here.\nAda went home.\n"), None, ["O"])
     assert [one.words[0] for one in found] == ["Words", "Ada"]
+
+
+@pytest.mark.full
+def test_what_hugging_face_and_spreadsheets_write(tmp_path):
+    import datasets
+
+    tags = datasets.List(datasets.ClassLabel(names=NAMES))
+    features = datasets.Features(tokens=datasets.List(datasets.Value("string")), ner_tags=tags)
+    trip = [*TRIP, (('"', "a,b") * 40, ("O",) * 80)]
+    rows = datasets.Dataset.from_list([{"tokens": w, "ner_tags": t} for w, t in trip], features)
+    rows.to_parquet(tmp_path / "a.parquet")
+    assert content(read_tagged(tmp_path / "a.parquet")) == trip
+    for name, write in (("a.jsonl", rows.to_json), ("a.csv", rows.to_csv)):
+        write(tmp_path / name)
+        assert content(read_tagged(tmp_path / name, tag_names=NAMES)) == trip
+    cells = [line.split() for line in a_word_a_line("{word} {tag}").splitlines()]
+    for header in ([], [["Word", "Tag"]]):
+        (tmp_path / "a.xlsx").write_bytes(workbook({"data": header + cells}))
+        assert content(read_tagged(tmp_path / "a.xlsx")) == TRIP

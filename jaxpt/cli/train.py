@@ -114,9 +114,10 @@ def _preview(model: "Model", items: Sequence[str], workdir: str, has_code: bool)
             ["attention", workdir, "A sentence.", "--out", "attention.png"],
         ]
     elif isinstance(model, TaskModel):
+        has_validation = "valid/loss" in model.metrics
         commands = [
             ["predict", workdir, "FILE"],
-            ["eval", workdir, model.task.name, "--data", "FILE"],
+            ["eval", workdir, model.task.name, *["--data", "FILE"] * (not has_validation)],
         ]
     if commands:
         print("\nTry next:")

@@ -311,7 +311,7 @@ class Classifier(TaskModel[Labelled]):
         `spellings` are the records' names for the model's labels, if they have others.
         """
         known = LABELLED_SETS.get(named_set or self.task.config.data.set or "")
-        row = np.dtype((np.float64, (len(self.labels),)))
+        row: Any = np.dtype((np.float64, (len(self.labels),)))
         if self.task.config.data.multi_label:
             truth = np.array([*self.task.indicators(records, self._spelt(named_set, spellings))])
             logits = np.fromiter(self._outputs(records), row)

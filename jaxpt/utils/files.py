@@ -102,7 +102,7 @@ class LocalCopy:
 def remove_if_empty(folder: epath.Path) -> None:
     if is_local(folder):  # a bucket has no empty folders
         with contextlib.suppress(OSError):
-            folder.rmdir()
+            os.rmdir(folder)  # epath's own raises a ValueError if it is not empty
 
 
 def cache_dir() -> pathlib.Path:

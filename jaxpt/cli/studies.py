@@ -4,19 +4,19 @@ import argparse
 import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxpt.cli.common import add_overwrite_argument, join_flag_values, output_of, print_table
-from jaxpt.storage.outputs import write_summary
 from jaxpt.studies import cells
 from jaxpt.studies.jobs import Outcome
-from jaxpt.studies.sweep import Sweep
-from jaxpt.studies.table import TableStudy
 from jaxpt.studies.workers import environment_of
 from jaxpt.utils.console import notice, printable, warn
 from jaxpt.utils.errors import JaxptError, UserError
 from jaxpt.utils.files import as_path, write_bytes
 from jaxpt.utils.signals import stop_requests
+
+if TYPE_CHECKING:
+    from jaxpt.studies.table import TableStudy
 
 
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +56,8 @@ def run_sweep(args: argparse.Namespace) -> None:
         raise UserError(f"--trials must be at least 1, not {args.trials}.")
     options = _options(args, "trials", "early_stopping", "metric", "mode", "ranking")
     with _planning(args) as settings:
+        from jaxpt.studies.sweep import Sweep
+
         sweep = Sweep(args.config, args.workdir, settings, sampler=args.search, **options)
     ranking = sweep.run(**_options(args, "workers", "retry_failed", "trust_code"))
     header, *rows = ranking.table()
@@ -99,6 +101,8 @@ def run_table(args: argparse.Namespace) -> None:
     folder also gets the table in Markdown, CSV and LaTeX.
     """
     with _planning(args) as settings:
+        from jaxpt.studies.table import TableStudy
+
         study = TableStudy(args.name, args.scale, args.workdir, settings)
     if not args.trust_code and study.opens_custom_code():
         warn("A custom method will train, but its cells stay empty without --trust-code.")
@@ -115,7 +119,7 @@ def run_table(args: argparse.Namespace) -> None:
     notice(printable(f"\nMarkdown, CSV and LaTeX are in {folder.path}, for `jaxpt report` too."))
 
 
-def _show_plan(study: TableStudy) -> None:
+def _show_plan(study: "TableStudy") -> None:
     record, rows = study.record, []
     for name, job in record.of_kind("runs").items():
         state = outcome.status if (outcome := study.folder.outcome(name)) else "to do"
@@ -145,6 +149,7 @@ def run_report(args: argparse.Namespace) -> None:
     out = args.out or as_path(args.folder) / "report.html"
     if as_path(out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"A report is a web page. Give a name that ends in .html, not {out}.")
+    from jaxpt.storage.outputs import write_summary
     from jaxpt.studies.report import report
 
     if args.out:

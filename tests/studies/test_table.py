@@ -243,6 +243,7 @@ def test_a_cell_gets_its_checkpoint_even_if_the_run_is_past_it(cli, tmp_path):
     assert (len(table(3, 5)), endings_of(work)) == (2, endings)
 
 
+@pytest.mark.full
 def test_files_that_no_argument_names_are_known_by_content(cli, tmp_path, monkeypatch):
     def table():
         assert cli("table", file, "--workdir=work", "--workers=0")[0] == 0

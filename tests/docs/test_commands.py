@@ -48,8 +48,10 @@ def write_files(folder):
         "\n".join(["text,label", *rows]): "reviews.csv test.csv new.csv mine.csv",
         json.dumps({"text": corpus, "karma": 5}): "web.jsonl pages/a.jsonl",
         json.dumps({"context": "Ada", "choices": ["sold", "map"], "label": 0}): "questions.jsonl",
-        named("conll2003"): "train.conll dev.conll test.conll",
-        named("squad"): "train.json dev.json test.json questions.json",
+        named("conll2003"): "train.conll",
+        named("conll2003", "valid"): "dev.conll test.conll",
+        named("squad"): "train.json",
+        named("squad", "valid"): "dev.json test.json questions.json",
         named("google-analogies"): "my-analogies.txt",
         "the 1 0\nboat 0 1\nsold 1 1\n": "glove.txt",
     }

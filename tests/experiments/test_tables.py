@@ -53,8 +53,8 @@ def test_smoke_fills_every_cell_from_nothing_and_marks_it(cli, name, tmp_path):
     [
         ("classify", "text,label\n", "text {0},{1}\n", "accuracy"),
         ("classify", "text,label\n", "text {0},0.{0}\n", "spearman"),
-        ("tag", "", "Ada B-PER\nwent O\n\n", "f1"),
-        ("tag", "", "Ada NOUN\nwent VERB\n\n", "accuracy"),
+        ("tag", "", "Ada{0} B-PER\nwent O\n\n", "f1"),
+        ("tag", "", "Ada{0} NOUN\nwent VERB\n\n", "accuracy"),
     ],
 )
 def test_history_scores_a_users_task_by_the_metric_that_suits_it(

@@ -329,7 +329,8 @@ def _shards(chunks: Iterable[Chunk], can_cut: Callable[[str, str], bool]) -> Ite
             yield shard
             shard, size = [], 0
         shard.append(chunk)
-        size += utf8_size(chunk.text) + 64  # a short chunk costs more than its bytes
+        # A short chunk costs more than its bytes, and beyond ASCII each byte may be a token.
+        size += 2 * utf8_size(chunk.text) - len(chunk.text) + 64
     if shard:
         yield shard
 

@@ -128,7 +128,7 @@ class LanguageModel(Model, abc.ABC):
     ) -> list[str]:
         """The continuation of each prompt, up to and without the first of the `stop` strings.
 
-        It is greedy unless an option asks for sampling or for beam search.
+        It is greedy unless an option, or an imported checkpoint, asks for sampling or beam search.
         """
 
     def stream(self, prompt: str, max_new_tokens: int = 20, **options: Any) -> Iterator[str]:

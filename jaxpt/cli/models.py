@@ -141,7 +141,8 @@ def run_generate(args: argparse.Namespace) -> None:
 
         jaxpt generate openai-community/gpt2 "The capital of France" --temperature 0.8
 
-    The choice of tokens is greedy unless --temperature, --top-k, --top-p or --beams is given.
+    Without --temperature, --top-k, --top-p or --beams, the choice of tokens is greedy, or as an
+    imported checkpoint declares it.
     """
     from jaxpt.models import LanguageModel, require
 

@@ -131,7 +131,10 @@ def stored_method(run: RunFolder, trust_code: bool) -> BaseMethod:
         code = _trusted_code(run, config.method, "was trained by a custom method", trust_code)
     kind = registry.method_class(config.method, (code, run.code_file) if code else None)
     method = kind(config.replace({"precision": "float32"}), stored_assets(run, trust_code))
-    method.init_data_history, method.data_history = map(run.data_history, ("init", "all"))
+    method.init_data_history, method.data_history = (
+        run.data_history("init"),
+        run.data_history("all"),
+    )
     return method
 
 

@@ -165,7 +165,7 @@ class TranslationMethod(BaseEncoderMethod, Method):
         return _split(self.config, self.seen_by_init)
 
     def trained_on(self) -> Seen | None:
-        return self._split and self._split.trained_on()
+        return self._split.trained_on() if self._split else None
 
     def _store(self, split: str) -> "PairStore":
         encoders = self.encode_sources, self.tokenizer.encode
@@ -204,7 +204,7 @@ class TranslationMethod(BaseEncoderMethod, Method):
         if config.data.valid:
             collections.deque(_text(config, "valid"), 0)  # a fault shows before the long work
         split = _split(config, pretrained.data_history.get(cls.data_kind, Seen()))
-        training = split and split.training
+        training = split.training if split else None
         sources = (source for source, _ in _among(text, training))
         config, own = cls.resolve_model(config, pretrained.init, sources)
         given = _given_tokenizer(config, pretrained)
@@ -235,7 +235,7 @@ class TranslationMethod(BaseEncoderMethod, Method):
 
         recipe = {"version": 1, "text": text.fingerprint(), "shared": cls.shares_vocabulary}
         if training is not None:
-            recipe["pairs"] = hashlib.sha256(training).hexdigest()
+            recipe["pairs"] = hashlib.sha256(training.tobytes()).hexdigest()
         folder = cached_folder("pieces", recipe | config.tokenizer.to_dict(), build)
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         return ReversibleTokenizer.from_assets(files)

@@ -90,7 +90,7 @@ class ByteBpe(Bpe):
         if not settings:
             tokenizer.add_special_tokens([end])
         super().__init__(tokenizer, settings)
-        self.end_of_text = tokenizer.token_to_id(end)
+        self.end_of_text = tokenizer.get_vocab()[end]
 
     @classmethod
     def _configure(cls, tokenizer: Tokenizer, declared: Declared) -> None:

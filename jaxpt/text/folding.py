@@ -29,6 +29,7 @@ def uncased_normalizer(characters: Mapping[str, int]) -> normalizers.Normalizer:
                 marks += 0 if re.match(_ACCENTS, part) else count
             elif _folded(part) != part:
                 folds[part] = folds.get(part, 0) + count
+    steps: list[normalizers.Normalizer]
     steps = [normalizers.Replace(c, _folded(c)) for c in sorted(folds) if folds[c] > least]
     if marks > least:
         first = normalizers.BertNormalizer(lowercase=True, strip_accents=False)

@@ -44,7 +44,7 @@ class Declared:
         model, settings = self._read("config.json"), self._read(CONFIG_FILE)
         if "AutoTokenizer" in (code := settings.get("auto_map") or {}) or isinstance(code, list):
             raise ValueError("it needs code of its own (auto_map)")
-        name = settings.get("tokenizer_class") or model.get("tokenizer_class")
+        name: Any = settings.get("tokenizer_class") or model.get("tokenizer_class")
         if not name and (kind := model.get("model_type")):
             name = _CLASS_OF_MODEL.get(kind, f"tokenizer of model_type {kind}")
         name = name and name.removesuffix("Fast")

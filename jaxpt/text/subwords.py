@@ -49,8 +49,8 @@ class SubwordTokenizer:
 
     def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any] | None = None) -> None:
         self._tokenizer, self._stored = tokenizer, dict(settings or {})
-        defaults = {**self.default_tokens, "split_special_tokens": self.splits_special_tokens}
-        self.settings: dict[str, Any] = defaults | self._stored
+        self.settings: dict[str, Any] = dict(self.default_tokens)
+        self.settings |= {"split_special_tokens": self.splits_special_tokens} | self._stored
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = self.settings["split_special_tokens"]
@@ -98,7 +98,7 @@ class SubwordTokenizer:
 
     def align_split(self, sentences: Iterable[Sequence[str]]) -> list[np.ndarray]:
         """Like `align`, of words that are already split. Offsets are within each word."""
-        encode, aligned = self._tokenizer.encode_batch, []
+        encode, aligned = self._tokenizer.encode_batch, list[np.ndarray]()
         for batch in by_bytes(map(list, sentences)):
             huge = [batch.pop()] if utf8_size(batch[-1]) > BATCH_BYTES else []
             aligned += map(_alignment, self._call(encode, batch, is_pretokenized=True))

@@ -207,6 +207,7 @@ def count_words(
     texts: Iterable[str], lowercase: bool
 ) -> tuple[Mapping[str, int], normalizers.Normalizer]:
     """Counts the words that the tokenizer will see, and gives the normaliser that suits them."""
+    normalizer: normalizers.Normalizer
     normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=False)
     words: collections.Counter[str] = collections.Counter()
     remaining = iter(texts)

@@ -16,7 +16,7 @@ from jaxpt.utils.files import PathLike
 
 _EXAMPLE = "Write each line as two words and a number, such as 'tiger,cat,7.35'."
 _RATING = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
-_NO_RATING = re.compile(r"\W*|#?n/?a|nan|null|none|.*\d.*", re.IGNORECASE)  # and no heading
+_NO_RATING = re.compile(r"\W*(n/?a|nan|inf|null|none)?|.*\b\d.*", re.IGNORECASE)  # nor a heading
 _RATING_HEADING = re.compile("sim|related|score|rating|mean|human|gold|average", re.IGNORECASE)
 _SPREAD_HEADING = re.compile(r"(?<![a-z])(sd|std|stdev|deviation|var|variance)(?![a-z])", re.I)
 _ANALOGY_HEADER = re.compile(r"(word[_-]?)1 \1[2] \1[3] \1[4]", re.IGNORECASE)
@@ -90,7 +90,7 @@ def _is_question(cells: list[str]) -> bool:
 def read_rated_pairs(path: PathLike) -> list[RatedPair]:
     """Lines of two words and a rating, under an optional header. Other columns are ignored."""
     lines = _lines(path, _is_pair)
-    rows = [line.cells for line in lines]
+    rows = _rating_after_words([line.cells for line in lines])
     if not any(map(_is_pair, rows)):
         rows = [line.between_spaces() for line in lines]
     if not any(map(_is_pair, rows)):
@@ -126,6 +126,17 @@ def read_rated_pairs(path: PathLike) -> list[RatedPair]:
             )
         pairs.append(RatedPair(first, second, rating))
     return pairs
+
+
+def _rating_after_words(rows: list[list[str]]) -> list[list[str]]:
+    """The rows, with the rating moved to the end if a header puts it before a word."""
+    for header, below in itertools.pairwise(rows):
+        if _is_pair(header):
+            break
+        for i, name in enumerate(header[:2] if len(header) == len(below) > 2 else ()):
+            if _RATING_HEADING.search(name) and _has_rating(below, i) and not _is_pair(below):
+                return [[*row[:i], *row[i + 1 :], *row[i : i + 1]] for row in rows]
+    return rows
 
 
 def _rating(field: str) -> float | None:

@@ -30,6 +30,7 @@ LAYOUTS = {
     "comment with another separator": laid_out("{}\t{}\t{}", "# from 2002, with 13, 16\n"),
     "spaces and decimal commas": laid_out("{} {} {}").replace(".", ","),
     "json": laid_out('{{"word1": "{}", "word2": "{}", "similarity": {}}}'),
+    "rating first": laid_out("{2},{0},{1}", "score,a,b\n"),
     "tag first": laid_out("t\t{}\t{}\t{}"),
     "wordsim": laid_out("{},{},{},9,6", "Word 1,Word 2,Human (mean),1,2\n"),
     "simlex": laid_out("{}\t{}\tN\t{}\t1", "word1\tword2\tPOS\tSimLex999\tSimAssoc333\n"),

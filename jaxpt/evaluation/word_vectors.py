@@ -60,13 +60,14 @@ def analogy(
     questions = read_analogies(locate(data))
     check_size(data, len(questions))
     questions = questions[:limit]
-    words = model.words[: restrict_vocab or None]
+    searched = _by_frequency(model)[: restrict_vocab or None]
+    words = [model.words[row] for row in searched]
     index = CaselessIndex(words, _is_turkic(model))
     rows = np.stack([index.rows(question.words) for question in questions])
     scored = rows.min(axis=1) >= 0
     correct = np.zeros(len(questions), bool)
     if scored.any():
-        answers = _answer(model.vectors[: len(words)], index.rows(words), rows[scored], objective)
+        answers = _answer(model.vectors[searched], index.rows(words), rows[scored], objective)
         correct[scored] = answers == rows[scored, 3]
     else:
         warn(f"No question in {data} has all four words among the {len(words):,} searched.")
@@ -109,6 +110,12 @@ def analogy(
             for name in dict.fromkeys(sections.tolist())
         ],
     }
+
+
+def _by_frequency(model: WordVectors) -> np.ndarray:
+    """The rows, commonest word first. After `init`, new words follow the old however common."""
+    counts = getattr(model, "counts", None)
+    return np.arange(len(model)) if counts is None else np.argsort(-counts, kind="stable")
 
 
 def _answer(
@@ -173,14 +180,14 @@ def similarity(
         composed = model.get(word) if compose_unknown else None
         return composed if composed is not None and composed.any() else None
 
-    cosines, ratings, known = [], [], []
+    cosines, ratings = [], []
     for pair in pairs:
         first, second = vector(pair.first), vector(pair.second)
-        known.append((first is not None, second is not None))
         if first is not None and second is not None:
             cosines.append(float(unit_length(first) @ unit_length(second)))
             ratings.append(pair.rating)
 
+    known = np.stack([index.rows(pair[:2]) for pair in pairs]) >= 0
     rankable = len(set(cosines)) > 1 and len(set(ratings)) > 1
     if not rankable:
         warn(
@@ -194,8 +201,8 @@ def similarity(
             "pairs": len(pairs),
             "case": CASE_RULE,
             "unknown_words": "composed where possible" if compose_unknown else "skipped",
-            "known_words": _known_fraction([pair[:2] for pair in pairs], np.array(known)),
-            "known_pairs": len(ratings) / len(pairs),
+            "known_words": _known_fraction([pair[:2] for pair in pairs], known),
+            "known_pairs": float(known.all(axis=1).mean()),
         },
         "examples": len(ratings),
         "metrics": {

@@ -245,4 +245,10 @@ def write_fasttext(model: WordVectors, path: PathLike) -> None:
         entries = zip(model.words, counts, strict=True)
         file.write(b"".join(w.encode() + struct.pack("<xqb", count, 0) for w, count in entries))
         _write_matrix(file, *inputs)
-        _write_matrix(file, np.broadcast_to(np.float32(0), model.vectors.shape))
+        _write_matrix(file, _outputs(model))
+
+
+def _outputs(model: WordVectors) -> np.ndarray:
+    """A fastText run's output embeddings, from which gensim can train on. Others' are zero."""
+    tables = model.weights() if isinstance(model, SubwordVectors) else {}
+    return tables.get("outputs", np.broadcast_to(np.float32(0), model.vectors.shape))

@@ -178,7 +178,8 @@ def _pattern(rule: str) -> re.Pattern[str]:
         return re.compile(r"\S+", re.ASCII)
     # `\w` leaves out combining marks, and so would cut Hindi or Thai at every vowel.
     marks = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "M")
-    mark = rf"(?:(?![\x00-\x7f])[{marks}{_JOINERS}])"  # the look-ahead only saves time
+    # The look-ahead, for ASCII and Han, only saves time.
+    mark = rf"(?:(?![\x00-\x7f\u3400-\u9fff])[{marks}{_JOINERS}])"
     letter = rf"[^\W{_IDEOGRAPHS}{_KATAKANA}]"
     return re.compile(
         rf"{letter}+(?:{mark}+{letter}*)*"

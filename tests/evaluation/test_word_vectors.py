@@ -4,7 +4,7 @@ import pytest
 from jaxpt import UserError, WordVectors, evaluate
 from jaxpt.evaluation.word_vectors import CaselessIndex, nearest_uses, uses_of
 from jaxpt.formats.vectors import read_vectors
-from jaxpt.methods.embeddings import SubwordVectors
+from jaxpt.methods.embeddings import SubwordVectors, WordEmbeddings
 from jaxpt.text.words import NgramHasher
 from tests import encoders
 from tests.elmos import random_elmo
@@ -64,6 +64,14 @@ def test_only_the_commonest_words_are_searched(score, capsys):
     assert score(vectors, question, restrict_vocab=4)["metrics"]["accuracy"] == 1
     assert score(vectors, question, restrict_vocab=3)["metrics"]["accuracy"] is None
     assert "No question" in capsys.readouterr().err
+
+
+def test_common_words_that_follow_those_of_init_are_searched(tmp_path):
+    (tmp_path / "questions").write_text("man woman king queen")
+    vectors = {"rare": [-0.3, 1, 0.7]} | ROYALS
+    model = WordEmbeddings(list(vectors), list(vectors.values()), counts=[1, 5, 5, 9, 9])
+    result = evaluate(model, "analogy", data=tmp_path / "questions", restrict_vocab=4)
+    assert result["metrics"]["accuracy"] == 1
 
 
 @pytest.mark.parametrize("objective", ["3cosadd", "3cosmul"])

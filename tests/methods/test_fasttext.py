@@ -147,6 +147,7 @@ def test_unseen_words_land_in_the_topic_of_their_spelling(models, updates):
 def test_init_from_a_bin_file_keeps_its_vectors_and_composes_new_words(models, tmp_path, updates):
     first = models["deferred"]
     export(first, "fasttext", tmp_path / "model.bin")
+    assert (tmp_path / "model.bin").read_bytes().endswith(first.weights()["outputs"].tobytes())
     (tmp_path / "text").write_text("zoology aology " * 10)
     overrides = f"data.train={tmp_path / 'text'}", f"train.ngram_updates={updates}"
     second = Trainer("fasttext", *overrides, init=jaxpt.load(tmp_path / "model.bin")).model()

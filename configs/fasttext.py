@@ -2,7 +2,7 @@
 
     jaxpt train fasttext --workdir runs/fasttext data.train=text8
 
-skipgram      the original's defaults: 100 dimensions, n-grams of 3 to 6, 2 million buckets
+skipgram      the original's sizes: 100 dimensions, n-grams of 3 to 6, 2 million buckets
 cbow          the same with CBOW
 paper         300 dimensions, and n-grams updated at every step, which is many times slower
 large_batch   skip-gram with 8,192 words a step, to keep an accelerator busy
@@ -30,6 +30,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def get_config(variant: str = "skipgram") -> ConfigDict:
     config = base_config("fasttext")
     config.schedule.update(name="linear", final_share=1e-4)
-    config.optimizer.learning_rate = 0.05
+    if variant != "skipgram":  # whose rate follows the size of the corpus
+        config.optimizer.learning_rate = 0.05
     config.update_from_flattened_dict(VARIANTS[variant])
     return config

@@ -330,7 +330,13 @@ class FastTextTrain(Train):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FastTextOptimizer(SparseOptimizer):
+    learning_rate: Auto[NonNegative] = AUTO  # 0.05, falling to 0.035 for a larger corpus
+
+
+@dataclass(frozen=True, kw_only=True)
 class FastTextConfig(Word2VecConfig):
+    optimizer: FastTextOptimizer = FastTextOptimizer()
     model: FastTextSpec = FastTextSpec()
     train: FastTextTrain = FastTextTrain()
 

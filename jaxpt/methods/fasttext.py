@@ -33,6 +33,7 @@ MAX_USES_BETWEEN_SHARINGS = 64  # of the average word
 _LOSS_NAMES = {"negative_sampling": "ns", "hierarchical_softmax": "hs", "softmax": "softmax"}
 _ROWS_AT_ONCE = 1024
 _LINKS_AT_ONCE = 4096
+_GRID_POINTS = 16
 
 
 class FastText(Word2Vec):
@@ -81,7 +82,13 @@ class FastText(Word2Vec):
 
     def derived_keys(self, init: WordVectors | None) -> dict[str, Any]:
         hasher = _hasher_of(init) or self.hasher
-        return super().derived_keys(init) | {
+        keys = super().derived_keys(init)
+        if self.config.optimizer.learning_rate is None:
+            # A small corpus needs the original's rate to learn at all. On a larger one its noise,
+            # which shared negatives add to, costs points of accuracy.
+            scale = np.clip((1e6 / len(self.store())) ** 0.5, 0.7, 1)
+            keys["optimizer.learning_rate"] = round(0.05 * float(scale), 3)
+        return keys | {
             "model.min_ngram": hasher.min_length,
             "model.max_ngram": hasher.max_length,
             "model.buckets": hasher.buckets,
@@ -301,7 +308,7 @@ def share_movement(
         an n-gram's step = Σ its words' movements / max(1, Σ the fractions that they have gone),
 
     which is the plain sum, or else a weighted mean of their distances from the optimum. λ varies
-    over three orders of magnitude, and one divisor for all directions would stop most learning.
+    by a factor of hundreds, and one divisor for all directions would stop most learning.
 
     The Hessian is taken to be the same for all words: Σ curvatures[i] u uᵀ over the output rows u.
     """
@@ -313,13 +320,17 @@ def share_movement(
     eigenvalues = jnp.pad(jnp.maximum(eigenvalues, 0), (0, width - dim))
 
     moved = product(weights["inputs"] - weights["anchors"], basis)
-    gone = -jnp.expm1(-weights["exposure"][:, None] * eigenvalues)
+    # The fractions are smooth in λ, so they are summed for a few values and interpolated.
+    grid = eigenvalues.max() * np.append(0, 2.0 ** np.arange(2 - _GRID_POINTS, 1))
+    interpolation = jax.vmap(lambda y: jnp.interp(eigenvalues, grid, y))(jnp.eye(_GRID_POINTS))
+    gone = -jnp.expm1(-weights["exposure"][:, None] * grid)
     both = jnp.concatenate([moved, gone], axis=1)
 
     def share(tables: tuple[jax.Array, ...], chunk: Links) -> tuple[tuple[jax.Array, ...], None]:
         ngrams, received = tables
-        sums, fractions = jnp.split(chunk.sums(both), 2, axis=1)
-        steps = jax.lax.optimization_barrier(sums / jnp.maximum(fractions, 1))
+        sums, fractions = jnp.split(chunk.sums(both), [width], axis=1)
+        steps = sums / jnp.maximum(product(fractions, interpolation), 1)
+        steps = jax.lax.optimization_barrier(steps)
         ngrams = ngrams.at[chunk.rows].add(product(steps, basis.T), mode="drop")
         return (ngrams, chunk.returned(steps, received)), None
 

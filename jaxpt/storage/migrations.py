@@ -24,7 +24,10 @@ RUN_FORMAT = 2
 _TASKS = ("classify", "multiple_choice", "tag", "span")
 
 # A run of format 1 does not name its preset, which is recognised by its values. These have changed.
-FORMAT_1_PRESETS = {"bert:tiny": {"model.local_init": False, "objective.mask_rate": 0.15}}
+FORMAT_1_PRESETS: dict[str, Json] = {
+    "bert:tiny": {"model.local_init": False, "objective.mask_rate": 0.15},
+    **{name: {"optimizer.learning_rate": 0.05} for name in ("fasttext", "fasttext:skipgram")},
+}
 
 
 def migrate_info(info: Json) -> Json:

@@ -10,10 +10,11 @@ from jaxpt.formats.export import export
 from jaxpt.methods import fasttext as ngram_rows
 from jaxpt.methods.fasttext import VocabularyNgrams, share_movement
 from jaxpt.methods.sparse import locate
+from jaxpt.methods.word2vec import Word2Vec
 from jaxpt.text.words import NgramHasher
 from jaxpt.utils.errors import UserError
 from tests import runs
-from tests.word_methods import TOPICS, Trainer, topic_gap, write_topics
+from tests.word_methods import TOPICS, Trainer, resolved, topic_gap, write_topics
 
 pytestmark = pytest.mark.xdist_group("fasttext_tests")
 
@@ -156,6 +157,15 @@ def test_init_from_a_bin_file_keeps_its_vectors_and_composes_new_words(models, t
     for word in [*first.words, "picturesque"]:
         np.testing.assert_allclose(second[word], first[word], atol=1e-5)
     assert second.similarity("zoology", "aology") > 0.8
+
+
+@pytest.mark.parametrize(("words", "rate"), [(10**5, 0.05), (1_500_000, 0.041), (10**9, 0.035)])
+def test_the_default_learning_rate_follows_the_corpus(corpus, monkeypatch, words, rate):
+    method = resolved("fasttext", f"data.train={corpus}")
+    method.config = method.config.replace({"optimizer.learning_rate": None})
+    monkeypatch.setattr(Word2Vec, "derived_keys", lambda *_: {})
+    monkeypatch.setattr(method, "store", lambda: range(words))
+    assert method.derived_keys(None)["optimizer.learning_rate"] == rate
 
 
 def test_words_too_short_for_any_ngram_are_trained(corpus):

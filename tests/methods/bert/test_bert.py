@@ -10,6 +10,7 @@ from jaxpt.formats.export import export
 from jaxpt.method import Context, Pretrained
 from jaxpt.methods.bert import Bert
 from jaxpt.sharding import AbstractModel
+from jaxpt.text.hf_settings import CONFIG_FILE
 from jaxpt.training.loop import means
 from jaxpt.training.step import Loss
 from tests import runs
@@ -172,7 +173,8 @@ def test_the_presets_have_the_published_numbers_of_weights(variant, count):
 def test_init_gives_its_shape_tokenizer_and_the_heads_that_are_wanted(model, tmp_path):
     corpus = runs.write_corpus(tmp_path / "corpus.txt")
     export(random_bert(words=False), "hf", tmp_path / "hf")
-    settings = f"init={tmp_path / 'hf'} data.train={corpus} data.valid={corpus} train.steps=1"
+    (valid := tmp_path / "valid.txt").write_text("the cafe is unable\nto mask a word\n\n" * 20)
+    settings = f"init={tmp_path / 'hf'} data.train={corpus} data.valid={valid} train.steps=1"
     settings += " optimizer.learning_rate=0 objective.next_sentence=false"
     trained = runs.train("bert:tiny", tmp_path / "run", *settings.split())
     assert trained.tokenizer.pieces == PIECES
@@ -183,7 +185,8 @@ def test_init_gives_its_shape_tokenizer_and_the_heads_that_are_wanted(model, tmp
     assert not any("sentence" in name for name in [*logged, *trained.weights()])
 
     config = jaxpt.load_config("bert:tiny", [f"data.train={corpus}"])
-    assert Bert.prepare(config, Pretrained(tokenizer=tmp_path / "run" / "tokenizer")) == ASSETS
+    assets = Bert.prepare(config, Pretrained(tokenizer=tmp_path / "run" / "tokenizer"))
+    assert assets == ASSETS | {CONFIG_FILE: trained.method.assets[CONFIG_FILE]}  # it was imported
     taken = Bert(jaxpt.load_config("bert:tiny", ["precision=float32", "model.mlp_dim=8"]), ASSETS)
     assert taken.warm_start(model).keys() == model.weights().keys()
 

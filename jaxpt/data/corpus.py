@@ -33,7 +33,9 @@ Source = PathLike | Sequence[PathLike]
 
 _CHUNK_CHARACTERS = 1 << 18
 # What a published data set's folder holds beside its records.
-_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset(_infos?|-metadata)\.json", re.IGNORECASE
+)
 _UNREAD_FORMATS = {"doc", "ppt", "lz4", "lzma", "br", "z", "avro", "orc", "tfrecord"}
 _SOURCES = "a file, a folder, a glob, tfds:NAME or a name from `jaxpt data list`"
 
@@ -264,7 +266,7 @@ def _files_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         yield path
     elif (real := os.path.realpath(path)) not in above:  # a link may lead back to a parent
         for child in as_path(path).iterdir():
-            if not child.name.startswith("."):
+            if not child.name.startswith((".", "~$")):  # Office locks an open file with ~$NAME
                 yield from _files_under(os.path.join(path, child.name), (*above, real))
 
 

@@ -8,6 +8,7 @@
 import ast
 import contextlib
 import itertools
+import json
 import math
 import os
 import re
@@ -39,6 +40,7 @@ _TOTAL = re.compile(
     r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計|average|mean)?\W*",
     re.IGNORECASE,
 )
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _MIN_ROWS_OF_A_SUM = 10  # below that, a score may be the sum of the others by chance
 
 _STORY_SENTENCES = [f"InputSentence{number}" for number in range(1, 5)]
@@ -74,14 +76,26 @@ def read_labelled(
     may_be_empty: bool = False,
     keep_totals: bool = False,
 ) -> Sequence[Labelled]:
-    """The examples that have a label. A named set is read by its own layouts."""
+    """The examples that have a label. A named set is read by its own layouts.
+
+    Where a label `may_be_empty`, an example has any number, and each may have a column of 0 and 1.
+    """
     try:
         rows = _rows(source, layouts, labelled=True)
     except MissingColumn as error:
         hint = f"For training, data.{error.role}_field can name another."
-        if error.role == "label":
+        flags = _flag_columns(source, layouts) if error.role == "label" else []
+        if flags:
+            hint += (
+                f" If each of {', '.join(flags[:30])} is a label that 1 marks, train with "
+                "data.multi_label=true."
+            )
+        elif error.role == "label":
             hint += " A file without labels is for `jaxpt predict`."
-        raise UserError(f"{error} {hint}") from None
+        if not (flags and may_be_empty):
+            raise UserError(f"{error} {hint}") from None
+        notice(f"{source}: the labels are the columns {', '.join(flags)}.")
+        rows = (_flagged(row, flags) for row in _whole_rows(source, layouts))
     is_tfds, labels = str(source).startswith(tfds.PREFIX), dict[Label, str]()
 
     def examples() -> Iterator[Labelled]:
@@ -127,9 +141,9 @@ def read_texts(
     source: PathLike, column: str | None = None, usual: Sequence[str] = ("text", "sentence")
 ) -> Iterator[str]:
     """Each line of a text file, or a column of each row of a table, or else a `usual` one."""
-    if column is None and not _is_table(source):
-        return read_lines(source)
     layouts = [{"text": name} for name in ([column] if column else usual)]
+    if column is None and _is_plain(source, [*layouts, DEFAULT_LAYOUT]):
+        return read_lines(source)
     rows = read_table(source, layouts, keep_blank=True, limited=False)
     return (as_text(place, "text", values["text"]) for place, values in rows)
 
@@ -137,10 +151,8 @@ def read_texts(
 def read_columns(source: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Some cells of each row that is predicted. A line of plain text is the column `text`."""
     path = source if source.startswith(tfds.PREFIX) else catalogue.locate(source)
-    is_plain = (
-        list(names) == ["text"] and not source.startswith(tfds.PREFIX) and not _is_table(path)
-    )
-    if is_plain and not _is_header(_first_line(path), [DEFAULT_LAYOUT]):
+    may_be_plain = list(names) == ["text"] and not source.startswith(tfds.PREFIX)
+    if may_be_plain and _is_plain(path, [DEFAULT_LAYOUT]):
         return ({"text": line} for line in read_lines(path))
     rows = read_table(path, [{name: name for name in names}], keep_blank=True, limited=False)
     return (
@@ -153,9 +165,11 @@ def _first_line(path: PathLike) -> str:
     return next(line for line in read_lines(path) if line.strip())
 
 
-def _is_table(path: PathLike) -> bool:
-    is_pipe = os.path.exists(path) and not os.path.isfile(path)  # which can be read only once
-    return not is_pipe and (is_named_table(path) or table_format(path) != "text")
+def _is_plain(path: PathLike, layouts: Sequence[Layout]) -> bool:
+    if os.path.exists(path) and not os.path.isfile(path):
+        return True  # a pipe can be read only once
+    is_table = is_named_table(path) or table_format(path) != "text"
+    return not (is_table or _is_header(_first_line(path), layouts))
 
 
 def _rows(source: PathLike, layouts: Sequence[Layout], labelled: bool) -> Iterator[Row]:
@@ -180,13 +194,47 @@ def _rows(source: PathLike, layouts: Sequence[Layout], labelled: bool) -> Iterat
     return read_table(path, layouts, optional, keep_blank=not labelled, limited=False)
 
 
+def _whole_rows(source: PathLike, layouts: Sequence[Layout]) -> Iterator[Row]:
+    """Each row's texts by their roles, and its other cells by their names."""
+    texts = [{role: name for role, name in one.items() if role != "label"} for one in layouts]
+    return read_table(catalogue.locate(source), texts, others=True, limited=False)
+
+
+def _flag_columns(source: PathLike, layouts: Sequence[Layout]) -> list[str]:
+    """The columns of 0 and 1, if there are several and the user has named no column of labels."""
+    if str(source).startswith(tfds.PREFIX) or layouts[0]["label"] != DEFAULT_LAYOUT["label"]:
+        return []
+    try:
+        rows = [values for _, values in itertools.islice(_whole_rows(source, layouts), 1000)]
+    except MissingColumn:
+        return []
+    flags = [
+        name
+        for name in (rows[0] if rows else ())
+        if name not in DEFAULT_LAYOUT
+        and sum(str(row.get(name)).strip().lower() in _FLAGS for row in rows) > 0.75 * len(rows)
+    ]
+    return flags if len(flags) > 1 else []
+
+
+def _flagged(row: Row, flags: Sequence[str]) -> Row:
+    labels = []
+    for name in flags:
+        if (cell := as_text(row.place, name, row.values.get(name)).lower()) not in _FLAGS:
+            raise UserError(f"{row.place}: {name} is {cell!r}. Write 0 or 1.")
+        labels += [name] * _FLAGS[cell]
+    return Row(row.place, row.values | {"label": labels})
+
+
 def _is_header(line: str, layouts: Sequence[Layout]) -> bool:
     """Whether a text file starts with a header. A line of prose may begin with "Text, "."""
     names = [name.strip(' "').casefold() for name in re.split(r"[\t,;|]", line)]
     known = {name.casefold() for layout in layouts for name in layout.values()}
     texts = {layout["text"].casefold() for layout in layouts if not layout["text"].isdecimal()}
     is_prose = "\t" not in line and bool(re.search(r"[,;|]( |$)", line))
-    if len(names) < 2 or texts.isdisjoint(names):
+    if len(names) < 2:  # as a spreadsheet saves one column as text
+        return line.strip('"') == layouts[0]["text"]
+    if texts.isdisjoint(names):
         return False
     return not is_prose or len(known.intersection(names)) > 1
 
@@ -278,6 +326,8 @@ def as_list(cell: str) -> list[str] | None:
     item = rf"{quoted}|[-+]?\d+(?:\.\d*)?(?![\d.])"
     if not re.fullmatch(rf"\[\s*(?:(?:{item})[\s,]*)*\]", cell):
         return None
+    with contextlib.suppress(ValueError):  # its escapes are not Python's
+        return [str(one).strip() for one in json.loads(cell)]
     with contextlib.suppress(SyntaxError, ValueError):
         return [str(ast.literal_eval(one)).strip() for one in re.findall(item, cell)]
     return None

@@ -6,6 +6,7 @@ header and the columns that a caller needs. A layout names the column of each ro
 from 1 in a file with no header.
 """
 
+import contextlib
 import csv
 import datetime
 import io
@@ -326,7 +327,7 @@ def read_cells(
             f"{path} has more than {_MAX_COLUMNS:,} columns, which is the limit. Give each "
             "example a line of its own."
         )
-    if above := sum(number < cells.header_line for number, _ in cells.head):
+    if above := sum(n < cells.header_line and row != cells.header for n, row in cells.head):
         place = cells.place(cells.header_line)
         notice_once(f"{place} is the header. Skipped the {above} line(s) above.")
     return cells
@@ -372,6 +373,12 @@ def _delimited(
     line, header = _find_header(head, is_header)
     first = next((row for row in head if is_row(row[1])), head[0] if head else (0, []))
     separator = separators.get(line or first[0], "\t")
+    if header and line == filled[0][0] and separator != "\t":  # a name may hold a line break
+        rest = itertools.islice(read_lines(path), line - 1, None)
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        with contextlib.suppress(csv.Error):  # a stray quotation mark takes no rows with it
+            next(reader)
+            head, line = head[:1], line + reader.line_num - 1
 
     def below() -> Iterator[str]:
         return itertools.islice(read_lines(path, limited=limited), line, None)
@@ -576,7 +583,22 @@ def _json_records(path: PathLike, limited: bool) -> Iterator[Record]:
         if not isinstance(record, dict):
             raise UserError(f"{place} is not a JSON object. Give one {{...}} on each line.")
         end = after
-        yield place, record
+        if rows := _rows_of_columns(record):
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        else:
+            yield place, record
+
+
+def _rows_of_columns(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The rows of a table as pandas' `to_json` writes it by default: {column: {index: cell}}."""
+    index = next(iter(record.values()), None)
+    if not isinstance(index, dict) or not all(map(str.isdecimal, index)):
+        return []
+    if not all(
+        isinstance(cells, dict) and cells.keys() == index.keys() for cells in record.values()
+    ):
+        return []
+    return [{name: cells[row] for name, cells in record.items()} for row in index]
 
 
 def _parquet_records(

@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxpt.data.readers import require_stored_size
@@ -18,8 +18,10 @@ _EXAMPLE = "Write each line as two words and a number, such as 'tiger,cat,7.35'.
 _RATING = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _NO_RATING = re.compile(r"\W*(n/?a|nan|inf|null|none)?|.*\b\d.*", re.IGNORECASE)  # nor a heading
 _RATING_HEADING = re.compile("sim|related|score|rating|mean|human|gold|average", re.IGNORECASE)
-_SPREAD_HEADING = re.compile(r"(?<![a-z])(sd|std|stdev|deviation|var|variance)(?![a-z])", re.I)
-_ANALOGY_HEADER = re.compile(r"(word[_-]?)1 \1[2] \1[3] \1[4]", re.IGNORECASE)
+_STATISTIC_HEADING = re.compile(
+    r"(?<![a-z])(sd|std|stdev|deviation|var|variance|n|num|number|count)(?![a-z])", re.IGNORECASE
+)
+_ANALOGY_HEADER = re.compile(r"(word[_-]?)1 \1[2] \1[3] \1[4]|0 1 2 3", re.IGNORECASE)
 
 
 class Question(NamedTuple):
@@ -42,13 +44,13 @@ class _Line(NamedTuple):
         return [unquoted(cell, all_are_quoted=True) for cell in self.text.split()]
 
 
-def _lines(path: PathLike, is_item: Callable[[list[str]], bool]) -> list[_Line]:
-    """The rows that are neither empty nor comments. The names in records come as a header."""
+def _lines(path: PathLike, is_item: Callable[[list[str]], bool], named: bool) -> list[_Line]:
+    """The rows that are neither empty nor comments. If `named`, records' names come as a header."""
     require_stored_size(path)
     if table_format(path) in ("json", "parquet"):
         records, separator = list(read_records(path)), ","
         names = list(records[0][1]) if records else []
-        rows = [(str(path), names)] + [
+        rows = [(str(path), names)] * named + [
             (place, ["" if record.get(name) is None else str(record[name]) for name in names])
             for place, record in records
         ]
@@ -66,7 +68,7 @@ def _lines(path: PathLike, is_item: Callable[[list[str]], bool]) -> list[_Line]:
 def read_analogies(path: PathLike) -> list[Question]:
     """Lines of four words. A line `: NAME` opens a section."""
     questions, section = [], "questions"
-    for line in _lines(path, _is_question):
+    for line in _lines(path, _is_question, named=False):
         words = [*filter(None, line.cells)] if _is_question(line.cells) else line.between_spaces()
         if line.text.lstrip().startswith(":"):
             section = line.text.lstrip()[1:].strip()
@@ -89,7 +91,9 @@ def _is_question(cells: list[str]) -> bool:
 
 def read_rated_pairs(path: PathLike) -> list[RatedPair]:
     """Lines of two words and a rating, under an optional header. Other columns are ignored."""
-    lines = _lines(path, _is_pair)
+    lines = _lines(path, _is_pair, named=True)
+    if lines and lines[0].cells in (["0", "1", "2"], ["", "0", "1", "2"]):
+        del lines[0]  # pandas numbers the columns that have no names
     rows = _rating_after_words([line.cells for line in lines])
     if not any(map(_is_pair, rows)):
         rows = [line.between_spaces() for line in lines]
@@ -158,7 +162,7 @@ def _columns(path: PathLike, rows: list[list[str]]) -> tuple[int, int, int]:
     pairs = [row for row in rows if _is_pair(row)]
     width = statistics.mode(map(len, pairs))
     columns = list(zip(*(row for row in pairs if len(row) == width), strict=True))
-    if width > 7 and "<b>" in columns[5][-1]:
+    if width > 7 and "<b>" in columns[5][-1] and any(_has_rating(row, 7) for row in pairs):
         return 1, 3, 7  # SCWS: id, word, tag, word, tag, two contexts, the mean rating
     numeric = [
         i
@@ -177,14 +181,24 @@ def _columns(path: PathLike, rows: list[list[str]]) -> tuple[int, int, int]:
 
     above = itertools.takewhile(lambda row: not _has_rating(row, ratings[0]), rows)
     header = [[""] * width, *(row for row in above if len(row) == width)][-1]
-    for i in ratings:
-        if _RATING_HEADING.search(header[i]) and not _SPREAD_HEADING.search(header[i]):
-            return first, second, i
-    # A mean may be followed by each rater's whole number, as in Stanford's Rare Words.
-    fractional = [i for i in ratings if any((_rating(field) or 0) % 1 for field in columns[i])]
-    if len(ratings) > 1 and fractional != ratings[:1]:
+    named = [i for i in ratings if _RATING_HEADING.search(header[i])]
+    named = [i for i in named if not _STATISTIC_HEADING.search(header[i])]
+    graded = [i for i in named if {_rating(field) for field in columns[i]} - {0, 1}]  # no flags
+    means = [i for i in named if re.search("mean|average", header[i], re.IGNORECASE)]
+    for found in ([i for i in named if header[i].lower() == "score"], named, graded, means):
+        if len(found) == 1:
+            return first, second, found[0]
+    if len(ratings) > 1 and (named or not _is_mean_first([columns[i] for i in ratings])):
         raise UserError(
             f"{path} has numbers in columns {', '.join(str(i + 1) for i in ratings)}, and any "
             "of them may be the rating. Name that one 'score' in a header."
         )
     return first, second, ratings[0]
+
+
+def _is_mean_first(columns: Sequence[Sequence[str]]) -> bool:
+    """Whether a mean is followed by each rater's whole number, as in Stanford's Rare Words."""
+    rows = [[_rating(field) or 0 for field in row] for row in zip(*columns, strict=True)]
+    within = sum(min(marks) <= mean <= max(marks) for mean, *marks in rows)
+    fractional = {at for row in rows for at, number in enumerate(row) if number % 1}
+    return fractional == {0} and 2 * within > len(rows)

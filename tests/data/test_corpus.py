@@ -226,3 +226,10 @@ def test_compressed_files_and_workbooks_in_a_bucket(tmp_path):
         (bucket / "texts/b.zip").write_bytes(zipped("text\ntwo\n", name="b.csv"))
         (bucket / "texts/c.xlsx").write_bytes(workbook({"A": [["text"], ["three"]]}))
         assert documents("gs://bucket/texts") == ["one", "two", "three"]
+
+
+def test_an_office_lock_and_kaggles_metadata_are_not_trained_on(tmp_path):
+    (tmp_path / "a.csv").write_text("text\nay\n")
+    (tmp_path / "~$a.xlsx").write_bytes(b"\x03Ann" + b" " * 51 + "\x03Ann   ".encode("utf-16-le"))
+    (tmp_path / "dataset-metadata.json").write_text('{"title": "A"}')
+    assert documents(tmp_path) == ["ay"]

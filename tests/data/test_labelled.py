@@ -124,6 +124,7 @@ def test_a_row_of_totals_is_no_example(file, capsys, labels, last, is_example):
         ("a.txt", ["Sentence", "a"], None),
         ("a.txt", ["Question; answer", "a"], None),
         ("a.txt", ["id,text", "1,a"], ["a"]),
+        ("a.txt", ["text", '"say ""a"""', "b, c"], ['say "a"', "b, c"]),
         ("a.txt", ["text, label", "a, 1"], ["a"]),
         ("a.txt", ["__label__x a", "", "b"], ["a", "", "b"]),
         ("a.csv", ["text", "a", '""', "", "text", "b"], ["a", "", "", "text", "b"]),
@@ -134,7 +135,8 @@ def test_a_row_of_totals_is_no_example(file, capsys, labels, last, is_example):
 def test_every_row_is_predicted(file, name, lines, expected):
     found = read_unlabelled(path := file(name, *lines), LAYOUTS)
     assert [one.texts[0] for one in found] == (expected or lines)
-    assert list(read_texts(path)) == (lines if name == "a.txt" else expected)
+    has_header = len(found) < len(lines) or name != "a.txt"
+    assert list(read_texts(path)) == (expected if has_header else lines)
     assert len(list(read_columns(path, ["text"]))) == len(found)
 
 
@@ -257,3 +259,19 @@ def test_real_files_have_the_published_number_of_examples(real_data, source):
     assert find(CATALOGUE[name], file)
     is_choice = name in ("storycloze", "race")
     assert len(read_questions(source) if is_choice else read_labelled(source, [])) == file.examples
+
+
+def test_each_label_may_have_a_column(file):
+    lines = ["id,text,toxic,threat", "7,a,0,0", "8,b,1,1", "9,c,0,1", "10,d,1,0"]
+    with pytest.raises(UserError, match=r"each of toxic, threat is a label.*multi_label=true"):
+        read_labelled(path := file("a.csv", *lines), LAYOUTS)
+    found = read_labelled(path, LAYOUTS, may_be_empty=True)
+    assert [one.label for one in found] == [(), ("toxic", "threat"), "threat", "toxic"]
+    assert [one.texts for one in found] == [(text,) for text in "abcd"]
+    with pytest.raises(UserError, match="line 6: toxic is '-1'"):
+        read_labelled(file("b.csv", *lines, "11,e,-1,0"), LAYOUTS, may_be_empty=True)
+
+
+def test_a_list_in_a_cell_may_have_jsons_escapes(file):
+    path = file("q.csv", "context,choices,label", r'c,"[""a\/b"", ""\ud83d\ude00""]",0')
+    assert read_questions(path)[0].choices == ("a/b", "😀")

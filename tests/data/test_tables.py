@@ -33,6 +33,7 @@ def cells(rows):
 
 SAVED = {
     "clean": CSV,
+    "pandas' columns": json.dumps({k: dict(enumerate(o[k] for o in OBJECTS)) for k in OBJECTS[0]}),
     "semicolons": SEMICOLONS,
     "tabs": SEMICOLONS.replace(";l", "\tl").replace(";y", "\ty").replace(";n", "\tn"),
     "byte-order mark": CSV.encode("utf-8-sig"),
@@ -207,3 +208,16 @@ def test_a_first_row_without_a_header_may_span_lines(tmp_path):
 def test_a_fault_is_named_with_its_line(tmp_path, content, message):
     with pytest.raises(UserError, match=f"table.csv.*{message}"):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"Row\nid",text,label\n1,a,x\n2,"b",y\n',
+        'text,label,"Notes\n(optional)"\na,x,\n"b",y,\n',
+        'text,label,"Notes\na,x,\n"b",y,\n',
+    ],
+)
+def test_a_name_in_the_header_may_hold_a_line_break(tmp_path, capsys, content):
+    assert cells(read(tmp_path, content)) == [("a", "x"), ("b", "y")]
+    assert not capsys.readouterr().err

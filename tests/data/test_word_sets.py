@@ -31,6 +31,9 @@ LAYOUTS = {
     "spaces and decimal commas": laid_out("{} {} {}").replace(".", ","),
     "json": laid_out('{{"word1": "{}", "word2": "{}", "similarity": {}}}'),
     "rating first": laid_out("{2},{0},{1}", "score,a,b\n"),
+    "count first": laid_out("{}\t{}\t1{id}\t{}", "a\tb\tnum_ratings\trating\n"),
+    "mean last": laid_out("{}\t{}\t9\t4\t{}", "a\tb\trating1\trating2\tmean\n"),
+    "pandas' numbers": laid_out("{id},{},{},{}", ",0,1,2\n"),
     "tag first": laid_out("t\t{}\t{}\t{}"),
     "wordsim": laid_out("{},{},{},9,6", "Word 1,Word 2,Human (mean),1,2\n"),
     "simlex": laid_out("{}\t{}\tN\t{}\t1", "word1\tword2\tPOS\tSimLex999\tSimAssoc333\n"),
@@ -61,7 +64,7 @@ def test_a_typeset_minus_sign(file):
     assert read_rated_pairs(file("hot,cold,\N{MINUS SIGN}1.5\n")) == [("hot", "cold", -1.5)]
 
 
-@pytest.mark.parametrize("row", ["{}\t{}\t{}\t0.4", "{}\t{}\t13\t{}"])
+@pytest.mark.parametrize("row", ["{}\t{}\t{}\t0.4", "{}\t{}\t13\t{}", "{}\t{}\t{}\t13"])
 def test_columns_that_may_each_be_the_rating_are_refused(file, row):
     with pytest.raises(UserError, match="numbers in columns 3, 4"):
         read_rated_pairs(file(laid_out(row)))
@@ -91,6 +94,7 @@ def test_analogies_belong_to_the_last_section_opened(file):
         ": one,,,\na,b,c,d\n",
         ": one\na, b, c, d\n",
         "word1,word2,word3,word4\n: one\na,b,c,d\n",
+        "0,1,2,3\n: one\na,b,c,d\n",
         ": one;;;;\na;b;c;d;\n",
         '": one"\t""\n"a"\t"b"\t"c"\t"d"\n',
     ],
@@ -145,3 +149,13 @@ def test_damaged_pairs_raise_nothing_but_user_errors(file):
 def test_the_authors_files_are_read(real_data, name, size, first, capsys):
     pairs = read_rated_pairs(real_data / "word-similarity" / name)
     assert (len(pairs), pairs[0], capsys.readouterr().err) == (size, first, "")
+
+
+def test_two_named_ratings_are_refused(file):
+    with pytest.raises(UserError, match="numbers in columns 3, 4"):
+        read_rated_pairs(file(laid_out("{}\t{}\t{}\t5", "a\tb\trelatedness\tsimilarity\n")))
+
+
+def test_the_names_of_records_are_no_analogy(file):
+    record = '{"a": "p", "b": "q", "c": "r", "target": "s"}'
+    assert read_analogies(file(record)) == [("questions", list("pqrs"))]

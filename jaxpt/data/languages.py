@@ -2,7 +2,8 @@
 
 import re
 
-# ISO 639-1; then ISO 639-2, the English name, and the language's own.
+# ISO 639-1; then ISO 639-2, the English name, and the language's own. The commonest have
+# their names in other languages too.
 _NAMES = """
 af afr afrikaans; am amh amharic; ar ara arabic العربية; bg bul bulgarian български;
 bn ben bengali বাংলা; ca cat catalan català; cs ces cze czech čeština; cy cym welsh cymraeg;
@@ -18,12 +19,15 @@ ro ron romanian română; ru rus russian русский; sk slk slovak slovenči
 sl slv slovenian slovene slovenščina; sr srp serbian српски; sv swe swedish svenska;
 sw swa swahili kiswahili; ta tam tamil தமிழ்; te tel telugu; th tha thai ไทย; tl tgl tagalog;
 tr tur turkish türkçe; uk ukr ukrainian українська; ur urd urdu اردو; vi vie vietnamese;
-zh zho cmn chinese mandarin 中文
+zh zho cmn chinese mandarin 中文;
+en englisch anglais inglés inglês inglese engels angielski английский 英文 英语 英語 영어;
+de allemand alemán alemão tedesco duits немецкий; es spanisch espagnol spagnolo espanhol;
+fr französisch francés francês francese frans французский
 """
 _CODES = {name: names[0] for names in map(str.split, _NAMES.split(";")) for name in names}
 _NAME = re.compile(
-    r"(?:(?:text|sentence)[ _.-])?(?P<name>[^\s_(-]+)"
-    r"(?:[ _.-](?:text|sentences?|translation)|[_-][a-z]{2,4}| ?\([\w -]+\))?"
+    r"(?:(?:text|sentence|source|target|translation)(?:[ _.-]| ?\())?(?P<name>[^\s_()-]+)"
+    r"(?:[ _.-](?:text|(?:words/)?sentences?|translation)|[_-][a-z]{2,4}| ?\([\w -]+\))?\)?"
 )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from jaxpt.data.tables import (
     table_format,
     unquoted,
 )
+from jaxpt.utils.console import notice_once
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import as_path
 
@@ -27,8 +29,14 @@ Pair = tuple[str, str]
 
 _FORMS = "the PREFIX of PREFIX.en and PREFIX.de, a two-column table, tfds:NAME or multi30k"
 _HEAD_LINES = 30
-_READER_VERSION = 2  # raise it when the same files give other pairs, so that no cache is reused
-_SIDES = (("source", "target"), ("src", "tgt"), ("src", "trg"), ("original", "translation"))
+_READER_VERSION = 3  # raise it when the same files give other pairs, so that no cache is reused
+_SIDES = (
+    *(("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "output")),
+    *(("source_text", "target_text"), ("input_text", "target_text"), ("sentence1", "sentence2")),
+    *((name, "translation") for name in ("original", "source", "text")),
+)
+# Beside pairs without a header: Tatoeba's ids and credits, and the score of a mined pair.
+_NO_SENTENCE = re.compile(r"\d+(\.\d+)?|CC-BY .*")
 
 
 class Languages(NamedTuple):
@@ -179,19 +187,29 @@ class PairTable:
                 cells = read(lambda names: names == first)
             elif cells.separator not in ("\t", "") and not is_named_table(path):  # prose has commas
                 raise _misshapen(cells.place(cells.head[0][0]), 1, 2)
-        self.cells, self.columns = cells, columns or (0, 1)
+        self.cells, self.columns, self.width = cells, columns or (0, 1), len(cells.header) or 2
+        if not columns:
+            rows = [row for _, row in cells.head if len(row) == len(first)]
+            filled = (at for at, one in enumerate(zip(*rows, strict=True)) if any(one))
+            texts = [at for at in filled if not all(_NO_SENTENCE.fullmatch(r[at]) for r in rows)]
+            if len(texts) == 2 and any(first[2:]):
+                self.columns, self.width = (texts[0], texts[1]), len(first)
         self.quoted = _quoting(path, cells.header_line) if cells.separator == "\t" else None
 
     def pairs(self) -> Iterator[Pair]:
-        """An empty pair stands for a line above the header, and for a blank one."""
-        cells, width = self.cells, len(self.cells.header) or 2
+        """An empty pair stands for a title, a line above the header, and a blank one."""
+        cells, width, has_begun = self.cells, self.width, bool(self.cells.header)
         yield from (("", "") for _ in range(1, cells.header_line))
         for number, row in cells.rows:
             if not "".join(row).strip():
                 yield "", ""
             elif len(row) <= max(self.columns) or "".join(row[width:]).strip():
                 raise _misshapen(cells.place(number), len(row), width)
+            elif not (has_begun or "".join(row[1:]).strip()):
+                notice_once(f"{cells.place(number)} has no translation, and is taken for a title.")
+                yield "", ""
             elif row != cells.header:  # joining files repeats it
+                has_begun = True
                 source, target = (row[at].replace("\n", " ") for at in self.columns)
                 yield source, target
 
@@ -218,6 +236,13 @@ def _quoting(path: str, header_line: int) -> Literal["all", "commas"] | None:
 
 def _other_header(place: str, names: list[str], languages: Languages) -> tuple[int, int] | None:
     """The columns under a first row that names languages, though not both of those wanted."""
+    if names == ["0", "1"]:  # pandas numbers the columns that have no names
+        return 0, 1
+    if names == ["id", "translation"]:
+        raise UserError(
+            f"{place}: the column translation holds both languages, as Hugging Face writes them. "
+            "Export the set as JSON Lines or Parquet."
+        )
     codes = [language_code(name) for name in names if name.strip()]
     if len(codes) != 2 or codes[0] == codes[1] or all(len(name.strip()) < 4 for name in names):
         return None  # it and es are words too

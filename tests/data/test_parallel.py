@@ -204,3 +204,29 @@ def test_multi30k_has_its_published_sizes(real_data):
     assert (
         read("multi30k:test")[0][1] == "Ein Mann mit einem orangefarbenen Hut, der etwas anstarrt."
     )
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("German words/sentences\tEnglish words/sentences\n", "{1}\t{0}"),
+        ("Deutsch\tEnglisch\n", "{1}\t{0}"),
+        ("Source (German)\tTarget (English)\n", "{1}\t{0}"),
+        ("target_text\tsource_text\n", "{1}\t{0}"),
+        ("0\t1\n", "{0}\t{1}"),
+        ("My phrases\t\n", "{0}\t{1}"),
+        ("", "{0}\t{1}\tCC-BY 2.0 (France) Attribution: tatoeba.org #1"),
+        ("", "12\t{0}\t345\t{1}"),
+        ("", "1.06\t{0}\t{1}"),
+    ],
+)
+def test_only_sentences_become_pairs(tmp_path, header, row):
+    pairs = [("Go.", "Geh."), ("12", "12"), ("Run!", "")]
+    (tmp_path / "a.txt").write_text(header + "".join(row.format(*pair) + "\n" for pair in pairs))
+    assert list(filter(any, read(tmp_path / "a.txt"))) == pairs
+
+
+def test_a_csv_of_hugging_faces_translation_objects_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("id,translation\n0,\"{'de': 'Geh.', 'en': 'Go.'}\"\n")
+    with pytest.raises(UserError, match="holds both languages"):
+        read(tmp_path / "a.csv")

@@ -23,9 +23,9 @@ _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "de
 _ID = re.compile(r"\d+([-.]\d+)?")
 _WORD_NAME = re.compile(r"(word|token|form)s?")
 _TEXT_NAME = re.compile(r"texts?|sentence")
-_MAIN_TAG_NAME = re.compile(r"(tag|label|(ner|bio|iob)(_tag|_label)?)s?")
+_MAIN_TAG_NAME = re.compile(r"((word_)?(tag|label)|(ner|bio|iob)(_tag|_label)?)s?")
 _TAG_NAME = re.compile(rf"{_MAIN_TAG_NAME.pattern}|(u?pos|chunk)(_tag)?s?")
-_SENTENCE_NAME = re.compile(r"sent(ence)?_?(id|idx|#)?")
+_SENTENCE_NAME = re.compile(r"sent(ence)?_?(id|idx|index|no|nr|num|number|#)?")
 _SPAN_TAG = re.compile(r"O|[BIMESLUW][-_].+")
 _PART_OF_SPEECH = re.compile(r"[A-Z][A-Z$]{0,5}")
 
@@ -60,12 +60,11 @@ def read_tagged(
 ) -> Iterator[Sentence]:
     """A file's sentences. `tag_names` name tags that are numbers, unless the file itself does."""
     table = _open(path, word_column, tag_column)
-    if not table.sample:
-        raise UserError(f"{path} holds no words. Give a file with a word a line.")
-    word = table.word_index(word_column, is_tagged=True)
-    tag = table.tag_index(tag_column, word, is_word_given=word_column is not None)
+    word, tag = table.indices(word_column, tag_column)
     sentences: Iterator[Sentence]
-    if table.holds_lists(word) or table.most(tag, lambda cell: len(str(cell).split()) > 1):
+    has_commas = table.most(word, _is_sentence) and table.most(tag, lambda cell: "," in str(cell))
+    has_spaces = table.most(tag, lambda cell: len(str(cell).split()) > 1)
+    if table.holds_lists(word) or has_spaces or has_commas:
         sentences = filter(lambda one: one.words, table.row_sentences(word, tag))
     else:
         sentences = table.column_sentences(word, tag)
@@ -75,6 +74,14 @@ def read_tagged(
         if table.names == _CONLLU and _CONLLU[tag] in ("upos", "xpos", "deprel"):
             _require_filled(sentence, _CONLLU[tag])  # in other columns, _ is a value
         yield _named(sentence, names or tag_names)
+
+
+def layout_of(
+    path: PathLike, word_column: Column, tag_column: Column
+) -> tuple[Sequence[str], int, int]:
+    """The header's names, and the columns from 0 that `read_tagged` takes for words and tags."""
+    table = _open(path, word_column, tag_column)
+    return table.names, *table.indices(word_column, tag_column)
 
 
 def read_untagged(path: PathLike, word_column: Column, tags: Collection[str]) -> Iterator[Sentence]:
@@ -189,10 +196,13 @@ class _Table:
             repeat = 2 * len(set(self.cells(column))) <= len(self.sample)
             return repeat and self.most(column, _PART_OF_SPEECH.fullmatch)
 
+        # The numbers of a list of sentences never start again.
+        restarts = sum(row[0] == "1" for row in self.sample) > 1
+        may_be_words = restarts or self.width == 2 or self.most(-1, lambda cell: cell in ("-", "_"))
         return (
             any(self.most(column, is_tag) for column in range(self.width))
             or (holds_parts_of_speech(self.width - 1) and not self.matches(0, _PART_OF_SPEECH))
-            or (self.matches(0, _ID) and self.counts_words(0))
+            or (may_be_words and self.matches(0, _ID) and self.counts_words(0))
             or (self.kind == "tabs" and self.blocks > 1 and not self.most(0, _is_sentence))
         )
 
@@ -236,6 +246,12 @@ class _Table:
             f"{what}. Set data.word_column and data.tag_column to their names or numbers from 1."
         )
 
+    def indices(self, word_column: Column, tag_column: Column) -> tuple[int, int]:
+        if not self.sample:
+            raise UserError(f"{self.path} holds no words. Give a file with a word a line.")
+        word = self.word_index(word_column, is_tagged=True)
+        return word, self.tag_index(tag_column, word, is_word_given=word_column is not None)
+
     def word_index(self, column: Column, is_tagged: bool) -> int:
         """By default the column that is named so, or else the first without numbers or tags."""
         if column is not None:
@@ -254,6 +270,8 @@ class _Table:
         for at in columns:
             if at in _named_like(self.names, _SENTENCE_NAME) + _named_like(self.names, _TAG_NAME):
                 continue
+            if columns[0] < at < self.width - 1 and self.matches(at, _ID):
+                continue  # offsets between the tag and the word, as from brat
             if not (self.matches(at, _SPAN_TAG) and self.span_types(at)):
                 words = self.cells(at)
                 repeats = sum(a == b for a, b in itertools.pairwise(words))
@@ -287,7 +305,8 @@ class _Table:
             # Entities follow chunks in CoNLL-2003, and nested entities the outer ones in GermEval.
             first, later = self.span_types(spans[0]), self.span_types(spans[-1])
             return spans[-1] if first and later and not first & later else spans[0]
-        if is_numbered and last > word + 1:
+        ends_in_numbers = any(map(self.span_types, spans)) and self.matches(last, _ID)
+        if (is_numbered and last > word + 1) or (ends_in_numbers and not is_word_given):
             raise self._unclear("tags")
         return last
 
@@ -337,6 +356,9 @@ class _Table:
                 yield self.plain(number, _text(cells[word]))
                 continue
             words, tags = _items(cells[word]), () if tag is None else _items(cells[tag])
+            if tag is not None and _as_list(cells[tag]) is None:
+                parted = tuple(map(str.strip, _text(cells[tag]).split(",")))
+                tags = parted if len(parted) == len(words) and all(parted) else tags
             if tag is not None and len(words) != len(tags) == len(text := _text(cells[word])):
                 words = words if are_lists else tuple(text)  # a tag for each character
             if tag is not None and (len(words) != len(tags) or "" in tags):
@@ -385,7 +407,10 @@ def _text(cell: Any) -> str:
 def _items(cell: Any) -> tuple[str, ...]:
     """The words or tags of a list, of a list that was saved as text, or between spaces."""
     items = _as_list(cell)
-    return tuple(_text(cell).split() if items is None else map(_text, items))
+    if items is None:
+        return tuple(_text(cell).split())
+    # spaCy and Prodigy write a token as an object.
+    return tuple(_text(one.get("text", one) if isinstance(one, dict) else one) for one in items)
 
 
 def _as_list(cell: Any) -> list[Any] | None:

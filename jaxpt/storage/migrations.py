@@ -5,13 +5,14 @@ A key that is merely newer than a run needs nothing here: it takes its dataclass
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxpt import registry
 from jaxpt.config import Config, flatten, plain
-from jaxpt.data import corpus, readers, tables
+from jaxpt.data import conll, corpus, readers, tables
 from jaxpt.data.parallel import Languages, PairTable, ParallelText
 from jaxpt.data.seen import History, Seen
 from jaxpt.utils.errors import UserError
@@ -41,6 +42,8 @@ def migrate_config(config: Json, version: int) -> Json:
         config["data"]["hold_out"] = "by_seed"
     if version == 1 and config["method"] == "fasttext":
         config["train"]["ngram_damping"] = "adagrad"
+    if version == 1 and config["method"] == "tag":
+        config["data"] |= _first_and_last(config["data"])
     if version == 1 and config["method"] in _TASKS:
         encoder = config["encoder"]
         encoder["auxiliary_weight"] = encoder.get("auxiliary_weight") or 0.0
@@ -49,6 +52,28 @@ def migrate_config(config: Json, version: int) -> Json:
         if config["method"] == "classify":
             encoder["both_orders"] = bool(encoder.get("both_orders"))
     return config
+
+
+def _first_and_last(data: Json) -> Json:
+    """Without a header, a tagger read these columns. They are named if it would now read others."""
+    source, word, tag = data["train"], data.get("word_column"), data.get("tag_column")
+    sources = source if isinstance(source, list) else [source]
+    with contextlib.suppress(UserError, OSError):  # a run opens without its data
+        for path in corpus.files_of([one for one in sources if os.path.exists(str(one))]):
+            if _has_other_columns(path, word, tag):
+                return {"word_column": word or 1, "tag_column": tag or -1}
+    return {}
+
+
+def _has_other_columns(path: str, word: conll.Column, tag: conll.Column) -> bool:
+    try:
+        was = conll.layout_of(path, word or 1, tag or -1)
+    except UserError:
+        return False
+    try:
+        return not was[0] and was != conll.layout_of(path, word, tag)
+    except UserError:
+        return True
 
 
 def data_history(info: Json, method: str) -> History:
@@ -73,6 +98,8 @@ def read_differently(info: Json, config: Config, data: Json) -> Iterator[str]:
             yield f"{key}: zstd, zip and workbooks were skipped in a folder, and are now read"
         if config.get("encoder") is not None:
             yield from _decoded_differently(config[key])
+            if config["method"] == "tag":
+                yield from _tagged_differently(config[key], config.data)
         elif "data.source" in flatten(plain(config)):
             yield from _paired_differently(config[key], config.data)
         else:
@@ -100,6 +127,27 @@ def _decoded_differently(source: Any) -> Iterator[str]:
             content = readers.read_bytes(part.path)
             if content.decode(encoding, "replace") != content.decode("cp1252", "replace"):
                 yield f"{part.path} was misread as Windows-1252, and is now read as {encoding}"
+
+
+def _tagged_differently(source: Any, data: Any) -> Iterator[str]:
+    """A header had to name both words and tags, and fewer names were known."""
+    for part in corpus.parts_of(source):
+        if _has_other_columns(part.path, data.word_column, data.tag_column):
+            yield f"{part.path}: the first and last columns were taken for words and tags"
+            continue
+        names, word, tag = conll.layout_of(part.path, data.word_column, data.tag_column)
+        words, tags, ids = (
+            [at for at, name in enumerate(names) if re.fullmatch(pattern, name)]
+            for pattern in (
+                r"(word|token|form|text)s?",
+                r"(tag|label|(ner|u?pos|chunk)(_tag)?)s?",
+                r"sent(ence)?_?(idx|index|no|nr|num|number)",
+            )
+        )
+        is_other_word = data.word_column is None and words[:1] != [word]
+        is_other_tag = data.tag_column is None and tag not in tags
+        if names and (ids or not (words and tags) or is_other_word or is_other_tag):
+            yield f"{part.path}: the header was misread, and now gives the columns"
 
 
 def _paired_differently(source: Any, data: Any) -> Iterator[str]:

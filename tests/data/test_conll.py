@@ -352,3 +352,32 @@ def test_what_hugging_face_and_spreadsheets_write(tmp_path):
     for header in ([], [["Word", "Tag"]]):
         (tmp_path / "a.xlsx").write_bytes(workbook({"data": header + cells}))
         assert content(read_tagged(tmp_path / "a.xlsx")) == TRIP
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "B-PER 0 3 Ann\nO 4 8 left\n\nO 9 11 It\nO 12 14 is\n"),
+        ("a.csv", 'sentence,word_labels\nAnn left,"B-PER,O"\nIt is,"O, O"\n'),
+        ("a.csv", "token,tag,sentence_no\nAnn,B-PER,7\nleft,O,7\nIt,O,8\nis,O,8\n"),
+        (
+            "a.jsonl",
+            '{"tokens": [{"text": "Ann"}, {"text": "left"}], "tags": ["B-PER", "O"]}\n'
+            '{"tokens": [{"text": "It"}, {"text": "is"}], "tags": ["O", "O"]}\n',
+        ),
+    ],
+)
+def test_what_other_tools_export(file, name, text):
+    found = [(one.words, one.tags) for one in read_tagged(file(text, name=name))]
+    assert found == [(("Ann", "left"), ("B-PER", "O")), (("It", "is"), ("O", "O"))]
+
+
+def test_offsets_after_span_tags_are_not_taken_for_tags(file):
+    with pytest.raises(UserError, match=r"unclear which .* holds the tags"):
+        read_tagged(file("Ann B-PER 0 3\nleft O 4 8\n"))
+
+
+def test_a_numbered_list_of_sentences_loses_no_word(file):
+    lines = ["1 Ann left Paris", "2 Bob came home"]
+    found = read_untagged(file("\n".join(lines)), None, ["O"])
+    assert [" ".join(one.words) for one in found] == lines

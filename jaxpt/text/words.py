@@ -81,7 +81,7 @@ def fold_case(text: str, turkic: bool = False) -> str:
 def is_turkic(texts: Iterable[str]) -> bool:
     """Whether some texts, or a vocabulary, have the two i's of Turkish and Azerbaijani.
 
-    There, over a third of all i's are `ı` or `İ`. In other languages only a few names have them.
+    There, about a third of all i's are `ı` or `İ`. Elsewhere only a few names have them.
     """
     own = shared = characters = 0
     for text in texts:

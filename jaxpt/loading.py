@@ -23,7 +23,11 @@ from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path, files_under, stored_fields
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
-_MODEL_FILES = (".json", ".txt", ".safetensors", ".hdf5")
+_TOKENIZER_FILE = re.compile(r"(tokenizer(_config)?|vocab|merges|\w+_tokens(_map)?)\.(json|txt)")
+_MODEL_FILE = re.compile(  # a numbered folder holds a module of sentence-transformers
+    rf"{_TOKENIZER_FILE.pattern}|(\d+_\w+/)?[^./][^/]*\.(safetensors|hdf5|h5)"
+    r"|(\d+_\w+/)?[^/]*(config[^/]*|options[^/]*|modules|index)\.json"
+)
 _FILE_ENDING = re.compile(r".*\.(txt|vec|bin|ftz|gz|bz2|xz|zip|pt|pth|json|hdf5)")
 
 
@@ -215,7 +219,7 @@ def fingerprint(model: PathLike, *, weights: bool = True) -> str:
     path = as_path(model)
     if not weights:
         folder = tokenizer_folder(model)
-        files = [file for file in folder.iterdir() if file.name.endswith((".json", ".txt"))]
+        files = [file for file in folder.iterdir() if _TOKENIZER_FILE.fullmatch(file.name)]
     elif not path.is_dir():
         files = [path]
     elif found := _run_and_step(path):
@@ -226,8 +230,7 @@ def fingerprint(model: PathLike, *, weights: bool = True) -> str:
         folders = [*map(run.checkpoints.path, steps), run.frozen_folder]
         return digest_of([run.info()["assets"], *map(array_checksums, folders)])
     else:
-        named = files_under(path)
-        files = [file for name, file in named if name.endswith(_MODEL_FILES) and name[0] != "."]
+        files = [file for name, file in files_under(path) if _MODEL_FILE.fullmatch(name)]
     return digest_of(file_digests(sorted(files)))
 
 

@@ -124,6 +124,11 @@ class BaseMethod(abc.ABC):
         corpora = vars(self).get("corpora")
         return corpora.trained_on() if isinstance(corpora, Corpora) else None
 
+    def validated_on(self) -> str | None:
+        """A digest of what validation scores. A sweep ranks only runs that agree in it."""
+        corpora = vars(self).get("corpora")
+        return corpora.validated_on() if isinstance(corpora, Corpora) else None
+
     def stored_history(self) -> bytes:
         return seen.to_bytes({"init": self.init_data_history, "all": self.data_history})
 

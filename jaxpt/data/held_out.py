@@ -6,7 +6,7 @@ the passages with the lowest keys are held out, whatever the seed and the tokeni
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import files_with_prefix
 
 _CHARACTERS_PER_EXAMPLE = 1024  # what `data.valid_limit` counts, so that no tokenizer changes it
+_MIN_CHARACTERS = 16  # of held-out text, so that it is not just blank lines
 _MAX_KEYS = 1 << 17
 _SPARE = 4  # times the wanted text is looked at, as some of it cannot be held out
 _COMMON = 4  # a line with this many times the usual number of copies is boilerplate
@@ -60,10 +61,26 @@ def are_published_splits(train: Any, held_out: Any) -> bool:
     return (train.partition(":")[2] or "train") != (held_out.partition(":")[2] or "valid")
 
 
+def _evaluated(config: Any) -> Iterator[tuple[Any, str]]:
+    """The data that the entries of `eval.tasks` name, each with its text field."""
+    for entry in config.eval.tasks:
+        if hasattr(entry, "get") and (source := entry.get("data")):
+            yield from ((one, entry.get("text_field") or "text") for one in _scored_splits(source))
+
+
+def _scored_splits(source: Any) -> list[Any]:
+    """Tasks differ in the split that a bare name means, but it is never the training split."""
+    if not (isinstance(source, str) and source in catalogue.CATALOGUE):
+        return [source]
+    splits = [s.partition(".")[0] for s in catalogue.CATALOGUE[source].splits]
+    if "train" not in splits or set(splits) == {"train"} or not catalogue.is_named(source):
+        return [held_out_source(source)]
+    wanted = [split for split in dict.fromkeys(splits) if split.startswith(("valid", "test"))]
+    return [f"{source}:{split}" for split in wanted]
+
+
 def evaluated_sources(config: Any) -> list[Any]:
-    """The data that the entries of `eval.tasks` name."""
-    entries = (entry for entry in config.eval.tasks if hasattr(entry, "get"))
-    return [entry.get("data") for entry in entries if entry.get("data")]
+    return [source for source, _ in _evaluated(config)]
 
 
 def file_digests_of(sources: Iterable[Any]) -> dict[str, str]:
@@ -72,7 +89,9 @@ def file_digests_of(sources: Iterable[Any]) -> dict[str, str]:
     for source in sources:
         with contextlib.suppress(UserError):
             is_prefix = isinstance(source, str) and not os.path.exists(source)
-            found |= fingerprints((is_prefix and files_with_prefix(source)) or source)
+            digests = fingerprints((is_prefix and files_with_prefix(source)) or source)
+            for name, digest in digests.items():
+                found[f"{name} (file {len(found) + 1})" if name in found else name] = digest
     return found
 
 
@@ -106,7 +125,7 @@ class Corpora:
         self.valid = Corpus(data.valid, data.text_field) if data.valid else None
         self._lines: Lines | None = None
         self._spans: np.ndarray | None = None
-        tests = _readable(evaluated_sources(config), data)
+        tests = _test_texts(config)
         fraction, limit = data.get("valid_share"), data.get("valid_limit")
         if data.get("hold_out") == "by_seed" or (fraction is None and not (self.valid or tests)):
             return
@@ -147,6 +166,9 @@ class Corpora:
             return None
         return sum(len(text.encode()) for text in self.valid.texts())
 
+    def validated_on(self) -> str | None:
+        return self.valid.fingerprint() if self.valid and self._lines else None
+
     def trained_on(self) -> Seen | None:
         if (lines := self._lines) is None:
             return None
@@ -184,7 +206,7 @@ class Corpora:
         """The start of `data.valid`, without the lines that `init` was trained on."""
         every = np.arange(len(lines.keys))
         is_mostly_seen = seen.fraction(lines.keys, lines.sizes(every)) > 0.5
-        if is_mostly_seen or seen.unkeyed_files.intersection(part_digests(valid.parts)):
+        if is_mostly_seen or seen.doubtful_files.intersection(part_digests(valid.parts)):
             raise seen_by_init(valid.name)
         kept = every[~seen.holds(lines.keys)]
         if left_out := len(every) - len(kept):
@@ -193,17 +215,33 @@ class Corpora:
         is_whole = len(kept) == len(every)
         return valid if is_whole else Excerpt(valid, lines.spans(kept), lines.part_starts)
 
+    def _seen_passages(self, whole: Corpus, seen: Seen) -> np.ndarray:
+        """Marks those that `init` was trained on, or may have been if its record is a sample."""
+        lines = self._lines
+        assert lines
+        keys = lines.passage_keys
+        if not (len(seen.keys) or seen.files):
+            return np.zeros(len(keys), bool)
+        parts = np.searchsorted(lines.part_starts[1:], lines.passage_stops())
+        digests = part_digests(whole.parts)
+        is_unkeyed, is_doubtful = (
+            np.isin(digests, list(files))[parts] for files in (seen.unkeyed_files, seen.files)
+        )
+        # A passage above the sample's bound is judged by the sampled lines of its file.
+        sampled = np.concatenate([b[lines.keys[b] <= seen.bound] for b in lines.blocks()])
+        owners = np.searchsorted(lines.part_starts[1:], lines.ends[sampled])
+        held = np.bincount(owners, seen.holds(lines.keys[sampled]), len(digests))
+        is_doubtful |= (2 * held > np.bincount(owners, minlength=len(digests)))[parts]
+        is_seen = seen.suspects(keys) | is_unkeyed | (is_doubtful & (keys > seen.bound))
+        return np.isin(keys, keys[is_seen])
+
     def _hold_out(self, whole: Corpus, wanted: float, seen: Seen) -> None:
         """Takes the lowest passages, until they and their copies have `wanted` characters."""
         lines = self._lines
         assert lines
         stops = lines.passage_stops()
         sizes = np.diff(stops, prepend=0)
-        is_unfit = seen.suspects(lines.passage_keys)
-        if seen.unkeyed_files:
-            is_file_seen = np.isin(part_digests(whole.parts), list(seen.unkeyed_files))
-            in_file = is_file_seen[np.searchsorted(lines.part_starts[1:], stops)]
-            is_unfit |= np.isin(lines.passage_keys, lines.passage_keys[in_file])
+        is_unfit = self._seen_passages(whole, seen)
         _, passages = np.unique(lines.passage_keys, return_index=True)
         passages = passages[~is_unfit[passages]]
         passages = passages[sizes[passages].cumsum() - sizes[passages] < _SPARE * wanted]
@@ -222,10 +260,11 @@ class Corpora:
         is_rare = (counts <= _COMMON * np.median(counts))[kinds]
         is_first = is_rare & (firsts[kinds] == np.arange(len(chosen)))
         cost = np.where(is_first, costs[kinds], 0)
-        is_taken = is_rare & (cost.cumsum() - cost < wanted)
+        is_taken = is_rare & (cost.cumsum() - cost < max(wanted, _MIN_CHARACTERS))
         barred = np.union1d(self._barred, lines.keys[chosen[is_taken]])
-        if len(self._copies(barred)) == len(lines.keys):
-            return  # the text is one line
+        left = lines.characters - lines.sizes(self._copies(barred)).sum()
+        if left < _MIN_CHARACTERS or lines.sizes(chosen[is_taken]).max() <= 2:
+            return  # the text is too short to split
         chosen = np.sort(chosen[is_taken])
         owners = np.searchsorted(lines.passage_ends, chosen, "right")
         breaks = lines.ends[chosen[:-1][np.diff(owners) > 0]].tolist()
@@ -233,12 +272,14 @@ class Corpora:
         self.valid = Excerpt(whole, lines.spans(chosen), lines.part_starts, breaks)
 
 
-def _readable(sources: Iterable[Any], data: Any) -> list[Corpus]:
-    corpora = []
-    for source in sources:
+def _test_texts(config: Any) -> list[Corpus]:
+    """Those of `eval.tasks`. A corpus that has a weight in a mixture is meant to be trained on."""
+    data, corpora = config.data, []
+    weighted = list(data.train) if len(data.get("weights") or ()) > 1 else []
+    for source, text_field in _evaluated(config):
         with contextlib.suppress(UserError):  # a task's own kind of file is no corpus
-            if not are_published_splits(data.train, source):
-                corpora.append(Corpus(source, data.text_field))
+            if not (source in weighted or are_published_splits(data.train, source)):
+                corpora.append(Corpus(source, text_field))
     return corpora
 
 
@@ -248,7 +289,7 @@ def text_overlap(
     """For a protocol: how much of a corpus, or of some of it, a model was trained on."""
     if (seen := history.get("text")) is None:
         return None
-    if seen.unkeyed_files.intersection(part_digests(corpus.parts)):
-        return A_TRAINING_FILE
     fraction = seen.fraction(*keys_and_sizes(documents or corpus.documents()))
+    if seen.is_unmeasured(part_digests(corpus.parts), fraction):
+        return A_TRAINING_FILE
     return f"{fraction:.1%} of the text" if fraction >= 0.001 else None

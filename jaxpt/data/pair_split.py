@@ -42,7 +42,7 @@ class PairSplit:
                 raise held_out.all_in_training(valid.name, train.name)
             pairs = _pairs(valid)
             keys = pairs["key"][pairs["is_whole"]]
-            if seen.fraction(keys) > 0.5 or _has_file_of(seen, valid):
+            if seen.fraction(keys) > 0.5 or _has_file_of(seen.doubtful_files, valid):
                 raise held_out.seen_by_init(valid.name)
             self.validation = pairs["is_whole"] & ~seen.holds(pairs["key"])
         for source in held_out.evaluated_sources(config):
@@ -52,14 +52,15 @@ class PairSplit:
         if not valid:
             count = min(math.ceil(data.valid_share * self.training.sum()), data.valid_limit)
             keys = self._keys[self.training]
-            unfit = seen.suspects(keys) | _has_file_of(seen, train)
+            unfit = seen.suspects(keys) | _has_file_of(seen.unkeyed_files, train)
+            unfit |= (keys > seen.bound) & _has_file_of(seen.files, train)
             if count and len(keys) and unfit.all():
                 notice_once(held_out.NOTHING_UNSEEN)
             self.validation = self.training.copy()
             self.validation[self.training] = held_out_rows(keys, count, unfit)
             self.training &= ~self.validation
         self.validation &= self.validation.cumsum() <= data.valid_limit
-        self.target_bytes = pairs["target_bytes"]
+        self.valid_keys, self.target_bytes = pairs["key"], pairs["target_bytes"]
 
     def _bar(self, other: ParallelText) -> bool:
         """Keeps another text's sentences out of training, unless that would leave none."""
@@ -75,5 +76,5 @@ class PairSplit:
         return Seen.of([self._keys[self.training]])
 
 
-def _has_file_of(seen: Seen, text: ParallelText) -> bool:
-    return not seen.unkeyed_files.isdisjoint(fingerprints(text.files).values())
+def _has_file_of(digests: frozenset[str], text: ParallelText) -> bool:
+    return not digests.isdisjoint(fingerprints(text.files).values())

@@ -22,7 +22,8 @@ from jaxpt.utils.files import filling_temporary_folder
 _FORMAT = 1  # stored runs' splits and keys depend on all of the rules here
 _PASSAGE_CHARACTERS = 4096  # on average
 _LONG_LINE, _LONGEST_PIECE, _WORDS_PER_PIECE, _CONTEXT = 4096, 1 << 16, 128, 8
-# Shorter lines, such as headings and speakers' names, repeat in texts that are not copies.
+# Shorter lines, such as headings and speakers' names, repeat in texts that are not copies. They
+# count only in a passage that is over a third made of them, such as a list of titles.
 _TELLING_BYTES = 20
 _BLOCK_LINES = 1 << 20
 _FLUSH_LINES = 1 << 15
@@ -179,7 +180,10 @@ class _IndexWriter:
         filled = np.cumsum(weights > 0, dtype=np.uint64)
         before = np.r_[np.uint64(0), filled][ends - counts]
         places = filled + np.repeat(passages - before, counts)
-        keys = np.where(weights >= _TELLING_BYTES, hashes, _mixed(hashes ^ _mixed(places)))
+        is_long = weights >= _TELLING_BYTES
+        short, total = (np.add.reduceat(w, ends - counts) for w in (weights * ~is_long, weights))
+        is_telling = is_long | (np.repeat(3 * short > total, counts) & (weights > 0))
+        keys = np.where(is_telling, hashes, _mixed(hashes ^ _mixed(places)))
         stops = self._characters + sizes[:done].astype(np.int64).cumsum()
         arrays = keys, stops, passages, self._lines_written + ends
         for path, array in zip(self._paths, arrays, strict=True):

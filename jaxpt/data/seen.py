@@ -15,8 +15,8 @@ from typing import Any, Literal
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-# Pre-training on a task's texts shows none of its labels, so the two kinds are kept apart.
-Kind = Literal["text", "examples"]
+# Pre-training on a task's texts shows none of its labels, so the kinds are kept apart.
+Kind = Literal["text", "pairs", "examples"]
 History = Mapping[str, "Seen"]  # by kind
 
 _ALL = 2**64 - 1
@@ -28,7 +28,7 @@ class Seen:
     """The training data of one kind, of a run and of all the runs that it started from."""
 
     keys: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))  # sorted
-    bound: int = _ALL  # every key up to this one is in `keys`
+    bound: int = _ALL  # every key up to this one is in `keys`, and some higher ones may be
     files: frozenset[str] = frozenset()  # the digests of the training files
     unkeyed_files: frozenset[str] = frozenset()  # those of them that `keys` does not cover
 
@@ -45,7 +45,7 @@ class Seen:
         both = Seen.of([self.keys, other.keys])
         bound = min(self.bound, other.bound, both.bound)
         files = self.files | other.files, self.unkeyed_files | other.unkeyed_files
-        return Seen(both.keys[both.keys <= bound], bound, *files)
+        return Seen(both.keys, bound, *files)
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
         """Which keys are known to have been trained on."""
@@ -54,7 +54,14 @@ class Seen:
     def fraction(self, keys: np.ndarray, sizes: np.ndarray | None = None) -> float:
         """How much of some data was trained on. Of a sampled record, this is an estimate."""
         sizes = np.ones(len(keys)) if sizes is None else sizes
-        return float(sizes[self.holds(keys)].sum() / max(sizes[keys <= self.bound].sum(), 1))
+        held, is_sampled = sizes * self.holds(keys), keys <= self.bound
+        estimate = held[is_sampled].sum() / max(sizes[is_sampled].sum(), 1)
+        return float(max(estimate, held.sum() / max(sizes.sum(), 1)))
+
+    @property
+    def doubtful_files(self) -> frozenset[str]:
+        """The training files whose keys are not all known."""
+        return self.unkeyed_files if self.bound == _ALL else self.files
 
     def suspects(self, keys: np.ndarray) -> np.ndarray:
         """The keys that were trained on and, if most that can be checked were, all the others."""
@@ -62,11 +69,15 @@ class Seen:
 
     def overlap(self, keys: np.ndarray, files: Iterable[str] = ()) -> str | None:
         """For a protocol: how many examples were trained on. `files` are their files' digests."""
-        if self.unkeyed_files.intersection(files):
-            return A_TRAINING_FILE
         count = round(self.fraction(keys) * len(keys))
+        if self.is_unmeasured(files, count):
+            return A_TRAINING_FILE
         about = "" if self.bound == _ALL else "about "
         return f"{about}{count:,} of {len(keys):,} examples" if count else None
+
+    def is_unmeasured(self, files: Iterable[str], found: float) -> bool:
+        """Whether some files were trained on, though the overlap that was `found` misses it."""
+        return not (self.unkeyed_files if found else self.doubtful_files).isdisjoint(files)
 
 
 A_TRAINING_FILE = "the data includes a training file"

@@ -140,8 +140,8 @@ def translate(
         raise UserError(f"{data} is empty. Give sentences with their translations.")
     sources, references = zip(*pairs, strict=True)
     scored = bleu(model.translate(sources, beams=beams, length_penalty=length_penalty), references)
-    seen = model.data_history.get("examples", Seen())
-    digests = file_digests_of(text.files).values() if seen.unkeyed_files else ()
+    seen = model.data_history.get("pairs", Seen())
+    digests = file_digests_of(text.files).values() if seen.doubtful_files else ()
     return {
         "task": "translate",
         "protocol": {

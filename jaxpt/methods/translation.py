@@ -109,7 +109,7 @@ class TranslationMethod(BaseEncoderMethod, Method):
     """
 
     config: TranslationConfig
-    data_kind = "examples"
+    data_kind = "pairs"
     likelihood_term = "next_token"
     shares_vocabulary: ClassVar[bool]  # between the two languages; otherwise it is the target's
     ids_key: ClassVar[str]  # the name of the (batch, length) ids in a `source`
@@ -158,7 +158,14 @@ class TranslationMethod(BaseEncoderMethod, Method):
         batches = PairBatches(self.config, train, valid, self._split)
         if self._split and self.tokenizer.kind != "words":  # an unknown word is cheap to predict
             batches.valid_bytes = int(self._split.target_bytes[batches.held_out].sum())
+        self._validated = batches.held_out
         return batches
+
+    def validated_on(self) -> str | None:
+        """Pairs over `data.max_length` are not scored, and which they are depends on the tokens."""
+        if not self._split:
+            return None
+        return hashlib.sha256(self._split.valid_keys[self._validated].tobytes()).hexdigest()
 
     @functools.cached_property
     def _split(self) -> PairSplit | None:

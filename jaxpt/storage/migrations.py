@@ -79,8 +79,8 @@ def _has_other_columns(path: str, word: conll.Column, tag: conll.Column) -> bool
 def data_history(info: Json, method: str) -> History:
     """trained_on.npz. Format 1 has none, and knows its training data by whole files."""
     files = frozenset(info["data"].get("data.train", {}).values())
-    kind = "examples" if method in (*_TASKS, "transformer", "cove") else "text"
-    return {kind: Seen(files=files, unkeyed_files=files)}
+    kinds = dict.fromkeys(_TASKS, "examples") | dict.fromkeys(("transformer", "cove"), "pairs")
+    return {kinds.get(method, "text"): Seen(files=files, unkeyed_files=files)}
 
 
 def read_differently(info: Json, config: Config, data: Json) -> Iterator[str]:

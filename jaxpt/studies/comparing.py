@@ -183,11 +183,21 @@ class Results:
     def __init__(self, metric: str) -> None:
         self._metric = metric
         self._weights: dict[str, float] = {}  # of the terms of the first run's validation loss
+        self._validation: str | None = None  # the digest of what the first run was validated on
 
     def add(self, config: Config, run: epath.Path) -> None:
-        """Refuses a finished run whose score is on training data, or is another sum of terms."""
+        """Refuses a finished run whose score is of training or other data, or of other terms."""
         file, metric = run / "results.json", self._metric
         results = read_json(file) if file.exists() else {}
+        if metric.startswith("valid/") and results:
+            own = read_json(run / "run.json").get("validation")
+            self._validation = self._validation or own
+            if own not in (None, self._validation):
+                raise Incomparable(
+                    f"{metric} cannot rank runs that were validated on different examples. Those "
+                    "that a run's init was trained on are left out, and so are pairs with more "
+                    "than data.max_length tokens."
+                )
         if evaluator := _evaluator_of(config, metric):
             result = results.get("evaluations", {}).get(metric.rpartition("/")[0], {})
             part = result.get("protocol", {}).get("trained_on")

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import io
 import itertools
 import math
@@ -295,6 +296,12 @@ class Task(Method, Generic[TypedConfig, Record]):
 
     def trained_on(self) -> Seen:
         return Seen.of([self._sources.train.keys[self.split.training]])
+
+    def validated_on(self) -> str | None:
+        if self.config.data.hold_out == "by_seed":
+            return None
+        table, rows = self.validation_rows()
+        return hashlib.sha256(table.keys[rows].tobytes()).hexdigest()
 
     def partial_training(self) -> str | None:
         """How many examples it trains on, if a sample or a short file makes them fewer."""

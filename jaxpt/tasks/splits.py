@@ -184,7 +184,7 @@ class Sources:
                 # A published split keeps the few rows that it has in common with the training set.
                 if catalogue.is_named(file) and is_seen[rows].mean() < 0.5:
                     is_seen[rows] = False
-            if is_seen.all():
+            if is_seen.mean() > 0.5:
                 raise held_out.seen_by_init(data.valid)
         return np.flatnonzero(~is_seen)
 

@@ -12,6 +12,7 @@ from jaxpt.data.held_out import evaluated_sources, file_digests_of, held_out_sou
 from jaxpt.data.seen import History, Seen, joined
 from jaxpt.method import BaseMethod
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.user_code import split_reference
 
 Digests = dict[str, dict[str, str]]  # by config key, then by file name
 
@@ -30,6 +31,10 @@ def data_digests(kind: type[BaseMethod], config: Config) -> Digests:
     digests = {key: fingerprints(source) for key, source in kind.sources(config).items()}
     if config.data.get("hold_out") != "by_seed" and (tests := evaluated_sources(config)):
         digests[_EVALUATED] = file_digests_of(tests)
+    entries = [one if hasattr(one, "get") else {"task": one} for one in config.eval.tasks]
+    files = [(split_reference(str(entry.get("task"))) or [None])[0] for entry in entries]
+    if prompts := list(filter(None, [*files, *(entry.get("demonstrations") for entry in entries)])):
+        digests["the prompts of eval.tasks"] = file_digests_of(prompts)
     return digests
 
 

@@ -120,6 +120,7 @@ def train_observed(
         with jax.set_mesh(mesh):
             update = _update(method, scoring_method, mesh)
             method.data_history = scoring_method.data_history = inputs.own_history(method, data)
+            record["validation"] = method.validated_on()
             total_steps = config.train.steps or update.steps_for(method.config.train.epochs)
             trainer = _trainer_state(run, config, step, total_steps)
             with progress("Making the model"):

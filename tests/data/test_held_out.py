@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 import jaxpt
 from jaxpt.data import passages
 from jaxpt.data.corpus import Corpus
-from jaxpt.data.held_out import Corpora, held_out_source, text_overlap
+from jaxpt.data.held_out import Corpora, file_digests_of, held_out_source, text_overlap
 from jaxpt.data.pair_split import PairSplit
 from jaxpt.data.parallel import Languages, ParallelText
 from jaxpt.data.passages import Excerpt, Lines
@@ -149,6 +149,48 @@ def test_what_a_parent_was_trained_on_is_never_held_out(write, monkeypatch, max_
     part = write("part.txt", lines_of(parent.train)[:2000])
     with pytest.raises(UserError, match=r"init was trained on data\.valid"):
         split(write("new.txt", sentences(99, seed=2)), seen, valid=part)
+
+
+def test_a_small_file_of_a_large_parent_is_not_validated_on(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxpt.data.held_out._MAX_KEYS", 200)
+    write("all/large.txt", sentences(10_000))
+    books = [write(f"all/{seed}.txt", sentences(500, seed)) for seed in range(1, 6)]
+    parent = split(str(tmp_path / "all"), valid_share=0.01)
+    trained = set(lines_of(parent.train))
+    for book in books:
+        valid = split(book, parent.trained_on()).valid
+        assert not trained.intersection(lines_of(valid) if valid else ())
+
+
+def test_a_large_parent_does_not_erase_its_childs_record():
+    keys = example_keys((str(number),) for number in range(10_030))
+    both = Seen.of([keys[30:]], max_keys=10) | Seen.of([keys[:30]])
+    assert both.overlap(keys[:30]) == "about 30 of 30 examples"
+
+
+def test_a_list_of_short_lines_is_compared_line_by_line(write):
+    titles = [line[:17] for line in sentences(3000)]
+    valid = random.Random(0).sample(titles, 300)
+    corpora = split(write("a.txt", titles), valid=write("b.txt", valid))
+    assert lines_of(corpora.train) == [title for title in titles if title not in valid]
+
+
+def test_an_evaluators_bare_name_keeps_its_test_split_out_of_training(write, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXPT_DATA_DIR", str(tmp_path))
+    text = sentences(400)
+    for number, name in enumerate(("train", "valid", "test")):
+        write(f"ptb/ptb.{name}.txt", text[100 * number : 100 * number + 100])
+    corpora = split(["ptb", write("a.txt", text[250:])], tests=["ptb"], valid_share=0.0)
+    assert lines_of(corpora.train) == text[:100] + text[300:]
+
+
+def test_files_of_one_name_each_have_a_digest(write):
+    assert len(file_digests_of([write("a/t.txt", ["one"]), write("b/t.txt", ["two"])])) == 2
+
+
+def test_a_tiny_text_holds_out_more_than_blank_lines(write):
+    corpora = split(write("a.txt", ["", "", *sentences(3)]), valid_share=0.01)
+    assert corpora.valid is None or lines_of(corpora.valid)
 
 
 def test_nothing_is_held_out_of_what_a_parent_saw_whole(write):

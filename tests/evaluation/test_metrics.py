@@ -84,7 +84,7 @@ def test_rouge_cuts_and_folds_words_in_any_script(summary, reference, rouge1):
 
 class Phrasebook(Translator):
     languages = ("en", "zh")
-    data_history = MappingProxyType({"examples": Seen.of([example_keys([["It rains."]])])})
+    data_history = MappingProxyType({"pairs": Seen.of([example_keys([["It rains."]])])})
 
     def translate(self, texts, **options):
         return [{"it rains.": "外面在下雨。", "we eat.": "我们吃饭。"}[text] for text in texts]

@@ -9,6 +9,7 @@ import pytest
 import jaxpt
 from jaxpt.data.held_out import Corpora
 from jaxpt.data.seen import Seen
+from jaxpt.studies.comparing import Incomparable, Results
 from tests import runs
 
 TINY = (
@@ -91,11 +92,26 @@ def test_a_tokenizer_may_not_change(parent, corpus, tmp_path):
     source = shutil.copytree(parent / "tokenizer", tmp_path / "pieces")
     keys = *TINY, f"data.train={corpus}", f"tokenizer.source={source}"
     runs.train("gpt2:tiny", tmp_path / "run", *keys)
+    (source / "notes.txt").write_text("no part of the tokenizer")
+    runs.train("gpt2:tiny", tmp_path / "run", *keys)
     fields = json.loads((source / "tokenizer.json").read_text())
     fields["model"]["merges"].pop()
     (source / "tokenizer.json").write_text(json.dumps(fields))
     with pytest.raises(jaxpt.UserError, match=r"tokenizer\.source: .*pieces has changed"):
         runs.train("gpt2:tiny", tmp_path / "run", *keys)
+
+
+def test_runs_that_were_validated_on_different_text_are_not_ranked(parent, corpus, tmp_path):
+    fresh = "".join(f"the nab will vab {number} more times\n" for number in range(40))
+    (valid := tmp_path / "valid.txt").write_text(fresh + corpus.read_text()[:300])
+    (new := tmp_path / "new.txt").write_text(fresh.replace("more", "fewer"))
+    results = Results("valid/bits_per_byte")
+    model = child(tmp_path / "a", parent, new, f"data.valid={valid}")
+    results.add(model.config, tmp_path / "a")
+    keys = f"data.train={new}", f"data.valid={valid}", f"tokenizer.source={parent}"
+    model = runs.train("gpt2:tiny", tmp_path / "b", *TINY, *keys)
+    with pytest.raises(Incomparable, match="different examples"):
+        results.add(model.config, tmp_path / "b")
 
 
 def test_a_method_that_reads_its_own_files_cannot_validate_on_them(corpus, tmp_path):

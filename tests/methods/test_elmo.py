@@ -211,7 +211,9 @@ def test_held_out_sentences_are_scored_once_and_never_trained_on(tmp_path):
     dataset = method.dataset()
     held_out = [sentences(stream(method, list(dataset.validation()), w)[0], w) for w in (0, 1)]
     assert held_out[0] == held_out[1][::-1]
-    assert len(set(held_out[0]) & set(LINES)) == len(held_out[0]) == 10
+    assert len(set(held_out[0]) & set(LINES)) == len(held_out[0])
+    sizes = [len(line) + 1 for line in held_out[0]]
+    assert sum(sizes) - max(sizes) < 0.25 * len("\n".join(LINES)) <= sum(sizes)
     trained, _ = stream(method, [dataset.batch(step, range(4)) for step in range(30)], 0)
     assert set(" ".join(LINES).split()) - set(trained) == set(" ".join(held_out[0]).split())
 

@@ -154,7 +154,12 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1:
         return array
-    return jax.lax.with_sharding_constraint(array, partition(mesh, array.shape, axes))
+    # Outside `jax.jit`, a constraint refuses an array that is still on one device.
+    pin = jax.lax.with_sharding_constraint if isinstance(array, jax.core.Tracer) else _pinned
+    return pin(array, partition(mesh, array.shape, axes))
+
+
+_pinned = jax.jit(jax.lax.with_sharding_constraint, static_argnums=1)
 
 
 def bytes_per_device(arrays: Any) -> int:

@@ -33,7 +33,7 @@ METHODS = {
     "gpt3": (
         "gpt3:tiny",
         f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300 model.window=4 "
-        "train.first_batch_size=4",
+        "train.first_batch_size=4 optimizer.eps=1e-6",  # for the keys' biases, as below
         CUBE,
     ),
     "elmo": (

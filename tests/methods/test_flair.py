@@ -57,7 +57,7 @@ def test_fractions_of_the_lines_are_spaced_and_recased(tmp_path):
 
 def test_rows_go_on_across_steps_and_never_read_what_is_held_out(tmp_path):
     alphabet, store = store_of(tmp_path, "".join(map(chr, range(0x4E00, 0x4E00 + 99))))
-    keys = ["data.length=4", "train.batch_size=2", "data.valid_share=0.2"]
+    keys = ["data.length=4", "train.batch_size=2", "data.valid_share=0.2", "data.hold_out=by_seed"]
     streams = Streams(jaxpt.load_config("flair:tiny", keys), store, None)
     text = alphabet.decode(store.tokens)
     batches = [streams.batch(step, range(2)) for step in range(streams.steps_for(1))]
@@ -81,6 +81,7 @@ def test_training_from_flairs_files_carries_the_state_across_steps(tmp_path):
     (tmp_path / "text.txt").write_text(text)
     keys = [f"init=[{tmp_path / 'b.pt'},{tmp_path / 'f.pt'}]", "optimizer.learning_rate=0"]
     keys += [f"data.{key}={tmp_path / 'text.txt'}" for key in ("train", "valid")]
+    keys += ["data.hold_out=by_seed"]  # which lets one text be both
     keys += ["data.length=4", "train.batch_size=1", "train.steps=3", "data.recased_share=0"]
     keys += ["log.every_steps=1"]
     model = runs.train("flair:tiny", tmp_path / "run", *keys, "train.reset_share=0")

@@ -26,6 +26,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(corpus):
     overrides = (f"data.train={corpus}", f"data.valid={corpus}", "data.phrases=[50]")
+    overrides += ("data.hold_out=by_seed",)  # which lets one text be both
     return runs.train("glove:tiny", corpus.parent / "run", *overrides, "train.epochs=30")
 
 

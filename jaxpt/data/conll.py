@@ -26,6 +26,7 @@ _TEXT_NAME = re.compile(r"texts?|sentence")
 _MAIN_TAG_NAME = re.compile(r"((word_)?(tag|label)|(ner|bio|iob)(_tag|_label)?)s?")
 _TAG_NAME = re.compile(rf"{_MAIN_TAG_NAME.pattern}|(u?pos|chunk)(_tag)?s?")
 _SENTENCE_NAME = re.compile(r"sent(ence)?_?(id|idx|index|no|nr|num|number|#)?")
+_ID_NAME = re.compile(r"id|idx|index")
 _SPAN_TAG = re.compile(r"O|[BIMESLUW][-_].+")
 _PART_OF_SPEECH = re.compile(r"[A-Z][A-Z$]{0,5}")
 
@@ -215,7 +216,14 @@ class _Table:
         return {tag[2:] for tag in map(str, self.cells(column)) if _SPAN_TAG.fullmatch(tag)} - {""}
 
     def sentence_ids(self, word: int) -> list[int]:
-        return [at for at in _named_like(self.names, _SENTENCE_NAME) if at != word]
+        if named := [at for at in _named_like(self.names, _SENTENCE_NAME) if at != word]:
+            return named
+        # A column `id` is the sentence's if most rows repeat the one above.
+        for at in _named_like(self.names, _ID_NAME):
+            ids = list(map(str, self.cells(at)))
+            if 2 * sum(a == b for a, b in itertools.pairwise(ids)) >= len(ids):
+                return [at]
+        return []
 
     # Which columns to read.
 

@@ -291,6 +291,12 @@ def _parse_carefully(block: bytes, dim: int, path: PathLike, first_line: int, ro
         return words, np.array(values, np.float32).reshape(-1, dim)
 
 
+def _names_columns(fields: list[bytes]) -> bool:
+    """Whether a line is the header that pandas writes, such as `word 0 1 2`."""
+    numbers = [str(number).encode() for number in range(len(fields) - 1)]
+    return fields[0].lower() in (b"word", b"token") and len(numbers) > 1 and fields[1:] == numbers
+
+
 def read_text_rows(source: Source, max_words: int | None) -> Rows:
     path, blocks = source.path, _blocks(source)
     opening = b"".join(itertools.islice(blocks, 2))
@@ -301,6 +307,11 @@ def read_text_rows(source: Source, max_words: int | None) -> Rows:
     header = parse_header(first[0])
     if header and (first := next(lines, None)) is None:
         raise cut_short(path, f"at row 1: its header promises {header[0]:,} rows")
+    if _names_columns(first[0].split()) and (first := next(lines, None)) is None:
+        raise UserError(f"{path} has a header and no vectors. Download or copy it again.")
+    starts = [row[0].split()[0] for row in (first, *itertools.islice(lines, 20))]
+    if not header and len(starts) > 2 and all(b"." in one and is_number(one) for one in starts):
+        raise UserError(f"{path} has numbers and no words. Start each line with its word.")
     tabs = b"\t" in first[0].strip()
     fields = split_row(first[0].replace(b"\t", b" "))
     count, dim = header or (None, len(fields) - 1)

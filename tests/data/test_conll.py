@@ -381,3 +381,9 @@ def test_a_numbered_list_of_sentences_loses_no_word(file):
     lines = ["1 Ann left Paris", "2 Bob came home"]
     found = read_untagged(file("\n".join(lines)), None, ["O"])
     assert [" ".join(one.words) for one in found] == lines
+
+
+def test_an_id_that_rows_share_is_their_sentences(tmp_path):
+    rows = "".join(f"{n},{word},O\n" for n in ("a7", "b2") for word in ("we", "go", "home"))
+    (tmp_path / "a.csv").write_text(f"id,word,tag\n{rows}")
+    assert [one.words for one in read_tagged(tmp_path / "a.csv")] == [("we", "go", "home")] * 2

@@ -261,3 +261,13 @@ def test_damaged_files_raise_nothing_but_user_errors(read):
 def test_vectors_are_read_as_they_are_published(tmp_path, compress):
     (tmp_path / "vectors").write_bytes(compress(b"2 2\ncat 1 2\ndog 3 4\n"))
     assert read_vectors(tmp_path / "vectors").vectors.tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_header_of_column_numbers_is_no_word(read):
+    vectors = read(b"word\t0\t1\ncat\t0.5\t1.5\ndog\t2.5\t3.5\n")
+    assert list(vectors.words) == ["cat", "dog"]
+
+
+def test_rows_without_words_are_refused(read):
+    with pytest.raises(UserError, match="no words"):
+        read(b"0.1\t0.2\t0.3\n" * 4)

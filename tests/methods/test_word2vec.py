@@ -137,6 +137,7 @@ with jax.set_mesh(trainer.mesh):
 """
 
 
+@pytest.mark.full
 def test_devices_share_out_the_tiles_and_exchange_rows_but_no_tables(tmp_path):
     (tmp_path / "text").write_text(" ".join(map(str, range(1234))))
     program = runs.on_eight_devices([sys.executable, "-c", EXCHANGES, str(tmp_path / "text")])

@@ -146,6 +146,7 @@ def test_a_sweep_that_ranked_what_does_not_compare_goes_on_unranked(
     assert [row["rank"] for row in summary_of(tmp_path / "sweep")] == [""] * 4
 
 
+@pytest.mark.full
 def test_a_custom_loss_with_other_weights_is_no_basis(sweep, tmp_path):
     arguments = (TOY, *SHORT, "model.size_weight=0.01,1,2")
     status, _, error = sweep(*arguments)

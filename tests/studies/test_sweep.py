@@ -163,6 +163,7 @@ def test_running_again_trains_only_what_is_new(copied, sweep, pretended, workdir
     assert len(summary_of(workdir)) == 9
 
 
+@pytest.mark.full
 def test_failures_are_retried_only_on_request(copied, sweep, pretended, workdir):
     assert sweep(*GRID, "--retry-failed")[0] == 0
     assert [config.optimizer.learning_rate for config in pretended] == [1e30, 1e30]

@@ -113,6 +113,7 @@ def test_faults_in_the_validation_file_stop_training_at_once(folder, tmp_path):
         assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.full
 def test_fine_tuned_scores_keep_their_scale_through_an_export(tmp_path):
     export(start := random_bert(layers=1), "hf", tmp_path / "bert")
     pairs = [("a b", "c"), ("d", "e f g"), ("the " * 30, "h"), ("i", "j")]

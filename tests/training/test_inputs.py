@@ -101,6 +101,7 @@ def test_a_tokenizer_may_not_change(parent, corpus, tmp_path):
         runs.train("gpt2:tiny", tmp_path / "run", *keys)
 
 
+@pytest.mark.full
 def test_runs_that_were_validated_on_different_text_are_not_ranked(parent, corpus, tmp_path):
     fresh = "".join(f"the nab will vab {number} more times\n" for number in range(40))
     (valid := tmp_path / "valid.txt").write_text(fresh + corpus.read_text()[:300])

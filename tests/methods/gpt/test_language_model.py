@@ -176,6 +176,7 @@ def test_init_brings_its_architecture_and_tokenizer(model, workdir, tmp_path, ca
     assert continued.loglikelihood([("the", " nab")]) == model.loglikelihood([("the", " nab")])
 
 
+@pytest.mark.full
 def test_trains_in_bfloat16_with_another_runs_tokenizer(model, workdir, tmp_path):
     settings = [f"data.train={workdir.parent}/held_out.txt", f"tokenizer.source={workdir}"]
     trained = runs.train(

@@ -47,7 +47,7 @@ def test_outputs_and_gradients_are_the_formulas(case):
 
 @pytest.mark.full
 def test_sharded_over_examples_and_heads():
-    runs.on_eight_devices([sys.executable, "-m", "tests.layers.test_splash"])
+    runs.on_eight_devices([sys.executable, "-m", "tests.layers.test_attention_kernels"])
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def test_the_quick_start_runs_from_an_empty_environment(tmp_path, source):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    uv = (sys.executable, "-m", "uv", "--native-tls")  # pip takes minutes to fill an environment
+    uv = (sys.executable, "-m", "uv", "--system-certs")  # pip takes minutes to fill an environment
     run(*uv, "venv", "--python", sys.executable, "env")
     if source == "wheel":
         run(*uv, "build", "--wheel", "--out-dir", ".", runs.ROOT)

@@ -435,7 +435,8 @@ def test_a_presets_run_is_described_by_its_differences(cli, tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 1, "requested": {"precision": "auto"}}')
     assert cli("report", tmp_path, "--out", tmp_path / "page.html")[0] == 0
     command = Page(tmp_path / "page.html").commands[0]
-    assert (command[:2], sorted(command[4:])) == (["train", "gpt2:tiny"], settings)
+    expected = ["data.hold_out=by_seed", *settings]  # which repeats the split of format 1
+    assert (command[:2], sorted(command[4:])) == (["train", "gpt2:tiny"], expected)
 
 
 def test_a_report_needs_a_workdir_and_overwrites_no_other_file(cli, tmp_path):

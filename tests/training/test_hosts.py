@@ -105,9 +105,10 @@ def test_word_vectors_a_task_and_a_loaded_model_give_one_hosts_results(cli, tmp_
     short.append("log.tensorboard=false")
     gpt = tmp_path / "gpt"
     assert cli("train", *GPT.split(), f"data.train={corpus}", *short, "--workdir", gpt)[0] == 0
+    valid = runs.write_corpus(tmp_path / "valid.txt", documents=5, seed=1)
     trainings = {
         "fasttext": ["fasttext:tiny", f"data.train={corpus}", "data.subsample=0"],
-        "glove": ["glove:tiny", f"data.train={corpus}", f"data.valid={corpus}"],
+        "glove": ["glove:tiny", f"data.train={corpus}", f"data.valid={valid}"],
         "task": ["classify", f"init={gpt}", f"data.train={labelled}", "train.batch_size=8"],
     }
     uses = [

@@ -59,7 +59,7 @@ METHODS = {
 STEPS = 80  # past the first epoch of every method that has epochs
 TRANSLATORS = ("transformer", "cove")
 # These GPTs share nearly all of their code with gpt2, and translators are slow to compile.
-ONLY_IN_FULL = ("gpt", "gpt3", *TRANSLATORS)
+ONLY_IN_FULL = ("gpt", "gpt3", "elmo", "flair", *TRANSLATORS)
 
 
 def marks(name):

@@ -18,9 +18,13 @@ OWN_KEYS = {
 }
 
 
+def marks(name):
+    return [pytest.mark.xdist_group(name), *[pytest.mark.full] * (name != "gated_convolutions")]
+
+
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in OWN_KEYS],
+    params=[pytest.param(name, marks=marks(name)) for name in OWN_KEYS],
 )
 def trained(request, tmp_path_factory):
     folder, file = tmp_path_factory.mktemp(request.param), EXAMPLES / f"{request.param}.py"

@@ -37,6 +37,7 @@ def declare(folder, *modules, **files):
         (folder / f"{name}.json").write_text(json.dumps(content))
 
 
+@pytest.mark.full
 def test_the_declared_embedding_survives_saving_and_export(folder, tmp_path, capsys):
     pooling = {"pooling_mode_max_tokens": True, "pooling_mode_mean_tokens": True}
     declare(

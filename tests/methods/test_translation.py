@@ -212,6 +212,7 @@ def test_a_higher_length_penalty_gives_longer_translations():
     assert longer.sum() > usual.sum()
 
 
+@pytest.mark.full
 def test_a_changed_weight_is_seen_and_saved(model, tmp_path):
     model = model.method.as_model(nnx.clone(model.module))
     translations, (states,) = model.translate(TEXTS, beams=1), model.embed(TEXTS[:1])

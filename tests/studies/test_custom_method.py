@@ -68,7 +68,8 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "table.py").write_text(TABLE)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.full
 def test_its_own_keys_are_swept(cli, tmp_path, workers):
     settings = ("data.train=corpus.txt", "model.gain=1,3", "optimizer.boost=0,100")
     status, _, error = cli("sweep", "mine.py", "--workdir=sweep", f"--workers={workers}", *settings)

@@ -170,6 +170,7 @@ def test_failures_are_retried_only_on_request(copied, sweep, pretended, workdir)
     assert {row["status"] for row in summary_of(workdir)} == {"finished"}
 
 
+@pytest.mark.full
 def test_another_metric_ranks_without_training(copied, sweep, pretended, workdir):
     status, _, err = sweep(*GRID, "--metric=valid/eror", "--mode=max")
     assert (status, "Did you mean 'valid/error'" in err) == (2, True)

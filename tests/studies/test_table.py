@@ -269,6 +269,7 @@ def test_files_that_no_argument_names_are_known_by_content(cli, tmp_path, monkey
     assert [table()[1] for _ in range(2)] == [5, 5]
 
 
+@pytest.mark.full
 def test_a_changed_preset_never_mixes_in_a_table(cli, tmp_path, preset):
     def table(**rows):
         cells = ", ".join(f"{row!r}: {{'rho': score({run})}}" for row, run in rows.items())

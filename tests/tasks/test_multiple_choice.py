@@ -40,6 +40,7 @@ def model(folder):
     return runs.train("multiple_choice", folder / "run", *keys, "encoder.frozen=true")
 
 
+@pytest.mark.full
 def test_a_frozen_encoder_learns_and_reports_its_mix(folder, model, tmp_path):
     questions = write_questions(path := tmp_path / "test.jsonl", 4, seed=1)
     assert jaxpt.evaluate(model, "multiple_choice", data=str(path))["metrics"]["accuracy"] == 1

@@ -137,6 +137,7 @@ def test_a_frozen_encoder_gets_a_bilstm_and_a_crf(data, encoder, keys, kind):
     assert (task.chain is not None) == network.frozen == (kind is BiLstmCrfHead)
 
 
+@pytest.mark.full
 def test_training_drops_whole_words_and_the_same_features_of_every_word(data):
     """What is dropped has no gradient."""
     _, network = built(

@@ -170,6 +170,7 @@ def test_the_presets_have_the_published_numbers_of_weights(variant, count):
     assert sum(a.size for a in shapes.values()) + more_rows * (config.model.dim + 1) == count
 
 
+@pytest.mark.full
 def test_init_gives_its_shape_tokenizer_and_the_heads_that_are_wanted(model, tmp_path):
     corpus = runs.write_corpus(tmp_path / "corpus.txt")
     export(random_bert(words=False), "hf", tmp_path / "hf")

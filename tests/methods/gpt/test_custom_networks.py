@@ -133,6 +133,7 @@ def test_scores_text_and_features_are_those_of_the_module(network, has_cache):
     np.testing.assert_allclose(layers[-1], states[1:], atol=1e-4)
 
 
+@pytest.mark.full
 def test_beams_need_no_cache():
     networks = ScaledWithCache, Scaled
     cached, plain = (random_gpt(kind=method_of(one), layers=1) for one in networks)

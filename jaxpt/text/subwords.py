@@ -1,5 +1,6 @@
 """What BPE and WordPiece share: the `tokenizers` library, and the files that transformers reads."""
 
+import abc
 import array
 import functools
 import itertools
@@ -34,7 +35,7 @@ class _Passage(NamedTuple):
     skipped: int
 
 
-class SubwordTokenizer:
+class SubwordTokenizer(abc.ABC):
     """Wraps a tokenizer of the `tokenizers` library. It is stored as its own tokenizer.json.
 
     An imported one also has `settings`, named as in tokenizer_config.json and stored as that file.
@@ -271,19 +272,22 @@ class SubwordTokenizer:
         return imported
 
     @classmethod
+    @abc.abstractmethod
     def _from_vocabulary(cls, folder: epath.Path) -> Tokenizer:
-        raise NotImplementedError
+        """The tokenizer of a folder that has vocabulary files and no tokenizer.json."""
 
-    @classmethod
+    @classmethod  # noqa: B027 (an optional hook)
     def _configure(cls, tokenizer: Tokenizer, declared: Declared) -> None:
         """Applies the keys of `class_settings`, which override tokenizer.json."""
 
-    def _require_framing(self, original: Tokenizer, declared: Declared, is_whole: bool) -> None:
+    def _require_framing(  # noqa: B027 (an optional hook)
+        self, original: Tokenizer, declared: Declared, is_whole: bool
+    ) -> None:
         """Refuses a tokenizer that puts other special tokens around a text than jaxpt does."""
 
+    @abc.abstractmethod
     def _beyond_class(self) -> str | None:
         """The part of tokenizer.json, if any, that `transformers_class` would not rebuild."""
-        raise NotImplementedError
 
     def class_settings(self) -> dict[str, Any]:
         """What `transformers_class` reads from tokenizer_config.json, and not tokenizer.json."""

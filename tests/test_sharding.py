@@ -16,7 +16,7 @@ from jaxpt.sharding import make_mesh
 from jaxpt.method import Pretrained
 from jaxpt.sharding import AbstractModel
 from jaxpt.methods.gpt import Gpt
-from jaxpt.training.step import GradientUpdate
+from jaxpt.training.update import GradientUpdate
 from jaxpt.training.state import StateLayout
 
 config = jaxpt.load_config("gpt2:tiny", ["data.train=README.md", "precision=float32"])

@@ -26,11 +26,13 @@ _PERIOD = 100_000  # a mixture's weights are rounded to one in so many
 class Dataset(abc.ABC):
     """Batches as a function of the seed and the step, so that resuming needs no iterator.
 
-    A subclass sets `examples`, the number in one epoch.
+    A subclass sets `examples`, the number in one epoch. With `prefetch = True`, its batches are
+    made a few steps ahead, on one other thread, and never during validation.
     """
 
     examples: int  # in one epoch
     valid_bytes: int | None = None  # the size of the text that `validation` scores, if it is known
+    prefetch: bool = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -127,6 +129,8 @@ def seeded_fraction(config: Any) -> float:
 class Windows(Dataset):
     """Batches of `inputs`, `targets` and `mask`, each (examples, `data.length`)."""
 
+    prefetch = True
+
     def __init__(self, config: Any, train: "TokenStore", valid: "TokenStore | None") -> None:
         super().__init__(config)
         self._train, self._valid, self._length = train, valid, config.data.length
@@ -181,6 +185,8 @@ class Windows(Dataset):
 
 class Mixture(Dataset):
     """The corpora take turns in an even pattern. Each goes through epochs of its own."""
+
+    prefetch = True
 
     def __init__(
         self,

@@ -31,10 +31,16 @@ from jaxpt.sharding import (
     shard_count,
     sharding,
 )
-from jaxpt.training import step as micro_batches
 from jaxpt.training.flops import count_flops
+from jaxpt.training.memory import (
+    OutOfMemory,
+    compile_to_fit,
+    lowering,
+    memory_of,
+    out_of_memory_explained,
+)
 from jaxpt.training.state import abstract_state
-from jaxpt.training.step import GradientStep, OutOfMemory, examples_in, lowering, shapes_of
+from jaxpt.training.step import GradientStep, examples_in, shapes_of
 from jaxpt.training.train import batch_size, check_keys, check_mesh, check_network, load_pretrained
 from jaxpt.utils.accelerators import Accelerator, keep_off_the_tpu
 from jaxpt.utils.console import notice
@@ -155,12 +161,12 @@ def _tried(
         return dataclasses.replace(outline, advice=advice + more), None
     notice(f"Compiling for {outline.accelerator}, with {as_settings(mesh.axis_sizes)}.")
     try:
-        with jax.set_mesh(mesh), micro_batches.out_of_memory_explained():
+        with jax.set_mesh(mesh), out_of_memory_explained():
             program, size = step.compile(mesh, state, budget)
     except OutOfMemory as error:
         return dataclasses.replace(outline, advice=str(error)), None
     # The compiler has itself refused whatever the chip cannot hold.
-    memory = sum(micro_batches.memory_of(program))
+    memory = sum(memory_of(program))
     fitted = dataclasses.replace(outline, fits=True, micro_batch_size=size, memory_bytes=memory)
     return fitted, program
 
@@ -182,7 +188,7 @@ def _gradient_step(method: BaseMethod) -> _Step:
     def compile(mesh: Mesh, state: State, budget: int) -> tuple[jax.stages.Compiled, int]:
         scalars = _described((np.uint32(0), np.float32(0), step.scalars), mesh)
         arguments = (state, _described(batch, mesh, ("batch",)), *scalars)
-        return micro_batches.compile_to_fit(
+        return compile_to_fit(
             lowering(step.train, arguments, mesh, donate=True),
             examples_in(batch),
             shard_count(mesh, "batch"),

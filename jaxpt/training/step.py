@@ -3,10 +3,7 @@
 A loss is sums and counts, so micro-batches and devices change no result.
 """
 
-import contextlib
-import functools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,39 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh
 
-from jaxpt.method import Batch, Context, Measures, Method, State, Term, Update
+from jaxpt.method import Batch, Context, Method, State, Term
 from jaxpt.optimizers import hyperparameters, make_optimizer
 from jaxpt.sharding import (
     Carry,
     Frozen,
     Weights,
-    bytes_per_device,
     constrain,
-    device_memory,
-    mesh_shape,
-    shard_count,
-    sharding,
-    to_devices,
     weights_of,
 )
 from jaxpt.training.flops import count_flops
-from jaxpt.utils import hosts
-from jaxpt.utils.accelerators import peak_flops
-from jaxpt.utils.console import notice, warn
-from jaxpt.utils.errors import JaxptError, UserError
-from jaxpt.utils.process import keep_freed_blocks
+from jaxpt.utils.errors import UserError
 
 Terms = dict[str, Term]
-
-_USED_OF = re.compile(r"Used ([\d.]+)([MGT]) of ([\d.]+)G hbm")
-_GIBIBYTES = {"M": 2**-10, "G": 1, "T": 2**10}
-
-_SHRINK_THE_MODEL = (
-    "Shard the model over more devices (mesh.fsdp, mesh.model), recompute a Transformer's layers "
-    "(model.remat=true), shorten the examples, or choose a smaller model."
-)
 
 
 class Loss:
@@ -122,6 +100,22 @@ def pick(weights: Weights, names: list[str]) -> Weights:
 
 def examples_in(batch: Batch) -> int:
     return jax.tree.leaves(batch)[0].shape[0]
+
+
+def shapes_of(batch: Batch) -> tuple[Any, ...]:
+    return tuple((array.shape, array.dtype) for array in jax.tree.leaves(batch))
+
+
+def cut(array: jax.Array, micro_batches: int) -> jax.Array:
+    """(examples, ...) to (micro_batches, rows, ...), dealt so that no row changes device."""
+    dealt = array.reshape(
+        array.shape[0] // micro_batches, micro_batches, *array.shape[1:]
+    ).swapaxes(0, 1)
+    return constrain(dealt, None, "batch")
+
+
+def join(array: jax.Array) -> jax.Array:
+    return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
 
 class GradientStep:
@@ -248,209 +242,3 @@ def _training_context(batch: Batch, step: Any, scalars: Any) -> Context:
     step_key = jax.random.fold_in(jax.random.fold_in(jax.random.key(scalars["seed"]), 1), step)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(examples_in(batch)))
     return Context(keys, scalars["method"])
-
-
-def lowering(
-    function: Callable[..., Any], arguments: tuple[Any, ...], mesh: Mesh, donate: bool
-) -> Callable[[int], jax.stages.Lowered]:
-    """Lowers `function(micro_batches, state, batch, ...) -> (state, _)` for any first argument."""
-    placement = jax.tree.map(lambda array: array.sharding, arguments[0])
-    return lambda micro_batches: jax.jit(
-        functools.partial(function, micro_batches),
-        donate_argnums=(0,) if donate else (),
-        out_shardings=(placement, sharding(mesh)),
-    ).lower(*arguments)
-
-
-def shapes_of(batch: Batch) -> tuple[Any, ...]:
-    return tuple((array.shape, array.dtype) for array in jax.tree.leaves(batch))
-
-
-class GradientUpdate(Update):
-    def __init__(self, method: Method, scoring_method: Method, mesh: Mesh) -> None:
-        self._config, self._mesh = method.config, mesh
-        settings = self._config.optimizer
-        if settings.weight_decay and settings.name != "adamw" and not method.has_own_optimizer():
-            notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
-        self._step = GradientStep(method, scoring_method)
-        self._dataset, self._likelihood_term = method.dataset(), method.likelihood_term
-        self._scalars = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self._step.scalars)
-        self._memory = min(hosts.gathered(device_memory()))  # all must choose the same program
-        if jax.default_backend() == "cpu":
-            keep_freed_blocks(self._memory // 4)  # one may stay for each length of batch
-        self._optimizer_bytes = 0  # on each device, where they stay during validation
-        self._compiled: dict[Any, jax.stages.Compiled] = {}
-        self._flops: dict[Any, float] = {}
-
-    def steps_for(self, epochs: float) -> int:
-        return self._dataset.steps_for(epochs)
-
-    def init(self, weights: Weights) -> Any:
-        return self._step.init(weights)
-
-    def advance(
-        self, state: State, step: int, learning_rates: np.ndarray
-    ) -> tuple[State, Measures]:
-        batch, tokens = self._global_batch(step)
-        if (shapes := shapes_of(batch)) not in self._flops:
-            self._flops[shapes] = self._flops_for_the_log(state.weights, batch)
-        arguments = (state, batch, np.uint32(step), learning_rates[0], self._scalars)
-        state, terms = self._compile(self._step.train, arguments, donate=True)(*arguments)
-        return state, Measures(terms, tokens, self._flops[shapes])
-
-    def _flops_for_the_log(self, weights: Weights, batch: Batch) -> float:
-        if not peak_flops(self._mesh.devices.flat[0].device_kind):
-            return 0.0
-        try:
-            return self._step.flops(weights, batch)
-        except JaxptError:
-            raise
-        except Exception as error:  # such as a custom loss that cannot be traced without a mesh
-            warn(f"Utilisation is not logged: counting FLOPs raised {type(error).__name__}.")
-            return 0.0
-
-    def _global_batch(self, step: int) -> tuple[Batch, float]:
-        """Each host reads only the rows of its own devices."""
-        examples = self._dataset.batch_size(step)
-        if examples % shard_count(self._mesh, "batch"):  # a ramp's size; the others were checked
-            mesh_shape(self._mesh.shape, self._mesh.size, batch=examples)
-        place = sharding(self._mesh, (examples,), ("batch",))
-        held = place.addressable_devices_indices_map((examples,)).values()
-        stretches = _joined({range(examples)[index[0]] for index in held if index})
-        parts = [dict(self._dataset.batch(step, rows)) for rows in stretches]
-
-        def spread(*arrays: np.ndarray) -> jax.Array:
-            def rows_at(index: Any) -> np.ndarray:
-                wanted = range(examples)[index[0]]
-                which = next(n for n, rows in enumerate(stretches) if wanted.start in rows)
-                return arrays[which][wanted.start - stretches[which].start :][: len(wanted)]
-
-            return jax.make_array_from_callback((examples, *arrays[0].shape[1:]), place, rows_at)
-
-        tokens = sum(map(self._dataset.tokens, parts)) * examples / sum(map(len, stretches))
-        return jax.tree.map(spread, *parts), tokens
-
-    def validate(self, weights: Weights) -> Terms:
-        carried = jax.tree.map(jnp.zeros_like, pick(weights, self._step.loss.carried))
-        sums: Terms = {}
-        for rows in self._dataset.validation():
-            place = sharding(self._mesh, (examples_in(rows),), ("batch",))
-            batch = jax.tree.map(functools.partial(to_devices, place=place), dict(rows))
-            arguments = (carried, batch, weights, self._scalars["method"])
-            with jax.default_matmul_precision("highest"):
-                program = self._compile(self._step.score, arguments, donate=False)
-                carried, terms = program(*arguments)
-            for name, term in jax.device_get(terms).items():
-                total, count = (sums[name].total, sums[name].count) if name in sums else (0, 0)
-                sums[name] = Term(total + float(term.total), count + float(term.count), term.weight)
-        if (size := self._dataset.valid_bytes) and self._likelihood_term in sums:
-            sums["bits_per_byte"] = Term(sums[self._likelihood_term].total / np.log(2), size, 0)
-        return sums
-
-    def _compile(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], donate: bool
-    ) -> jax.stages.Compiled:
-        """One program per batch shape."""
-        state, batch = arguments[:2]
-        if (key := (function.__name__, shapes_of(batch))) not in self._compiled:
-            if donate:
-                self._optimizer_bytes = bytes_per_device(state.optimizer)
-            self._compiled[key], _ = compile_to_fit(
-                lowering(function, arguments, self._mesh, donate),
-                examples_in(batch),
-                shard_count(self._mesh, "batch"),
-                largest=self._config.train.micro_batch_size,
-                budget=self._memory - (0 if donate else self._optimizer_bytes),
-            )
-        return self._compiled[key]
-
-
-def _joined(parts: set[range]) -> list[range]:
-    """The fewest ranges that hold the same rows."""
-    joined: list[range] = []
-    for part in sorted(parts, key=lambda part: part.start):
-        if joined and joined[-1].stop == part.start:
-            part = range(joined.pop().start, part.stop)
-        joined.append(part)
-    return joined
-
-
-class OutOfMemory(UserError):
-    """A step that the devices have no room for."""
-
-
-def cut(array: jax.Array, micro_batches: int) -> jax.Array:
-    """(examples, ...) to (micro_batches, rows, ...), dealt so that no row changes device."""
-    dealt = array.reshape(
-        array.shape[0] // micro_batches, micro_batches, *array.shape[1:]
-    ).swapaxes(0, 1)
-    return constrain(dealt, None, "batch")
-
-
-def join(array: jax.Array) -> jax.Array:
-    return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
-
-
-@contextlib.contextmanager
-def out_of_memory_explained() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either
-        if isinstance(error, UserError) or "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise OutOfMemory(
-            f"A device ran out of memory ({str(error).splitlines()[0]}). Set a smaller "
-            f"train.micro_batch_size, which does not change the result. {_SHRINK_THE_MODEL}"
-        ) from None
-
-
-def compile_to_fit(
-    lower: Callable[[int], jax.stages.Lowered],
-    examples: int,
-    shards: int,
-    largest: int | None,
-    budget: int,
-) -> tuple[jax.stages.Compiled, int]:
-    """`lower(micro_batches)`, compiled with the largest micro-batch that fits, and that one's size.
-
-    A user's `largest` is taken on trust.
-    """
-    sizes = [size for size in range(shards, examples + 1, shards) if examples % size == 0]
-    sizes = sizes or [examples]
-    if largest is not None:
-        size = max([sizes[0], *(s for s in sizes if s <= largest)])
-        return lower(examples // size).compile(), size
-
-    size = sizes[-1]
-    while True:
-        try:
-            compiled = lower(examples // size).compile()
-            fixed, working = memory_of(compiled)
-            fraction = (budget - fixed) / max(working, 1)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):  # the TPU compiler checks for itself
-                raise
-            used = _USED_OF.search(str(error))
-            fraction = (
-                min(float(used[3]) / float(used[1]) / _GIBIBYTES[used[2]], 0.9) if used else 0.5
-            )
-        if fraction >= 1:
-            if size < examples:
-                notice(f"Batches of {examples} run as micro-batches of {size}, to fit in memory.")
-            return compiled, size
-        if size == sizes[0]:
-            raise OutOfMemory(
-                f"A step does not fit in {budget / 2**30:.1f} GiB a device, even with one example "
-                f"on each. {_SHRINK_THE_MODEL} To try all the same, set "
-                f"train.micro_batch_size={size}."
-            )
-        size = max([sizes[0], *(s for s in sizes if s <= size * fraction)])
-
-
-def memory_of(compiled: jax.stages.Compiled) -> tuple[int, int]:
-    """The bytes on each device of a program's arguments and results, and of its working memory."""
-    memory = compiled.memory_analysis()
-    if memory is None:
-        return 0, 0
-    fixed = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return fixed, memory.temp_size_in_bytes

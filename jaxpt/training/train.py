@@ -25,8 +25,9 @@ from jaxpt.storage.lease import Lease
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import inputs, resuming
 from jaxpt.training.loop import Loop, Observer, TrainerState
+from jaxpt.training.memory import out_of_memory_explained
 from jaxpt.training.state import StateLayout
-from jaxpt.training.step import GradientUpdate, out_of_memory_explained
+from jaxpt.training.update import GradientUpdate
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, progress, warn
 from jaxpt.utils.errors import UserError

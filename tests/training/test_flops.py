@@ -8,7 +8,7 @@ from jaxpt.method import Pretrained
 from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel
 from jaxpt.training import loop as meter
-from jaxpt.training import step as gradient
+from jaxpt.training import update as gradient
 from jaxpt.training.flops import count_flops
 from tests import runs
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.training.step import _joined
+from jaxpt.training.prefetch import _joined
 from tests import runs
 
 GPT = (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpt
-from jaxpt.training.step import GradientUpdate
+from jaxpt.training.update import GradientUpdate
 from tests import runs
 from tests.runs import TOY, saved_steps, train
 

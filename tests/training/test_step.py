@@ -5,9 +5,9 @@ import pytest
 import jaxpt
 from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel, make_mesh
-from jaxpt.training import step as micro_batches
+from jaxpt.training import memory
 from jaxpt.training.state import StateLayout
-from jaxpt.training.step import GradientUpdate
+from jaxpt.training.update import GradientUpdate
 from tests import runs
 
 PLAIN = ("model.dropout=0", "model.memory=0")
@@ -103,18 +103,18 @@ def test_micro_batches_shrink_until_the_step_fits(capsys):
         return jax.jit(step).lower(np.zeros((pieces, 64 // pieces, 4096), np.float32))
 
     arguments = 64 * 4096 * 4
-    compiled, _ = micro_batches.compile_to_fit(lower, 64, 2, None, budget=arguments * 1.3)
+    compiled, _ = memory.compile_to_fit(lower, 64, 2, None, budget=arguments * 1.3)
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.3 * arguments
     assert "run as micro-batches" in capsys.readouterr().err
 
     with pytest.raises(jaxpt.UserError, match=r"does not fit.*mesh\.fsdp"):
-        micro_batches.compile_to_fit(lower, 64, 2, None, budget=1000)
+        memory.compile_to_fit(lower, 64, 2, None, budget=1000)
 
 
 def test_a_sweep_over_scalars_is_one_program():
     def program(*overrides):
         _, update, state = started("optimizer.name=adamw", "optimizer.clip_norm=1", *overrides)
-        batch, _ = update._global_batch(0)
+        batch, _ = update._batches.take(0)
         step = jax.jit(update._step.train, static_argnums=0)
         return step.lower(1, state, batch, np.uint32(0), np.float32(1), update._scalars).as_text()
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxpt
 from jaxpt.storage import checkpoints
-from jaxpt.training.step import GradientUpdate
+from jaxpt.training.update import GradientUpdate
 from jaxpt.utils.errors import JaxptError
 from tests import runs
 from tests.runs import TOY, train

@@ -1,0 +1,108 @@
+"""Runs a method's gradient step on the devices, with one compiled program per batch shape."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxpt.method import Batch, Measures, Method, State, Term, Update
+from jaxpt.sharding import (
+    Weights,
+    bytes_per_device,
+    device_memory,
+    shard_count,
+    sharding,
+    to_devices,
+)
+from jaxpt.training.memory import compile_to_fit, lowering
+from jaxpt.training.prefetch import Prefetcher
+from jaxpt.training.step import GradientStep, Terms, examples_in, pick, shapes_of
+from jaxpt.utils import hosts
+from jaxpt.utils.accelerators import peak_flops
+from jaxpt.utils.console import notice, warn
+from jaxpt.utils.errors import JaxptError
+from jaxpt.utils.process import keep_freed_blocks
+
+
+class GradientUpdate(Update):
+    def __init__(self, method: Method, scoring_method: Method, mesh: Mesh) -> None:
+        self._config, self._mesh = method.config, mesh
+        settings = self._config.optimizer
+        if settings.weight_decay and settings.name != "adamw" and not method.has_own_optimizer():
+            notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
+        self._step = GradientStep(method, scoring_method)
+        self._dataset, self._likelihood_term = method.dataset(), method.likelihood_term
+        self._batches = Prefetcher(self._dataset, mesh)
+        self._scalars = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self._step.scalars)
+        self._memory = min(hosts.gathered(device_memory()))  # all must choose the same program
+        if jax.default_backend() == "cpu":
+            keep_freed_blocks(self._memory // 4)  # one may stay for each length of batch
+        self._optimizer_bytes = 0  # on each device, where they stay during validation
+        self._compiled: dict[Any, jax.stages.Compiled] = {}
+        self._flops: dict[Any, float] = {}
+
+    def steps_for(self, epochs: float) -> int:
+        return self._dataset.steps_for(epochs)
+
+    def init(self, weights: Weights) -> Any:
+        return self._step.init(weights)
+
+    def advance(
+        self, state: State, step: int, learning_rates: np.ndarray
+    ) -> tuple[State, Measures]:
+        batch, tokens = self._batches.take(step)
+        if (shapes := shapes_of(batch)) not in self._flops:
+            self._flops[shapes] = self._flops_for_the_log(state.weights, batch)
+        arguments = (state, batch, np.uint32(step), learning_rates[0], self._scalars)
+        state, terms = self._compile(self._step.train, arguments, donate=True)(*arguments)
+        return state, Measures(terms, tokens, self._flops[shapes])
+
+    def _flops_for_the_log(self, weights: Weights, batch: Batch) -> float:
+        if not peak_flops(self._mesh.devices.flat[0].device_kind):
+            return 0.0
+        try:
+            return self._step.flops(weights, batch)
+        except JaxptError:
+            raise
+        except Exception as error:  # such as a custom loss that cannot be traced without a mesh
+            warn(f"Utilisation is not logged: counting FLOPs raised {type(error).__name__}.")
+            return 0.0
+
+    def validate(self, weights: Weights) -> Terms:
+        self._batches.wait()
+        carried = jax.tree.map(jnp.zeros_like, pick(weights, self._step.loss.carried))
+        sums: Terms = {}
+        for rows in self._dataset.validation():
+            place = sharding(self._mesh, (examples_in(rows),), ("batch",))
+            batch = jax.tree.map(functools.partial(to_devices, place=place), dict(rows))
+            arguments = (carried, batch, weights, self._scalars["method"])
+            with jax.default_matmul_precision("highest"):
+                program = self._compile(self._step.score, arguments, donate=False)
+                carried, terms = program(*arguments)
+            for name, term in jax.device_get(terms).items():
+                total, count = (sums[name].total, sums[name].count) if name in sums else (0, 0)
+                sums[name] = Term(total + float(term.total), count + float(term.count), term.weight)
+        if (size := self._dataset.valid_bytes) and self._likelihood_term in sums:
+            sums["bits_per_byte"] = Term(sums[self._likelihood_term].total / np.log(2), size, 0)
+        return sums
+
+    def _compile(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], donate: bool
+    ) -> jax.stages.Compiled:
+        """One program per batch shape."""
+        state, batch = arguments[:2]
+        if (key := (function.__name__, shapes_of(batch))) not in self._compiled:
+            if donate:
+                self._optimizer_bytes = bytes_per_device(state.optimizer)
+            self._compiled[key], _ = compile_to_fit(
+                lowering(function, arguments, self._mesh, donate),
+                examples_in(batch),
+                shard_count(self._mesh, "batch"),
+                largest=self._config.train.micro_batch_size,
+                budget=self._memory - (0 if donate else self._optimizer_bytes),
+            )
+        return self._compiled[key]

@@ -30,6 +30,7 @@ from jaxpt.data.datasets import Batch as Batch
 from jaxpt.data.datasets import Dataset as Dataset
 from jaxpt.data.held_out import Corpora
 from jaxpt.data.seen import History, Kind, Seen, joined
+from jaxpt.layers.cross_entropy import Head
 from jaxpt.models import Model
 from jaxpt.optimizers import make_optimizer
 from jaxpt.sharding import AbstractModel, Weights, constrain
@@ -346,6 +347,11 @@ def fastest_logits(network: Any, states: jax.Array) -> jax.Array:
     """`logits`, or the built-in networks' wider form, whose last columns are minus infinity."""
     is_offered = offers(network, "padded_logits", over="logits")
     return (network.padded_logits if is_offered else network.logits)(states)
+
+
+def fused_head(network: Any, states: jax.Array) -> Head | None:
+    """What the fused loss takes in place of `logits(states)`, if the network offers it."""
+    return network.output_layer(states) if offers(network, "output_layer", over="logits") else None
 
 
 def accepts(function: Callable[..., Any], *names: str) -> bool:

@@ -1,17 +1,16 @@
 """Scaled dot-product attention: softmax(q kᵀ / √d) v (Vaswani et al., 2017).
 
-Queries, keys and values are (batch, length, heads, head size).
+Queries, keys and values are (batch, length, heads, head size). With fewer heads of keys and values,
+each serves as many consecutive heads of queries (Ainslie et al., 2023).
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxpt.layers.attention_kernels import (
-    cudnn_attend,
-    cudnn_can_run,
-    splash_attend,
-    splash_can_run,
-)
+from jaxpt.layers.attention_kernels import fused_attend
+from jaxpt.layers.attention_mask import Mask
 from jaxpt.layers.basic import Keys, dropout
 
 
@@ -25,24 +24,15 @@ def causal_mask(distances: jax.Array, window: int | None) -> jax.Array:
     return distances >= 0 if window is None else (distances >= 0) & (distances < window)
 
 
-def attention_weights(
-    query: jax.Array,
-    key: jax.Array,
-    *,
-    causal: bool,
-    lengths: jax.Array | None = None,
-    window: int | None = None,
-) -> jax.Array:
-    """(batch, heads, queries, keys), in float32."""
-    scores = jnp.einsum(
-        "bqhd,bkhd->bhqk", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32
-    )
-    places, visible = jnp.arange(key.shape[1]), jnp.array(True)
-    if causal:
-        visible = causal_mask(jnp.arange(query.shape[1])[:, None] - places, window)
-    if lengths is not None:
-        visible &= places < lengths[:, None, None, None]
-    return masked_softmax(scores, visible)
+def _for_each_head(shared: jax.Array, query: jax.Array) -> jax.Array:
+    return jnp.repeat(shared, query.shape[2] // shared.shape[2], axis=2)
+
+
+def attention_weights(query: jax.Array, key: jax.Array, **mask: Any) -> jax.Array:
+    """(batch, heads, queries, keys), in float32. The keywords are those of `Mask`."""
+    scaled, key = query * query.shape[-1] ** -0.5, _for_each_head(key, query)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", scaled, key, preferred_element_type=jnp.float32)
+    return masked_softmax(scores, Mask(**mask).visible(query.shape[1], key.shape[1]))
 
 
 def attend(
@@ -52,17 +42,20 @@ def attend(
     *,
     causal: bool,
     lengths: jax.Array | None = None,
+    segments: jax.Array | None = None,
     window: int | None = None,
     dropout_rate: float = 0.0,
     keys: Keys = None,
 ) -> jax.Array:
-    """`lengths` gives the real keys of each example. `window` narrows causal attention."""
-    dropping = keys is not None and dropout_rate > 0  # neither kernel has dropout
-    may_fuse = not dropping and query.shape == value.shape
-    if may_fuse and splash_can_run(query):
-        return splash_attend(query, key, value, causal=causal, lengths=lengths, window=window)
-    if may_fuse and cudnn_can_run(query):
-        return cudnn_attend(query, key, value, causal=causal, lengths=lengths, window=window)
-    weights = attention_weights(query, key, causal=causal, lengths=lengths, window=window)
+    """Attention, by a fused kernel where the device has one for it.
+
+    `lengths` gives the real keys of each example. `segments`, (batch, length), numbers the texts
+    that are packed into a row, in rising order, and a query sees only its own. With a `window`, it
+    sees only keys that are less than so many places away.
+    """
+    mask = Mask(causal, lengths, segments, window)
+    if (fused := fused_attend(query, key, value, mask, dropout_rate, keys)) is not None:
+        return fused
+    weights = attention_weights(query, key, **mask._asdict())
     weights = dropout(weights.astype(value.dtype), dropout_rate, keys)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, _for_each_head(value, query))

@@ -1,78 +1,130 @@
-"""Fused attention, which never holds a whole matrix of scores: cuDNN on GPUs, splash on TPUs.
+"""Fused attention, which never holds a whole matrix of scores, and the choice of its kernel.
 
-Splash skips the blocks that a causal or banded mask hides. The compiler cannot partition it, so
-each device runs it on its own examples and heads, under `shard_map`.
+A TPU has splash attention. A GPU has cuDNN's, and `flash_attention` for what cuDNN cannot do. Each
+device runs the kernel on its own examples and heads, under `shard_map`.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxpt.layers.attention_mask import Mask
+from jaxpt.layers.basic import Keys
 from jaxpt.sharding import partition, platform
+from jaxpt.utils.console import notice_once
 
-_BLOCKS = (512, 256, 128)  # positions; the largest that divides the length is used
-_HEAD_SIZE_MULTIPLE = 8
-
-
-def cudnn_can_run(query: jax.Array) -> bool:
-    _, length, _, head_size = query.shape
-    return (
-        platform() == "gpu"
-        and float(getattr(jax.devices()[0], "compute_capability", 0)) >= 8
-        and query.dtype == jnp.bfloat16
-        and head_size % 8 == 0
-        and head_size <= 128
-        and length % 2 == 0
-    )
+_SPLASH_BLOCKS = (512, 256, 128)  # positions; the largest that divides the length is used
+_HEAD_SIZE_MULTIPLE, _MAX_GPU_HEAD_SIZE = 8, 128
+_MIN_QUERIES = 2  # one query's scores are no matrix
 
 
-def cudnn_attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    *,
-    causal: bool,
-    lengths: jax.Array | None = None,
-    window: int | None = None,
+def fused_attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, rate: float, keys: Keys
+) -> jax.Array | None:
+    """None if no kernel applies. An accelerator that trains without one says why."""
+    if platform() not in ("gpu", "tpu") or query.shape[1] < _MIN_QUERIES:
+        return None
+    dropping = keys is not None and rate > 0
+    if obstacle := _obstacle(query, key, value, dropping):
+        if keys is not None or query.dtype == jnp.bfloat16:  # scoring is in float32 on purpose
+            notice_once(f"Attention runs without a fused kernel, because {obstacle}.")
+        return None
+    if platform() == "tpu":
+        return splash_attend(query, key, value, mask)
+    if not dropping and _cudnn_can_run(query, key, mask):
+        return cudnn_attend(query, key, value, mask)
+    return flash_attend(query, key, value, mask, rate, keys)
+
+
+def _obstacle(query: jax.Array, key: jax.Array, value: jax.Array, dropping: bool) -> str | None:
+    size = query.shape[-1]
+    if query.dtype != jnp.bfloat16:
+        return f"the kernels take bfloat16 and the precision is {query.dtype}"
+    if size % _HEAD_SIZE_MULTIPLE or size != value.shape[-1]:
+        return f"keys and values need one head size, a multiple of {_HEAD_SIZE_MULTIPLE}"
+    if platform() == "tpu":
+        if dropping:
+            return "splash attention has no dropout, and model.attention_dropout is not 0"
+        if query.shape[1] % _SPLASH_BLOCKS[-1] or key.shape[1] != query.shape[1]:
+            return f"splash attention needs one length, a multiple of {_SPLASH_BLOCKS[-1]}"
+        return None
+    if _compute_capability() < 8:
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or more"
+    return f"heads of {size} exceed {_MAX_GPU_HEAD_SIZE}" if size > _MAX_GPU_HEAD_SIZE else None
+
+
+def _compute_capability() -> float:
+    capability = str(getattr(jax.devices()[0], "compute_capability", ""))  # AMD's is a name
+    return float(capability) if capability.replace(".", "").isdecimal() else 0.0
+
+
+def _cudnn_can_run(query: jax.Array, key: jax.Array, mask: Mask) -> bool:
+    """Segments would need a whole matrix as its mask, and it would skip none of the blocks."""
+    is_even = query.shape[1] == key.shape[1] and query.shape[1] % 2 == 0
+    return is_even and mask.segments is None and (mask.causal or mask.window is None)
+
+
+def _on_each_device(
+    kernel: Callable[..., jax.Array], arrays: tuple[jax.Array, ...], *per_example: Any
 ) -> jax.Array:
+    """`kernel(query, key, value, heads, *per_example)`, where `heads` numbers the query's."""
+    query, key, _ = arrays
+    heads, mesh = jnp.arange(query.shape[2]), jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1:
+        return kernel(*arrays, heads, *per_example)
+    spec = partition(mesh, key.shape, ("batch", None, "heads", None))
+    by_example, by_head = (jax.sharding.PartitionSpec(spec[axis]) for axis in (0, 2))
+    in_specs = (spec, spec, spec, by_head, *[by_example] * len(per_example))
+    sharded = jax.shard_map(kernel, in_specs=in_specs, out_specs=spec, check_vma=False)
+    return sharded(*arrays, heads, *per_example)
+
+
+def cudnn_attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> jax.Array:
     return jax.nn.dot_product_attention(
         query,
         key,
         value,
-        is_causal=causal,
-        key_value_seq_lengths=lengths,
-        local_window_size=None if window is None else (window - 1, 0),
+        is_causal=mask.causal,
+        key_value_seq_lengths=None if mask.lengths is None else jnp.maximum(mask.lengths, 1),
+        local_window_size=None if mask.window is None else (mask.window - 1, 0),
         implementation="cudnn",
     )
 
 
-def splash_can_run(query: jax.Array) -> bool:
-    _, length, _, head_size = query.shape
-    return (
-        platform() == "tpu"
-        and query.dtype == jnp.bfloat16
-        and length % _BLOCKS[-1] == 0
-        and head_size % _HEAD_SIZE_MULTIPLE == 0
-    )
-
-
-def splash_attend(
+def flash_attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    *,
-    causal: bool,
-    lengths: jax.Array | None = None,
-    window: int | None = None,
+    mask: Mask,
+    rate: float = 0.0,
+    keys: Keys = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """As `attend`, for arrays of one shape. `interpret` runs the kernel's code on any device."""
+    """As `attend`. `interpret` runs the kernel's code on any device."""
+    from jaxpt.layers.flash_attention import flash_attention
+
+    ranges = mask.ranges(query.shape[1], key.shape[1])
+    start, stop = (jnp.broadcast_to(bound, query.shape[:2]) for bound in ranges)
+    words = jnp.zeros((len(query), 2), jnp.uint32) if keys is None else jax.random.key_data(keys)
+    rate = 0.0 if keys is None else rate
+    kernel = functools.partial(flash_attention, rate=rate, interpret=interpret)
+    return _on_each_device(kernel, (query, key, value), start, stop, words)
+
+
+def splash_attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, interpret: bool = False
+) -> jax.Array:
+    """As `attend`, for one length. It skips the blocks that a causal or banded mask hides."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    length = query.shape[1]
-    mask: splash.Mask = splash.FullMask((length, length))
-    if causal:
-        mask = splash.LocalMask((length, length), (window and window - 1, 0), offset=0)
-    block = next(size for size in _BLOCKS if length % size == 0)
+    length, reach = query.shape[1], mask.window and mask.window - 1
+    band: splash.Mask = splash.FullMask((length, length))
+    if mask.causal or mask.window:
+        band = splash.LocalMask((length, length), (reach, 0 if mask.causal else reach), offset=0)
+    block = next(size for size in _SPLASH_BLOCKS if length % size == 0)
     blocks = splash.BlockSizes(
         block_q=block,
         block_kv=block,
@@ -81,27 +133,18 @@ def splash_attend(
         block_q_dq=block,
         block_kv_dq=block,
     )
+    segments = None
+    if mask.lengths is not None or mask.segments is not None:
+        of_queries = jnp.zeros(query.shape[:2], int) if mask.segments is None else mask.segments
+        is_real = True if mask.lengths is None else jnp.arange(length) < mask.lengths[:, None]
+        segments = splash.SegmentIds(of_queries, jnp.where(is_real, of_queries, -1))
 
-    def on_one_device(arrays: tuple[jax.Array, ...], lengths: jax.Array | None) -> jax.Array:
-        kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([mask] * arrays[0].shape[2]),
-            block_sizes=blocks,
-            interpret=interpret,
+    def kernel(*arguments: Any) -> jax.Array:
+        *arrays, heads, segments = arguments
+        run = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([band] * len(heads)), block_sizes=blocks, interpret=interpret
         )
-        segments = None
-        if lengths is not None:
-            # Every query, one in the padding too, sees the real keys, and only those.
-            is_padding = (jnp.arange(length) >= lengths[:, None]).astype(jnp.int32)
-            segments = splash.SegmentIds(jnp.zeros_like(is_padding), is_padding)
         heads_first = (array.swapaxes(1, 2) for array in arrays)
-        return jax.vmap(kernel)(*heads_first, segments).swapaxes(1, 2)
+        return jax.vmap(run)(*heads_first, segments).swapaxes(1, 2)
 
-    arrays = (query * query.shape[-1] ** -0.5, key, value)
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or mesh.size == 1:
-        return on_one_device(arrays, lengths)
-    spec = partition(mesh, query.shape, ("batch", None, "heads", None))
-    in_specs = (spec, partition(mesh, query.shape, ("batch",)))
-    return jax.shard_map(on_one_device, in_specs=in_specs, out_specs=spec, check_vma=False)(
-        arrays, lengths
-    )
+    return _on_each_device(kernel, (query * query.shape[-1] ** -0.5, key, value), segments)

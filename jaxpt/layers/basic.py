@@ -115,15 +115,19 @@ def fold(keys: Keys, site: int | jax.Array) -> Keys:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, site)
 
 
+def is_kept(position: jax.Array, first: jax.Array, second: jax.Array, rate: float) -> jax.Array:
+    """Whether dropout keeps a position, under the two words of a random key. All are uint32."""
+    # A keyed hash of the position costs a fifth of Threefry's operations, and fuses with its user.
+    return scramble(scramble(position + first) ^ second) >= np.uint32(rate * 2**32)
+
+
 def dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:
     """Dropout on (batch, ...). With a key per example, no mask depends on micro-batches."""
     if keys is None or rate == 0:
         return x
-    # A keyed hash of the position costs a fifth of Threefry's operations, and fuses with its user.
     words = jax.random.key_data(keys).reshape(len(x), *[1] * (x.ndim - 1), -1)
     position = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-    bits = scramble(scramble(position + words[..., 0]) ^ words[..., 1])
-    return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
+    return jnp.where(is_kept(position, words[..., 0], words[..., 1], rate), x / (1 - rate), 0)
 
 
 def locked_dropout(x: jax.Array, rate: float, keys: Keys) -> jax.Array:

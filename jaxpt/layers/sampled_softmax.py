@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpt.layers.basic import TokenEmbedding, log_probabilities
+from jaxpt.layers.cross_entropy import Head, tied_head
 
 
 def zipf(words: int) -> np.ndarray:
@@ -59,6 +60,9 @@ class SampledSoftmax(nnx.Module):
 
     def logits(self, states: jax.Array) -> jax.Array:
         return self.table.logits(states) + self.bias[...].astype(states.dtype)
+
+    def output_layer(self, states: jax.Array) -> Head | None:
+        return tied_head(self.table, states, self.bias[...])
 
     def loss(self, states: jax.Array, targets: jax.Array) -> jax.Array:
         """The exact loss of each of the targets, (n,), given its state, (n, dim)."""

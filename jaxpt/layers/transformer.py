@@ -162,13 +162,11 @@ class Block(nnx.Module):
         return self._residual(x, self.mlp, self.mlp_norm, fold(keys, 2))
 
     def attention_fns(
-        self, lengths: jax.Array | None, memory: Memory | None, window: int | None, keys: Keys
+        self, mask: dict[str, Any], memory: Memory | None, keys: Keys
     ) -> tuple[AttentionFn, CrossAttentionFn | None]:
         """Self-attention and cross-attention over whole sequences."""
         plain = functools.partial(attend, dropout_rate=self.spec.attention_dropout)
-        attention_fn = functools.partial(
-            plain, causal=self.spec.causal, lengths=lengths, window=window, keys=fold(keys, 0)
-        )
+        attention_fn = functools.partial(plain, causal=self.spec.causal, keys=fold(keys, 0), **mask)
         if memory is None:
             return attention_fn, None
         key, value = self.cross.project_kv(memory.states)
@@ -205,12 +203,18 @@ class Transformer(nnx.Module):
         lengths: jax.Array | None = None,
         keys: Keys = None,
         memory: Memory | None = None,
+        segments: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The top layer's states, and every layer's. The compiler drops whichever is not used."""
-        return self.with_first(x, lengths, keys, memory)[:2]
+        return self.with_first(x, lengths, keys, memory, segments)[:2]
 
     def with_first(
-        self, x: jax.Array, lengths: jax.Array | None, keys: Keys, memory: Memory | None = None
+        self,
+        x: jax.Array,
+        lengths: jax.Array | None,
+        keys: Keys,
+        memory: Memory | None = None,
+        segments: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Also the top state of position 0. A caller that uses only this saves most of a layer."""
         spec = self.spec
@@ -221,9 +225,8 @@ class Transformer(nnx.Module):
         def layer(x: jax.Array, one: Any, window: int | None, outputs: int | None) -> jax.Array:
             weights, index = one
             block, own_keys = nnx.merge(graph, weights), fold(keys, index)
-            return block(
-                x, *block.attention_fns(lengths, memory, window, own_keys), own_keys, outputs
-            )
+            mask = {"lengths": lengths, "segments": segments, "window": window}
+            return block(x, *block.attention_fns(mask, memory, own_keys), own_keys, outputs)
 
         if spec.remat:
             layer = jax.checkpoint(layer, prevent_cse=not scan, static_argnums=(2, 3))

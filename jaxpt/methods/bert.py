@@ -45,6 +45,7 @@ from jaxpt.layers.basic import (
     log_probabilities,
     normal_param,
 )
+from jaxpt.layers.cross_entropy import Head, loss_and_hits, tied_head
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import ACTIVATIONS, Transformer, TransformerSpec
 from jaxpt.method import (
@@ -57,6 +58,7 @@ from jaxpt.method import (
     Term,
     accepts,
     fastest_logits,
+    fused_head,
     offers,
     outputs_differ,
     require_methods,
@@ -173,8 +175,10 @@ class WordHead(nnx.Module):
         self.activation = spec.activation
 
     def __call__(self, states: jax.Array, tokens: TokenEmbedding) -> jax.Array:
-        x = self.norm(ACTIVATIONS[self.activation](self.transform(states)))
-        return tokens.logits(x) + self.bias[...].astype(x.dtype)
+        return tokens.logits(self.hidden(states)) + self.bias[...].astype(states.dtype)
+
+    def hidden(self, states: jax.Array) -> jax.Array:
+        return self.norm(ACTIVATIONS[self.activation](self.transform(states)))
 
 
 class BertNetwork(nnx.Module):
@@ -211,6 +215,11 @@ class BertNetwork(nnx.Module):
                 "one. Use a pre-trained one, such as google-bert/bert-base-uncased."
             )
         return self.word_head(states, self.encoder.tokens)
+
+    def output_layer(self, states: jax.Array) -> Head | None:
+        if type(head := self.word_head) is not WordHead:
+            return None
+        return tied_head(self.encoder.tokens, head.hidden(states), head.bias[...])
 
     def word_logits(self, top: jax.Array, positions: jax.Array) -> jax.Array:
         """(batch, chosen, vocabulary): only the chosen positions are projected."""
@@ -281,10 +290,11 @@ def _loss_and_accuracy(
     name: str, logits: jax.Array, targets: jax.Array, loss_mask: jax.Array
 ) -> dict[str, Term]:
     losses, right = -log_probabilities(logits, targets), argmax(logits) == targets
-    return {
-        name: Term(losses.sum(where=loss_mask), loss_mask.sum()),
-        f"{name}_accuracy": Term(right.sum(where=loss_mask), loss_mask.sum(), weight=0.0),
-    }
+    return _terms(name, losses.sum(where=loss_mask), right.sum(where=loss_mask), loss_mask.sum())
+
+
+def _terms(name: str, loss: jax.Array, hits: jax.Array, count: jax.Array) -> dict[str, Term]:
+    return {name: Term(loss, count), f"{name}_accuracy": Term(hits, count, weight=0.0)}
 
 
 class Bert(EncoderMethod):
@@ -336,10 +346,12 @@ class Bert(EncoderMethod):
         states = top_states(model, batch, context.keys, spec.context)
         chosen = _at(states, batch["positions"])
         name = "next_token" if spec.left_to_right else "masked_token"
-        # An accuracy needs the logits that a fused loss avoids, so then only validation has one.
+        # A network's own fused loss gives no accuracy, so then only validation has one.
         if context.keys is not None and offers(model, "cross_entropy", over="logits"):
             losses = model.cross_entropy(chosen, targets)
             terms = {name: Term(losses.sum(where=loss_mask), loss_mask.sum())}
+        elif head := fused_head(model, chosen):
+            terms = _terms(name, *loss_and_hits(*head, targets, loss_mask), loss_mask.sum())
         else:
             terms = _loss_and_accuracy(name, fastest_logits(model, chosen), targets, loss_mask)
         if self.config.objective.next_sentence:

@@ -19,6 +19,7 @@ from jaxpt.encoder import Encoder, Packed, States, Text, Tokens
 from jaxpt.inference.decoding import Step
 from jaxpt.layers.attention import masked_softmax
 from jaxpt.layers.basic import Keys, Linear, TokenEmbedding, dropout, fold
+from jaxpt.layers.cross_entropy import Head, tied_head
 from jaxpt.layers.lstm import LSTM, BiLSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import Memory
@@ -135,8 +136,16 @@ class CoveNetwork(nnx.Module):
 
     def __call__(self, source: Batch, inputs: jax.Array, keys: Keys = None) -> jax.Array:
         """(batch x length, vocabulary) logits of the token after each of the decoder's inputs."""
+        return self.decoder.logits(self._contexts(source, inputs, keys))
+
+    def output_layer(self, source: Batch, inputs: jax.Array, keys: Keys) -> Head | None:
+        if type(decoder := self.decoder) is not Decoder:
+            return None
+        return tied_head(decoder.output, self._contexts(source, inputs, keys), decoder.bias[...])
+
+    def _contexts(self, source: Batch, inputs: jax.Array, keys: Keys) -> jax.Array:
         memory, state = self.encode(source, fold(keys, 0))
-        return self.decoder.logits(self.decoder(state, inputs, memory, fold(keys, 1))[0])
+        return self.decoder(state, inputs, memory, fold(keys, 1))[0]
 
     def encode(self, source: Batch, keys: Keys = None) -> tuple[Memory, DecoderState]:
         """What the decoder attends to, and its first state."""

@@ -33,10 +33,11 @@ from jaxpt.inference.language_model import TokenScorer, totals
 from jaxpt.inference.scoring import RecurrentScorer, Request, Scores
 from jaxpt.layers.basic import Keys, dropout, fold, log_probabilities
 from jaxpt.layers.character_cnn import CharacterCnn
+from jaxpt.layers.cross_entropy import loss_and_hits
 from jaxpt.layers.lstm import LSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.sampled_softmax import SampledSoftmax
-from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term
+from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, fused_head
 from jaxpt.methods.configs import ElmoConfig, ElmoSpec
 from jaxpt.models import Model, as_list
 from jaxpt.sharding import Carry, constrain
@@ -207,16 +208,21 @@ class Elmo(EncoderMethod):
 
     def loss(self, model: ElmoNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         states = model.read_on(batch["spellings"], context.keys)
-        states, targets = states.reshape(-1, states.shape[-1]), batch["targets"].reshape(-1)
-        if context.keys is None:
-            losses = model.softmax.loss(states, targets)
+        targets, mask = batch["targets"], batch["loss_mask"]
+        if context.keys is None and (head := fused_head(model.softmax, states)):
+            layer, states = head
+            totals = [loss_and_hits(layer, states[:, i], targets[:, i], mask)[0] for i in (0, 1)]
         else:
-            count, key = self.config.objective.negatives, jax.random.key(batch["sample"][0])
-            losses = model.softmax.sampled_loss(states, targets, count, key)
-        losses, mask = losses.reshape(batch["targets"].shape), batch["loss_mask"]
+            flat = states.reshape(-1, states.shape[-1]), targets.reshape(-1)
+            if context.keys is None:
+                losses = model.softmax.loss(*flat)
+            else:
+                count, key = self.config.objective.negatives, jax.random.key(batch["sample"][0])
+                losses = model.softmax.sampled_loss(*flat, count, key)
+            totals = [losses.reshape(targets.shape)[:, i].sum(where=mask) for i in (0, 1)]
         return {
-            name: Term(losses[:, way].sum(where=mask), mask.sum(), weight=0.5)
-            for way, name in enumerate(("forward", "backward"))
+            name: Term(total, mask.sum(), weight=0.5)
+            for name, total in zip(("forward", "backward"), totals, strict=True)
         }
 
     def dataset(self) -> Dataset:

@@ -27,9 +27,10 @@ from jaxpt.inference.decoding import BeamSearch, Sampler, check_generation, make
 from jaxpt.inference.language_model import TokenScorer, rolling_totals
 from jaxpt.inference.scoring import RecurrentScorer, Request, Scores
 from jaxpt.layers.basic import Keys, Linear, dropout, fold, log_probabilities, normal_param
+from jaxpt.layers.cross_entropy import Head, OutputLayer, loss_and_hits
 from jaxpt.layers.lstm import LSTM, LSTMState
 from jaxpt.layers.mix import mean_pooled
-from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term
+from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, fused_head
 from jaxpt.methods.configs import DIRECTIONS, FLAIR_STD, FlairConfig, FlairSpec
 from jaxpt.models import as_list, before_stop, stop_strings, window_and_stride
 from jaxpt.sharding import Carry, constrain
@@ -83,6 +84,11 @@ class CharacterModel(nnx.Module):
     def logits(self, outputs: jax.Array) -> jax.Array:
         assert self.decoder is not None
         return self.decoder(outputs)
+
+    def output_layer(self, outputs: jax.Array) -> Head | None:
+        if type(decoder := self.decoder) is not Linear:
+            return None
+        return OutputLayer(decoder.kernel[...].T, decoder.bias[...]), outputs
 
 
 class FlairNetwork(nnx.Module):
@@ -140,8 +146,12 @@ class Flair(EncoderMethod):
         for index, (direction, reader) in enumerate(model.network.models().items()):
             ids, state = batch[direction], [LSTMState(*layer) for layer in carried[index]]
             outputs, state = reader(ids[:, :-1], state, fold(context.keys, index))
-            losses = -log_probabilities(reader.logits(outputs), ids[:, 1:])
-            terms[direction] = Term(losses.sum(where=batch["mask"]), batch["mask"].sum())
+            targets, mask = ids[:, 1:], batch["mask"]
+            if head := fused_head(reader, outputs):
+                loss = loss_and_hits(*head, targets, mask)[0]
+            else:
+                loss = -log_probabilities(reader.logits(outputs), targets).sum(where=mask)
+            terms[direction] = Term(loss, mask.sum())
             last_states.append(jax.lax.stop_gradient(state))
         model.carry[...] = jnp.moveaxis(jnp.array(last_states), -2, 0)
         return terms

@@ -35,6 +35,7 @@ from jaxpt.layers.basic import (
     log_probabilities,
     normal_param,
 )
+from jaxpt.layers.cross_entropy import Head, loss_and_hits, tied_head
 from jaxpt.layers.transformer import AttentionFn, Transformer, TransformerSpec
 from jaxpt.method import (
     Assets,
@@ -44,6 +45,7 @@ from jaxpt.method import (
     Pretrained,
     Term,
     fastest_logits,
+    fused_head,
     offers,
     outputs_differ,
     require_methods,
@@ -102,6 +104,9 @@ class GptNetwork(nnx.Module):
     def padded_logits(self, states: jax.Array) -> jax.Array:
         return self.tokens.logits(states)
 
+    def output_layer(self, states: jax.Array) -> Head | None:
+        return tied_head(self.tokens, states)
+
     def hidden_states(self, ids: jax.Array, keys: Keys = None) -> list[jax.Array]:
         """The embeddings, and each layer's states."""
         return self._states(ids, keys, None, None)
@@ -137,6 +142,8 @@ def next_token_loss(model: Any, states: jax.Array, targets: jax.Array, mask: jax
     """The cross-entropy of the targets where `mask` is true."""
     if offers(model, "cross_entropy", over="logits"):
         losses = model.cross_entropy(states, targets)
+    elif head := fused_head(model, states):
+        return Term(loss_and_hits(*head, targets, mask)[0], mask.sum())
     else:
         losses = -log_probabilities(fastest_logits(model, states), targets)
     return Term(losses.sum(where=mask), mask.sum())

@@ -19,10 +19,11 @@ from ml_collections import ConfigDict
 from jaxpt.encoder import Packed, States, Text, Tokens, joined_spans
 from jaxpt.inference.decoding import Step
 from jaxpt.layers.basic import Keys, LayerNorm, TokenEmbedding, dropout, fold, normal_param
+from jaxpt.layers.cross_entropy import Head, tied_head
 from jaxpt.layers.kv_cache import Cache, cache_memory, empty_cache, extend, separate_blocks
 from jaxpt.layers.transformer import Memory, TransformerSpec
 from jaxpt.layers.transformer import Transformer as Blocks
-from jaxpt.method import Assets, Batch
+from jaxpt.method import Assets, Batch, offers
 from jaxpt.methods.configs import TransformerConfig
 from jaxpt.methods.translation import BeamTranslator, TranslationMethod
 from jaxpt.models import Model, require
@@ -94,9 +95,18 @@ class TransformerNetwork(nnx.Module):
 
     def __call__(self, source: Batch, inputs: jax.Array, keys: Keys = None) -> jax.Array:
         """(batch x length, vocabulary) logits of the token after each of the decoder's inputs."""
+        return self.logits(self._states(source, inputs, keys))
+
+    def output_layer(self, source: Batch, inputs: jax.Array, keys: Keys) -> Head | None:
+        if not offers(self, "output_layer", over="logits"):
+            return None
+        top = self.decoder.normalize(self._states(source, inputs, keys))
+        return tied_head(self.encoder.tokens, top)
+
+    def _states(self, source: Batch, inputs: jax.Array, keys: Keys) -> jax.Array:
         memory, _ = self.encoder(source, fold(keys, 0))
         x = self.decoder.add_positions(self.encoder.tokens(inputs), fold(keys, 1))
-        return self.logits(self.decoder.transformer(x, None, fold(keys, 2), memory)[0])
+        return self.decoder.transformer(x, None, fold(keys, 2), memory)[0]
 
     def logits(self, states: jax.Array) -> jax.Array:
         top = self.decoder.normalize(states).reshape(-1, states.shape[-1])

@@ -40,7 +40,8 @@ from jaxpt.encoder import (
     windows,
 )
 from jaxpt.inference.decoding import BeamSearch, Best, Step
-from jaxpt.layers.basic import log_probabilities
+from jaxpt.layers.basic import log_probabilities, look_up
+from jaxpt.layers.cross_entropy import Head, loss_and_hits
 from jaxpt.method import (
     Assets,
     Batch,
@@ -82,9 +83,27 @@ def smoothed_loss(
     target_N = -log_probabilities(logits_NV, targets_N)
     total_N = logits_NV.sum(-1, jnp.float32, where=jnp.arange(logits_NV.shape[-1]) < vocab_size)
     uniform_N = jax.nn.logsumexp(logits_NV.astype(jnp.float32), -1) - total_N / vocab_size
+    return _terms(target_N.sum(where=mask_N), uniform_N.sum(where=mask_N), mask_N.sum(), smoothing)
+
+
+def fused_smoothed_loss(
+    head: Head, targets_BT: jax.Array, mask_BT: jax.Array, smoothing: Any
+) -> dict[str, Term]:
+    """The same without logits. The two losses differ by the target's logit less the mean logit."""
+    layer, states_BTD = head
+    is_token_V = jnp.arange(len(layer.table)) < (layer.vocab_size or len(layer.table))
+    rows_BTD = look_up(layer.table, targets_BT) - layer.table.mean(0, where=is_token_V[:, None])
+    gaps_BT = (states_BTD * rows_BTD).sum(-1)
+    if layer.bias is not None:
+        gaps_BT += layer.bias[targets_BT] - layer.bias.mean(where=is_token_V)
+    target = loss_and_hits(layer, states_BTD, targets_BT, mask_BT)[0]
+    return _terms(target, target + gaps_BT.sum(where=mask_BT), mask_BT.sum(), smoothing)
+
+
+def _terms(target: Any, uniform: Any, count: Any, smoothing: Any) -> dict[str, Term]:
     return {
-        "next_token": Term(target_N.sum(where=mask_N), mask_N.sum(), 1 - smoothing),
-        "any_token": Term(uniform_N.sum(where=mask_N), mask_N.sum(), smoothing),
+        "next_token": Term(target, count, 1 - smoothing),
+        "any_token": Term(uniform, count, smoothing),
     }
 
 
@@ -103,6 +122,7 @@ class TranslationMethod(BaseEncoderMethod, Method):
     It may also offer these, which are not used once `__call__` is overridden:
 
     - `decoding(source, steps)`, which gives beam search a cached step and its first cache;
+    - `output_layer(source, inputs, keys)`, the last linear map and its input, for a fused loss;
     - `attention(source, inputs)`, the weights (layers, batch, heads, queries, keys) by name.
 
     A training batch has `source`, `target`, `source_length` and `target_length`.
@@ -122,9 +142,12 @@ class TranslationMethod(BaseEncoderMethod, Method):
         targets, smoothing = batch["target"], context.scalars["label_smoothing"]
         mask = jnp.arange(targets.shape[1]) < batch["target_length"][:, None]
         inputs = shift_right(targets, self.tokenizer.end)
-        logits = model(self.source_of(batch), inputs, context.keys)
-        size = self.tokenizer.vocab_size
-        return smoothed_loss(logits, targets.ravel(), mask.ravel(), smoothing, size)
+        arguments, size = (self.source_of(batch), inputs, context.keys), self.tokenizer.vocab_size
+        if offers(model, "output_layer", over="__call__") and (
+            head := model.output_layer(*arguments)
+        ):
+            return fused_smoothed_loss(head, targets, mask, smoothing)
+        return smoothed_loss(model(*arguments), targets.ravel(), mask.ravel(), smoothing, size)
 
     def scalars(self) -> dict[str, float]:
         return {"label_smoothing": self.config.train.label_smoothing}

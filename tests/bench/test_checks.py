@@ -112,7 +112,7 @@ def test_a_tpu_would_use_splash_attention_at_the_checked_size(method, tmp_path, 
         raise Reached(query.shape[-1])
 
     monkeypatch.setattr("jaxpt.layers.attention_kernels.platform", lambda: "tpu")
-    monkeypatch.setattr(attention, "splash_attend", splash_attend)
+    monkeypatch.setattr("jaxpt.layers.attention_kernels.splash_attend", splash_attend)
     settings = settings_for(method, "checked", tmp_path, 1) | BFLOAT16
     with pytest.raises(Reached, match="64"):
         Trainer(method, checks._as_plain_descent(method, settings)).loss(0)

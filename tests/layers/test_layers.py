@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxpt.layers import attention
+from jaxpt.layers import attention, attention_kernels
 from jaxpt.layers.basic import TokenEmbedding, argmax, dropout, fold, log_probabilities
 from jaxpt.layers.cpu_kernels import matmul
 from jaxpt.layers.transformer import Transformer, TransformerSpec
@@ -50,7 +50,8 @@ def test_the_cudnn_call_asks_for_the_same_attention(monkeypatch, causal):
         asked.append(implementation)
         return real(*arrays, **options)
 
-    monkeypatch.setattr(attention, "cudnn_can_run", lambda query: True)
+    monkeypatch.setattr(attention_kernels, "platform", lambda: "gpu")
+    monkeypatch.setattr(attention_kernels, "_obstacle", lambda *arguments: None)
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     fused = attention.attend(*qkv, causal=causal, lengths=lengths)
     assert asked == ["cudnn"]

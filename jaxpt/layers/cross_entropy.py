@@ -1,0 +1,162 @@
+"""The cross-entropy of an output layer, fused with the layer so that whole logits never exist.
+
+    loss = Σ weight x (log Σ exp(logits) - logits[target]),   logits = table · state + bias
+
+Positions are taken a block at a time. While a block's logits exist, weight x (softmax - one-hot)
+gives the gradients of its states and of the table. So this takes the plain formula's three matrix
+products, and keeps nothing for the backward pass but those gradients.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxpt.layers.basic import TokenEmbedding, argmax
+from jaxpt.sharding import constrain, platform, shard_count
+
+# The logits of one block on one device. Every block adds to the whole table's gradient, so it needs
+# enough positions to pay for that.
+_CPU_LOGITS, _ACCELERATOR_LOGITS, _MIN_POSITIONS = 2**21, 2**28, 512
+
+
+class OutputLayer(NamedTuple):
+    """A linear map to logits. Rows past `vocab_size` are padding, and get no probability."""
+
+    table: jax.Array  # (rows, dim)
+    bias: jax.Array | None = None
+    vocab_size: int | None = None
+    soft_cap: float | None = None  # logits become cap x tanh(logits / cap)
+
+
+Head = tuple[OutputLayer, jax.Array]  # an output layer, and the states that it reads
+
+
+def tied_head(tokens: Any, states: jax.Array, bias: jax.Array | None = None) -> Head | None:
+    """An embedding's `logits` as an output layer. None if it computes them in a way of its own."""
+    if getattr(tokens.logits, "__func__", None) is not TokenEmbedding.logits:
+        return None
+    return OutputLayer(tokens.embedding[...], bias, tokens.vocab_size), states
+
+
+class _Layout(NamedTuple):
+    vocab_size: int
+    soft_cap: float | None
+    examples: str  # the logical axes that shard the positions and the logits
+    tokens: str
+
+
+def cross_entropy_sum(
+    states: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, **layer: Any
+) -> jax.Array:
+    """The weighted sum of the losses. The keywords are those of `OutputLayer`."""
+    return loss_and_hits(OutputLayer(table, **layer), states, targets, weights)[0]
+
+
+def loss_and_hits(
+    layer: OutputLayer, states: jax.Array, targets: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Weighted sums over (batch, ..., dim) states: of the losses, and of the argmax's hits."""
+    rows, dim = layer.table.shape
+    examples, tokens = "batch", "vocab"
+    if _shards("embed") > 1 and rows % _shards("outputs") == 0:
+        # This avoids all-gathering the table under FSDP: each device scores its own rows.
+        examples, tokens = "replica", "outputs"
+    groups = _shards(examples) if len(states) % _shards(examples) == 0 else 1
+    logits = _CPU_LOGITS if platform() == "cpu" else _ACCELERATOR_LOGITS
+    positions = targets.size // groups
+    blocks = max(-(-positions // max(logits * _shards(tokens) // rows, _MIN_POSITIONS)), 1)
+    # A count that leaves no remainder spares a padded copy of the states.
+    blocks = next((n for n in range(blocks, 2 * blocks) if positions % n == 0), blocks)
+
+    def in_blocks(array: jax.Array, *tail: int) -> jax.Array:
+        """(blocks, groups, positions, ...), where a group is one device's examples."""
+        spare = [(0, 0), (0, -positions % blocks), *[(0, 0)] * len(tail)]
+        padded = jnp.pad(array.reshape(groups, positions, *tail), spare)
+        size = padded.shape[1] // blocks
+        return constrain(padded.reshape(groups, blocks, size, *tail).swapaxes(0, 1), None, examples)
+
+    layout = _Layout(layer.vocab_size or rows, layer.soft_cap, examples, tokens)
+    arrays = in_blocks(states, dim), in_blocks(targets), in_blocks(weights.astype(jnp.float32))
+    return _fused(layout, layer.table, layer.bias, *arrays)
+
+
+def _shards(axis: str) -> int:
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if mesh.empty else shard_count(mesh, axis)
+
+
+def _block(
+    layout: _Layout,
+    table_VD: jax.Array,
+    bias_V: jax.Array | None,
+    states_GND: jax.Array,
+    targets_GN: jax.Array,
+    weights_GN: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each position's loss and hit, and the gradient of the weighted losses by the logits."""
+    ids_V = jnp.arange(len(table_VD))
+    logits_GNV = jnp.einsum("gnd,vd->gnv", states_GND, table_VD)
+    logits_GNV = constrain(logits_GNV, layout.examples, None, layout.tokens).astype(jnp.float32)
+    slope_GNV: Any = 1.0
+    if bias_V is not None:
+        logits_GNV += bias_V
+    if layout.soft_cap:
+        squashed_GNV = jnp.tanh(logits_GNV / layout.soft_cap)
+        logits_GNV, slope_GNV = layout.soft_cap * squashed_GNV, 1 - jnp.square(squashed_GNV)
+    if layout.vocab_size < len(table_VD):
+        logits_GNV = jnp.where(ids_V < layout.vocab_size, logits_GNV, -jnp.inf)
+    normaliser_GN = jax.nn.logsumexp(logits_GNV, -1)
+    # A mask, unlike a gather, fuses with the sums and works on a sharded vocabulary.
+    is_target_GNV = ids_V == targets_GN[..., None]
+    losses_GN = normaliser_GN - jnp.where(is_target_GNV, logits_GNV, 0).sum(-1)
+    errors_GNV = jnp.exp(logits_GNV - normaliser_GN[..., None]) - is_target_GNV
+    gradient_GNV = (errors_GNV * slope_GNV * weights_GN[..., None]).astype(states_GND.dtype)
+    return losses_GN, argmax(logits_GNV) == targets_GN, gradient_GNV
+
+
+def _scan(
+    layout: _Layout, table: jax.Array, bias: jax.Array | None, *blocks: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
+    """The two sums, and the loss's gradients by the table, bias, states and weights."""
+    states, _, weights = blocks
+    table_VD = constrain(table.astype(states.dtype), layout.tokens)
+
+    def add_block(sums: Any, block: tuple[jax.Array, ...]) -> tuple[Any, Any]:
+        losses, hits, gradient_GNV = _block(layout, table_VD, bias, *block)
+        by_table_GVD = jnp.einsum(
+            "gnv,gnd->gvd", gradient_GNV, block[0], preferred_element_type=jnp.float32
+        )
+        # Each group keeps its own sums, so that devices exchange them once and not in every block.
+        more = by_table_GVD, gradient_GNV.sum(1, dtype=jnp.float32)
+        sums = tuple(
+            constrain(total + one, layout.examples, layout.tokens)
+            for total, one in zip(sums, more, strict=True)
+        )
+        return sums, (losses, hits, jnp.einsum("gnv,vd->gnd", gradient_GNV, table_VD))
+
+    shape = (states.shape[1], *table.shape)
+    sums, (losses, hits, by_states) = jax.lax.scan(
+        add_block, (jnp.zeros(shape), jnp.zeros(shape[:2])), blocks, unroll=len(states) == 1
+    )
+    losses = jnp.where(weights != 0, losses, 0)
+    totals = (losses * weights).sum(), (hits * weights).sum()
+    return totals, (sums[0].sum(0), sums[1].sum(0), by_states, losses)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused(layout: _Layout, *arrays: Any) -> tuple[jax.Array, jax.Array]:
+    return _scan(layout, *arrays)[0]  # the compiler drops the gradients
+
+
+@functools.partial(_fused.defjvp, symbolic_zeros=True)
+def _fused_jvp(layout: _Layout, arrays: Any, tangents: Any) -> Any:
+    """A rule for forward mode, unlike one for reverse mode, serves both."""
+    totals, gradients = _scan(layout, *arrays)
+    table, bias, states, _, weights = tangents
+    change = jnp.zeros(())
+    for gradient, tangent in zip(gradients, (table, bias, states, weights), strict=True):
+        if tangent is not None and not isinstance(tangent, jax.custom_derivatives.SymbolicZero):
+            change += (gradient.astype(jnp.float32) * tangent).sum()
+    return totals, (change, jnp.zeros(()))

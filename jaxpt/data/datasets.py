@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Batch = Mapping[str, Any]  # arrays whose first axis is the example
 
 _ROUNDS = 6  # of the Feistel network
+_FEW = 16  # indices, which Python permutes faster than NumPy does
+_UINT64 = 2**64 - 1
 _STAGES = 8  # of a ramp; every batch size is a program to compile
 _PERIOD = 100_000  # a mixture's weights are rounded to one in so many
 
@@ -65,17 +67,26 @@ def permute(indices: np.ndarray, size: int, *seed: int) -> np.ndarray:
     """
     half = max(((size - 1).bit_length() + 1) // 2, 1)
     mask = (1 << half) - 1
-    round_keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
-    result = np.array(indices, np.uint64, ndmin=1)
-    outside = np.ones(result.shape, bool)
-    while outside.any():
-        left, right = result[outside] >> half, result[outside] & mask
+    round_keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64).tolist()
+
+    def network(values: Any) -> Any:  # of an array or of one number
+        left, right = values >> half, values & mask
         for key in round_keys:
-            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> 29)) * np.uint64(0xBF58476D1CE4E5B9)
+            mixed = (right + key) * 0x9E3779B97F4A7C15 & _UINT64
+            mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9
             left, right = right, left ^ (mixed >> 32) & mask
-        result[outside] = left << half | right
-        outside = result >= size
+        return left << half | right
+
+    result = np.array(indices, np.uint64, ndmin=1)
+    pending = np.arange(result.size)
+    while len(pending) > _FEW:
+        result.flat[pending] = values = network(result.flat[pending])
+        pending = pending[values >= size]
+    for index in pending:
+        value = network(int(result.flat[index]))
+        while value >= size:
+            value = network(value)
+        result.flat[index] = value
     return result.astype(np.int64)
 
 
@@ -151,12 +162,11 @@ class Windows(Dataset):
         return permute(places, self._windows, self.config.seed, 0)
 
     def _read(self, store: "TokenStore", windows: np.ndarray, rows: int) -> Batch:
-        tokens = np.zeros((rows, self._length + 1), np.int32)
-        mask = np.zeros((rows, self._length), bool)
-        for row, start in enumerate(windows * self._length):
-            piece = store.read(start, min(start + self._length + 1, len(store)))
-            tokens[row, : len(piece)] = piece
-            mask[row, : len(piece) - 1] = True
+        starts, counts = np.zeros((2, rows), np.int64)
+        starts[: len(windows)] = windows * self._length
+        counts[: len(windows)] = np.minimum(len(store) - windows * self._length, self._length + 1)
+        tokens = store.read_rows(starts, counts, self._length + 1)
+        mask = np.arange(1, self._length + 1) < counts[:, None]
         return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "mask": mask}
 
     def batch(self, step: int, rows: range) -> Batch:

@@ -75,6 +75,16 @@ class TokenStore:
         tokens = np.fromfile(self._path, self.tokens.dtype, count, offset=offset)
         return tokens.astype(np.int32, copy=False)
 
+    def read_rows(self, starts: np.ndarray, counts: np.ndarray, width: int) -> np.ndarray:
+        """`read` for many starts at once, as (rows, width). Zeros follow each row's count."""
+        rows = np.zeros((len(starts), width), self.tokens.dtype)
+        buffer, wanted = rows.reshape(-1).view(np.uint8).data, np.flatnonzero(counts)
+        spans = np.stack([wanted * width, starts[wanted], counts[wanted]], 1) * rows.itemsize
+        with open(self._path, "rb", buffering=0) as file:
+            for at, offset, size in spans.tolist():
+                os.preadv(file.fileno(), [buffer[at : at + size]], offset)
+        return rows.astype(np.int32, copy=False)
+
     def blocks(self) -> Iterator[np.ndarray]:
         return (self.read(i, i + _BLOCK_TOKENS) for i in range(0, len(self), _BLOCK_TOKENS))
 

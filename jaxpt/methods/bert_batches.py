@@ -1,11 +1,15 @@
-"""BERT's batches: pairs of passages, in which some tokens are chosen and corrupted."""
+"""BERT's batches: pairs of passages, in which some tokens are chosen and corrupted.
 
-from collections.abc import Iterator, Sequence
+Every array's first axis is the example, and nothing loops over it.
+"""
+
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxpt.data.datasets import Batch, Dataset, seeded_fraction, shuffled_examples
+from jaxpt.data.draws import GENERATORS, Draws
 from jaxpt.data.store import TokenStore
 from jaxpt.methods.configs import BertConfig
 from jaxpt.text.wordpiece import CONTINUATION, WordPiece
@@ -13,21 +17,31 @@ from jaxpt.text.wordpiece import CONTINUATION, WordPiece
 _SPECIAL_TOKENS = 3  # [CLS] first [SEP] second [SEP]
 _MAX_BLOCKS = 1000
 _TRIES_FOR_ANOTHER_DOCUMENT = 10
+_LONGEST_WORD = 8  # tokens that are searched for the start of a word
 _SPLIT, _TRAINING, _VALIDATION = range(3)  # streams of random numbers
 
 
-class Pair(NamedTuple):
-    first: np.ndarray
-    second: np.ndarray
-    follows: bool
+class Pairs(NamedTuple):
+    """The first passage is `tokens[:cut]`, and the second `tokens[cut:length]`."""
+
+    tokens: np.ndarray
+    cut: np.ndarray
+    length: np.ndarray
 
 
-class _Document(NamedTuple):
-    """As much of a document as lies in one stretch."""
+class _Documents(NamedTuple):
+    """As much of each document as lies in one stretch."""
 
-    start: int
-    stop: int
-    number: int
+    start: np.ndarray
+    stop: np.ndarray
+    number: np.ndarray
+
+
+def _between(start: np.ndarray | int, stop: np.ndarray, width: int) -> np.ndarray:
+    """A mask (rows, width) that is true from each row's `start` to before its `stop`."""
+    columns = np.arange(width, dtype=np.int32)
+    first, last = (np.asarray(end, np.int32).reshape(-1, 1) for end in (start, stop))
+    return (columns >= first) & (columns < last)
 
 
 class Passages:
@@ -40,77 +54,102 @@ class Passages:
         self._ends = np.cumsum(np.diff(stretches))
         self.size = int(np.diff(stretches).sum())  # tokens
 
-    def pair(self, place: int, size: int, follows: bool, rng: np.random.Generator) -> Pair:
-        """At most `size` tokens of a document around a place, cut in two between sentences.
+    def pairs(
+        self, places: np.ndarray, sizes: np.ndarray, follows: np.ndarray, width: int, draws: Draws
+    ) -> Pairs:
+        """At most `sizes` tokens of a document around each place, cut in two between sentences.
 
         Unless it `follows`, the second passage is replaced by one like it from another document.
         Where there is no end of a sentence to cut at, the cut falls between words.
         """
-        anchor, document = self._locate(place)
-        start = self._start_near(anchor, size, document)
-        tokens = self._store.read(start, min(start + size, document.stop))
-        cuts = self._line_starts(start + 1, start + len(tokens)) - start
-        at_sentence = len(cuts) > 0
-        if not at_sentence:
-            cuts = np.flatnonzero(self._starts_word[tokens[1:]]) + 1
-        cut = cuts[rng.integers(len(cuts))] if len(cuts) else max(len(tokens) - 1, 1)
-        first, second = tokens[:cut], tokens[cut:]
-        if follows:
-            return Pair(first, second, True)
+        anchor, document = self._locate(places)
+        start = self._start_near(anchor, sizes, document)
+        length = np.minimum(sizes, document.stop - start)
+        tokens = self._store.read_rows(start, length, width)
+        cut, at_sentence = self._cut(tokens, start, length, draws)
 
         # The replacement's beginning, end and length must not reveal that it is one.
-        anchor, other = self._elsewhere(document, rng)
-        ends_document = start + len(tokens) == document.stop
-        latest = max(other.stop - max(len(second), 1), other.start)
-        start = latest if ends_document else min(anchor, latest)
-        if at_sentence:
-            start = self._sentence_near(start, other, may_be_later=ends_document)
-        else:
-            start = self._word_start(start)
-        stop = min(start + (size - cut if ends_document else len(second)), other.stop)
-        return Pair(first, self._store.read(start, stop), False)
+        replaced, ends_document = ~follows, start + length == document.stop
+        anchor, other = self._elsewhere(document, replaced, draws)
+        latest = np.maximum(other.stop - np.maximum(length - cut, 1), other.start)
+        start = np.where(ends_document, latest, np.minimum(anchor, latest))
+        start = np.where(
+            at_sentence,
+            self._sentence_near(start, other, may_be_later=ends_document),
+            self._word_start(start, where=replaced & ~at_sentence),
+        )
+        wanted = np.where(ends_document, sizes, length) - cut
+        count = np.clip(other.stop - start, 0, wanted) * replaced
+        second = self._store.read_rows(start, count, width)
+        tokens[_between(cut, cut + count, width)] = second[_between(0, count, width)]
+        return Pairs(tokens, cut, np.where(follows, length, cut + count))
 
-    def _elsewhere(self, document: _Document, rng: np.random.Generator) -> tuple[int, _Document]:
+    def _cut(
+        self, tokens: np.ndarray, start: np.ndarray, length: np.ndarray, draws: Draws
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where each second passage begins, and whether that is the start of a sentence."""
+        first_line, last_line = self._line_ends.searchsorted([start + 1, start + length])
+        at_sentence = last_line > first_line
+        words = (self._starts_word[tokens] & _between(1, length, tokens.shape[1])).cumsum(1)
+        choices = np.where(at_sentence, last_line - first_line, words[:, -1])
+        choice = draws.below(choices, where=choices > 0)
+        cut = np.where(
+            at_sentence,
+            self._line_ends.take(first_line + choice, mode="clip") - start,
+            (words > choice[:, None]).argmax(1),
+        )
+        return np.where(choices > 0, cut, np.maximum(length - 1, 1)), at_sentence
+
+    def _elsewhere(
+        self, document: _Documents, where: np.ndarray, draws: Draws
+    ) -> tuple[np.ndarray, _Documents]:
+        places = np.zeros(len(where), np.int64)
         for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT):  # there may be only one
-            offset, other = self._locate(int(rng.integers(self.size)))
-            if other.number != document.number:
+            places = np.where(where, draws.below(self.size, where), places)
+            offset, other = self._locate(places)
+            if not (where := where & (other.number == document.number)).any():
                 break
         return offset, other
 
-    def _locate(self, place: int) -> tuple[int, _Document]:
-        """The offset in the store of a place in the stretches, and the document there."""
-        stretch = self._ends.searchsorted(place, "right")
-        start, stop = self._stretches[stretch]
-        offset = stop - (self._ends[stretch] - place)
-        index = self._document_ends.searchsorted(offset, "right")
-        begins = self._document_ends[index - 1] if index else 0
-        return offset, _Document(max(start, begins), min(stop, self._document_ends[index]), index)
+    def _locate(self, places: np.ndarray) -> tuple[np.ndarray, _Documents]:
+        """The offsets in the store of places in the stretches, and the documents there."""
+        stretch = self._ends.searchsorted(places, "right")
+        start, stop = self._stretches[stretch].T
+        offset = stop - (self._ends[stretch] - places)
+        number, begins, ends = _enclosing(self._document_ends, offset)
+        return offset, _Documents(np.maximum(start, begins), np.minimum(stop, ends), number)
 
-    def _line_starts(self, start: int, stop: int) -> np.ndarray:
-        first, last = self._line_ends.searchsorted([start, stop])
-        return self._line_ends[first:last]
-
-    def _sentence_near(self, offset: int, document: _Document, may_be_later: bool) -> int:
+    def _sentence_near(
+        self, offset: np.ndarray, document: _Documents, may_be_later: np.ndarray | bool
+    ) -> np.ndarray:
         """The start of the sentence that holds the offset, or of the next if that is nearer."""
-        line = self._line_ends.searchsorted(offset, "right")
-        before = max(self._line_ends[line - 1] if line else 0, document.start)
-        after = self._line_ends[line]
-        is_nearer = after < document.stop and after - offset < offset - before
-        return after if may_be_later and is_nearer else before
+        _, before, after = _enclosing(self._line_ends, offset)
+        before = np.maximum(before, document.start)
+        is_nearer = (after < document.stop) & (after - offset < offset - before)
+        return np.where(may_be_later & is_nearer, after, before)
 
-    def _word_start(self, offset: int) -> int:
-        return offset + self._starts_word[self._store.read(offset, offset + 8)].argmax()
+    def _word_start(self, offset: np.ndarray, where: np.ndarray) -> np.ndarray:
+        count = np.minimum(len(self._store) - offset, _LONGEST_WORD) * where
+        tokens = self._store.read_rows(offset, count, _LONGEST_WORD)
+        return offset + (self._starts_word[tokens] & _between(0, count, _LONGEST_WORD)).argmax(1)
 
-    def _start_near(self, anchor: int, size: int, document: _Document) -> int:
+    def _start_near(self, anchor: np.ndarray, size: np.ndarray, document: _Documents) -> np.ndarray:
         """Where `size` tokens that hold the anchor begin: at a sentence, if one is near enough."""
-        earliest = max(anchor - size + 1, document.start)
-        starts = self._line_starts(earliest, anchor + 1).tolist()
-        if earliest == document.start:
-            starts.insert(0, earliest)
-        if not starts:
-            return min(self._word_start(max(min(anchor, document.stop - size), earliest)), anchor)
+        earliest = np.maximum(anchor - size + 1, document.start)
+        sentence = self._sentence_near(anchor, document, may_be_later=False)
+        is_near = sentence >= earliest
         # Near the end of a document, earlier sentences fill the room that would be padding.
-        return next((start for start in starts if start + size >= document.stop), starts[-1])
+        full = np.maximum(document.stop - size, earliest)
+        filling = self._line_ends[self._line_ends.searchsorted(full)]
+        filling = np.where(full == document.start, full, filling)
+        word = self._word_start(np.minimum(full, anchor), where=~is_near)
+        return np.where(is_near, np.minimum(filling, sentence), np.minimum(word, anchor))
+
+
+def _enclosing(ends: np.ndarray, offset: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The number, start and stop of the line or document that holds each offset."""
+    number = ends.searchsorted(offset, "right")
+    return number, np.where(number > 0, ends[number - 1], 0), ends[number]
 
 
 class MaskedPairs(Dataset):
@@ -120,12 +159,13 @@ class MaskedPairs(Dataset):
     """
 
     config: BertConfig
+    prefetch = True
 
     def __init__(
         self, config: BertConfig, tokenizer: WordPiece, train: TokenStore, valid: TokenStore | None
     ) -> None:
         super().__init__(config)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._generator = tokenizer, GENERATORS[config.data.rng]
         self._starts_word = np.array([not p.startswith(CONTINUATION) for p in tokenizer.pieces])
         self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
 
@@ -156,9 +196,9 @@ class MaskedPairs(Dataset):
         # An epoch visits each window of the text once, at a random place within it.
         positions = step * self.batch_size(step) + np.asarray(rows)
         starts = shuffled_examples(positions, -(-size // length), seed) * length
-        rngs = [np.random.default_rng([seed, _TRAINING, step, row]) for row in rows]
-        places = [r.integers(s, min(s + length, size)) for s, r in zip(starts, rngs, strict=True)]
-        return self._examples(self._train, places, rngs, (len(rows), length))
+        draws = self._generator([seed, _TRAINING, step], rows)
+        places = starts + draws.below(np.minimum(length, size - starts))
+        return self._examples(self._train, places, length, draws)
 
     def tokens(self, batch: Batch) -> int:
         return int(batch["length"].sum())
@@ -169,70 +209,87 @@ class MaskedPairs(Dataset):
         count = min(-(-size // data.length), data.valid_limit)
         for start in range(0, count, rows):
             numbers = range(start, min(start + rows, count))
-            rngs = [np.random.default_rng([0, _VALIDATION, number]) for number in numbers]
-            places = [number * size // count for number in numbers]
-            yield self._examples(self._valid, places, rngs, (rows, data.length))
+            draws = self._generator([0, _VALIDATION], numbers)
+            places = np.array([number * size // count for number in numbers])
+            batch = self._examples(self._valid, places, data.length, draws)
+            # Rows past the last place are empty, and count for nothing.
+            yield {
+                name: np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+                for name, array in batch.items()
+            }
 
-    def _examples(
-        self,
-        passages: Passages,
-        places: Sequence[int],
-        rngs: Sequence[np.random.Generator],
-        shape: tuple[int, int],
-    ) -> Batch:
-        """Rows past the last place are empty, and count for nothing."""
-        rows, length = shape
-        slots = length - 1 if self.config.model.left_to_right else self._mask_count(length)
-        ids, segments = np.zeros((2, rows, length), np.int32)
-        positions, targets = np.zeros((2, rows, slots), np.int32)
-        lengths, counts = np.zeros((2, rows), np.int32)
-        follows = np.zeros(rows, bool)
-        start, separator = [self._tokenizer.start], [self._tokenizer.separator]
-        for row, (place, rng) in enumerate(zip(places, rngs, strict=True)):
-            size = length - _SPECIAL_TOKENS
-            if rng.random() < self.config.data.short_share:
-                size = int(rng.integers(2, size + 1))
-            is_true = rng.random() < 0.5 or not self.config.objective.next_sentence
-            first, second, follows[row] = passages.pair(place, size, is_true, rng)
-            text = np.concatenate([start, first, separator, second, separator])
-            if self.config.model.left_to_right:
-                chosen, wanted = np.arange(len(text) - 1), text[1:]
-            else:
-                chosen = self._choose(text, rng)
-                wanted = text[chosen]
-                text[chosen] = self._corrupt(wanted, rng)
-            lengths[row], counts[row] = len(text), len(chosen)
-            ids[row, : len(text)], segments[row, len(first) + 2 : len(text)] = text, 1
-            positions[row, : len(chosen)], targets[row, : len(chosen)] = chosen, wanted
+    def _examples(self, passages: Passages, places: np.ndarray, width: int, draws: Draws) -> Batch:
+        room, rows = width - _SPECIAL_TOKENS, np.arange(len(places))
+        is_short = draws.chance(self.config.data.short_share)
+        sizes = np.where(is_short, 2 + draws.below(room - 1, where=is_short), room)
+        follows = draws.chance(0.5) | (not self.config.objective.next_sentence)
+        tokens, cut, length = passages.pairs(places, sizes, follows, room, draws)
+
+        is_text = _between(1, length + 2, width)
+        is_text[rows, cut + 1] = False
+        ids = np.zeros((len(rows), width), np.int32)
+        ids[is_text] = tokens[_between(0, length, room)]
+        ids[:, 0] = self._tokenizer.start
+        ids[rows, cut + 1] = ids[rows, length + 2] = self._tokenizer.separator
+        length = length + _SPECIAL_TOKENS
+
+        if self.config.model.left_to_right:
+            scored = _between(0, length - 1, width - 1)
+            positions, targets = np.arange(width - 1) * scored, ids[:, 1:].copy()
+        else:
+            positions, scored = self._choose(ids, is_text, self._mask_count(length), draws)
+            targets = np.take_along_axis(ids, positions, 1) * scored
+            corrupted = self._corrupt(targets, scored.sum(1), draws)
+            ids[scored.nonzero()[0], positions[scored]] = corrupted[scored]
         return {
             "ids": ids,
-            "segments": segments,
-            "length": lengths,
+            "segments": _between(cut + 2, length, width).astype(np.int32),
+            "length": length.astype(np.int32),
             "follows": follows,
-            "positions": positions,
+            "positions": positions.astype(np.int32),
             "targets": targets,
-            "scored": np.arange(slots) < counts[:, None],
+            "scored": scored,
         }
 
-    def _mask_count(self, length: int) -> int:
-        return max(round(self.config.objective.mask_rate * length), 1)
+    def _mask_count(self, length: np.ndarray | int) -> np.ndarray:
+        return np.maximum(np.rint(self.config.objective.mask_rate * length), 1).astype(np.int64)
 
-    def _choose(self, text: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The positions to predict. A word too long for the count that is left is passed over."""
-        count = self._mask_count(len(text))
-        is_special = (text == self._tokenizer.start) | (text == self._tokenizer.separator)
+    def _choose(
+        self, ids: np.ndarray, is_text: np.ndarray, count: np.ndarray, draws: Draws
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Up to `count` positions to predict, and a mask of the slots that hold one."""
+        slots = int(self._mask_count(ids.shape[1]))
         if not self.config.objective.whole_words:
-            return rng.permutation(np.flatnonzero(~is_special))[:count]
-        bounds = np.flatnonzero(self._starts_word[text] | np.roll(is_special, 1)).tolist()
-        chosen: list[int] = []
-        for word in rng.permutation(np.flatnonzero(~is_special[bounds])).tolist():
-            if len(chosen) + bounds[word + 1] - bounds[word] <= count:
-                chosen += range(bounds[word], bounds[word + 1])
-        return np.array(chosen, int)
+            scored = _between(0, np.minimum(count, is_text.sum(1)), slots)
+            return draws.shuffled(is_text)[:, :slots] * scored, scored
 
-    def _corrupt(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        is_bound = self._starts_word[ids] | ~is_text | ~np.roll(is_text, 1, 1)
+        bounds, sizes = np.flatnonzero(is_bound), np.zeros(ids.shape, np.int32)
+        sizes.flat[bounds] = np.diff(bounds, append=ids.size)
+        starts = draws.shuffled(is_bound & is_text)
+        sizes = _first_that_fit(np.take_along_axis(sizes * is_text, starts, 1), count)
+        scored, positions = _between(0, sizes.sum(1), slots), np.zeros((len(ids), slots), np.int64)
+        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+        positions[scored] = np.repeat(starts + sizes - sizes.cumsum(), sizes) + np.arange(
+            sizes.sum()
+        )
+        return positions, scored
+
+    def _corrupt(self, tokens: np.ndarray, counts: np.ndarray, draws: Draws) -> np.ndarray:
         masked, random = self.config.objective.mask_share, self.config.objective.random_share
-        draws = rng.random(len(tokens))
-        others = self._ordinary[rng.integers(len(self._ordinary), size=len(tokens))]
-        unmasked = np.where(draws < masked + random, others, tokens)
-        return np.where(draws < masked, self._tokenizer.mask, unmasked)
+        fates = draws.uniform(counts, tokens.shape[1])
+        others = self._ordinary[draws.integers(len(self._ordinary), counts, tokens.shape[1])]
+        unmasked = np.where(fates < masked + random, others, tokens)
+        return np.where(fates < masked, self._tokenizer.mask, unmasked)
+
+
+def _first_that_fit(sizes: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """Takes each row's words in order, but passes over one that is too long for the room left.
+
+    The result is `sizes`, with 0 for the words that were not taken.
+    """
+    taken, room = np.zeros_like(sizes), room[:, None]
+    while (sizes := sizes * (sizes <= room)).any():
+        fitting = sizes * (sizes.cumsum(1) <= room)
+        taken, sizes, room = taken + fitting, sizes - fitting, room - fitting.sum(1, keepdims=True)
+    return taken

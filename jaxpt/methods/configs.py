@@ -204,6 +204,7 @@ class BertData(HeldOutData):
     final_length: Auto[PairLength] = AUTO  # the context
     final_share: Fraction = 0.1  # of the steps, at final_length
     short_share: Fraction = 0.1  # of the examples, cut to a random length
+    rng: Literal["splitmix64", "pcg64"] = "splitmix64"  # draws the pairs and the masks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,7 +228,7 @@ class BertConfig(CorpusConfig):
             self.model.check()
 
     def defining_keys(self, metric: str) -> tuple[str, ...]:
-        examples = ("data.length", "data.short_share", "model.left_to_right")
+        examples = ("data.length", "data.short_share", "data.rng", "model.left_to_right")
         return (*super().defining_keys(metric), "objective.*", *examples)
 
 

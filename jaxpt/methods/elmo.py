@@ -387,6 +387,8 @@ class SentenceStreams(Dataset):
     `sample` seeds the step's negatives. Every row has it, so every micro-batch draws the same ones.
     """
 
+    prefetch = True
+
     def __init__(
         self, config: ElmoConfig, vocabulary: Vocabulary, train: WordStore, valid: WordStore | None
     ) -> None:

@@ -353,6 +353,8 @@ class Streams(Dataset):
     directions.
     """
 
+    prefetch = True
+
     def __init__(self, config: FlairConfig, train: TokenStore, valid: TokenStore | None) -> None:
         super().__init__(config)
         self._length = config.data.length

@@ -396,6 +396,7 @@ class PairBatches(Dataset):
     """
 
     config: TranslationConfig
+    prefetch = True
 
     def __init__(
         self,

@@ -30,6 +30,13 @@ FORMAT_1_PRESETS: dict[str, Json] = {
     **{name: {"optimizer.learning_rate": 0.05} for name in ("fasttext", "fasttext:skipgram")},
 }
 
+# What every run of format 1 did, where a new run with that key does otherwise.
+FORMAT_1_VALUES = {
+    "data.hold_out": "by_seed",
+    "data.rng": "pcg64",
+    "train.ngram_damping": "adagrad",
+}
+
 
 def migrate_info(info: Json) -> Json:
     """run.json. Format 1 does not say which preset a run had, or which keys its user set."""
@@ -42,6 +49,8 @@ def migrate_config(config: Json, version: int) -> Json:
         config["data"]["hold_out"] = "by_seed"
     if version == 1 and config["method"] == "fasttext":
         config["train"]["ngram_damping"] = "adagrad"
+    if version == 1 and "short_share" in config["data"]:  # BERT, or a subclass
+        config["data"]["rng"] = "pcg64"
     if version == 1 and config["method"] == "tag":
         config["data"] |= _first_and_last(config["data"])
     if version == 1 and config["method"] in _TASKS:
@@ -179,10 +188,7 @@ def migrate_sweep(record: Json) -> Json:
     if (method := record["shared"].get("method")) in registry.BUILT_IN:
         defaults = flatten(plain(registry.config_class(method)()))
         newer = {key: value for key, value in defaults.items() if key not in record["keys"]}
-        if "data.hold_out" in newer:
-            newer["data.hold_out"] = "by_seed"
-        if "train.ngram_damping" in newer:
-            newer["train.ngram_damping"] = "adagrad"
+        newer |= {key: value for key, value in FORMAT_1_VALUES.items() if key in newer}
         record["shared"] = newer | record["shared"]
     return record
 

@@ -31,9 +31,9 @@ class Prefetcher:
 
     def take(self, step: int) -> PlacedBatch:
         if not _allows_prefetch(self._dataset):
-            return place_batch(self._dataset, step, self._mesh)
+            return self._place(step)
         self._ahead = {
-            n: self._ahead.get(n) or self._thread.submit(place_batch, self._dataset, n, self._mesh)
+            n: self._ahead.get(n) or self._thread.submit(self._place, n)
             for n in range(step, step + 1 + _STEPS_AHEAD)
         }
         return self._ahead.pop(step).result()
@@ -41,6 +41,10 @@ class Prefetcher:
     def wait(self) -> None:
         """From now until the next `take`, no other thread uses the dataset."""
         futures.wait(self._ahead.values())
+
+    def _place(self, step: int) -> PlacedBatch:
+        with jax.set_mesh(self._mesh):  # each thread has its own, and a dataset may pad to fit it
+            return place_batch(self._dataset, step, self._mesh)
 
 
 def _allows_prefetch(dataset: Dataset) -> bool:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxpt.config import LENGTH_KEYS, Config, flatten, plain
 from jaxpt.presets import load_config, origin_of, preset_names, users_keys
-from jaxpt.storage.migrations import FORMAT_1_PRESETS, read_differently
+from jaxpt.storage.migrations import FORMAT_1_PRESETS, FORMAT_1_VALUES, read_differently
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
@@ -32,11 +32,14 @@ def record_of(requested: Config | ConfigDict, data: Mapping[str, Mapping[str, st
 
 
 def with_its_split(run: RunFolder, config: Config, requested: Config | ConfigDict) -> Config:
-    """A run keeps its way of holding data out. Only an override asks for another."""
-    key, origin = "data.hold_out", origin_of(requested)
-    if run.config().get(key) != "by_seed" or (origin and key in origin.overrides):
-        return config
-    return config.replace({key: "by_seed"})
+    """A run keeps its way of holding data out and drawing it. Only an override asks for another."""
+    stored, origin = run.config(), origin_of(requested)
+    kept = {
+        key: value
+        for key, value in FORMAT_1_VALUES.items()
+        if stored.get(key) == value and config.get(key) and not (origin and key in origin.overrides)
+    }
+    return config.replace(kept) if kept else config
 
 
 def resumed(run: RunFolder, config: Config, record: Record) -> tuple[Config, Record]:

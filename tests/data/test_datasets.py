@@ -3,19 +3,13 @@ import pytest
 
 import jaxpt
 from jaxpt.data.datasets import Windows, permute, shuffled_examples
+from jaxpt.data.store import StoreWriter, TokenStore
 
 
-class Counting:
+def counting(folder, size):
     """A store whose tokens are their own positions."""
-
-    def __init__(self, size):
-        self.size = size
-
-    def __len__(self):
-        return self.size
-
-    def read(self, start, stop):
-        return np.arange(start, stop)
+    StoreWriter(folder, "uint16").append(np.arange(size), np.array([size]), np.array([size]))
+    return TokenStore(folder)
 
 
 def targets(batches):
@@ -25,6 +19,8 @@ def targets(batches):
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 17, 1000])
 def test_permute_is_a_permutation(size):
     assert sorted(permute(np.arange(size), size, 7)) == list(range(size))
+    one_by_one = [permute(np.array([index]), size, 7)[0] for index in range(size)]
+    assert one_by_one == permute(np.arange(size), size, 7).tolist()
 
 
 def test_epochs_are_unrelated_orders():
@@ -33,10 +29,10 @@ def test_epochs_are_unrelated_orders():
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.08
 
 
-def test_every_token_is_a_target_once_in_training_or_validation():
+def test_every_token_is_a_target_once_in_training_or_validation(tmp_path):
     settings = ["data.length=10", "train.batch_size=6", "data.valid_share=0.1"]
     settings.append("data.hold_out=by_seed")
-    windows = Windows(jaxpt.load_config("gpt2:tiny", settings), Counting(996), None)
+    windows = Windows(jaxpt.load_config("gpt2:tiny", settings), counting(tmp_path, 996), None)
     assert windows.steps_for(2) == 30
     held_out = targets(windows.validation())
     assert 95 <= len(held_out) <= 100

@@ -7,6 +7,7 @@ import jaxpt
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.store import wordpiece_store
 from jaxpt.methods.bert import Bert
+from jaxpt.methods.bert_batches import _first_that_fit
 from jaxpt.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from tests import berts
 
@@ -74,7 +75,7 @@ def test_the_store_has_the_pieces_lines_and_documents_of_the_text(tmp_path):
 
 
 def test_pairs_follow_sentences_and_documents(dataset):
-    batch = gathered(dataset("data.valid_share=0", "data.short_share=0"))
+    batch = gathered(dataset("data.valid_share=0", "data.short_share=0"), 30)
     assert 0.45 < batch["follows"].mean() < 0.55
     seen = set()
     for first, second, follows in pairs(batch):
@@ -86,7 +87,7 @@ def test_pairs_follow_sentences_and_documents(dataset):
         assert not follows or second[0] == first[-1] + 1
         assert OPENS_SENTENCE[second[0]]
         seen.update(first, second)
-    assert len(seen) > 0.99 * (TOKENIZER.vocab_size - len(SPECIAL_TOKENS))
+    assert len(seen) > 0.995 * (TOKENIZER.vocab_size - len(SPECIAL_TOKENS))
     # There is little padding, and how much does not give the answer away.
     true, false = batch["length"][batch["follows"]], batch["length"][~batch["follows"]]
     assert true.mean() > 37
@@ -130,6 +131,15 @@ def test_whole_words(dataset, whole_words):
     assert batch["scored"].sum() / batch["length"].sum() == pytest.approx(0.15, abs=0.01)
 
 
+def test_a_word_that_is_too_long_is_passed_over_for_later_ones():
+    sizes = np.random.default_rng(0).integers(0, 6, (200, 12))
+    for row, taken in zip(sizes, _first_that_fit(sizes, np.full(200, 9)), strict=True):
+        expected = []
+        for size in row:
+            expected.append(size if sum(expected) + size <= 9 else 0)
+        assert taken.tolist() == expected
+
+
 def test_ablations(dataset):
     assert gathered(dataset("objective.next_sentence=false"), 1)["follows"].all()
     batch = gathered(dataset("objective.mask_share=0", "objective.random_share=0"), 1)
@@ -139,13 +149,16 @@ def test_ablations(dataset):
     np.testing.assert_array_equal(batch["scored"].sum(1), batch["length"] - 1)
 
 
-def test_a_batch_depends_on_seed_and_step_alone(dataset):
-    data = dataset()
-    whole, part = data.batch(7, range(100)), dataset().batch(7, range(50, 100))
+@pytest.mark.parametrize("key", ["seed=0", "objective.whole_words=true", "data.rng=pcg64"])
+@pytest.mark.parametrize("text", [TEXT, "w1 w2\n\n" + " ".join(TEXT.split())], ids=["many", "two"])
+def test_a_batch_depends_on_seed_and_step_alone(dataset, key, text):
+    data, other = dataset(key, text=text), dataset(key, text=text)
+    whole = data.batch(7, range(100))
+    parts = [other.batch(7, range(*ends)) for ends in itertools.pairwise([0, 1, 3, 50, 100])]
     for name in whole:
-        np.testing.assert_array_equal(whole[name][50:], part[name])
+        np.testing.assert_array_equal(whole[name], np.concatenate([part[name] for part in parts]))
     assert (whole["ids"] != data.batch(8, range(100))["ids"]).any()
-    assert (whole["ids"] != dataset("seed=1").batch(7, range(100))["ids"]).any()
+    assert (whole["ids"] != dataset(key, "seed=1", text=text).batch(7, range(100))["ids"]).any()
 
 
 def test_the_last_tenth_of_the_steps_is_long(dataset):

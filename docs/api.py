@@ -33,6 +33,7 @@ SECTIONS = {
         "Method": "build dataset loss optimizer scalars config_class resolve prepare check "
         "check_network check_outputs warm_start publish stand_in_assets stand_in_batch",
         "Gpt": "tokenizer",
+        "Modern": "",
         "Bert": "tokenizer",
         "EncoderMethod": "word_ids states max_positions tokenize_texts pack_tokens word_tokens "
         "encoder_network encoder_states task_recipe",

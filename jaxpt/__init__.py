@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from jaxpt.method import Term as Term
     from jaxpt.methods.bert import Bert as Bert
     from jaxpt.methods.gpt import Gpt as Gpt
+    from jaxpt.methods.modern import Modern as Modern
     from jaxpt.models import LanguageModel as LanguageModel
     from jaxpt.models import Model as Model
     from jaxpt.models import Translator as Translator
@@ -63,6 +64,7 @@ _HOMES = {
     "States": "jaxpt.encoder",
     "Bert": "jaxpt.methods.bert",
     "Gpt": "jaxpt.methods.gpt",
+    "Modern": "jaxpt.methods.modern",
     "Dataset": "jaxpt.method",
     "Term": "jaxpt.method",
     "Carry": "jaxpt.sharding",

@@ -234,8 +234,18 @@ class Train(Section):
     micro_batch_size: Count | None = None  # unset: the largest that fits in memory
 
 
-OptimizerName = Literal["sgd", "adagrad", "adam", "adamw"]
-ScheduleName = Literal["constant", "linear", "cosine", "linear_from_start", "inverse_sqrt"]
+OptimizerName = Literal["sgd", "adagrad", "adam", "adamw", "muon", "lamb", "lion"]
+ScheduleName = Literal["constant", "linear", "cosine", "linear_from_start", "inverse_sqrt", "wsd"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group(Section):
+    """An entry of `optimizer.groups`: the weights whose names match, and what differs for them."""
+
+    match: str = ""  # * stands for any text
+    learning_rate: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+    muon: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,6 +261,31 @@ class Optimizer(Section):
     weight_decay: NonNegative = 0.0
     no_decay: tuple[str, ...] = ("bias", "scale")  # parts of weights' names
     clip_norm: Positive | None = None
+    muon_momentum: BelowOne = 0.95
+    muon_scale: Literal["adam", "original"] = "adam"  # `adam`: steps are the size of Adam's
+    groups: tuple[Any, ...] = ()  # dictionaries with the keys of `Group`
+    layer_decay: Annotated[float, Range(above=0, at_most=1)] | None = None
+    ema_decay: BelowOne | None = None  # the run's model is this moving average of the weights
+
+    def all_groups(self) -> tuple[Group, ...]:
+        """The user's, and after them any that a method adds."""
+        return tuple(map(Group.of, self.groups))
+
+    def check(self) -> None:
+        for entry in self.groups:
+            group = Group.of(entry if hasattr(entry, "items") else {})
+            if group.extras or not group.match:
+                raise UserError(
+                    "An entry of optimizer.groups has match, and any of learning_rate, "
+                    "weight_decay and muon, as in [{'match':'*.bias','learning_rate':0.01}]. "
+                    f"This is not one: {dict(entry.items()) if hasattr(entry, 'items') else entry}"
+                )
+            group.validate("optimizer.groups: ")
+            if group.learning_rate and self.learning_rate == 0:
+                raise UserError(
+                    "The groups' learning rates follow optimizer.learning_rate's schedule, so it "
+                    "cannot be 0. End the groups with {'match':'*','learning_rate':0} instead."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,6 +294,7 @@ class Schedule(Section):
     warmup: NonNegative = 0.0  # steps or, below 1, a fraction of the run
     final_share: Fraction = 0.0  # of the peak learning rate
     decay_end: Annotated[float, Range(above=0, at_most=1)] = 1.0
+    decay_fraction: Fraction = 0.2  # of the run, in which `wsd` decays
     plateau_factor: Annotated[float, Range(above=0, at_most=1)] = 1.0
     plateau_patience: Natural = 0
 
@@ -321,6 +357,7 @@ class Config(Section):
 
     def check(self) -> None:
         """Refuses keys that cannot be trained with together. Each is valid by itself."""
+        self.optimizer.check()
         if isinstance(dim := self.model.get("dim"), int):
             Range(at_least=1).require("model.dim", dim)
         if not all(type(step) is int and step > 0 for step in self.checkpoint.keep_steps):

@@ -33,6 +33,7 @@ from jaxpt.data.seen import History, Kind, Seen, joined
 from jaxpt.layers.cross_entropy import Head
 from jaxpt.models import Model
 from jaxpt.optimizers import make_optimizer
+from jaxpt.optimizers.layouts import Layouts, layouts_of
 from jaxpt.sharding import AbstractModel, Weights, constrain
 from jaxpt.utils import hosts
 from jaxpt.utils.errors import UserError
@@ -260,8 +261,15 @@ class Method(BaseMethod):
         The default is the config's. It is made inside the compiled step, and sees the weights as a
         flat dictionary, by their names in checkpoints.
         """
-        factors = self.learning_rate_factors()
-        return make_optimizer(self.config.optimizer, learning_rate, factors=factors)
+        config, factors = self.config, self.learning_rate_factors()
+        return make_optimizer(
+            config.optimizer, learning_rate, None, factors, self.weight_layouts, config.precision
+        )
+
+    @functools.cached_property
+    def weight_layouts(self) -> Layouts:
+        """Which axes of each trained weight are stacked layers, and which are matrices."""
+        return layouts_of(self.abstract_model.merge(self.abstract_model.abstract()))
 
     def learning_rate_factors(self) -> dict[str, float]:
         """What multiplies the learning rate of some weights, by the start of their names."""

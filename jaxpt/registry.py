@@ -26,6 +26,7 @@ BUILT_IN = {
     "transformer": ("methods.transformer:Transformer", "methods.configs:TransformerConfig"),
     "bert": ("methods.bert:Bert", "methods.configs:BertConfig"),
     "gpt": ("methods.gpt:Gpt", "methods.configs:GptConfig"),
+    "modern": ("methods.modern:Modern", "methods.configs:ModernConfig"),
     "classify": ("tasks.classify:Classify", "tasks.configs:ClassifyConfig"),
     "multiple_choice": (
         "tasks.multiple_choice:MultipleChoice",
@@ -59,6 +60,13 @@ def method_name(method: str | type) -> str:
         return f"{module.__file__}:{method.__name__}"
     register(method)  # it may share its name with a later one
     return next((name for name, own in _CLASSES.items() if f"jaxpt.{own}" == path), path)
+
+
+def built_in_base(kind: type) -> str:
+    """The name of the nearest built-in method among a class and its bases. Empty without one."""
+    names = {f"jaxpt.{path}": name for name, path in _CLASSES.items()}
+    paths = (f"{base.__module__}:{base.__qualname__}" for base in kind.__mro__)
+    return next((names[path] for path in paths if path in names), "")
 
 
 def source_of(kind: type) -> bytes | None:

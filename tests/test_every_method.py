@@ -36,6 +36,12 @@ METHODS = {
         "train.first_batch_size=4 optimizer.eps=1e-6",  # for the keys' biases, as below
         CUBE,
     ),
+    "modern": (
+        "modern:tiny",
+        f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300 model.heads=4 model.kv_heads=2 "
+        "model.window=4 model.value_embeddings=true model.norm_gains=true schedule.warmup=5",
+        CUBE,
+    ),
     "elmo": (
         "elmo:tiny",
         "model.layers=1 model.dim=16 model.cells=32 model.filters=[[1,8],[3,24]] model.dropout=0.1 "
@@ -59,7 +65,7 @@ METHODS = {
 STEPS = 80  # past the first epoch of every method that has epochs
 TRANSLATORS = ("transformer", "cove")
 # These GPTs share nearly all of their code with gpt2, and translators are slow to compile.
-ONLY_IN_FULL = ("gpt", "gpt3", "elmo", "flair", *TRANSLATORS)
+ONLY_IN_FULL = ("gpt", "gpt3", "modern", "elmo", "flair", *TRANSLATORS)
 
 
 def marks(name):

@@ -34,6 +34,7 @@ PRETRAINING = {
     "gpt": TRANSFORMER,
     "gpt2": TRANSFORMER,
     "gpt3": f"{TRANSFORMER} model.layers=2 model.window=4",
+    "modern": f"{TRANSFORMER} model.kv_heads=1 model.value_embeddings=true",
     "bert": f"{TRANSFORMER} data.length=16",
     "outside": "model.dim=2 train.batch_size=4",
 }
@@ -41,6 +42,7 @@ ENCODERS = {name: [name] for name in PRETRAINING} | {"stack": ["fasttext", "gpt2
 # Both halves take about as long, and each reuses its own pre-training runs and programs.
 HALVES = {"word2vec": 0, "glove": 0, "bert": 0, "fasttext": 1, "gpt2": 1, "stack": 1}
 HALVES |= {"gpt": 0, "cove": 0, "elmo": 0, "gpt3": 1, "flair": 1, "transformer": 1, "outside": 0}
+HALVES |= {"modern": 1}
 # To save time, only some encoders try each task both frozen and fine-tuned.
 FROZEN = {"classify": True, "tag": True, "span": True, "multiple_choice": False}
 BOTH_WAYS = ("word2vec", "fasttext", "gpt2", "bert", "stack", "outside")
@@ -61,7 +63,7 @@ PAIRINGS = [
     for task in FROZEN
     for frozen in ((True, False) if encoder in BOTH_WAYS else (FROZEN[task],))
 ]
-VECTORS, GPTS = ("word2vec", "glove", "fasttext"), ("gpt", "gpt2", "gpt3")
+VECTORS, GPTS = ("word2vec", "glove", "fasttext"), ("gpt", "gpt2", "gpt3", "modern")
 TRANSLATORS, SCORERS = ("cove", "transformer"), (*GPTS, "elmo", "flair")
 # Who can do each command. Every other model is refused, with a message.
 COMMANDS = {

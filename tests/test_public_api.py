@@ -42,6 +42,7 @@ MEMBERS = {
     "Config": "check",
     "Bert": "build loss",
     "Gpt": "build loss",
+    "Modern": "build loss",
     "Dataset": "batch batch_size steps_for tokens validation",
 }
 OTHERS = {"PromptTask", "Carry", "UserError", "Diverged", "Interrupted"}

@@ -266,8 +266,7 @@ def their_activation(ours: str) -> str:
 def write_huggingface(model: Encoder, path: PathLike) -> None:
     """Writes the model to a temporary folder, and copies that once it has passed the check."""
     method = model.as_encoder()[0]
-    kind = next((k for k in _WRITERS if isinstance(method, registry.method_class(k))), None)
-    if kind is None:
+    if (kind := registry.built_in_base(type(method))) not in _WRITERS:
         raise UserError(
             f"The hf format holds a model of the kind {' or '.join(_WRITERS)}, not "
             f"{model.description}. `jaxpt export --help` lists the other formats."

@@ -17,9 +17,9 @@ from jaxpt.layers.attention import causal_mask, masked_softmax
 from jaxpt.layers.transformer import (
     AttentionFn,
     Block,
+    BlockStack,
     CrossAttentionFn,
     Memory,
-    Transformer,
     unstacked,
 )
 
@@ -66,7 +66,7 @@ class CachedMemory(NamedTuple):
     lengths: jax.Array
 
 
-def separate_blocks(transformer: Transformer) -> list[Block]:
+def separate_blocks(transformer: BlockStack) -> list[Block]:
     """Call this outside the decoding loop. Outside `jax.jit` and on a CPU, it copies nothing."""
 
     def unstack(array: jax.Array) -> Sequence[jax.Array]:
@@ -80,9 +80,9 @@ def separate_blocks(transformer: Transformer) -> list[Block]:
 
 
 def for_decoding(module: nnx.Module) -> Any:
-    """A copy of a module whose Transformers hold separate blocks, for calls with `attention_fn`."""
+    """A copy of a module whose stacks hold separate blocks, for calls with `attention_fn`."""
     copy = nnx.clone(module)
-    stacks: list[Any] = [node for _, node in nnx.iter_graph(copy) if isinstance(node, Transformer)]
+    stacks: list[Any] = [node for _, node in nnx.iter_graph(copy) if isinstance(node, BlockStack)]
     for node in stacks:
         node.blocks = nnx.List([_CompiledBlock(block) for block in separate_blocks(node)])
     return copy
@@ -97,27 +97,28 @@ class _CompiledBlock(nnx.Module):
     def __init__(self, block: Block) -> None:
         self.block = block
 
-    def __call__(self, x: jax.Array, attention_fn: AttentionFn) -> jax.Array:
+    def __call__(self, x: jax.Array, attention_fn: AttentionFn, *inputs: Any) -> jax.Array:
         if isinstance(x, jax.core.Tracer):
-            return self.block(x, attention_fn)
-        return _after_attention(self.block, x, attention_fn(*_before_attention(self.block, x)))
+            return self.block(x, attention_fn, *inputs)
+        attended = attention_fn(*_before_attention(self.block, x, *inputs))
+        return _after_attention(self.block, x, attended, *inputs)
 
 
 @jax.jit
-def _before_attention(block: Block, x: jax.Array) -> tuple[jax.Array, ...]:
+def _before_attention(block: Block, x: jax.Array, *inputs: Any) -> tuple[jax.Array, ...]:
     found = []
 
-    def record(*query_key_value: jax.Array) -> jax.Array:
-        found.append(query_key_value)
-        return query_key_value[-1]
+    def record(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        found.append((query, key, value))
+        return value.repeat(query.shape[2] // value.shape[2], 2)
 
-    block(x, record)
+    block(x, record, *inputs)
     return found[0]
 
 
 @jax.jit
-def _after_attention(block: Block, x: jax.Array, attended: jax.Array) -> jax.Array:
-    return block(x, lambda *_: attended)
+def _after_attention(block: Block, x: jax.Array, attended: jax.Array, *inputs: Any) -> jax.Array:
+    return block(x, lambda *_: attended, *inputs)
 
 
 class CachedAttention:

@@ -189,8 +189,18 @@ def unstacked(tree: Any, unstack: Callable[[Any], Any] = jnp.unstack) -> list[An
     return [jax.tree.unflatten(structure, one) for one in zip(*map(unstack, leaves), strict=True)]
 
 
-class Transformer(nnx.Module):
-    """Blocks in sequence. Their weights are stacked on a first axis, scanned or not."""
+class BlockStack(nnx.Module):
+    """A module whose `blocks` have their weights stacked on a first axis, scanned or not."""
+
+    blocks: Any
+
+    def layers(self) -> list[Any]:
+        """Each block by itself."""
+        return list(self.blocks) if isinstance(self.blocks, nnx.List) else unstacked(self.blocks)
+
+
+class Transformer(BlockStack):
+    """Blocks in sequence."""
 
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
         keys = jax.random.split(rngs.params(), spec.layers)
@@ -259,10 +269,6 @@ class Transformer(nnx.Module):
         parts += [value for part in parts for value in vars(part).values() if callable(value)]
         kinds = (Block, SelfAttention, CrossAttention, Mlp, Linear, LayerNorm, nnx.Param)
         return all(type(part) in kinds for part in parts)
-
-    def layers(self) -> list[Block]:
-        """Each block by itself."""
-        return list(self.blocks) if isinstance(self.blocks, nnx.List) else unstacked(self.blocks)
 
     def attend_with(self, x: jax.Array, attention_fn: AttentionFn) -> list[jax.Array]:
         """Each layer's states, with `attention_fn(query, key, value, window=)` as its attention."""

@@ -4,7 +4,7 @@ A loss is sums and counts, so micro-batches and devices change no result.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -118,12 +118,23 @@ def join(array: jax.Array) -> jax.Array:
     return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
 
+class _Averaging(NamedTuple):
+    """An optimizer's state under `optimizer.ema_decay`.
+
+    The run's weights are then the average, so that is what every score and every reader sees.
+    """
+
+    rule: Any
+    latest: Weights  # the weights that are trained
+
+
 class GradientStep:
     """A training step as a pure function. It needs neither data nor devices."""
 
     def __init__(self, method: Method, scoring_method: Method) -> None:
         self._method, config = method, method.config
         self.loss, self.scoring_loss = Loss(method), Loss(scoring_method)
+        self._averages = config.optimizer.get("ema_decay") is not None
         # Everything that a sweep may vary reaches the compiled step as an argument.
         self.scalars: dict[str, Any] = {
             "seed": np.uint32(config.seed),
@@ -137,7 +148,12 @@ class GradientStep:
         if method.has_own_optimizer():
             optimizer = method.optimizer(learning_rate)
         else:
-            values = scalars["optimizer"], scalars["factors"]
+            values = (
+                scalars["optimizer"],
+                scalars["factors"],
+                method.weight_layouts,
+                method.config.precision,
+            )
             optimizer = make_optimizer(method.config.optimizer, learning_rate, *values)
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise UserError(
@@ -154,9 +170,30 @@ class GradientStep:
                 "optax.lookahead needs two sets of weights in place of one. Write it as a "
                 "transformation that keeps the slow weights in its state."
             )
+        if self._averages:
+            state = _Averaging(state, jax.tree.map(jnp.copy, pick(weights, self.loss.parameters)))
         return jax.tree.map(_strongly_typed, state)
 
     def train(
+        self,
+        micro_batches: int,
+        state: State,
+        batch: Batch,
+        step: Any,
+        learning_rate: Any,
+        scalars: Any,
+    ) -> tuple[State, Terms]:
+        arguments = batch, step, learning_rate, scalars
+        if not self._averages:
+            return self._update(micro_batches, state, *arguments)
+        inner = State(state.weights | state.optimizer.latest, state.optimizer.rule)
+        (weights, rule), terms = self._update(micro_batches, inner, *arguments)
+        latest, decay = pick(weights, self.loss.parameters), scalars["optimizer"]["ema_decay"]
+        share = (1 - decay) / (1 - decay ** (step + 1.0))  # none of the first weights stays
+        average = optax.incremental_update(latest, pick(state.weights, list(latest)), share)
+        return State(weights | average, _Averaging(rule, latest)), terms
+
+    def _update(
         self,
         micro_batches: int,
         state: State,

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxpt.method import Batch, Measures, Method, State, Term, Update
+from jaxpt.optimizers.chain import DECAYING
 from jaxpt.sharding import (
     Weights,
     bytes_per_device,
@@ -32,7 +33,8 @@ class GradientUpdate(Update):
     def __init__(self, method: Method, scoring_method: Method, mesh: Mesh) -> None:
         self._config, self._mesh = method.config, mesh
         settings = self._config.optimizer
-        if settings.weight_decay and settings.name != "adamw" and not method.has_own_optimizer():
+        is_ignored = settings.name not in DECAYING and not method.has_own_optimizer()
+        if settings.weight_decay and is_ignored:
             notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
         self._step = GradientStep(method, scoring_method)
         self._dataset, self._likelihood_term = method.dataset(), method.likelihood_term

@@ -39,6 +39,12 @@ def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="stop trials that fall behind the median; by default in a search, and not in a grid",
     )
+    add(
+        "--vectorise",
+        type=int,
+        metavar="N",
+        help="train up to N trials in one program; by default 8 small ones on a GPU, and else 1",
+    )
     _add_worker_arguments(parser, "trials", None, "let init be a run of a custom method")
 
 
@@ -52,9 +58,10 @@ def run_sweep(args: argparse.Namespace) -> None:
     Run it again to finish what is unfinished, or with more values to add their trials. The same
     command on other machines shares the work, if they see the same folder.
     """
-    if args.trials is not None and args.trials < 1:
-        raise UserError(f"--trials must be at least 1, not {args.trials}.")
-    options = _options(args, "trials", "early_stopping", "metric", "mode", "ranking")
+    for name, count in _options(args, "trials", "vectorise").items():
+        if count is not None and count < 1:
+            raise UserError(f"--{name} must be at least 1, not {count}.")
+    options = _options(args, "trials", "early_stopping", "metric", "mode", "ranking", "vectorise")
     with _planning(args) as settings:
         from jaxpt.studies.sweep import Sweep
 

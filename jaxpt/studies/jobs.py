@@ -11,6 +11,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from etils import epath
@@ -25,6 +26,7 @@ from jaxpt.utils.files import PathLike, as_path, make_folder, read_versioned, wr
 
 FORMAT_VERSION = 1  # of every JSON file that a study writes
 COST = "cost"  # stands for a task in `cost/parameters`, `cost/tokens`, `cost/flops`, `cost/seconds`
+SEVERAL = "*"  # what a worker announces in place of a job's folder, while it has several jobs
 # Setting either unsets the other.
 OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
@@ -130,6 +132,9 @@ class Study(abc.ABC, Generic[Summary]):
     folder: StudyFolder[Any]
     jobs: dict[str, Job]  # each after those that it needs
     pinned: dict[str, Point]  # by CONFIG: the values that the preset had when the study began
+    # The varied settings of jobs that may train side by side, and how many may: None is automatic.
+    points: Mapping[str, Point] = MappingProxyType({})
+    vectorise: int | None = 1
     job_noun: ClassVar[str]
     retries_mistakes: ClassVar[bool] = False  # whether a UserError is retried by every command
 

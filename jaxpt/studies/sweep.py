@@ -170,6 +170,7 @@ class Sweep(Study["Ranking"]):
         metric: str | None = None,
         mode: str | None = None,
         ranking: bool = True,
+        vectorise: int | None = None,
     ) -> None:
         options = {"trials": trials, "search": sampler, "metric": metric, "mode": mode}
         flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
@@ -204,7 +205,7 @@ class Sweep(Study["Ranking"]):
         if ranking:
             self._settle_goal(configs, record, is_default=metric is None and mode is None)
         self._results = comparing.Results(self.goal.metric)
-        self._points: dict[str, Point] = {}  # of `jobs`
+        self.points, self.vectorise = {}, vectorise
         self._curves: dict[str, list[float]] = {}  # the validation costs of finished trials
 
     def run(
@@ -257,7 +258,7 @@ class Sweep(Study["Ranking"]):
         return search.is_behind(self._costs(log), list(self._curves.values()))
 
     def describe(self, name: str) -> str:
-        return f"Trial {number_of(name)}: {' '.join(as_overrides(self._points[name]))}"
+        return f"Trial {number_of(name)}: {' '.join(as_overrides(self.points[name]))}"
 
     def job_ended(self, name: str, outcome: Outcome, is_new: bool) -> None:
         metric, score = self.goal.metric, self.goal.score(outcome.metrics)
@@ -320,12 +321,12 @@ class Sweep(Study["Ranking"]):
         """Takes as jobs those of the record's trials that this command asks for."""
         allowed = {key: [self._values.get(key)] for key in record.keys} | self.axes
         self._record = record
-        self._points = {
+        self.points = {
             name: {key: trial.settings[key] for key in self.axes}
             for name, trial in record.named().items()
             if all(trial.settings[key] in values for key, values in allowed.items())
         }
-        self.jobs = {name: Job(self._arguments(point)) for name, point in self._points.items()}
+        self.jobs = {name: Job(self._arguments(point)) for name, point in self.points.items()}
 
     def _add(self, record: SweepRecord, points: Iterable[Point]) -> None:
         """Adds the trials that the record lacks."""
@@ -343,7 +344,7 @@ class Sweep(Study["Ranking"]):
     def _history(self) -> search.History:
         """Each setting that has been tried, with its cost over the seeds that have ended."""
         costs: dict[str, tuple[Point, list[float]]] = {}
-        for name, point in self._points.items():
+        for name, point in self.points.items():
             _, known = costs.setdefault(identity(without_seed(point)), (without_seed(point), []))
             if outcome := self.folder.outcome(name):
                 known.append(self.goal.cost(self.goal.score(outcome.metrics)))

@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from etils import epath
@@ -23,9 +23,11 @@ from jaxpt.storage.lease import InUse, TakenOver
 from jaxpt.storage.metrics import Scores, read_log
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.comparing import Results, goal_of_search
+from jaxpt.studies.groups import do_side_by_side
 from jaxpt.studies.inputs import parts_of
 from jaxpt.studies.jobs import (
     COST,
+    SEVERAL,
     Job,
     Outcome,
     Status,
@@ -41,7 +43,8 @@ from jaxpt.studies.jobs import (
 from jaxpt.tasks.base import TaskModel
 from jaxpt.training.inputs import with_validation_split
 from jaxpt.training.plan import cost_of, steps_within
-from jaxpt.training.train import check, check_keys, load_pretrained, resolve, train_observed
+from jaxpt.training.train import check, check_keys, load_pretrained, resolve, training
+from jaxpt.training.turns import Turns, alone
 from jaxpt.utils.console import notice, printable
 from jaxpt.utils.errors import (
     Diverged,
@@ -51,6 +54,7 @@ from jaxpt.utils.errors import (
     is_disk_full,
     is_storage_error,
 )
+from jaxpt.utils.signals import StopRequest, stop_requests
 
 _POLL_SECONDS = 1.0
 _MAX_REASON_LENGTH = 300
@@ -65,6 +69,8 @@ class Worker:
     announce: Callable[[str], None]  # gets each job's folder when it starts, and "" when it ends
     # The last model that was evaluated, for the next column of its row.
     _loaded: dict[str, Model] = dataclasses.field(default_factory=dict)
+    _apart: set[str] = dataclasses.field(default_factory=set)  # jobs that failed to vectorise
+    _open: set[str] = dataclasses.field(default_factory=set)  # the folders that it is working in
 
     def run(self) -> None:
         """Takes whichever job is free and ready, until all have ended."""
@@ -73,9 +79,8 @@ class Worker:
         while True:
             before = len(ended)
             for name, job in study.jobs.items():
-                is_ready = name not in ended and ended.issuperset(job.needs(study.jobs))
-                if is_ready and (self._is_blocked(name, job) or self._take(name, job)):
-                    ended.add(name)
+                if name not in ended and ended.issuperset(job.needs(study.jobs)):
+                    ended.update([name] if self._is_blocked(name, job) else self._take(name))
             if study.extend():
                 continue
             if ended.issuperset(study.jobs):
@@ -95,26 +100,73 @@ class Worker:
             return any(not one or one.is_mistake for one in map(folder.outcome, needs))
         return not all(finished)
 
-    def _take(self, name: str, job: Job) -> Outcome | None:
-        """Does a job, unless it has an outcome already. None if another worker has it."""
+    def _take(self, name: str) -> dict[str, Outcome]:
+        """Does a job, unless it has an outcome already, and any that can train beside it.
+
+        Returns the outcomes, which are none if another worker has the job.
+        """
+        if outcome := self._standing_outcome(self.study.folder.job(name)):
+            self.study.job_ended(name, outcome, False)
+            return {name: outcome}
+        outcomes, alike = dict[str, Outcome](), list[str]()
+
+        def others(may_vary: Callable[[str, Any], bool]) -> Iterator[Turns[None]]:
+            alike.extend(self._alike(name, may_vary))
+            folder = self.study.folder
+            to_do = (other for other in alike if not self._standing_outcome(folder.job(other)))
+            return (self._do(other, stop, outcomes) for other in to_do)
+
+        with stop_requests() as stop:
+            job = self._do(name, stop, outcomes)
+            if name in self._apart or self.study.vectorise == 1:
+                alone(job)
+            elif not do_side_by_side(job, others, self.study.vectorise, stop):
+                self._apart.update(alike)
+            for one in sorted(outcomes):
+                self.study.job_ended(one, outcomes[one], True)
+            stop.deferred = False  # a signal that came too late to stop a run stops the worker
+        if outcomes:
+            gc.collect()  # reference cycles would keep the runs' arrays on the device
+        return outcomes
+
+    def _alike(self, name: str, may_vary: Callable[[str, Any], bool]) -> list[str]:
+        """The jobs that differ from this one only in what may vary."""
+        ours = self.study.points[name]
+        return [
+            other
+            for other, point in self.study.points.items()
+            if other != name
+            and other not in self._apart
+            and all(value == ours[key] or may_vary(key, value) for key, value in point.items())
+        ]
+
+    def _do(self, name: str, stop: StopRequest, outcomes: dict[str, Outcome]) -> Turns[None]:
+        """Claims a job, does it, and adds its outcome."""
         folder = self.study.folder.job(name)
-        outcome, is_new = self._standing_outcome(folder), False
-        if not outcome:
-            with contextlib.suppress(InUse, TakenOver), claim(folder) as lease:
-                if not (outcome := self._standing_outcome(folder)):  # it may have just ended
-                    outcome_file(folder).unlink(missing_ok=True)
-                    self.announce(str(folder))
-                    notice(printable(self.study.describe(name)))
-                    self.study.job_started(name)
-                    status, reason, is_mistake = self._attempt(name, job)
-                    lease.check()
-                    withdraw(RunFolder(folder).prepared_folder)  # only a finished run has done so
-                    gc.collect()  # reference cycles would keep this run's arrays on the device
-                    outcome, is_new = conclude(folder, status, reason, is_mistake=is_mistake), True
-                    self.announce("")
-        if outcome:
-            self.study.job_ended(name, outcome, is_new)
-        return outcome
+        with contextlib.suppress(InUse, TakenOver), claim(folder) as lease:
+            if self._standing_outcome(folder):  # it has just ended, as the next pass will find
+                return
+            outcome_file(folder).unlink(missing_ok=True)
+            with self._announced(str(folder)):
+                notice(printable(self.study.describe(name)))
+                self.study.job_started(name)
+                status, reason, is_mistake = yield from self._attempt(name, stop)
+                lease.check()
+                withdraw(RunFolder(folder).prepared_folder)  # only a finished run has done so
+                outcomes[name] = conclude(folder, status, reason, is_mistake=is_mistake)
+
+    @contextlib.contextmanager
+    def _announced(self, folder: str) -> Iterator[None]:
+        def announce() -> None:
+            self.announce(SEVERAL if len(self._open) > 1 else "".join(self._open))
+
+        self._open.add(folder)
+        announce()
+        try:
+            yield
+        finally:
+            self._open.remove(folder)
+            announce()
 
     def _standing_outcome(self, folder: epath.Path) -> Outcome | None:
         """The job's outcome, unless it is an earlier command's failure that is to be retried."""
@@ -124,24 +176,27 @@ class Worker:
         is_retried = self.retry_failed or (self.study.retries_mistakes and outcome.is_mistake)
         return None if is_retried else outcome
 
-    def _attempt(self, name: str, job: Job) -> tuple[Status, str, bool]:
+    def _attempt(self, name: str, stop: StopRequest) -> Turns[tuple[Status, str, bool]]:
         """The status, the reason for a failure, and whether that was the user's mistake.
 
         What is no fault of the job, such as a signal or a full disk, is raised instead.
         """
-        action = {"choices": self._choose, "scores": self._evaluate}.get(kind_of(name), self._train)
+        job = self.study.jobs[name]
+        action = {"choices": self._choose, "scores": self._evaluate}.get(kind_of(name))
         try:
-            return action(name, job), "", False
+            status = action(name, job) if action else (yield from self._train(name, job, stop))
+            return status, "", False
         except (Interrupted, InUse, TakenOver):
             raise
         except Exception as error:
+            stop.raise_if_due()  # a library may have made another error of it
             if is_storage_error(error) or is_disk_full(error):
                 raise
             if not isinstance(error, JaxptError):
                 notice(traceback.format_exc())
             return "failed", _reason(error), isinstance(error, UserError)
 
-    def _train(self, name: str, job: Job) -> Status:
+    def _train(self, name: str, job: Job, stop: StopRequest) -> Turns[Status]:
         self._loaded.clear()
         config = self.study.config(job.arguments, [self._path(model) for model in job.models])
         run = RunFolder(self.study.folder.job(name))
@@ -151,7 +206,7 @@ class Worker:
             config.train.steps = self._steps_within_budget(name, job.flops, config)
         if steps := steps_to_score(self.study.jobs, name):
             config.checkpoint.keep_steps = tuple(sorted({*config.checkpoint.keep_steps, *steps}))
-        return train_until(config, run, self.trust_code, self.study.should_stop)
+        return (yield from train_until(config, run, self.trust_code, self.study.should_stop, stop))
 
     def _steps_within_budget(self, name: str, flops: float, config: ConfigDict) -> int:
         """The steps that this run or another seed of it has taken, or else those that fit."""
@@ -236,7 +291,8 @@ def train_until(
     run: RunFolder,
     trust_code: bool,
     should_stop: Callable[[list[Scores]], bool],
-) -> Status:
+    stop: StopRequest,
+) -> Turns[Status]:
     """Trains to the end, or to the first validation at whose log `should_stop` is true."""
     log = read_log(run.path)
 
@@ -251,11 +307,12 @@ def train_until(
         if validated and log[-1]["step"] == step and should_stop(log):
             return "stopped early"
     try:
-        train_observed(config, run.path, trust_code, observe)
+        yield from training(config, run.path, trust_code, observe, stop)
     except _StopEarly:
         if _step_short_of_the_end(run):
             return "stopped early"
-        train_observed(config, run.path, trust_code, None)  # only its results were left to write
+        # Only its results were left to write.
+        yield from training(config, run.path, trust_code, None, stop)
     return "finished"
 
 

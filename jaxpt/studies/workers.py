@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpt.storage.lease import InUse
-from jaxpt.studies.jobs import Study, Summary, claim, conclude, read_outcome
+from jaxpt.studies.jobs import SEVERAL, Study, Summary, claim, conclude, read_outcome
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import Interrupted, JaxptError, UserError, is_storage_error
@@ -43,7 +43,8 @@ print(json.dumps([jax.default_backend(), len(chips)]))
 
 Environment = Mapping[str, str]
 # A worker's whole task. It tells its argument the folder of each job that it starts, and then "".
-Work = Callable[[Callable[[str], None]], None]
+# One that may tell it `SEVERAL` also takes `one_at_a_time`.
+Work = Callable[..., None]
 
 
 def run_study(
@@ -59,10 +60,12 @@ def run_study(
     return study.summarise()
 
 
-def _work(*arguments: Any) -> None:
+def _work(study: Study[Any], *arguments: Any, one_at_a_time: bool = False) -> None:
     from jaxpt.studies.work import Worker  # only a worker needs JAX
 
-    Worker(*arguments).run()
+    if one_at_a_time:
+        study.vectorise = 1
+    Worker(study, *arguments).run()
 
 
 def run_workers(work: Work, count: int | None) -> None:
@@ -181,7 +184,10 @@ class _Pool:
     def _replace(self, worker: _Worker) -> None:
         status = worker.process.exitcode
         how = f"by signal {-status}" if status < 0 else f"with status {status}"
-        self._deaths[worker.job] += 1
+        if worker.job == SEVERAL:  # the only way to learn which job is the cause
+            self._work = functools.partial(self._work, one_at_a_time=True)
+        else:
+            self._deaths[worker.job] += 1
         if self._deaths[worker.job] >= _MAX_DEATHS:
             reason = f"Workers ended {_MAX_DEATHS} times, last {how}."
             if status == -signal.SIGKILL:

@@ -24,6 +24,7 @@ from jaxpt.storage.metrics import read_log
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training.logs import Log, NoLog
 from jaxpt.training.state import StateLayout, is_finite
+from jaxpt.training.turns import Turn, Turns
 from jaxpt.utils import hosts
 from jaxpt.utils.accelerators import peak_flops
 from jaxpt.utils.console import Progress, notice, progress, warn
@@ -226,7 +227,7 @@ class Loop:
         if earlier and earlier != trainer.best:
             trainer.kept = sorted({*trainer.kept, earlier["step"]})
 
-    def train(self, state: State, request: StopRequest) -> State:
+    def train(self, state: State, request: StopRequest) -> Turns[State]:
         """Trains to the last step. On a stop request it saves, and raises `Interrupted`."""
         trainer, total = self.trainer, self.trainer.total_steps
         stop, leads = Stopping(request, self.layout.mesh), hosts.is_leader()
@@ -246,8 +247,10 @@ class Loop:
                 self._amend()
             previous = None
             while trainer.step < total and not stop.is_agreed():
-                rates = self._next_rates()
-                state, measures = self.update.advance(state, trainer.step, rates)
+                taken = yield Turn(self.update, state, trainer.step, self._next_rates)
+                if taken is None:
+                    break
+                state, rates, measures = taken
                 trainer.step += len(rates)
                 profiler.after_call(trainer.step, state)
                 # The devices already have their next work when the host waits for the last.
@@ -266,13 +269,13 @@ class Loop:
         hosts.on_leader(lambda: write_json(self.run.results_file, trainer.results()))
         return state
 
-    def _next_rates(self) -> np.ndarray:
+    def _next_rates(self, most: int) -> np.ndarray:
         """The learning rates of the next call's steps. It ends where something else is due."""
         step, total = self.trainer.step, self.trainer.total_steps
         intervals = (self._log_every, self._save_every, self._score_every)
         ends = [step + every - step % every for every in intervals]
         ends += [wanted for wanted in self.config.checkpoint.keep_steps if wanted > step]
-        end = min(*ends, step + self.update.steps_per_call(step), total)
+        end = min(*ends, step + most, total)
         rates = learning_rates(self.config, np.arange(step, end), total)
         return rates * np.float32(self.trainer.rate_share)
 

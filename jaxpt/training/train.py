@@ -27,6 +27,7 @@ from jaxpt.training import inputs, resuming
 from jaxpt.training.loop import Loop, Observer, TrainerState
 from jaxpt.training.memory import out_of_memory_explained
 from jaxpt.training.state import StateLayout
+from jaxpt.training.turns import Turns, alone
 from jaxpt.training.update import GradientUpdate
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, progress, warn
@@ -40,7 +41,7 @@ from jaxpt.utils.files import (
     write_bytes,
     write_json,
 )
-from jaxpt.utils.signals import stop_requests
+from jaxpt.utils.signals import StopRequest, stop_requests
 from jaxpt.utils.user_code import code_behind
 
 
@@ -51,16 +52,19 @@ def train(
 
     `trust_code` allows `init` to be the run of a custom method, whose code is then run.
     """
-    return train_observed(config, workdir, trust_code, None)
+    hosts.join()
+    with stop_requests() as stop:
+        return alone(training(config, workdir, trust_code, None, stop))
 
 
-def train_observed(
+def training(
     requested: Config | ConfigDict | PathLike,
     workdir: PathLike,
     trust_code: bool,
     observe: Observer | None,
-) -> Model:
-    hosts.join()
+    stop: StopRequest,
+) -> Turns[Model]:
+    """All that `train` does but for the steps themselves, which it asks for."""
     if not isinstance(requested, Config | ConfigDict):
         requested = load_config(requested)
     kind, config, mesh = check(requested)
@@ -68,7 +72,7 @@ def train_observed(
     if any(isinstance(s, str) and as_path(s) == run.path for s in kind.sources(config).values()):
         raise UserError(f"{workdir} is the folder of the data. Give the run a folder of its own.")
 
-    with stop_requests() as stop, owned(run) as lease, out_of_memory_explained():
+    with owned(run) as lease, out_of_memory_explained():
         is_resumed = hosts.on_leader(run.has_trained)
         if is_resumed:
             config = resuming.with_its_split(run, config, requested)
@@ -142,7 +146,7 @@ def train_observed(
             if trainer.step < trainer.total_steps:
                 method.precompute(state.weights)
             loop = Loop(config, run, lease, update, layout, score, evaluate, trainer, observe)
-            state = loop.train(state, stop)
+            state = yield from loop.train(state, stop)
 
             weights, average = state.weights, config.checkpoint.average
             if average > 1:

@@ -31,15 +31,15 @@ from jaxpt.utils.process import keep_freed_blocks
 
 class GradientUpdate(Update):
     def __init__(self, method: Method, scoring_method: Method, mesh: Mesh) -> None:
-        self._config, self._mesh = method.config, mesh
-        settings = self._config.optimizer
+        self.config, self.mesh = method.config, mesh
+        settings = self.config.optimizer
         is_ignored = settings.name not in DECAYING and not method.has_own_optimizer()
         if settings.weight_decay and is_ignored:
             notice(f"optimizer.weight_decay has no effect on {settings.name}; adamw applies it.")
-        self._step = GradientStep(method, scoring_method)
+        self.step = GradientStep(method, scoring_method)
         self._dataset, self._likelihood_term = method.dataset(), method.likelihood_term
-        self._batches = Prefetcher(self._dataset, mesh)
-        self._scalars = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self._step.scalars)
+        self.batches = Prefetcher(self._dataset, mesh)
+        self.scalars = jax.tree.map(lambda n: to_devices(n, sharding(mesh)), self.step.scalars)
         self._memory = min(hosts.gathered(device_memory()))  # all must choose the same program
         if jax.default_backend() == "cpu":
             keep_freed_blocks(self._memory // 4)  # one may stay for each length of batch
@@ -51,23 +51,27 @@ class GradientUpdate(Update):
         return self._dataset.steps_for(epochs)
 
     def init(self, weights: Weights) -> Any:
-        return self._step.init(weights)
+        return self.step.init(weights)
 
     def advance(
         self, state: State, step: int, learning_rates: np.ndarray
     ) -> tuple[State, Measures]:
-        batch, tokens = self._batches.take(step)
+        batch, tokens = self.batches.take(step)
+        flops = self.flops(state.weights, batch)
+        arguments = (state, batch, np.uint32(step), learning_rates[0], self.scalars)
+        state, terms = self._compile(self.step.train, arguments, donate=True)(*arguments)
+        return state, Measures(terms, tokens, flops)
+
+    def flops(self, weights: Weights, batch: Batch) -> float:
         if (shapes := shapes_of(batch)) not in self._flops:
-            self._flops[shapes] = self._flops_for_the_log(state.weights, batch)
-        arguments = (state, batch, np.uint32(step), learning_rates[0], self._scalars)
-        state, terms = self._compile(self._step.train, arguments, donate=True)(*arguments)
-        return state, Measures(terms, tokens, self._flops[shapes])
+            self._flops[shapes] = self._flops_for_the_log(weights, batch)
+        return self._flops[shapes]
 
     def _flops_for_the_log(self, weights: Weights, batch: Batch) -> float:
-        if not peak_flops(self._mesh.devices.flat[0].device_kind):
+        if not peak_flops(self.mesh.devices.flat[0].device_kind):
             return 0.0
         try:
-            return self._step.flops(weights, batch)
+            return self.step.flops(weights, batch)
         except JaxptError:
             raise
         except Exception as error:  # such as a custom loss that cannot be traced without a mesh
@@ -75,15 +79,15 @@ class GradientUpdate(Update):
             return 0.0
 
     def validate(self, weights: Weights) -> Terms:
-        self._batches.wait()
-        carried = jax.tree.map(jnp.zeros_like, pick(weights, self._step.loss.carried))
+        self.batches.wait()
+        carried = jax.tree.map(jnp.zeros_like, pick(weights, self.step.loss.carried))
         sums: Terms = {}
         for rows in self._dataset.validation():
-            place = sharding(self._mesh, (examples_in(rows),), ("batch",))
+            place = sharding(self.mesh, (examples_in(rows),), ("batch",))
             batch = jax.tree.map(functools.partial(to_devices, place=place), dict(rows))
-            arguments = (carried, batch, weights, self._scalars["method"])
+            arguments = (carried, batch, weights, self.scalars["method"])
             with jax.default_matmul_precision("highest"):
-                program = self._compile(self._step.score, arguments, donate=False)
+                program = self._compile(self.step.score, arguments, donate=False)
                 carried, terms = program(*arguments)
             for name, term in jax.device_get(terms).items():
                 total, count = (sums[name].total, sums[name].count) if name in sums else (0, 0)
@@ -101,10 +105,10 @@ class GradientUpdate(Update):
             if donate:
                 self._optimizer_bytes = bytes_per_device(state.optimizer)
             self._compiled[key], _ = compile_to_fit(
-                lowering(function, arguments, self._mesh, donate),
+                lowering(function, arguments, self.mesh, donate),
                 examples_in(batch),
-                shard_count(self._mesh, "batch"),
-                largest=self._config.train.micro_batch_size,
+                shard_count(self.mesh, "batch"),
+                largest=self.config.train.micro_batch_size,
                 budget=self._memory - (0 if donate else self._optimizer_bytes),
             )
         return self._compiled[key]

@@ -41,8 +41,9 @@ def pretended(monkeypatch):
         size = config.tokenizer.vocab_size
         line = {"step": 1, "valid/loss": math.log(size), BITS: 1000 / size}
         (folder / "metrics.jsonl").write_text(json.dumps(line))
+        yield from ()
 
-    monkeypatch.setattr(work, "train_observed", train)
+    monkeypatch.setattr(work, "training", train)
     monkeypatch.setattr(work.gc, "collect", lambda: None)
 
 
@@ -161,8 +162,9 @@ def test_an_evaluator_on_data_that_init_has_seen_is_no_basis(sweep, monkeypatch)
         (folder / "metrics.jsonl").write_text(json.dumps({"step": 1, "perplexity/bits": 1}))
         result = {"protocol": {"trained_on": "90% of the text"}}
         (folder / "results.json").write_text(json.dumps({"evaluations": {"perplexity": result}}))
+        yield from ()
 
-    monkeypatch.setattr(work, "train_observed", train)
+    monkeypatch.setattr(work, "training", train)
     arguments = (TEXT, "seed=0,1", evaluator("perplexity"), "--metric=perplexity/bits")
     status, _, error = sweep("gpt2:tiny", *arguments)
     assert (status, "training data (90% of the text)" in error) == (2, True)

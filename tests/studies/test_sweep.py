@@ -21,8 +21,10 @@ from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies import work
 from jaxpt.studies.jobs import claim, conclude
 from jaxpt.studies.sweep import Sweep
+from jaxpt.training.turns import alone
 from jaxpt.utils.errors import JaxptError, StorageError
 from jaxpt.utils.files import as_path
+from jaxpt.utils.signals import StopRequest
 from tests import runs
 from tests.buckets import stand_in_bucket
 from tests.runs import TOY
@@ -59,7 +61,7 @@ def pretended(monkeypatch):
     """In place of training, a run logs its learning rate as its loss. Lists their configs."""
     configs = []
 
-    def train(config, folder, trust_code, observe):
+    def train(config, folder, *_):
         configs.append(config)
         if config.optimizer.name == "sgd":
             raise RuntimeError("RESOURCE_EXHAUSTED: no room\nat all")
@@ -67,8 +69,9 @@ def pretended(monkeypatch):
             raise jaxpt.UserError("A bad label.")
         line = {"step": 1, "valid/loss": config.optimizer.learning_rate}
         (folder / "metrics.jsonl").write_text(json.dumps(line))
+        yield from ()
 
-    monkeypatch.setattr(work, "train_observed", train)
+    monkeypatch.setattr(work, "training", train)
     monkeypatch.setattr(work.gc, "collect", lambda: None)
     return configs
 
@@ -106,6 +109,7 @@ def numbers(count):
         ("optimizer.b1=uniform:0:1 --trials 3", "below 1"),
         ("seed=0,1 --trials 3", "needs a key to search"),
         (f"{RATE}=log:1:2 --trials 0", "at least 1"),
+        ("seed=0,1 --vectorise 0", "--vectorise must be at least 1"),
         ("seed=0,1 --metric loss", "validation data only"),
         ("seed=0,1 --metric valid/size", "--mode min or max"),
         ("seed=0,1 data.valid=sst5:test", "validation data only"),
@@ -307,7 +311,7 @@ def test_a_failing_disk_stops_the_sweep_and_fails_no_trial(sweep, workdir, monke
     def train(*_):
         raise error
 
-    monkeypatch.setattr(work, "train_observed", train)
+    monkeypatch.setattr(work, "training", train)
     assert sweep("seed=0,1")[0] == 1
     assert not list(workdir.glob("trials/*/outcome.json"))
 
@@ -338,10 +342,14 @@ def test_a_search_repeats_its_settings_over_seeds_and_can_grow(sweep, pretended,
 
 def test_a_hopeless_run_stops_where_it_did_even_if_that_went_unrecorded(tmp_path):
     config, run = jaxpt.load_config(TOY, [*SHORT, "eval.every_steps=2"]), RunFolder(tmp_path)
+
+    def train_until(should_stop):
+        return alone(work.train_until(config, run, False, should_stop, StopRequest()))
+
     for _ in range(2):
-        status = work.train_until(config, run, False, lambda log: True)
+        status = train_until(lambda log: True)
         assert (status, runs.log_of(tmp_path)[-1]["step"]) == ("stopped early", 2)
-    status = work.train_until(config, run, False, lambda log: log[-1]["step"] == 4)
+    status = train_until(lambda log: log[-1]["step"] == 4)
     assert (status, run.results_file.exists()) == ("finished", True)
 
 

@@ -114,9 +114,9 @@ def test_micro_batches_shrink_until_the_step_fits(capsys):
 def test_a_sweep_over_scalars_is_one_program():
     def program(*overrides):
         _, update, state = started("optimizer.name=adamw", "optimizer.clip_norm=1", *overrides)
-        batch, _ = update._batches.take(0)
-        step = jax.jit(update._step.train, static_argnums=0)
-        return step.lower(1, state, batch, np.uint32(0), np.float32(1), update._scalars).as_text()
+        batch, _ = update.batches.take(0)
+        step = jax.jit(update.step.train, static_argnums=0)
+        return step.lower(1, state, batch, np.uint32(0), np.float32(1), update.scalars).as_text()
 
     scalars = ["seed=3", "optimizer.weight_decay=0.2", "optimizer.b2=0.9", "model.size_weight=2"]
     assert program(*scalars, "optimizer.clip_norm=5", "optimizer.learning_rate=1") == program()

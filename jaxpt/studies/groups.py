@@ -1,0 +1,141 @@
+"""Vectorised trials: a group of runs that take their steps together, and do all else by turns."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxpt.training.turns import Taken, Turn, Turns, alone
+from jaxpt.training.vectorised import VectorisedStep, width_for
+from jaxpt.utils.console import notice, printable
+from jaxpt.utils.errors import Interrupted
+from jaxpt.utils.signals import StopRequest
+
+# Given whether a key may have some other value, the jobs that differ only in such keys.
+Others = Callable[[Callable[[str, Any], bool]], Iterable[Turns[None]]]
+
+
+class _Member:
+    """A job, and the turn at which it waits. Jobs end in any order, so each has its own context."""
+
+    def __init__(self, job: Turns[None]) -> None:
+        self._job, self._context = job, contextvars.copy_context()
+        self.mesh: Mesh | None = None
+        self.turn: Turn | None = None  # None unless it waits
+
+    def resume(self, taken: Taken | None = None) -> None:
+        self.turn = None
+        with jax.set_mesh(self.mesh), contextlib.suppress(StopIteration):
+            self.turn = self._context.run(self._job.send, taken)
+            self.mesh = jax.sharding.get_mesh()
+
+    def dismiss(self) -> None:
+        """It saves, and is left unfinished."""
+        if self.turn:
+            with contextlib.suppress(Interrupted):
+                self.resume()
+
+    def finish_alone(self) -> None:
+        if turn := self.turn:
+            self.turn = None
+            with jax.set_mesh(self.mesh):
+                self._context.run(alone, self._job, turn)
+
+    def close(self) -> None:
+        with jax.set_mesh(self.mesh):
+            self._context.run(self._job.close)
+
+
+class _Apart(Exception):
+    """The runs cannot take their steps together."""
+
+
+def do_side_by_side(job: Turns[None], others: Others, width: int | None, stop: StopRequest) -> bool:
+    """Does a job, with as many of the others as can train beside it.
+
+    Returns False if that was tried and failed. Then the job has gone on alone, and the others have
+    saved and are unfinished.
+    """
+    members, is_possible = [_Member(job)], True
+    try:
+        members[0].resume()
+        try:
+            if step := _gather(members, others, width, stop):
+                notice(f"{len(members)} trials train side by side.")
+                _train(members, step, stop)
+        except _Apart as error:
+            notice(printable(f"These trials train one at a time ({error})."))
+            is_possible = False
+            for member in members[1:]:
+                member.dismiss()
+        members[0].finish_alone()
+    finally:
+        for member in members:
+            member.close()
+    return is_possible
+
+
+@contextlib.contextmanager
+def _or_apart() -> Iterator[None]:
+    """If a failure is one run's own, that run meets it again when it trains alone."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except Exception as error:
+        raise _Apart(str(error).partition("\n")[0] or type(error).__name__) from None
+
+
+def _gather(
+    members: list[_Member], others: Others, width: int | None, stop: StopRequest
+) -> VectorisedStep | None:
+    """Adds members one at a time, so that workers which start together get equal shares."""
+    if not (first := members[0].turn):
+        return None
+    with _or_apart(), jax.set_mesh(members[0].mesh):
+        if (width := width_for(first, width)) == 1:
+            return None
+        step = VectorisedStep(first)
+        jobs = others(step.may_vary)
+    for job in jobs:
+        members.append(member := _Member(job))
+        with stop.immediate():  # no step has been taken yet
+            member.resume()
+        if not member.turn:  # it has ended, or another worker has it
+            members.pop()
+            continue
+        with _or_apart(), jax.set_mesh(step.mesh):
+            is_admitted = step.admit(member.turn)
+        if not is_admitted:
+            members.pop().dismiss()
+        if not is_admitted or len(members) == width:
+            break
+    return step if len(members) > 1 else None
+
+
+def _train(members: list[_Member], step: VectorisedStep, stop: StopRequest) -> None:
+    errors: list[Exception] = []
+
+    def resume(member: _Member, taken: Taken | None) -> None:
+        try:
+            member.resume(taken)
+        except Exception as error:  # it ends the worker, once the others have saved
+            errors.append(error)
+
+    while waiting := {member: member.turn for member in members if member.turn}:
+        if errors or stop.received:
+            resume(next(iter(waiting)), None)
+            continue
+        # After a kill, runs may resume from different steps. The last catch up first.
+        last, *later = sorted({turn.step for turn in waiting.values()})
+        due = {member: turn for member, turn in waiting.items() if turn.step == last}
+        with _or_apart(), jax.set_mesh(step.mesh):
+            most = later[0] - last if later else None
+            results = step.advance([*due.values()], most, lambda: bool(stop.received))
+        for member, taken in zip(due, results, strict=True):
+            resume(member, taken)
+    if errors:
+        raise errors[0]

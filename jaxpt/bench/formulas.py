@@ -328,6 +328,45 @@ def gpt(w: Tree, batch: Tree, settings: Tree, pre_norm: bool) -> Array:
     return cross_entropy(logits, batch["targets"], batch["mask"])
 
 
+def modern(w: Tree, batch: Tree, settings: Tree) -> Array:
+    """Two layers. The first has the window, and the second the value embedding."""
+    ids, size = batch["inputs"], settings["model.dim"] // settings["model.heads"]
+    places, cap = jnp.arange(ids.shape[1]), settings["model.soft_cap"]
+    distance = places[:, None] - places
+    frequencies = jnp.append(1024.0 ** -(jnp.arange(size // 4) / (size // 4)), jnp.zeros(size // 4))
+    angles_T1K = places[:, None, None] * jnp.tile(frequencies, 2)
+
+    def rms(x: Array) -> Array:
+        return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+    def heads(x: Array) -> Array:
+        return x.reshape(*ids.shape, -1, size)
+
+    def rotated(x: Array) -> Array:
+        quarter_turn = jnp.concatenate([-x[..., size // 2 :], x[..., : size // 2]], -1)
+        return x * jnp.cos(angles_T1K) + quarter_turn * jnp.sin(angles_T1K)
+
+    x = rms(w["tokens.embedding"][ids]) * w["embedding_norm.scale"]
+    for layer, reach in enumerate((settings["model.window"], len(places))):
+        own = {name: stack[layer] for name, stack in under(w, "blocks").items()}
+        h = rms(x) * own["attention_norm.scale"]
+        key_BT1K, value_BT1K = (heads(h @ own["attention.key_value.kernel"][:, i]) for i in (0, 1))
+        if layer:
+            gate_BT1 = 2 * sigmoid(h[..., :32] @ w["value_embeddings.0.gate"])
+            value_BT1K += heads(gate_BT1 * w["value_embeddings.0.embedding"][ids])
+        query_BTHK = rotated(rms(heads(h @ own["attention.query.kernel"])))
+        scores = jnp.einsum("bqhk,btk->bhqt", query_BTHK, rotated(rms(key_BT1K))[:, :, 0])
+        visible = (distance >= 0) & (distance < reach)
+        weights = softmax(jnp.where(visible, scores / size**0.5, -jnp.inf))
+        attended = jnp.einsum("bhqt,btk->bqhk", weights, value_BT1K[:, :, 0]).reshape(x.shape)
+        x += attended @ own["attention.out.kernel"]
+        hidden = relu((rms(x) * own["mlp_norm.scale"]) @ own["mlp.up.kernel"]) ** 2
+        x += hidden @ own["mlp.down.kernel"]
+    head = w["head.embedding"][: settings["tokenizer.vocab_size"]]
+    logits = cap * jnp.tanh((rms(x) * w["final_norm.scale"]) @ head.T / cap)
+    return cross_entropy(logits, batch["targets"], batch["mask"])
+
+
 LOSSES: dict[str, Callable[[Tree, Tree, Tree], Array]] = {
     "skipgram": skipgram,
     "cbow": cbow,
@@ -342,4 +381,5 @@ LOSSES: dict[str, Callable[[Tree, Tree, Tree], Array]] = {
     "gpt": functools.partial(gpt, pre_norm=False),
     "gpt2": functools.partial(gpt, pre_norm=True),
     "gpt3": functools.partial(gpt, pre_norm=True),
+    "modern": modern,
 }

@@ -71,6 +71,7 @@ _PAIRS = {"tokenizer.kind": "words"} | _keys("data", source="aa", target="bb", b
 # 500 tokens leave spare rows in the table. cuDNN and splash attention take heads of 64, and 384
 # positions are three of splash's blocks.
 _SMALL_GPT = _transformer(2, 128, 2, 500, batch=2) | _context(384)
+_MUON = _keys("optimizer", name="muon", clip_norm=None)
 
 WORKLOADS = {
     "skipgram": Workload(
@@ -154,12 +155,22 @@ WORKLOADS = {
     ),
     # So narrow a band that one position too many shows in bfloat16.
     "gpt3": Workload("gpt3:125m", 1e-3, {"model.window": 4, "train.ramp_steps": 0}, _SMALL_GPT),
+    "modern": Workload(
+        "modern:124m",
+        1e-3,
+        # One learning rate for all weights, so that a step shows their gradients.
+        {f"optimizer.{part}learning_rate": 1e-3 for part in ("", "embedding_", "head_", "gain_")},
+        _SMALL_GPT
+        | _keys("model", kv_heads=1, window=4, full_every=2, value_embeddings=True, soft_cap=2.0),
+        _transformer(2, 128, 4, 1024, batch=16) | _context(128) | _MUON,
+        _transformer(12, 768, 6, 50_257, batch=16) | _context(1024) | _MUON,
+    ),
 }
 
 NAMES = (
     *(f"{check}/{method}" for method in WORKLOADS for check in ("gradients", "learning")),
     *(f"resuming/{method}" for method in ("skipgram", "flair", "gpt")),
-    *(f"sharding/{method}" for method in ("skipgram", "elmo", "gpt2")),
+    *(f"sharding/{method}" for method in ("skipgram", "elmo", "gpt2", "modern")),
     *(f"attention-dropout/{method}" for method in ("bert", "gpt")),
     *(f"speeds/{method}" for method, workload in WORKLOADS.items() if workload.cpu),
 )
@@ -197,7 +208,7 @@ def settings_for(method: str, size: str, folder: pathlib.Path, devices: int) -> 
     )
 
     is_embedding = workload.preset.startswith(("word2vec", "glove", "fasttext"))
-    settings |= {} if is_embedding else _ADAM
+    settings = settings if is_embedding else _ADAM | settings
 
     random, (distinct, *counts) = np.random.default_rng(0), _TEXT_SIZES[size]
     count = counts[is_embedding]

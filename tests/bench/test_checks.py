@@ -14,7 +14,7 @@ from jaxpt.methods.sparse import RowOptimizer
 from jaxpt.training.state import StateLayout
 
 BFLOAT16 = {"precision": "bfloat16"}
-ATTENDING = ("transformer", "bert", "gpt", "gpt2", "gpt3")
+ATTENDING = ("transformer", "bert", "gpt", "gpt2", "gpt3", "modern")
 
 
 @pytest.fixture

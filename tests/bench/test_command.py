@@ -100,7 +100,8 @@ def test_the_whole_command_passes():
         for key in ("tokens_per_second", "matmul_fraction", "compile_seconds", "peak_memory_bytes"):
             assert speed[key] > 0, (speed["name"], key)
     # 6 per weight of the blocks and the output matrix, and 12 per layer, position and dimension.
-    gpt2, by_hand = report["speeds"][-1], 6 * (2 * 12 * 128**2 + 1024 * 128) + 12 * 2 * 128 * 128
+    [gpt2] = [speed for speed in report["speeds"] if speed["name"] == "gpt2"]
+    by_hand = 6 * (2 * 12 * 128**2 + 1024 * 128) + 12 * 2 * 128 * 128
     assert gpt2["flops_per_second"] / gpt2["tokens_per_second"] == pytest.approx(by_hand, rel=0.02)
 
 

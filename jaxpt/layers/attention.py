@@ -4,11 +4,13 @@ Queries, keys and values are (batch, length, heads, head size). With fewer heads
 each serves as many consecutive heads of queries (Ainslie et al., 2023).
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxpt.layers import cpu_kernels
 from jaxpt.layers.attention_kernels import fused_attend
 from jaxpt.layers.attention_mask import Mask
 from jaxpt.layers.basic import Keys, dropout
@@ -56,6 +58,10 @@ def attend(
     mask = Mask(causal, lengths, segments, window)
     if (fused := fused_attend(query, key, value, mask, dropout_rate, keys)) is not None:
         return fused
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    drop = functools.partial(dropout, rate=dropout_rate, keys=keys)
+    if cpu_kernels.applies(query) and query.shape[1] > 1 and query.dtype == jnp.float32:
+        visible = mask.visible(query.shape[1], key.shape[1])
+        return cpu_kernels.attend(query, key, value, visible, drop)
     weights = attention_weights(query, key, **mask._asdict())
-    weights = dropout(weights.astype(value.dtype), dropout_rate, keys)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, _for_each_head(value, query))
+    return jnp.einsum("bhqk,bkhd->bqhd", drop(weights.astype(value.dtype)), value)

@@ -4,6 +4,7 @@ Weights are float32, with logical axis names. Each layer computes in the type of
 model sets its precision once, at the embedding.
 """
 
+import functools
 import math
 
 import jax
@@ -29,9 +30,15 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape[1:]), axes=tuple(axes[1:]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # On a CPU, the kernel's gradient is much faster over one leading axis than over several.
-        y = cpu_kernels.matmul(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
-        return (y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], *y.shape[1:])
+        kernel, bias = self.kernel[...].astype(x.dtype), self.bias[...].astype(x.dtype)
+        return cpu_kernels.linear(x, kernel, bias)
+
+
+def _standardise(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+    """In float32. Also gives the inverse of the standard deviation."""
+    centred = x.astype(jnp.float32) - x.mean(-1, keepdims=True, dtype=jnp.float32)
+    scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    return centred * scale, scale
 
 
 class LayerNorm(nnx.Module):
@@ -41,9 +48,11 @@ class LayerNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        centred = x.astype(jnp.float32) - x.mean(-1, keepdims=True, dtype=jnp.float32)
-        variance = jnp.square(centred).mean(-1, keepdims=True)
-        normalised = centred * jax.lax.rsqrt(variance + self.eps)
+        formula = functools.partial(_standardise, eps=self.eps)
+        if cpu_kernels.applies(x):
+            normalised = cpu_kernels.standardised(formula, x.astype(jnp.float32))
+        else:
+            normalised, _ = formula(x)
         return (normalised * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 

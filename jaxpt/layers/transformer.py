@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpt.config import Section
+from jaxpt.layers import cpu_kernels
 from jaxpt.layers.attention import attend, attention_weights
 from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold
 from jaxpt.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu": functools.partial(cpu_kernels.gelu, approximate=False),
+    "gelu_tanh": functools.partial(cpu_kernels.gelu, approximate=True),
     "relu": jax.nn.relu,
 }
 

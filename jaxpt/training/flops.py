@@ -12,6 +12,8 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxpt.layers.cpu_product import PRODUCT
+
 
 def count_flops(function: Callable[..., Any], *arguments: Any) -> float:
     """Only the arguments' shapes are read. A loop whose length is not static counts once."""
@@ -31,13 +33,15 @@ def _in_jaxpr(jaxpr: Jaxpr) -> float:
 
 def _in_equation(equation: JaxprEqn) -> float:
     name, parameters = equation.primitive.name, equation.params
-    if name not in ("dot_general", "conv_general_dilated"):
+    if name not in ("dot_general", "conv_general_dilated", PRODUCT.name):
         inner = list(map(_in_jaxpr, jaxprs_in_params(parameters)))
         return max(inner, default=0.0) * (parameters["length"] if name == "scan" else 1)
     operands: list[Any] = [*equation.invars, *equation.outvars]
     left, right, result = (operand.aval.shape for operand in operands)
     if name == "dot_general":
         summed = math.prod(left[axis] for axis in parameters["dimension_numbers"][0][0])
+    elif name == PRODUCT.name:
+        summed = left[-1]
     else:
         summed = math.prod(right) // right[parameters["dimension_numbers"].rhs_spec[0]]
     return 2.0 * summed * math.prod(result)

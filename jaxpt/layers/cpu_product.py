@@ -1,0 +1,79 @@
+"""A matrix product whose derivatives also get XLA's fast CPU kernels (YNNPACK).
+
+Those refuse a transposed left operand, which every weight's gradient has, and a bfloat16 result.
+The kernels that step in take up to twice as long, and use no bfloat16 instructions. It is a
+primitive because a `custom_vjp` has no forward mode, and a `custom_jvp` cannot choose the types of
+the backward products.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def product(
+    left: jax.Array, right: jax.Array, *, transposed: bool = False, may_round: bool = True
+) -> jax.Array:
+    """(..., m, k) times (..., k, n), or if `transposed` (..., n, k), with the same leading axes.
+
+    Under `jax.default_matmul_precision("bfloat16")`, which XLA ignores on a CPU, float32 operands
+    are rounded to bfloat16. Sums are float32.
+    """
+    dtype = jnp.result_type(left, right)
+    rounds = may_round and jax.config.jax_default_matmul_precision == "bfloat16"
+    operands = jnp.dtype(jnp.bfloat16) if rounds and dtype == jnp.float32 else dtype
+    arrays = left.astype(dtype), right.astype(dtype)
+    return PRODUCT.bind(*arrays, transposed=transposed, operands=operands)
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    """Hides a transpose from XLA, which would fold it into a product or into a layout."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
+def _compute(left: jax.Array, right: jax.Array, *, transposed: bool, operands: Any) -> jax.Array:
+    leading, sums = tuple(range(left.ndim - 2)), jnp.promote_types(left.dtype, jnp.float32)
+    result = jax.lax.dot_general(
+        _row_major(left).astype(operands),
+        _row_major(right).astype(operands),
+        (((left.ndim - 1,), (left.ndim - 2 + transposed,)), (leading, leading)),
+        preferred_element_type=sums,
+    )
+    return jax.lax.optimization_barrier(result).astype(left.dtype)
+
+
+def _shape(left: Any, right: Any, *, transposed: bool, operands: Any) -> Any:
+    return left.update(shape=(*left.shape[:-1], right.shape[-1 - transposed]), weak_type=False)
+
+
+def _by_left(gradient: Any, _: Any, right: Any, *, transposed: bool, operands: Any) -> jax.Array:
+    return PRODUCT.bind(gradient, right, transposed=not transposed, operands=operands)
+
+
+def _by_right(gradient: Any, left: Any, _: Any, *, transposed: bool, operands: Any) -> jax.Array:
+    """One operand has to be copied into its transpose, and it is the narrower."""
+    first, second = (gradient, left) if transposed else (left, gradient)
+    if first.shape[-1] <= second.shape[-1]:
+        return PRODUCT.bind(first.mT, second, transposed=False, operands=operands)
+    return PRODUCT.bind(second.mT, first, transposed=False, operands=operands).mT
+
+
+def _batched(batch: Any, arrays: Any, axes: Any, **form: Any) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return PRODUCT.bind(*arrays, **form), None
+    leading = (
+        jax.lax.broadcast(array, [batch.size]) if axis is None else jnp.moveaxis(array, axis, 0)
+        for array, axis in zip(arrays, axes, strict=True)
+    )
+    return PRODUCT.bind(*leading, **form), 0
+
+
+PRODUCT = Primitive("cpu_product")
+PRODUCT.def_impl(jax.jit(_compute, static_argnames=("transposed", "operands")))
+PRODUCT.def_abstract_eval(_shape)
+mlir.register_lowering(PRODUCT, mlir.lower_fun(_compute, multiple_results=False))
+ad.defbilinear(PRODUCT, _by_left, _by_right)
+batching.fancy_primitive_batchers[PRODUCT] = _batched

@@ -83,11 +83,14 @@ def _on_each_device(
 
 
 def cudnn_attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask) -> jax.Array:
+    # Every query counts. Under `jax.vmap`, cuDNN needs both lengths mapped, so this is no constant.
+    queries = None if mask.lengths is None else jnp.maximum(mask.lengths, query.shape[1])
     return jax.nn.dot_product_attention(
         query,
         key,
         value,
         is_causal=mask.causal,
+        query_seq_lengths=queries,
         key_value_seq_lengths=None if mask.lengths is None else jnp.maximum(mask.lengths, 1),
         local_window_size=None if mask.window is None else (mask.window - 1, 0),
         implementation="cudnn",

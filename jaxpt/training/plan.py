@@ -35,9 +35,9 @@ from jaxpt.training.flops import count_flops
 from jaxpt.training.memory import (
     OutOfMemory,
     compile_to_fit,
-    lowering,
     memory_of,
     out_of_memory_explained,
+    tracing,
 )
 from jaxpt.training.state import abstract_state
 from jaxpt.training.step import GradientStep, examples_in, shapes_of
@@ -189,7 +189,7 @@ def _gradient_step(method: BaseMethod) -> _Step:
         scalars = _described((np.uint32(0), np.float32(0), step.scalars), mesh)
         arguments = (state, _described(batch, mesh, ("batch",)), *scalars)
         return compile_to_fit(
-            lowering(step.train, arguments, mesh, donate=True),
+            tracing(step.train, arguments, mesh, donate=True),
             examples_in(batch),
             shard_count(mesh, "batch"),
             method.config.train.micro_batch_size,

@@ -19,7 +19,7 @@ from jaxpt.sharding import (
     sharding,
     to_devices,
 )
-from jaxpt.training.memory import compile_to_fit, lowering
+from jaxpt.training.memory import compile_to_fit, tracing
 from jaxpt.training.prefetch import Prefetcher
 from jaxpt.training.step import GradientStep, Terms, examples_in, pick, shapes_of
 from jaxpt.utils import hosts
@@ -105,7 +105,7 @@ class GradientUpdate(Update):
             if donate:
                 self._optimizer_bytes = bytes_per_device(state.optimizer)
             self._compiled[key], _ = compile_to_fit(
-                lowering(function, arguments, self.mesh, donate),
+                tracing(function, arguments, self.mesh, donate),
                 examples_in(batch),
                 shard_count(self.mesh, "batch"),
                 largest=self.config.train.micro_batch_size,

@@ -17,7 +17,7 @@ from jaxpt.config import flatten, plain
 from jaxpt.method import Batch, Measures, State
 from jaxpt.optimizers import hyperparameters
 from jaxpt.sharding import bytes_per_device, device_memory, sharding
-from jaxpt.training.memory import OutOfMemory, compile_to_fit, lowering, memory_of
+from jaxpt.training.memory import OutOfMemory, compile_to_fit, memory_of, tracing
 from jaxpt.training.step import Terms, examples_in, shapes_of
 from jaxpt.training.turns import Taken, Turn
 from jaxpt.training.update import GradientUpdate
@@ -118,8 +118,8 @@ class VectorisedStep:
             raise ValueError("their batches differ in shape")
         examples, memory = examples_in(batches[0]), device_memory()
         size = self._update.config.train.micro_batch_size or examples
-        lower = lowering(self._train, arguments, self.mesh, donate=True)
-        program, _ = compile_to_fit(lower, examples, 1, size, memory)
+        trace = tracing(self._train, arguments, self.mesh, donate=True)
+        program, _ = compile_to_fit(trace, examples, 1, size, memory)
         beside = (_COPIES_OF_A_STATE - 1) * len(batches) * self._state_bytes
         if sum(memory_of(program)) + beside > memory:
             raise OutOfMemory("they do not fit in memory together")
@@ -165,7 +165,7 @@ class VectorisedStep:
     def _program_of(self, turn: Turn) -> bytes:
         update, batch = _update_of(turn), self._update.batches.take(self._first.step).arrays
         arguments = (turn.state, batch, np.uint32(0), np.float32(0), update.scalars)
-        lowered = lowering(update.step.train, arguments, self.mesh, donate=False)(1)
+        lowered = tracing(update.step.train, arguments, self.mesh, donate=False)(1).lower()
         return hashlib.sha256(lowered.as_text().encode()).digest()
 
 

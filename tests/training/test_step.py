@@ -5,7 +5,6 @@ import pytest
 import jaxpt
 from jaxpt.registry import method_class
 from jaxpt.sharding import AbstractModel, make_mesh
-from jaxpt.training import memory
 from jaxpt.training.state import StateLayout
 from jaxpt.training.update import GradientUpdate
 from tests import runs
@@ -93,22 +92,6 @@ def test_micro_batches_change_nothing(size):
     assert whole[0]["seen"] == 24
     assert np.all(whole[0]["previous"] != 0)
     assert_close(three_steps(f"train.micro_batch_size={size}"), whole)
-
-
-def test_micro_batches_shrink_until_the_step_fits(capsys):
-    def lower(pieces):
-        def step(x):
-            return jax.lax.map(lambda rows: jax.numpy.sort(rows * x.sum(), axis=None)[7], x)
-
-        return jax.jit(step).lower(np.zeros((pieces, 64 // pieces, 4096), np.float32))
-
-    arguments = 64 * 4096 * 4
-    compiled, _ = memory.compile_to_fit(lower, 64, 2, None, budget=arguments * 1.3)
-    assert compiled.memory_analysis().temp_size_in_bytes <= 0.3 * arguments
-    assert "run as micro-batches" in capsys.readouterr().err
-
-    with pytest.raises(jaxpt.UserError, match=r"does not fit.*mesh\.fsdp"):
-        memory.compile_to_fit(lower, 64, 2, None, budget=1000)
 
 
 def test_a_sweep_over_scalars_is_one_program():

@@ -275,6 +275,12 @@ class Method(BaseMethod):
         """What multiplies the learning rate of some weights, by the start of their names."""
         return {}
 
+    @classmethod
+    def trained_width(cls, config: Any, assets: Assets) -> int:
+        """The width of the layers that are trained. On a CPU, `precision=auto` goes by it."""
+        width = config.get("model.dim")
+        return width if isinstance(width, int) else 0
+
     def scalars(self) -> dict[str, float]:
         """Hyperparameters that reach `loss` as `context.scalars`, so that a sweep compiles once."""
         return {}

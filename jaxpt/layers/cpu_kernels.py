@@ -21,10 +21,13 @@ _MANY_ROWS = 128  # fewer are decoded, or are too few for the form to matter
 _MOST_PARTS = 3  # queries, keys and values
 
 
+def on_one_cpu() -> bool:
+    """On several devices, the reshapes here could gather shards."""
+    return platform() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+
+
 def applies(x: jax.Array) -> bool:
-    """Whether `x` has many rows, on one CPU device. On several, a reshape could gather shards."""
-    is_alone = jax.sharding.get_abstract_mesh().size <= 1
-    return platform() == "cpu" and is_alone and math.prod(x.shape[:-1]) >= _MANY_ROWS
+    return on_one_cpu() and math.prod(x.shape[:-1]) >= _MANY_ROWS
 
 
 def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ primitive because a `custom_vjp` has no forward mode, and a `custom_jvp` cannot 
 the backward products.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -27,6 +28,14 @@ def product(
     operands = jnp.dtype(jnp.bfloat16) if rounds and dtype == jnp.float32 else dtype
     arrays = left.astype(dtype), right.astype(dtype)
     return PRODUCT.bind(*arrays, transposed=transposed, operands=operands)
+
+
+def summed_outer(left: jax.Array, right: jax.Array, multiply: Any = product) -> jax.Array:
+    """(..., rows, m) and (..., rows, n) to (..., m, n), by transposing as little as will do."""
+    (rows, m), n = left.shape[-2:], right.shape[-1]
+    if rows * m <= rows * n + m * n:
+        return multiply(left.mT, right)
+    return multiply(right.mT, left).mT
 
 
 def _row_major(x: jax.Array) -> jax.Array:
@@ -54,11 +63,8 @@ def _by_left(gradient: Any, _: Any, right: Any, *, transposed: bool, operands: A
 
 
 def _by_right(gradient: Any, left: Any, _: Any, *, transposed: bool, operands: Any) -> jax.Array:
-    """One operand has to be copied into its transpose, and it is the narrower."""
-    first, second = (gradient, left) if transposed else (left, gradient)
-    if first.shape[-1] <= second.shape[-1]:
-        return PRODUCT.bind(first.mT, second, transposed=False, operands=operands)
-    return PRODUCT.bind(second.mT, first, transposed=False, operands=operands).mT
+    multiply = functools.partial(PRODUCT.bind, transposed=False, operands=operands)
+    return summed_outer(*((gradient, left) if transposed else (left, gradient)), multiply)
 
 
 def _batched(batch: Any, arrays: Any, axes: Any, **form: Any) -> tuple[jax.Array, int | None]:

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxpt.layers import cpu_kernels
 from jaxpt.layers.basic import TokenEmbedding, argmax
+from jaxpt.layers.cpu_product import product, summed_outer
 from jaxpt.sharding import constrain, platform, shard_count
 
 # The logits of one block on one device. Every block adds to the whole table's gradient, so it needs
@@ -97,7 +99,7 @@ def _block(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each position's loss and hit, and the gradient of the weighted losses by the logits."""
     ids_V = jnp.arange(len(table_VD))
-    logits_GNV = jnp.einsum("gnd,vd->gnv", states_GND, table_VD)
+    logits_GNV = cpu_kernels.scores(states_GND, table_VD)
     logits_GNV = constrain(logits_GNV, layout.examples, None, layout.tokens).astype(jnp.float32)
     slope_GNV: Any = 1.0
     if bias_V is not None:
@@ -116,6 +118,19 @@ def _block(
     return losses_GN, argmax(logits_GNV) == targets_GN, gradient_GNV
 
 
+def _through_the_product(
+    gradient_GNV: jax.Array, states_GND: jax.Array, table_VD: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """From the gradient by the logits, each group's by the table, and that by the states."""
+    if cpu_kernels.applies(states_GND) and states_GND.dtype == jnp.float32:
+        by_table_VD = summed_outer(gradient_GNV[0], states_GND[0])
+        return by_table_VD[None], product(gradient_GNV[0], table_VD)[None]
+    by_table_GVD = jnp.einsum(
+        "gnv,gnd->gvd", gradient_GNV, states_GND, preferred_element_type=jnp.float32
+    )
+    return by_table_GVD, jnp.einsum("gnv,vd->gnd", gradient_GNV, table_VD)
+
+
 def _scan(
     layout: _Layout, table: jax.Array, bias: jax.Array | None, *blocks: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
@@ -125,16 +140,14 @@ def _scan(
 
     def add_block(sums: Any, block: tuple[jax.Array, ...]) -> tuple[Any, Any]:
         losses, hits, gradient_GNV = _block(layout, table_VD, bias, *block)
-        by_table_GVD = jnp.einsum(
-            "gnv,gnd->gvd", gradient_GNV, block[0], preferred_element_type=jnp.float32
-        )
+        by_table_GVD, by_states_GND = _through_the_product(gradient_GNV, block[0], table_VD)
         # Each group keeps its own sums, so that devices exchange them once and not in every block.
         more = by_table_GVD, gradient_GNV.sum(1, dtype=jnp.float32)
         sums = tuple(
             constrain(total + one, layout.examples, layout.tokens)
             for total, one in zip(sums, more, strict=True)
         )
-        return sums, (losses, hits, jnp.einsum("gnv,vd->gnd", gradient_GNV, table_VD))
+        return sums, (losses, hits, by_states_GND)
 
     shape = (states.shape[1], *table.shape)
     sums, (losses, hits, by_states) = jax.lax.scan(

@@ -206,6 +206,12 @@ class Task(Method, Generic[TypedConfig, Record]):
         task.encoder_method.share_shapes(self.encoder_method)
         return task
 
+    @classmethod
+    def trained_width(cls, config: TypedConfig, assets: Assets) -> int:
+        if config.encoder.frozen:
+            return 0
+        return super().trained_width(cls(config, assets).encoder_method.config, assets)
+
     def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
         if not self.config.encoder.pretrained:
             return {}

@@ -3,7 +3,8 @@
 A loss is sums and counts, so micro-batches and devices change no result.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jaxpt.layers.cpu_kernels import on_one_cpu
 from jaxpt.method import Batch, Context, Method, State, Term
 from jaxpt.optimizers import hyperparameters, make_optimizer
 from jaxpt.sharding import (
@@ -30,9 +32,9 @@ Terms = dict[str, Term]
 class Loss:
     """A method's loss over a global batch, taken one micro-batch at a time."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, network_of: Method | None = None) -> None:
         self._method = method
-        self._abstract_model = method.abstract_model
+        self._abstract_model = (network_of or method).abstract_model
         self.parameters = self._abstract_model.names(nnx.Param)
         self.carried = self._abstract_model.names(Carry)
         constant = {*self.parameters, *self._abstract_model.names(Frozen), *self.carried}
@@ -134,6 +136,7 @@ class GradientStep:
     def __init__(self, method: Method, scoring_method: Method) -> None:
         self._method, config = method, method.config
         self.loss, self.scoring_loss = Loss(method), Loss(scoring_method)
+        self._float32_loss = Loss(method, network_of=scoring_method)
         self._averages = config.optimizer.get("ema_decay") is not None
         # Everything that a sweep may vary reaches the compiled step as an argument.
         self.scalars: dict[str, Any] = {
@@ -193,6 +196,15 @@ class GradientStep:
         average = optax.incremental_update(latest, pick(state.weights, list(latest)), share)
         return State(weights | average, _Averaging(rule, latest)), terms
 
+    @contextlib.contextmanager
+    def _training_loss(self) -> Iterator[Loss]:
+        """On a CPU, bfloat16 is only for the products' operands. All else is slower in it."""
+        if self._method.config.precision == "bfloat16" and on_one_cpu():
+            with jax.default_matmul_precision("bfloat16"):
+                yield self._float32_loss
+        else:
+            yield self.loss
+
     def _update(
         self,
         micro_batches: int,
@@ -203,12 +215,14 @@ class GradientStep:
         scalars: Any,
     ) -> tuple[State, Terms]:
         context = _training_context(batch, step, scalars)
-        terms, changed, gradient = self.loss(state.weights, batch, context, micro_batches)
+        with self._training_loss() as loss:
+            terms, changed, gradient = loss(state.weights, batch, context, micro_batches)
         parameters = pick(state.weights, self.loss.parameters)
         optimizer = self._optimizer(learning_rate, scalars)
 
         def loss_at(parameters: Weights) -> jax.Array:  # for a line search
-            return _objective(self.loss.forward(state.weights | parameters, batch, context)[0])
+            with self._training_loss() as loss:
+                return _objective(loss.forward(state.weights | parameters, batch, context)[0])
 
         updates, after = optimizer.update(
             gradient,

@@ -26,6 +26,7 @@ from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import inputs, resuming
 from jaxpt.training.loop import Loop, Observer, TrainerState
 from jaxpt.training.memory import out_of_memory_explained
+from jaxpt.training.precision import gains_from_bfloat16_on_cpu
 from jaxpt.training.state import StateLayout
 from jaxpt.training.turns import Turns, alone
 from jaxpt.training.update import GradientUpdate
@@ -296,6 +297,8 @@ def resolve(
         editable.precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     assets = kind.prepare(editable, pretrained)
     resolved = kind.config_class.of(editable)
+    if config.precision == "auto" and gains_from_bfloat16_on_cpu(kind, resolved, assets):
+        resolved = resolved.replace({"precision": "bfloat16"})
     if resolved.train.steps is None and resolved.train.epochs is None:
         raise UserError("Say how long to train: set train.steps or train.epochs.")
     before, after = flatten(plain(config)), flatten(plain(resolved))

@@ -50,11 +50,16 @@ def keep_compiled_programs() -> None:
     _repair_quietly(folder)
 
 
+def processor_features() -> str:
+    """The line in which Linux lists the CPU's instruction sets. Elsewhere it is empty."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return ""
+
+
 def _cache_folder() -> pathlib.Path:
     """One folder for each user and kind of processor, since compiled code depends on the CPU."""
-    features = platform.machine()
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        features += next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    features = platform.machine() + processor_features()
     digest = hashlib.sha256(features.encode()).hexdigest()[:12]
     return cache_dir() / "compiled-v1" / f"{os.getuid()}-{digest}"
 

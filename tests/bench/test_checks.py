@@ -86,7 +86,9 @@ def test_a_lost_optimizer_state_fails_even_with_a_gpus_tolerance(check, monkeypa
 
 @pytest.mark.full
 @pytest.mark.parametrize("method", ["cove", "flair", "elmo", *ATTENDING])
-def test_bfloat16_passes_with_room_to_spare(check, method):
+@pytest.mark.parametrize("only_products", [False, True], ids=["as_on_accelerators", "as_on_a_cpu"])
+def test_bfloat16_passes_with_room_to_spare(check, method, only_products, monkeypatch):
+    monkeypatch.setattr("jaxpt.training.step.on_one_cpu", lambda: only_products)
     result = check("gradients", method, **BFLOAT16)
     assert result["loss_error"] < result["loss_tolerance"] / 2
     assert result["gradient_error"] < result["gradient_tolerance"] / 2

@@ -168,6 +168,7 @@ WORKLOADS = {
 }
 
 NAMES = (
+    *("kernels/attention", "kernels/cross-entropy"),
     *(f"{check}/{method}" for method in WORKLOADS for check in ("gradients", "learning")),
     *(f"resuming/{method}" for method in ("skipgram", "flair", "gpt")),
     *(f"sharding/{method}" for method in ("skipgram", "elmo", "gpt2", "modern")),

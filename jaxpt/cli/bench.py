@@ -82,6 +82,7 @@ def _run_all(names: Sequence[str], show: Callable[[str], None]) -> dict[str, Any
 
     from jaxpt.bench import trainer
     from jaxpt.bench.checks import CHECKS, Skipped
+    from jaxpt.bench.kernels import KERNELS
     from jaxpt.bench.workloads import settings_for
 
     report: dict[str, Any] = {"checks": [], "skipped": [], "speeds": []}
@@ -91,6 +92,8 @@ def _run_all(names: Sequence[str], show: Callable[[str], None]) -> dict[str, Any
         kind, method = name.split("/")
         if kind != "speeds":
             with _compilation_cache(str(folder / "compiled")):
+                if kind == "kernels":
+                    return KERNELS[method]()
                 return CHECKS[kind](method, settings_for(method, "checked", folder, devices))
         size = "cpu" if jax.default_backend() == "cpu" else "accelerator"
         with _compilation_cache(None):

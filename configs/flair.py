@@ -2,9 +2,9 @@
 
     jaxpt train flair:tiny --workdir runs/flair data.train=plays.txt
 
-`paper` has the paper's sizes and optimizer; its steps are about five billion characters. `small`
-is sized for a CPU, and `tiny` for a quick trial. Both use Adam, and reset the hidden state of a
-fifth of the rows at each step.
+`paper` has the paper's sizes and optimizer, but a batch of 96 for its 100, so that it divides among
+up to 32 chips. Its steps are about five billion characters. `small` is sized for a CPU, and `tiny`
+for a quick trial. Both use Adam, and reset the hidden state of a fifth of the rows at each step.
 """
 
 from ml_collections import ConfigDict
@@ -13,7 +13,7 @@ from jaxpt import base_config
 
 # dim, embedding_dim, characters, batch size, length, steps
 VARIANTS = {
-    "paper": (2048, 100, 275, 100, 250, 200_000),
+    "paper": (2048, 100, 275, 96, 250, 208_000),
     "small": (384, 32, 128, 32, 64, 4500),
     "tiny": (128, 32, 128, 32, 32, 2000),
 }

@@ -28,6 +28,9 @@ _TASKS = ("classify", "multiple_choice", "tag", "span")
 FORMAT_1_PRESETS: dict[str, Json] = {
     "bert:tiny": {"model.local_init": False, "objective.mask_rate": 0.15},
     **{name: {"optimizer.learning_rate": 0.05} for name in ("fasttext", "fasttext:skipgram")},
+    **{
+        name: {"train.batch_size": 100, "train.steps": 200_000} for name in ("flair", "flair:paper")
+    },
 }
 
 # What every run of format 1 did, where a new run with that key does otherwise.

@@ -3,6 +3,7 @@
 import pytest
 
 from jaxpt.data import catalogue
+from jaxpt.presets import load_config, preset_names
 from jaxpt.studies.table import TableStudy, plan, table_files
 from tests import runs
 from tests.tables import cells_of
@@ -24,6 +25,11 @@ def test_the_paper_scale_passes_a_dry_run_that_writes_nothing(cli, name, tmp_pat
     assert "not stated" not in output
     assert " on disk" not in output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_presets_batch_divides_among_the_eight_chips_that_costs_are_quoted_for(preset):
+    assert (load_config(preset).train.batch_size or 8) % 8 == 0
 
 
 @pytest.mark.full

@@ -34,6 +34,8 @@ def keep_compiled_programs() -> None:
     It stays off with several hosts: those that found different programs in their own caches could
     wait for each other for ever.
     """
+    # Sharded cuDNN attention leaves a Python object's address in a program, new in every process.
+    os.environ.setdefault("JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY", "true")
     folder = _cache_folder()
     if os.environ.get(_VARIABLE, str(folder)) != str(folder) or hosts.are_named():
         return

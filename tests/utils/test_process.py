@@ -41,6 +41,29 @@ def test_a_second_process_finds_the_program_and_a_damaged_one_is_replaced_quietl
     assert [int(run(PROGRAM, tmp_path)[1]) for _ in range(2)] == [0, len(programs)] != [0, 0]
 
 
+PARTITIONED = """
+from jaxpt.utils.process import keep_compiled_programs
+keep_compiled_programs()
+import jax, numpy
+from jax.experimental.custom_partitioning import custom_partitioning
+double = custom_partitioning(lambda x: 2 * x)
+double.def_partition(
+    lambda mesh, args, result: (mesh, lambda x: 2 * x, args[0].sharding, (args[0].sharding,)),
+    sharding_rule="i -> i",
+)
+place = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+jax.jit(double)(jax.device_put(numpy.ones(4, "f"), place))
+"""
+
+
+@pytest.mark.full
+def test_a_program_with_a_partitioning_rule_is_found_again(tmp_path):
+    """As cuDNN's attention has, on several GPUs."""
+    for _ in range(2):
+        run(PARTITIONED, tmp_path, JAX_NUM_CPU_DEVICES="2")
+    assert len(list(tmp_path.glob("*/*/jit_*"))) == 1
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [

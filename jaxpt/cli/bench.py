@@ -17,6 +17,7 @@ from unittest import mock
 
 from jaxpt.cli.common import print_table
 from jaxpt.utils.console import notice
+from jaxpt.utils.devices import warn_of_a_fall_back
 from jaxpt.utils.errors import JaxptError
 
 _LIBRARIES = (
@@ -52,6 +53,7 @@ def run_bench(args: argparse.Namespace) -> None:
     device, show = report["device"], notice if args.json else functools.partial(print, flush=True)
     show("Device: {count} x {kind} ({platform}), {cores} host cores".format(**device))
     show(", ".join(f"{name} {version}" for name, version in report["versions"].items()) + "\n")
+    warn_of_a_fall_back()
     report |= _run_all(names, show)
     if args.json:
         print(json.dumps(report, indent=2))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxpt.utils import hosts
 from jaxpt.utils.console import aligned
+from jaxpt.utils.devices import name_devices
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.signals import stop_requests
 
@@ -39,10 +40,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> "Model":
     from jaxpt.loading import load
+    from jaxpt.models import WordVectors
 
-    return load(
+    model = load(
         args.model, trust_code=args.trust_code, max_words=args.max_words, lenient=args.lenient
     )
+    # Word vectors are searched and written by NumPy, for which no device need be started.
+    if not (isinstance(model, WordVectors) and args.command in ("neighbors", "export")):
+        name_devices()
+    return model
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from jaxpt.cli.common import add_overwrite_argument, join_flag_values, output_of
 from jaxpt.utils import hosts
 from jaxpt.utils.accelerators import find_accelerator, keep_off_the_tpu
 from jaxpt.utils.console import printable
+from jaxpt.utils.devices import name_devices
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.signals import stop_requests
 
@@ -49,6 +50,7 @@ def run_train(args: argparse.Namespace) -> None:
         from jaxpt.training.train import train
         from jaxpt.utils.files import read_json
 
+        name_devices()
         model = train(config, args.workdir, trust_code=args.trust_code)
     results = read_json(RunFolder(args.workdir).results_file)
     print_table([("step", results["step"]), *results["metrics"].items()])

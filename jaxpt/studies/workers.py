@@ -26,6 +26,7 @@ from jaxpt.storage.lease import InUse
 from jaxpt.studies.jobs import SEVERAL, Study, Summary, claim, conclude, read_outcome
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, warn
+from jaxpt.utils.devices import name_devices
 from jaxpt.utils.errors import Interrupted, JaxptError, UserError, is_storage_error
 from jaxpt.utils.files import as_path
 from jaxpt.utils.process import keep_compiled_programs, share_one_heap
@@ -63,6 +64,7 @@ def run_study(
 def _work(study: Study[Any], *arguments: Any, one_at_a_time: bool = False) -> None:
     from jaxpt.studies.work import Worker  # only a worker needs JAX
 
+    name_devices()
     if one_at_a_time:
         study.vectorise = 1
     Worker(study, *arguments).run()

@@ -34,7 +34,9 @@ def expected(line):
 
 @pytest.mark.parametrize("flags", [(), ("--all-layers",)])
 def test_each_line_has_an_array(embed, tmp_path, flags):
-    assert embed("out.npz", *flags)[:2] == (0, "")
+    status, output, error = embed("out.npz", *flags)
+    assert (status, output) == (0, "")
+    assert re.search(r"^Device: \d+ x CPU$", error, re.MULTILINE)
     with np.load(tmp_path / "out.npz", allow_pickle=False) as arrays:
         assert list(arrays) == ["0", "1", "2", "3"]
         for line, array in zip(LINES, arrays.values(), strict=True):

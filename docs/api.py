@@ -36,7 +36,7 @@ SECTIONS = {
         "Modern": "",
         "Bert": "tokenizer",
         "EncoderMethod": "word_ids states max_positions tokenize_texts pack_tokens word_tokens "
-        "encoder_network encoder_states task_recipe",
+        "encoder_network encoder_states can_pack packed_states task_recipe",
         "Dataset": "batch validation batch_size steps_for tokens",
         "Corpus": "texts documents",
         "Config": "check",

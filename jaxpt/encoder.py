@@ -20,12 +20,14 @@ from flax import nnx
 from jaxpt import registry
 from jaxpt.config import plain
 from jaxpt.layers.mix import mean_pooled
+from jaxpt.layers.packing import Packing
 from jaxpt.layers.pooling import SentencePooling
 from jaxpt.method import Assets, BaseMethod, Batch, Method, Term
 from jaxpt.models import Model
-from jaxpt.sharding import to_host, weights_of
+from jaxpt.sharding import platform, to_host, weights_of
 from jaxpt.text.batches import by_bytes
 from jaxpt.text.words import WordSplitter
+from jaxpt.utils.bin_packing import Packer, occupied, spread
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
@@ -37,6 +39,7 @@ Item = TypeVar("Item")
 DESCRIPTION_FILE, CODE_FILE = "encoder.json", "encoder.py"  # among the assets of a task's run
 _FORMAT = 1
 _POSITIONS_PER_CALL = 2048  # also the window of an encoder that has no limit of its own
+_POSITIONS_PER_ACCELERATOR = 8192
 _CASED = WordSplitter("split", lowercase=False)
 
 
@@ -97,6 +100,24 @@ class BaseEncoderMethod(BaseMethod):
         Padding changes no real position's state, and a row of zeros gives finite states. Without
         keys there is no dropout.
         """
+
+    def can_pack(self, network: Any) -> bool:
+        """Whether examples may share rows: `packed_states` gives this network's usual states.
+
+        BERT and the GPTs say so only of their own networks, unchanged: any other may mix positions
+        outside attention.
+        """
+        return False
+
+    def packed_states(
+        self, network: Any, batch: Batch, packing: Packing, keys: jax.Array | None
+    ) -> States:
+        """The states of rows that hold several examples. `pooled` is (rows, slots, any size).
+
+        The batch is (rows, slots, ...), and `packing.pack` lays an array's examples end to end.
+        Attention must keep to `packing.segments`, and count `packing.positions`.
+        """
+        raise UserError(f"{type(self).__name__} says that it can pack, and lacks packed_states.")
 
     def encoder_network(self, model: Any) -> nnx.Module:
         """The part of the built network that tasks keep, and that `encoder_states` is given."""
@@ -344,18 +365,39 @@ class Encoder(Model):
         """Each example's index and that field of its `States`, in float32 and without dropout."""
         if "_compiled" not in vars(self):
 
-            @functools.partial(jax.jit, static_argnames="field")
+            @functools.partial(jax.jit, static_argnames=("field", "width"))
             @jax.default_matmul_precision("highest")
-            def states(network: nnx.Module, batch: Batch, field: str) -> jax.Array:
-                return getattr(method.encoder_states(network, batch, None), field)
+            def states(network: nnx.Module, batch: Batch, field: str, width: int | None) -> Any:
+                if width is None:
+                    return getattr(method.encoder_states(network, batch, None), field)
+                packing = Packing.of(batch["length"], width)
+                return getattr(method.packed_states(network, batch, packing, None), field)
 
-            self._compiled = states
+            self._compiled, self._packer = states, Packer()
+
+        def by_row(batch: Batch, width: int | None) -> np.ndarray:
+            found = to_host(self._compiled(network, batch, field, width))
+            return found.swapaxes(0, 1) if field == "layers" else found
+
         longest = method.max_positions or _POSITIONS_PER_CALL
-        for group, batch in batches(examples, longest, _POSITIONS_PER_CALL):
-            found = to_host(self._compiled(network, batch, field))
-            yield from zip(
-                group, found.swapaxes(0, 1) if field == "layers" else found, strict=False
-            )
+        if not method.can_pack(network):
+            for group, batch in batches(examples, longest, _POSITIONS_PER_CALL):
+                yield from zip(group, by_row(batch, None), strict=False)
+            return
+        lengths = [example.length for example in examples]
+        for rows, shape in self._packer.batches(lengths, longest, positions_per_device()):
+            members = [examples[index] for row in rows for index in row]
+            slotted = functools.partial(spread, where=occupied(rows, shape))
+            batch = jax.tree.map(slotted, pad(members, (len(members), shape.width)))
+            for row, found in zip(rows, by_row(batch, shape.width), strict=False):
+                if field != "pooled":
+                    found = np.split(found, np.cumsum([lengths[index] for index in row]), axis=-2)
+                yield from zip(row, found, strict=False)
+
+
+def positions_per_device() -> int:
+    """The size of a packed batch in inference."""
+    return _POSITIONS_PER_CALL if platform() == "cpu" else _POSITIONS_PER_ACCELERATOR
 
 
 def joined_spans(words: Sequence[str]) -> list[tuple[int, int]]:

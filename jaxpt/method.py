@@ -346,7 +346,7 @@ class SparseMethod(BaseMethod):
     def update(self, mesh: Mesh) -> Update: ...
 
 
-def offers(network: nnx.Module, ability: str, *, over: str) -> bool:
+def offers(network: object, ability: str, *, over: str) -> bool:
     """Whether a network has a method that is a faster or richer form of its method `over`.
 
     It does not count if `over` has been overridden since, because it would bypass the override.

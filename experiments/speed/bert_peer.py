@@ -1,4 +1,4 @@
-"""The peer of fine_tuning.py: trains a BERT with transformers, on a run's settings and batches."""
+"""The peer of fine_tuning.py: trains a BERT with transformers, on a run's settings and examples."""
 
 import argparse
 import json
@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("config", type=Path)
     parser.add_argument("batches", type=Path)
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], required=True)
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     config = json.loads(args.config.read_text())
@@ -43,7 +44,7 @@ def main() -> None:
         model = kind.from_pretrained(args.model, num_labels=classes)
     model.to(device).train()
     forward = torch.compile(model) if args.compile else model
-    precision = torch.autocast(device, torch.bfloat16, enabled=config["precision"] == "bfloat16")
+    precision = torch.autocast(device, torch.bfloat16, enabled=args.precision == "bfloat16")
     settings = config["optimizer"]
     optimizer = torch.optim.AdamW(
         model.parameters(), settings["learning_rate"], eps=settings["eps"], fused=True

@@ -1,10 +1,13 @@
-"""BERT's speed: the real commands, beside transformers on the same cores and the same batches.
+"""BERT's speed: the real commands, beside transformers on the same cores and the same examples.
 
     python -m experiments.speed.fine_tuning --init google-bert/bert-base-uncased --steps 40
+    python -m experiments.speed.fine_tuning --init sentence-transformers/all-MiniLM-L6-v2
     python -m experiments.speed.fine_tuning --pretrain CORPUS    # on a GPU
 
 Fine-tuning is timed from command to score: start-up, compilation, training, one validation and one
-save. The peer gets our batches already tokenised, each padded only to its longest example.
+save. The peer gets our examples already tokenised, in batches of our size that are padded only to
+their longest: shuffled, as in a plain loop, and on a CPU also grouped by length. On a CPU it runs
+in float32, and also under autocast if we compute in bfloat16.
 `--pretrain` first compares pre-training at 64 x 512, with dropout and real padding; without
 `--init`, the nearly random model that results is then fine-tuned. Tokens/s counts no padding, and
 is the median over twenty intervals. A GPU computes in bfloat16, and its peer also runs under
@@ -12,11 +15,12 @@ torch.compile. Needs the `peers` extra.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +29,15 @@ import numpy as np
 
 import jaxpt
 from experiments.speed.measure import cores, markdown_table, measure
+from jaxpt.encoder import pad
 from jaxpt.registry import method_class
 from jaxpt.storage.run_folder import RunFolder
-from jaxpt.tasks.batches import Examples, inference_batches
+from jaxpt.tasks.batches import Example
 
 _JAXPT = [sys.executable, "-m", "jaxpt"]
 _PEER = [sys.executable, Path(__file__).with_name("bert_peer.py")]
 _INTERVALS = 20
+_BATCHES_SORTED_TOGETHER = 50  # as in transformers' LengthGroupedSampler
 
 Arrays = dict[str, np.ndarray]  # one batch, under the names that transformers takes
 Row = tuple[str, float, float, float | None]  # program, tokens/s, seconds, accuracy
@@ -44,13 +50,16 @@ def ours(preset: str, workdir: Path, settings: list[str], steps: int) -> Row:
     lines = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
     speed = statistics.median(line["tokens_per_second"] for line in lines if "loss" in line)
     metrics = json.loads((workdir / "results.json").read_text())["metrics"]
-    return "jaxpt", speed, seconds, metrics.get("valid/accuracy")
+    return f"jaxpt, {_precision(workdir)}", speed, seconds, metrics.get("valid/accuracy")
 
 
-def theirs(model: object, workdir: Path, batches: Path, compiled: bool) -> Row:
-    job = measure([*_PEER, model, workdir / "config.json", batches, *["--compile"] * compiled])
+def theirs(
+    model: object, workdir: Path, batches: Path, precision: str, compiled: bool, note: str = ""
+) -> Row:
+    options = ["--precision", precision, *["--compile"] * compiled]
+    job = measure([*_PEER, model, workdir / "config.json", batches, *options])
     result = json.loads(job.stdout)
-    name = "transformers, torch.compile" if compiled else "transformers"
+    name = f"transformers, {precision}{', torch.compile' * compiled}{note}"
     return name, statistics.median(result["speeds"]), job.seconds, result["accuracy"]
 
 
@@ -73,11 +82,23 @@ def _inputs(batch: Any) -> Arrays:
     }
 
 
-def task_batch(batch: Any, labels: np.ndarray) -> Arrays:
-    """Without our spare rows, and without the padding past the longest example."""
-    rows, longest = batch["real"].sum(), batch["inputs"]["length"].max()
-    inputs = _inputs({name: array[:rows, 0] for name, array in batch["inputs"].items()})
-    return {name: array[:, :longest] for name, array in inputs.items()} | {"labels": labels[:rows]}
+def task_batch(examples: Sequence[Example]) -> Arrays:
+    """With no padding past the longest example."""
+    shape = len(examples), max(example.length for example in examples)
+    inputs = _inputs(pad([example.inputs[0] for example in examples], shape))
+    return inputs | {"labels": np.array([example.targets["label"] for example in examples])}
+
+
+def epoch(examples: Sequence[Example], size: int, seed: int, grouped: bool) -> list[Arrays]:
+    """Every example once, in batches of `size`."""
+    random = np.random.default_rng(seed)
+    order = [examples[index] for index in random.permutation(len(examples))]
+    if grouped:
+        for start in range(0, len(order), together := size * _BATCHES_SORTED_TOGETHER):
+            part = slice(start, start + together)
+            order[part] = sorted(order[part], key=lambda example: example.length)
+    starts = random.permutation(range(0, len(order), size))
+    return [task_batch(order[start : start + size]) for start in starts]
 
 
 def pretraining_batch(batch: Any) -> Arrays:
@@ -97,20 +118,29 @@ def _save(path: Path, **splits: Iterable[Arrays]) -> Path:
     return path
 
 
+def _precision(workdir: Path) -> str:
+    return json.loads((workdir / "config.json").read_text())["precision"]
+
+
+def _devices(workdir: Path) -> dict[str, Any]:
+    return json.loads((workdir / "run.json").read_text())["devices"]
+
+
 def _is_accelerated(workdir: Path) -> bool:
-    return json.loads((workdir / "config.json").read_text())["precision"] == "bfloat16"
+    return _devices(workdir)["kind"] != "cpu"
 
 
 def _report(title: str, workdir: Path, rows: list[Row]) -> None:
-    devices = json.loads((workdir / "run.json").read_text())["devices"]
+    devices = _devices(workdir)
     print(f"\n{title}; {devices['count']} x {devices['kind']}, {cores()} cores\n")
-    header = ("", "Tokens/s", "Ours / this", "Whole job, s", "Accuracy")
+    header = ("", "Tokens/s", "Ours / this", "Whole job, s", "This / ours", "Accuracy")
     cells = [
         (
             name,
             f"{speed:,.0f}",
             f"{rows[0][1] / speed:.2f}",
             f"{seconds:.1f}",
+            f"{seconds / rows[0][2]:.2f}",
             "-" if accuracy is None else f"{accuracy:.3f}",
         )
         for name, speed, seconds, accuracy in rows
@@ -127,7 +157,7 @@ def pretrain(args: argparse.Namespace, folder: Path) -> Path:
     measure([*_JAXPT, "export", workdir, "--format", "hf", "--out", exported])
     training = map(pretraining_batch, _training_batches(_method_of(workdir)))
     batches = _save(folder / "pretraining.npz", train=training)
-    rows.append(theirs(exported, workdir, batches, compiled=_is_accelerated(workdir)))
+    rows.append(theirs(exported, workdir, batches, _precision(workdir), _is_accelerated(workdir)))
     _report(f"Pre-training bert:{args.variant} (our job also tokenises)", workdir, rows)
     return exported
 
@@ -136,17 +166,23 @@ def fine_tune(args: argparse.Namespace, init: object, folder: Path) -> None:
     workdir = folder / "fine-tuned"
     rows = [ours(args.task, workdir, [f"init={init}", *args.set], args.steps)]
     task = _method_of(workdir)
-    examples = Examples.of(task.encode(task.validation_records))
-    labels = np.array([example.targets["label"] for example in examples.items])
-    batches = _save(
-        folder / "fine-tuning.npz",
-        train=(task_batch(batch, batch["label"]) for batch in _training_batches(task)),
-        valid=(
-            task_batch(b, labels[group]) for group, b in inference_batches(examples, task.config)
-        ),
-    )
-    modes = (False, True) if _is_accelerated(workdir) else (False,)
-    rows += [theirs(init, workdir, batches, compiled) for compiled in modes]
+    training, size = task.dataset().members.items, task.config.train.batch_size
+    valid = epoch(list(task.encode(task.validation_records)), size, 0, grouped=True)
+
+    def saved(name: str, grouped: bool) -> Path:
+        epochs = (epoch(training, size, seed, grouped) for seed in itertools.count())
+        train = itertools.islice(itertools.chain.from_iterable(epochs), args.steps)
+        return _save(folder / f"{name}.npz", train=train, valid=valid)
+
+    shuffled, precision = saved("shuffled", grouped=False), _precision(workdir)
+    if _is_accelerated(workdir):
+        rows += [theirs(init, workdir, shuffled, precision, compiled) for compiled in (False, True)]
+    else:
+        for theirs_too in dict.fromkeys(["float32", precision]):
+            rows.append(theirs(init, workdir, shuffled, theirs_too, False))
+        if not args.shuffled_only:
+            grouped = saved("grouped", grouped=True)
+            rows.append(theirs(init, workdir, grouped, precision, False, ", grouped by length"))
     _report(f"{args.task} from {args.init or args.variant}, {args.steps} steps", workdir, rows)
 
 
@@ -158,6 +194,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--task", default="glue:mrpc", help="a preset with classes")
     parser.add_argument("--steps", type=int, default=345, help="default: MRPC's three epochs")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for it")
+    parser.add_argument("--shuffled-only", action="store_true", help="no peer grouped by length")
     parser.add_argument("--pretrain", metavar="CORPUS")
     parser.add_argument("--variant", default="base")
     parser.add_argument("--pretrain-batch-size", type=int, default=64)

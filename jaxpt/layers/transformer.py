@@ -16,7 +16,7 @@ from flax import nnx
 from jaxpt.config import Section
 from jaxpt.layers import cpu_kernels
 from jaxpt.layers.attention import attend, attention_weights
-from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold
+from jaxpt.layers.basic import Keys, LayerNorm, Linear, TokenEmbedding, dropout, fold
 from jaxpt.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -28,6 +28,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 # A block's caller decides how it attends: plainly, through a KV cache, or while recording.
 AttentionFn = Callable[..., jax.Array]  # of queries, keys and values
 CrossAttentionFn = Callable[[jax.Array], jax.Array]  # of queries; it holds the keys and values
+Outputs = int | jax.Array | None  # the positions to compute: the first so many, (batch, n), or all
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,12 @@ def _split_heads(x: jax.Array, spec: TransformerSpec) -> jax.Array:
     return constrain(x.reshape(*x.shape[:2], spec.heads, -1), "batch", None, "heads")
 
 
+def _at(x: jax.Array, outputs: Outputs) -> jax.Array:
+    if isinstance(outputs, int | None):
+        return x[:, :outputs]
+    return jax.vmap(lambda row, places: row[places])(x, outputs)
+
+
 class SelfAttention(nnx.Module):
     def __init__(self, spec: TransformerSpec, rngs: nnx.Rngs) -> None:
         if spec.key_size is None:
@@ -92,14 +99,17 @@ class SelfAttention(nnx.Module):
         self.spec = spec
 
     def __call__(
-        self, x: jax.Array, attention_fn: AttentionFn, outputs: int | None = None
+        self, x: jax.Array, attention_fn: AttentionFn, outputs: Outputs = None
     ) -> jax.Array:
         if self.spec.key_size is None:
             parts = jnp.unstack(self.qkv(x), axis=2)
         else:
             parts = (*jnp.unstack(self.qk(x), axis=2), self.value(x))
         query, key, value = (_split_heads(part, self.spec) for part in parts)
-        attended = attention_fn(query[:, :outputs], key, value)
+        if isinstance(outputs, int | None):
+            attended = attention_fn(_at(query, outputs), key, value)
+        else:  # a mask knows a query by its place
+            attended = _at(attention_fn(query, key, value), outputs)
         return self.out(attended.reshape(*attended.shape[:2], -1))
 
 
@@ -151,11 +161,10 @@ class Block(nnx.Module):
         attention_fn: AttentionFn,
         cross_attention_fn: CrossAttentionFn | None = None,
         keys: Keys = None,
-        outputs: int | None = None,
+        outputs: Outputs = None,
     ) -> jax.Array:
-        """Given `outputs`, only that many positions are computed, from the first."""
         attention = functools.partial(self.attention, attention_fn=attention_fn, outputs=outputs)
-        x = self._residual(x, attention, self.attention_norm, fold(keys, 1))
+        x = self._residual(x, attention, self.attention_norm, fold(keys, 1), outputs)
         if self.spec.cross_attention:
             assert cross_attention_fn is not None, "a block with cross-attention needs a memory"
             cross = functools.partial(self.cross, cross_attention_fn=cross_attention_fn)
@@ -176,10 +185,15 @@ class Block(nnx.Module):
         )
 
     def _residual(
-        self, x: jax.Array, branch: Callable[[jax.Array], jax.Array], norm: LayerNorm, keys: Keys
+        self,
+        x: jax.Array,
+        branch: Callable[[jax.Array], jax.Array],
+        norm: LayerNorm,
+        keys: Keys,
+        outputs: Outputs = None,
     ) -> jax.Array:
         change = branch(norm(x) if self.spec.pre_norm else x)
-        x = constrain(x[:, : change.shape[1]] + dropout(change, self.spec.dropout, keys), "batch")
+        x = constrain(_at(x, outputs) + dropout(change, self.spec.dropout, keys), "batch")
         return x if self.spec.pre_norm else norm(x)
 
 
@@ -226,17 +240,23 @@ class Transformer(BlockStack):
         keys: Keys,
         memory: Memory | None = None,
         segments: jax.Array | None = None,
+        firsts: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Also the top state of position 0. A caller that uses only this saves most of a layer."""
+        """Also the top states (batch, n, dim) at the positions `firsts`, by default at 0 alone.
+
+        A caller that uses only these saves most of a layer.
+        """
+        chosen = 1 if firsts is None else firsts
         spec = self.spec
         graph, stacked = nnx.split(self.blocks)
         period = 1 if spec.window is None else 2
         scan = spec.scan and spec.layers % period == 0
 
-        def layer(x: jax.Array, one: Any, window: int | None, outputs: int | None) -> jax.Array:
+        def layer(x: jax.Array, one: Any, window: int | None, is_partial: bool) -> jax.Array:
             weights, index = one
             block, own_keys = nnx.merge(graph, weights), fold(keys, index)
             mask = {"lengths": lengths, "segments": segments, "window": window}
+            outputs = chosen if is_partial else None
             return block(x, *block.attention_fns(mask, memory, own_keys), own_keys, outputs)
 
         if spec.remat:
@@ -245,7 +265,7 @@ class Transformer(BlockStack):
         def unrolled(x: jax.Array, layers: list[Any]) -> list[jax.Array]:
             states = [x]
             for index, one in enumerate(layers):
-                states.append(layer(states[-1], one, spec.window_of(index), None))
+                states.append(layer(states[-1], one, spec.window_of(index), False))
             return states
 
         def one_period(x: jax.Array, layers: Any) -> tuple[jax.Array, jax.Array]:
@@ -256,20 +276,13 @@ class Transformer(BlockStack):
         if scan:
             periods = jax.tree.map(lambda a: a.reshape(-1, period, *a.shape[1:]), per_layer)
             top, every = jax.lax.scan(one_period, x, periods)
-            return top, every.reshape(-1, *top.shape), top[:, 0]
+            return top, every.reshape(-1, *top.shape), _at(top, chosen)
         layers = unstacked(per_layer)
         states = unrolled(x, layers)
-        first = states[-1]
-        if self._has_stock_blocks():
-            first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), 1)
-        return states[-1], jnp.stack(states[1:]), first[:, 0]
-
-    def _has_stock_blocks(self) -> bool:
-        """Any other may mix positions outside attention, and then needs them all."""
-        parts = [part for _, part in nnx.iter_modules(self.blocks)]
-        parts += [value for part in parts for value in vars(part).values() if callable(value)]
-        kinds = (Block, SelfAttention, CrossAttention, Mlp, Linear, LayerNorm, nnx.Param)
-        return all(type(part) in kinds for part in parts)
+        first = _at(states[-1], chosen)
+        if is_stock(self.blocks):
+            first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), True)
+        return states[-1], jnp.stack(states[1:]), first
 
     def attend_with(self, x: jax.Array, attention_fn: AttentionFn) -> list[jax.Array]:
         """Each layer's states, with `attention_fn(query, key, value, window=)` as its attention."""
@@ -308,3 +321,15 @@ class Transformer(BlockStack):
                 cross_attention_fn,
             )
         return {name: jnp.stack(weights) for name, weights in maps.items()}
+
+
+def is_stock(module: nnx.Module, *also: type) -> bool:
+    """Whether it is made only of these kinds and the Transformer's, with no method replaced.
+
+    Any other module may mix positions outside attention.
+    """
+    blocks = Transformer, Block, SelfAttention, CrossAttention, Mlp
+    kinds = {*also, *blocks, Linear, LayerNorm, TokenEmbedding}
+    parts = [part for _, part in nnx.iter_modules(module)]
+    parts += [value for part in parts for value in vars(part).values() if callable(value)]
+    return all(type(part) in kinds or isinstance(part, nnx.Variable) for part in parts)

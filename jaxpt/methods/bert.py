@@ -47,7 +47,8 @@ from jaxpt.layers.basic import (
 )
 from jaxpt.layers.cross_entropy import Head, loss_and_hits, tied_head
 from jaxpt.layers.mix import mean_pooled
-from jaxpt.layers.transformer import ACTIVATIONS, Transformer, TransformerSpec
+from jaxpt.layers.packing import Packing
+from jaxpt.layers.transformer import ACTIVATIONS, Transformer, TransformerSpec, is_stock
 from jaxpt.method import (
     Assets,
     Batch,
@@ -114,14 +115,27 @@ class BertEncoder(nnx.Module):
         lengths = jnp.maximum(lengths, 1)  # a row that only fills a batch must attend to something
         if offers(self.transformer, "with_first", over="__call__") and not self.spec.left_to_right:
             top, layers, first = self.transformer.with_first(x, lengths, fold(keys, 1))
-            pooled = self.pool(first[:, None], lengths)
+            pooled = self.pool(first, lengths)
         else:
             top, layers = self.transformer(x, lengths, fold(keys, 1))
             pooled = self.pool(top, lengths)
         return States(top, jnp.concatenate([x[None], layers]), pooled)
 
-    def embed(self, ids: jax.Array, segments: jax.Array) -> jax.Array:
-        x = self.tokens(ids) + self.positions[: ids.shape[1]]
+    def packed(self, ids: jax.Array, segments: jax.Array, packing: Packing, keys: Keys) -> States:
+        """The same for rows of several examples, with a pooled vector for each."""
+        x = self.embed(ids, segments, packing.positions)
+        x = dropout(x, self.spec.dropout, fold(keys, 0))
+        places = packing.lasts if self.spec.left_to_right else packing.firsts
+        top, layers, summaries = self.transformer.with_first(
+            x, None, fold(keys, 1), segments=packing.segments, firsts=places
+        )
+        return States(top, jnp.concatenate([x[None], layers]), jnp.tanh(self.pooler(summaries)))
+
+    def embed(
+        self, ids: jax.Array, segments: jax.Array, positions: jax.Array | None = None
+    ) -> jax.Array:
+        x = self.tokens(ids)
+        x += self.positions[: ids.shape[1]] if positions is None else self.positions[...][positions]
         if self.spec.segments:
             first, second = self.segments[0], self.segments[min(1, self.spec.segments - 1)]
             x += jnp.where(segments[..., None] == 0, first, second)  # its gradient has no scatter
@@ -500,6 +514,16 @@ class Bert(EncoderMethod):
 
     def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
         return all_states(network, batch, keys, self.config.model.context)
+
+    def can_pack(self, network: Any) -> bool:
+        is_offered = offers(self, "packed_states", over="encoder_states")
+        return is_offered and type(network) is BertEncoder and is_stock(network, BertEncoder)
+
+    def packed_states(
+        self, network: Any, batch: Batch, packing: Packing, keys: jax.Array | None
+    ) -> States:
+        ids, segments = packing.pack(batch["ids"]), packing.pack(batch["segments"])
+        return network.packed(ids, segments, packing, keys)
 
 
 def pretraining_weights(model: Encoder) -> Mapping[str, Any]:

@@ -36,7 +36,8 @@ from jaxpt.layers.basic import (
     normal_param,
 )
 from jaxpt.layers.cross_entropy import Head, loss_and_hits, tied_head
-from jaxpt.layers.transformer import AttentionFn, Transformer, TransformerSpec
+from jaxpt.layers.packing import Packing
+from jaxpt.layers.transformer import AttentionFn, Transformer, TransformerSpec, is_stock
 from jaxpt.method import (
     Assets,
     Batch,
@@ -107,12 +108,24 @@ class GptNetwork(nnx.Module):
     def output_layer(self, states: jax.Array) -> Head | None:
         return tied_head(self.tokens, states)
 
-    def hidden_states(self, ids: jax.Array, keys: Keys = None) -> list[jax.Array]:
-        """The embeddings, and each layer's states."""
-        return self._states(ids, keys, None, None)
+    def hidden_states(
+        self,
+        ids: jax.Array,
+        keys: Keys = None,
+        *,
+        positions: jax.Array | None = None,
+        segments: jax.Array | None = None,
+    ) -> list[jax.Array]:
+        """The embeddings, and each layer's states. The last two arguments are a `Packing`'s."""
+        return self._states(ids, keys, positions, None, segments)
 
     def _states(
-        self, ids: jax.Array, keys: Keys, positions: jax.Array | None, attention_fn: Any
+        self,
+        ids: jax.Array,
+        keys: Keys,
+        positions: jax.Array | None,
+        attention_fn: Any,
+        segments: jax.Array | None = None,
     ) -> list[jax.Array]:
         x = self.tokens(ids)
         if hasattr(self, "markers"):
@@ -120,7 +133,8 @@ class GptNetwork(nnx.Module):
         x += self.positions[: ids.shape[1]] if positions is None else self.positions[...][positions]
         x = dropout(constrain(x.astype(self.dtype), "batch"), self.dropout, fold(keys, 0))
         if attention_fn is None:
-            top, layers = self.transformer(x, keys=fold(keys, 1))
+            packed: dict[str, Any] = {} if segments is None else {"segments": segments}
+            top, layers = self.transformer(x, keys=fold(keys, 1), **packed)
             below = list(layers[:-1])
         else:
             *below, top = self.transformer.attend_with(x, attention_fn)
@@ -330,18 +344,41 @@ class Gpt(EncoderMethod):
         return model.with_special_tokens(self.tokenizer.vocab_size, self.tokenizer.end_of_text)
 
     def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
-        ids, targets = batch["ids"], batch["ids"][:, 1:]
+        ids = batch["ids"]
         if not offers(network, "with_special_tokens", over="__call__"):
             ids = jnp.where(ids < 0, self.tokenizer.end_of_text, ids)
         if offers(network, "hidden_states", over="__call__"):
             layers = network.hidden_states(ids, keys)
         else:
             layers = [causal_states(network, ids, keys, self.config.model.context)]
-        # The special tokens are not in the output vocabulary, so they are never predicted.
-        mask = (targets >= 0) & (jnp.arange(1, ids.shape[1]) < batch["length"][:, None])
-        loss = next_token_loss(network, layers[-1][:, :-1], jnp.maximum(targets, 0), mask)
+        has_context = jnp.arange(1, ids.shape[1]) < batch["length"][:, None]
+        loss = _auxiliary_loss(network, layers[-1], batch["ids"], has_context)
         pooled = layers[-1][jnp.arange(len(ids)), batch["length"] - 1]
-        return States(layers[-1], jnp.stack(layers), pooled, {"next_token": loss})
+        return States(layers[-1], jnp.stack(layers), pooled, loss)
+
+    def can_pack(self, network: Any) -> bool:
+        is_offered = offers(self, "packed_states", over="encoder_states")
+        return is_offered and type(network) is GptNetwork and is_stock(network, GptNetwork)
+
+    def packed_states(
+        self, network: Any, batch: Batch, packing: Packing, keys: jax.Array | None
+    ) -> States:
+        ids = packing.pack(batch["ids"])
+        layers = network.hidden_states(
+            ids, keys, positions=packing.positions, segments=packing.segments
+        )
+        loss = _auxiliary_loss(network, layers[-1], ids, packing.positions[:, 1:] > 0)
+        pooled = jnp.take_along_axis(layers[-1], packing.lasts[..., None], 1)
+        return States(layers[-1], jnp.stack(layers), pooled, loss)
+
+
+def _auxiliary_loss(
+    network: Any, top: jax.Array, ids: jax.Array, has_context: jax.Array
+) -> dict[str, Term]:
+    """The loss of those `ids[:, 1:]` that follow a token of their own example."""
+    # The special tokens are not in the output vocabulary, so they are never predicted.
+    targets, mask = jnp.maximum(ids[:, 1:], 0), (ids[:, 1:] >= 0) & has_context
+    return {"next_token": next_token_loss(network, top[:, :-1], targets, mask)}
 
 
 def _tokens(rows: np.ndarray) -> Tokens:

@@ -35,11 +35,20 @@ from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.methods.stack import Stack, parts_of, stack_of
 from jaxpt.models import Model, Predictor, WordVectors, require
 from jaxpt.sharding import Weights, constrain, weights_of
-from jaxpt.tasks.batches import Example, Examples, TaskDataset, collate, inference_batches
+from jaxpt.tasks.batches import (
+    Example,
+    Examples,
+    TaskDataset,
+    by_example,
+    collate,
+    inference_batches,
+    packed_inference_batches,
+)
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.tasks.feature_cache import FeatureCache, is_worthwhile
 from jaxpt.tasks.heads import LinearOutput, TaskNetwork, mix_spec
 from jaxpt.tasks.splits import Sources, Split, Table, with_options
+from jaxpt.utils.bin_packing import Packer
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
@@ -167,10 +176,13 @@ class Task(Method, Generic[TypedConfig, Record]):
             else selected(sources.train.records, sources.usable)
         )
         config, facts = cls.describe(config, records)
-        methods = [method for method, _ in _encoders(pretrained)]
+        methods, networks = zip(*_encoders(pretrained), strict=True)
         # A stack holds its kind of mix, and its recipe leaves `encoder.mix` at the default.
         method = methods[0] if len(methods) == 1 else stack_of(methods, mix_spec(config.encoder))
         config = config.with_recipe(method.task_recipe(cls.name), method.max_positions)
+        if config.data.pack is None:
+            may_pack = cls._is_built_in() and not config.encoder.frozen and len(methods) == 1
+            config = config.replace({"data.pack": may_pack and method.can_pack(networks[0])})
         parts = [
             (part.task_recipe(cls.name), part.contextual) for part in parts_of(method).values()
         ]
@@ -187,6 +199,11 @@ class Task(Method, Generic[TypedConfig, Record]):
             config = config.with_checkpoint_interval(examples)
         sources.config = config  # nothing that was filled in changes what was read
         return config, _AssetsWithData(_assets(method, facts), sources)
+
+    @classmethod
+    def _is_built_in(cls) -> bool:
+        """Another task may read batches in its own way, so only `data.pack=true` packs them."""
+        return not registry.is_custom(registry.method_name(cls))
 
     @classmethod
     def _notice_unread_keys(cls, asked: TaskConfig, head: str, is_stack: bool) -> None:
@@ -226,6 +243,18 @@ class Task(Method, Generic[TypedConfig, Record]):
     def build(self, rngs: nnx.Rngs) -> TaskNetwork:
         return TaskNetwork(self.encoder_method, self.build_head(rngs), self.config, rngs)
 
+    def check_network(self, model: TaskNetwork) -> None:
+        if self.config.data.pack and not self.encoder_method.can_pack(model.encoder):
+            raise UserError(
+                f"data.pack needs an encoder that keeps the examples of a row apart, and "
+                f"{type(self.encoder_method).__name__}.can_pack does not say so of this network. "
+                "Leave data.pack out."
+            )
+
+    def packs_inference(self, model: TaskNetwork) -> bool:
+        is_allowed = self.config.data.pack or self._is_built_in()
+        return is_allowed and self.encoder_method.can_pack(model.encoder)
+
     def scalars(self) -> dict[str, float]:
         """The weight of the encoder's own loss. Without one, that loss is not computed."""
         weight = self.config.encoder.auxiliary_weight
@@ -240,7 +269,7 @@ class Task(Method, Generic[TypedConfig, Record]):
     def loss(self, model: TaskNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         """The task's loss + λ · the encoder's own, as in GPT's paper."""
         outputs, auxiliary = model(self.encoder_method, batch, context.keys)
-        terms = self.task_loss(model, outputs, batch)
+        terms = self.task_loss(model, outputs, by_example(batch))
         terms |= {name: Term(value, 1, 0) for name, value in model.layer_weights().items()}
         if (weight := context.scalars.get(_AUXILIARY_WEIGHT)) is not None:
             if not auxiliary:
@@ -257,7 +286,8 @@ class Task(Method, Generic[TypedConfig, Record]):
         config = self.config
         example = next(iter(self.encode(self.dummy_records(config))))
         sizes = config.train.batch_size, len(example.inputs), config.encoder.max_length
-        return collate([example], *sizes)
+        batch = collate([example], *sizes)  # at worst, each example fills a row
+        return jax.tree.map(lambda array: array[:, None], batch) if config.data.pack else batch
 
     def dataset(self) -> Dataset:
         return self._dataset
@@ -407,7 +437,7 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
 
     def __init__(self, task: Task[Any, Record], module: TaskNetwork) -> None:
         super().__init__(module, task)
-        self.task = task
+        self.task, self._input_packer = task, Packer()
 
     @property
     def labels(self) -> list[str]:
@@ -512,11 +542,17 @@ class TaskModel(Encoder, Predictor, Generic[Record]):
 
     def _batches(self, examples: Examples, fitted: bool) -> Iterator[dict[int, Any]]:
         """Per batch, the outputs by the example's index."""
-        for group, batch in inference_batches(examples, self.task.config, fitted):
-            leaves, tree = jax.tree.flatten(jax.device_get(self.task.forward(self.module, batch)))
+        task = self.task
+        if self.feature_cache is None and task.packs_inference(self.module):
+            batches = packed_inference_batches(examples, task.config, self._input_packer)
+        else:
+            batches = inference_batches(examples, task.config, fitted)
+        for group, batch in batches:
+            leaves, tree = jax.tree.flatten(jax.device_get(task.forward(self.module, batch)))
+            rows = np.flatnonzero(batch["real"][..., 0])
             yield {
                 index: jax.tree.unflatten(tree, (x[row, : examples.choices[index]] for x in leaves))
-                for row, index in enumerate(group.tolist())
+                for row, index in zip(rows.tolist(), group.tolist(), strict=True)
             }
 
 

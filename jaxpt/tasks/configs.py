@@ -73,7 +73,8 @@ class TaskData(Data):
     valid_share: BelowOne = 0.1  # held out of data.train, if there is no data.valid
     valid_limit: Count = 2000
     train_examples: Count | None = None  # a seeded sample of so many
-    buckets: Count = 4  # the most lengths that batches are padded to
+    pack: Auto[bool] = AUTO  # training examples share rows; true if the encoder allows it
+    buckets: Count = 4  # without packing, the most lengths that batches are padded to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +160,11 @@ class TaskConfig(Config):
         if frozen and config.encoder.auxiliary_weight:
             raise UserError(
                 "encoder.auxiliary_weight has no effect on a frozen encoder. "
+                "Leave it out, or set encoder.frozen=false."
+            )
+        if frozen and config.data.pack:
+            raise UserError(
+                "data.pack has no effect on a frozen encoder. "
                 "Leave it out, or set encoder.frozen=false."
             )
         limit = Range(at_most=max_positions or math.inf)

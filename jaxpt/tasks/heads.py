@@ -14,8 +14,10 @@ from jaxpt.encoder import BaseEncoderMethod, States
 from jaxpt.layers.basic import Keys, LayerNorm, Linear, dropout, fold, log_probabilities
 from jaxpt.layers.lstm import BiLSTM
 from jaxpt.layers.mix import LayerMix, MixSpec
+from jaxpt.layers.packing import Packing
 from jaxpt.method import Batch, Term
 from jaxpt.sharding import Frozen
+from jaxpt.tasks.batches import by_example, is_packed
 from jaxpt.tasks.configs import EncoderKeys, Head, TaskConfig
 
 FIXED = "fixed."  # the prefix of the inputs that are cached `TaskNetwork.fixed_states`
@@ -53,21 +55,46 @@ class TaskNetwork(nnx.Module):
         self, method: BaseEncoderMethod, batch: Batch, keys: Keys
     ) -> tuple[Any, Mapping[str, Term]]:
         """The outputs as (examples, choices, ...), and the encoder's own loss."""
-        examples, choices = batch["real"].shape
+        flat = by_example(batch)
+        examples, choices = flat["real"].shape
         inputs, starts = jax.tree.map(
             lambda array: array.reshape(examples * choices, *array.shape[2:]),
-            (batch["inputs"], batch["starts"]),
+            (flat["inputs"], flat["starts"]),
         )
-        if keys is not None:
-            keys = jax.vmap(jax.random.fold_in)(
-                keys.repeat(choices), jnp.tile(jnp.arange(choices), examples)
-            )
-        states = self._states(method, inputs, None if self.frozen else fold(keys, 0))
-        mixed = states.top if self.mix is None else self.mix(states.layers)
-        features = Features(mixed, states.pooled, inputs["length"], starts, inputs)
-        outputs = self.head(features, fold(keys, 1))
+        own_keys = _split(keys, examples * choices)
+        if is_packed(batch):
+            mixed, pooled, auxiliary = self._read_packed(method, batch["inputs"], keys)
+        else:
+            states = self._states(method, inputs, None if self.frozen else fold(own_keys, 0))
+            mixed, pooled, auxiliary = self._mixed(states), states.pooled, states.auxiliary
+        features = Features(mixed, pooled, inputs["length"], starts, inputs)
+        outputs = self.head(features, fold(own_keys, 1))
         outputs = jax.tree.map(lambda x: x.reshape(examples, choices, *x.shape[1:]), outputs)
-        return outputs, states.auxiliary
+        return outputs, auxiliary
+
+    def _mixed(self, states: States) -> jax.Array:
+        return states.top if self.mix is None else self.mix(states.layers)
+
+    def _read_packed(
+        self, method: BaseEncoderMethod, inputs: Batch, keys: Keys
+    ) -> tuple[jax.Array, jax.Array, Mapping[str, Term]]:
+        """Encodes packed rows, and gives each example its states, so a head never sees packing."""
+        rows, slots, choices = inputs["length"].shape
+        width = min(array.shape[3] for array in inputs.values() if array.ndim > 3)
+
+        def row_per_choice(array: jax.Array) -> jax.Array:
+            return array.swapaxes(1, 2).reshape(rows * choices, slots, *array.shape[3:])
+
+        def row_per_input(array: jax.Array) -> jax.Array:
+            by_slot = array.reshape(rows, choices, *array.shape[1:]).swapaxes(1, 2)
+            return by_slot.reshape(rows * slots * choices, *array.shape[2:])
+
+        inputs = jax.tree.map(row_per_choice, inputs)
+        packing = Packing.of(inputs["length"], width)
+        keys = None if self.frozen else fold(_split(keys, rows * choices), 0)
+        states = method.packed_states(self._encoder_to_call(), inputs, packing, keys)
+        mixed = packing.unpack(self._mixed(states))
+        return row_per_input(mixed), row_per_input(states.pooled), states.auxiliary
 
     def fixed_states(self, method: BaseEncoderMethod, inputs: Batch) -> dict[str, jax.Array]:
         """All that the head needs of a frozen encoder, as (rows, positions or 1, ...)."""
@@ -102,6 +129,14 @@ class TaskNetwork(nnx.Module):
                 members = "".join(f"encoder{part}/" for part in path if isinstance(part, int))
                 weights |= {f"mix/{members}{name}": x for name, x in mix.learned().items()}
         return weights
+
+
+def _split(keys: Keys, count: int) -> Keys:
+    """So many keys in all, from an equal run of new ones for each."""
+    if keys is None:
+        return None
+    each = count // len(keys)
+    return jax.vmap(jax.random.fold_in)(keys.repeat(each), jnp.tile(jnp.arange(each), len(keys)))
 
 
 def mix_spec(keys: EncoderKeys) -> MixSpec:

@@ -1,17 +1,19 @@
 import itertools
 
 import numpy as np
+import pytest
 
 from jaxpt.encoder import Packed
-from jaxpt.tasks.batches import Example, Examples, TaskDataset
+from jaxpt.tasks.batches import Example, Examples, TaskDataset, by_example
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.padding import padded_lengths
 
 LENGTHS = np.random.default_rng(0).integers(1, 100, 1003)
 
 
-def dataset(seed=0):
+def dataset(seed=0, keys=None):
     config = TaskConfig(seed=seed).replace({"train.batch_size": 8, "encoder.max_length": 100})
+    config = config.replace(keys or {})
     packed = [Packed({"ids": np.ones(size, np.int32)}, size, (0,)) for size in LENGTHS]
     examples = (Example((one,), {"number": n}) for n, one in enumerate(packed))
     return TaskDataset(config, Examples.of(examples))
@@ -40,6 +42,46 @@ def test_a_batch_follows_from_the_seed_and_the_step():
     assert members(used.batch(130, range(8))) == whole
     assert members(used.batch(130, range(4, 8))) == whole[4:]
     assert members(dataset(seed=1).batch(130, range(8))) != whole
+
+
+def packed_batch(data, step):
+    return data.batch(step, range(data.batch_size(step)))
+
+
+@pytest.mark.parametrize("size", [1, 8, 32, 1003, 2000])
+def test_packed_epochs_have_every_example_once_in_one_shape_and_full_batches(size):
+    data = dataset(keys={"data.pack": True, "train.batch_size": size})
+    steps = data.steps_for(1)
+    epochs = [[packed_batch(data, steps * e + step) for step in range(steps)] for e in range(2)]
+    [(rows, _, _, width)] = {batch["inputs"]["ids"].shape for batch in epochs[0] + epochs[1]}
+    for batches in epochs:
+        found = [members(by_example(batch)) for batch in batches]
+        assert sorted(itertools.chain(*found)) == list(range(1003))
+        assert sum(len(batch) != size for batch in found) <= 1
+        assert all(batch["inputs"]["length"].sum(1).max() <= width for batch in batches)
+    if size >= 32:  # a full batch is nine tenths tokens
+        assert LENGTHS.mean() * min(size, 1003) > 0.9 * rows * width
+
+
+def test_a_packed_batch_follows_from_the_seed_and_the_step_and_micro_batches_add_spare_rows():
+    keys = {"data.pack": True, "train.batch_size": 32}
+    used = dataset(keys=keys)
+    first, second = (
+        {
+            frozenset(members(by_example(packed_batch(used, step))))
+            for step in range(32 * e, 32 * e + 32)
+        }
+        for e in range(2)
+    )
+    assert not first & second
+    whole = packed_batch(dataset(keys=keys), 5)
+    np.testing.assert_equal(packed_batch(used, 5), whole)
+    assert packed_batch(dataset(1, keys), 5)["number"].tolist() != whole["number"].tolist()
+
+    rows, cut = used.batch_size(5), dataset(keys=keys | {"train.micro_batch_size": 4})
+    assert rows < cut.batch_size(5) == rows + -rows % 4
+    np.testing.assert_equal(cut.batch(5, range(rows)), whole)
+    assert not cut.batch(5, range(rows, cut.batch_size(5)))["real"].any()
 
 
 def test_examples_on_disk_give_the_same_batches(monkeypatch):

@@ -12,6 +12,7 @@ from scipy.special import log_softmax, softmax
 
 import jaxpt
 from jaxpt.formats.export import export
+from jaxpt.layers.transformer import is_stock
 from jaxpt.method import Context, Pretrained
 from jaxpt.methods.bert import BertNetwork
 from jaxpt.sharding import AbstractModel
@@ -164,7 +165,7 @@ def test_the_pooled_state_of_a_changed_block_is_not_computed_alone():
             blocks.mlp = Shifting(blocks.mlp)
             return model
 
-    assert random_bert().module.encoder.transformer._has_stock_blocks()
+    assert is_stock(random_bert().module.encoder.transformer)
     model = random_bert(kind=Changed)
     encoder = model.as_encoder()[1]
     states = jax.jit(model.method.encoder_states)(encoder, BATCH, None)

@@ -11,6 +11,7 @@ import itertools
 import math
 import pathlib
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -72,8 +73,14 @@ class WordStore(TokenStore):
 
     def ids_in(self, vocabulary: Vocabulary) -> np.ndarray:
         """Each store id's id in the vocabulary, or -1."""
-        ids = map(vocabulary.index.get, self.words, itertools.repeat(-1))
-        return np.fromiter(ids, np.int32, len(self.words))
+        if vocabulary not in self._ids:
+            ids = map(vocabulary.index.get, self.words, itertools.repeat(-1))
+            self._ids[vocabulary] = np.fromiter(ids, np.int32, len(self.words))
+        return self._ids[vocabulary].copy()
+
+    @functools.cached_property
+    def _ids(self) -> weakref.WeakKeyDictionary[Vocabulary, np.ndarray]:
+        return weakref.WeakKeyDictionary()
 
 
 def word_store(corpus: Corpus, splitter: WordSplitter) -> WordStore:
@@ -107,7 +114,7 @@ class WordWriter(StoreWriter):
     def ids_of(self, words: list[str]) -> np.ndarray:
         known = len(self._ids)
         ids = np.fromiter(map(self._ids.__getitem__, words), np.int32, len(words))
-        new = dict.fromkeys(words[i] for i in np.flatnonzero(ids >= known))
+        new = dict.fromkeys(words[i] for i in np.flatnonzero(ids >= known).tolist())
         self.write(WORDS, "".join(f"{word}\n" for word in new).encode())
         return ids
 
@@ -141,7 +148,7 @@ def _split(splitter: WordSplitter, chunks: list[Chunk]) -> _Shard:
 def _words_of(splitter: WordSplitter, pieces: pa.Array) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Words, the pieces' words end to end as indices into them, and how many each piece has."""
     is_plain = pc.ascii_is_alnum(pieces)  # one word under any rule, and most pieces are so
-    plain = pieces.filter(is_plain).to_pylist()
+    plain = pieces.filter(is_plain).to_numpy(zero_copy_only=False).tolist()  # `to_pylist` is slower
     # A piece of Chinese may have millions of words, so only the distinct ones are kept as strings.
     others: dict[str, int] = collections.defaultdict(itertools.count(len(plain)).__next__)
     found, ends = array.array("i"), [0]
@@ -155,7 +162,8 @@ def _words_of(splitter: WordSplitter, pieces: pa.Array) -> tuple[list[str], np.n
     in_other = np.repeat(is_other, lengths)
     indices = np.empty(len(in_other), np.int32)
     indices[in_other], indices[~in_other] = found, np.arange(len(plain))
-    return list(map(splitter.cased, [*plain, *others])), indices, lengths
+    words = [*plain, *others]
+    return list(map(splitter.fold, words)) if splitter.lowercase else words, indices, lengths
 
 
 # Phrases, such as new_york. text/words.py gives the score.

@@ -23,7 +23,8 @@ from jaxpt.methods.configs import FastTextConfig
 from jaxpt.methods.embeddings import SubwordVectors, sum_rows
 from jaxpt.methods.sparse import Tables, gather
 from jaxpt.methods.word2vec import TileUpdate, Word2Vec, widened
-from jaxpt.methods.word2vec_kernels import Scored, keep_probabilities
+from jaxpt.methods.word2vec_batches import keep_probabilities
+from jaxpt.methods.word2vec_kernels import Scored
 from jaxpt.models import Model, WordVectors
 from jaxpt.sharding import Weights, constrain, weights_of
 from jaxpt.text.words import NgramHasher

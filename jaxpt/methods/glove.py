@@ -21,9 +21,10 @@ from jax.sharding import Mesh
 
 from jaxpt.data.cooccurrence import GROUP_SIZE, Cooccurrences, cooccurrences
 from jaxpt.method import State, Term, Update
+from jaxpt.methods.blocks import BlockUpdate, Place
 from jaxpt.methods.configs import GloveConfig
 from jaxpt.methods.embeddings import WordEmbeddings
-from jaxpt.methods.sparse import BlockUpdate, EmbeddingMethod, Place, Tables, gather
+from jaxpt.methods.sparse import EmbeddingMethod, Tables, gather
 from jaxpt.models import Model, WordVectors, require
 from jaxpt.sharding import Weights, constrain
 
@@ -162,8 +163,10 @@ class GloveUpdate(BlockUpdate):
         size = math.prod(self._block_shape)
         groups = self._counts.read(block * size, (block + 1) * size)
         order = np.random.default_rng([self.seed, epoch, block + 1]).permutation(len(groups))
-        padded = self._padded(groups.take(order), size)
-        return jax.device_put(Groups(*(array.reshape(*self._block_shape, -1) for array in padded)))
+        # NumPy holds the interpreter's lock while it moves records, but not while it moves rows.
+        rows = groups.view(np.int32).reshape(len(groups), -1).take(order, axis=0)
+        padded = self._padded(rows.ravel().view(groups.dtype), size)
+        return Groups(*(array.reshape(*self._block_shape, -1) for array in padded))
 
     def step(
         self, state: State, data: Groups, index: jax.Array, learning_rate: jax.Array

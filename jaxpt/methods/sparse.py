@@ -8,8 +8,8 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,11 @@ from jaxpt.data.corpus import Corpus, dummy_text
 from jaxpt.data.held_out import Corpora
 from jaxpt.data.seen import Seen
 from jaxpt.data.word_store import WordStore, learn_phrases, word_store
-from jaxpt.method import Assets, Measures, Pretrained, SparseMethod, State, Term, Update
+from jaxpt.method import Assets, Pretrained, SparseMethod
 from jaxpt.methods.configs import EmbeddingConfig, WordData
 from jaxpt.methods.embeddings import SPLITTER_FILE, WordEmbeddings
 from jaxpt.models import WordVectors, require
-from jaxpt.sharding import Weights, constrain, shard_count, to_host, weights_of
+from jaxpt.sharding import constrain, shard_count, to_host, weights_of
 from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
@@ -32,7 +32,6 @@ from jaxpt.utils.errors import UserError
 VOCABULARY_FILE = "vocabulary.json"
 ROW_MULTIPLE = 256  # of a run that shards its tables, so that it can resume on other meshes
 PLANNED_WORDS = 1_000_000  # in `jaxpt plan`, unless data.max_words is set
-MAX_STEPS = 4096  # in one call
 
 # The originals update a row after every use. Here a step's updates are all computed from the same
 # weights, and many of them summed would overshoot.
@@ -128,7 +127,14 @@ class EmbeddingMethod(SparseMethod):
         return Vocabulary.from_bytes(self.assets[VOCABULARY_FILE]).for_splitter(self.splitter)
 
     def store(self, key: str = "data.train") -> WordStore:
-        return word_store(getattr(self.corpora, key.removeprefix("data.")), self.splitter)
+        if key not in self._stores:
+            corpus = getattr(self.corpora, key.removeprefix("data."))
+            self._stores[key] = word_store(corpus, self.splitter)
+        return self._stores[key]
+
+    @functools.cached_property
+    def _stores(self) -> dict[str, WordStore]:
+        return {}
 
     def counts_in(self, store: WordStore) -> np.ndarray:
         """How often each word of the vocabulary occurs in a store. After `init`, some never do."""
@@ -268,85 +274,3 @@ class RowOptimizer:
                 steps = (-learning_rate * scale)[..., None] * values
                 tables[name] = tables[name].at[part].add(steps, mode="drop")
         return tables, accumulators
-
-
-class Place(NamedTuple):
-    """Where a step is in the data."""
-
-    epoch: int
-    block: int
-    step: int  # within the block
-
-
-def locate(step: int, block_steps: np.ndarray, seed: int) -> Place:
-    """Each epoch visits the blocks in a new order. No earlier step has to be replayed."""
-    epoch, step = divmod(step, int(block_steps.sum()))
-    order = np.random.default_rng([seed, epoch]).permutation(len(block_steps))
-    ends = np.cumsum(block_steps[order])
-    turn = int(np.searchsorted(ends, step, side="right"))
-    block = int(order[turn])
-    return Place(epoch, block, int(step - ends[turn] + block_steps[block]))
-
-
-class BlockUpdate(Update):
-    """Puts a block of batches on the device, and loops over them there.
-
-    The number of steps is a run-time argument, so every call runs the same program and the result
-    does not depend on how steps are cut into calls.
-    """
-
-    def __init__(self, config: EmbeddingConfig, block_steps: np.ndarray) -> None:
-        self.seed, self.block_steps = config.seed, block_steps
-        self.steps_per_epoch = int(block_steps.sum())
-        self.optimizer = RowOptimizer(config.optimizer.name, config.optimizer.initial_accumulator)
-        self.loop = jax.jit(self._loop, donate_argnums=0)
-        self._block = functools.lru_cache(maxsize=1)(self.read_block)
-
-    @abc.abstractmethod
-    def read_block(self, epoch: int, block: int) -> Any:
-        """The data of a block's steps, on the device. All blocks give arrays of one shape."""
-
-    @abc.abstractmethod
-    def step(
-        self, state: State, data: Any, index: jax.Array, learning_rate: jax.Array
-    ) -> tuple[State, Term]:
-        """One gradient step on a block's batch `index`, and the loss before it."""
-
-    @abc.abstractmethod
-    def tokens(self, place: Place, steps: int) -> float:
-        """The words of the corpus that some steps stand for."""
-
-    def init(self, weights: Weights) -> Any:
-        return self.optimizer.init(weights)
-
-    def steps_for(self, epochs: float) -> int:
-        return math.ceil(epochs * self.steps_per_epoch)
-
-    def steps_per_call(self, step: int) -> int:
-        place = locate(step, self.block_steps, self.seed)
-        return min(int(self.block_steps[place.block]) - place.step, MAX_STEPS)
-
-    def advance(
-        self, state: State, step: int, learning_rates: np.ndarray
-    ) -> tuple[State, Measures]:
-        place, steps = locate(step, self.block_steps, self.seed), len(learning_rates)
-        padded = np.zeros(MAX_STEPS, np.float32)
-        padded[:steps] = learning_rates
-        data = self._block(place.epoch, place.block)
-        state, *sums = self.loop(state, data, np.int32(place.step), np.int32(steps), padded)
-        return state, Measures({"loss": Term(*sums)}, self.tokens(place, steps))
-
-    def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
-        data = self._block(0, 0), np.int32(0), np.float32(0)
-        return lambda state, data: self.step(state, *data)[0], data
-
-    def _loop(
-        self, state: State, data: Any, first: jax.Array, steps: jax.Array, learning_rates: jax.Array
-    ) -> tuple[State, jax.Array, jax.Array]:
-        def body(i: jax.Array, carry: Any) -> Any:
-            state, totals, counts = carry
-            state, loss = self.step(state, data, first + i, learning_rates[i])
-            return state, totals.at[i].set(loss.total), counts.at[i].set(loss.count)
-
-        zeros = jnp.zeros(MAX_STEPS)
-        return jax.lax.fori_loop(0, steps, body, (state, zeros, zeros))

@@ -28,10 +28,12 @@ from jax.typing import ArrayLike
 
 from jaxpt.method import State, Term, Update
 from jaxpt.methods import word2vec_kernels as kernels
+from jaxpt.methods.blocks import BlockUpdate, Place
 from jaxpt.methods.configs import Word2VecConfig
 from jaxpt.methods.embeddings import WordEmbeddings
-from jaxpt.methods.sparse import BlockUpdate, EmbeddingMethod, Place, Tables, gather
-from jaxpt.methods.word2vec_kernels import Scored, keep_probabilities
+from jaxpt.methods.sparse import EmbeddingMethod, Tables, gather
+from jaxpt.methods.word2vec_batches import Block, Tiles, TileStream, has_pair, keep_probabilities
+from jaxpt.methods.word2vec_kernels import Scored
 from jaxpt.models import Model, WordVectors, require
 from jaxpt.sharding import Weights
 from jaxpt.utils.errors import UserError
@@ -92,7 +94,7 @@ class Word2Vec(EmbeddingMethod):
 
     def derived_keys(self, init: WordVectors | None) -> dict[str, Any]:
         for key in self.sources(self.config):
-            if not kernels.has_pair(self.store(key), self.vocabulary):
+            if not has_pair(self.store(key), self.vocabulary):
                 raise UserError(
                     f"No line of {key} has two words of the vocabulary, and windows stop at the "
                     "end of a line. Give running text, with spaces between its words, or lower "
@@ -156,7 +158,7 @@ class TileUpdate(BlockUpdate):
         self.constants = {"objective": jax.device_put(method.objective.constants(counts))}
         width = self.predictor.tile_width
         stream = functools.partial(
-            kernels.TileStream,
+            TileStream,
             vocabulary=method.vocabulary,
             keep=keep_probabilities(counts, config.data.subsample),
             shape=(math.ceil(config.train.batch_size / width), width),
@@ -168,8 +170,11 @@ class TileUpdate(BlockUpdate):
         self._losses = jax.jit(self._block_losses)
         super().__init__(config, self.train.steps)
 
-    def read_block(self, epoch: int, block: int) -> tuple[Any, kernels.Tiles]:
-        return self.constants, self.train.batches(epoch, block, self.constants["objective"])
+    def read_block(self, epoch: int, block: int) -> Block:
+        return self.train.read(epoch, block)
+
+    def batches(self, block: Block) -> tuple[Any, Tiles]:
+        return self.constants, self.train.batches(block, self.constants["objective"])
 
     def step(
         self, state: State, data: Any, index: jax.Array, learning_rate: jax.Array
@@ -218,7 +223,7 @@ class TileUpdate(BlockUpdate):
             return {}
         sums = np.zeros(2)
         for block, steps in enumerate(self.valid.steps):
-            batches = self.valid.batches(0, block, self.constants["objective"])
+            batches = self.valid.batches(self.valid.read(0, block), self.constants["objective"])
             sums += np.asarray(self._losses(weights, (self.constants, batches), np.int32(steps)))
         return {"loss": Term(*sums)}
 

@@ -8,8 +8,8 @@ from scipy.linalg import expm
 import jaxpt
 from jaxpt.formats.export import export
 from jaxpt.methods import fasttext as ngram_rows
+from jaxpt.methods.blocks import locate
 from jaxpt.methods.fasttext import VocabularyNgrams, share_movement
-from jaxpt.methods.sparse import locate
 from jaxpt.methods.word2vec import Word2Vec
 from jaxpt.text.words import NgramHasher
 from jaxpt.utils.errors import UserError
@@ -55,7 +55,7 @@ def test_an_exact_step_gives_each_row_its_words_gradient(tmp_path, monkeypatch, 
 
     # The gradients of whole vectors are word2vec's, which have their own tests.
     place = locate(3, update.block_steps, update.seed)
-    tiles = jax.tree.map(lambda a: a[place.step], update.train.batches(*place[:2], ()))
+    tiles = jax.tree.map(lambda a: a[place.step], update.batches(update.read_block(*place[:2]))[1])
     vectors = np.take(before.vectors, tiles.words, axis=0, mode="clip")
     outputs = jax.device_put(before.weights()["outputs"])
     scored, _ = jax.jit(update.predictor.score)(jax.device_put(vectors), outputs, (), tiles)

@@ -132,7 +132,7 @@ from tests.word_methods import Trainer
 trainer = Trainer("word2vec:tiny", f"data.train={sys.argv[1]}", "train.batch_size=200")
 update = trainer.update
 with jax.set_mesh(trainer.mesh):
-    data = update.read_block(0, 0)
+    data = update.batches(update.read_block(0, 0))
     print(update.loop.lower(trainer.state, data, 0, 1, np.ones(4096)).compile().as_text())
 """
 

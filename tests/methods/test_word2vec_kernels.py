@@ -10,19 +10,17 @@ from scipy.special import expit, log_expit, log_softmax
 
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.word_store import word_store
-from jaxpt.methods import word2vec_kernels
-from jaxpt.methods.sparse import locate
+from jaxpt.methods import word2vec_batches
+from jaxpt.methods.blocks import locate
 from jaxpt.methods.word2vec import skipgram_loss
+from jaxpt.methods.word2vec_batches import Tiles, TileStream, keep_probabilities
 from jaxpt.methods.word2vec_kernels import (
     Draws,
     HierarchicalSoftmax,
     NegativeSampling,
     Predictor,
     Softmax,
-    Tiles,
-    TileStream,
     huffman_paths,
-    keep_probabilities,
 )
 from jaxpt.text.words import WordSplitter
 
@@ -168,7 +166,7 @@ def test_cbow_draws_each_radius_equally_often():
 
 @pytest.fixture
 def stream_of(tmp_path, monkeypatch):
-    monkeypatch.setattr(word2vec_kernels, "BLOCK_WORDS", 2**14)
+    monkeypatch.setattr(word2vec_batches, "BLOCK_WORDS", 2**14)
 
     def make(text, threshold=0, min_count=1, seed=0):
         (tmp_path / "text").write_text(text)
@@ -187,7 +185,7 @@ def places_of(stream, epoch):
 
 def epoch_of(stream, epoch):
     """The words and lines of an epoch's tiles, in the order of training."""
-    blocks = [stream.batches(epoch, block, ()) for block in range(stream.blocks)]
+    blocks = [stream.batches(stream.read(epoch, block), ()) for block in range(stream.blocks)]
     blocks = [np.array(block[:2]) for block in blocks]
     places = places_of(stream, epoch)
     return np.concatenate([blocks[place.block][:, place.step] for place in places], axis=1)

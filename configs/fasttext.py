@@ -22,7 +22,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "model.shared_negatives": 32,
     },
     "paper": {"model.dim": 300, "train.ngram_updates": "exact"},
-    "large_batch": {"train.batch_size": 8192},
+    "large_batch": {"train.batch_size": 8192, "log.every_steps": 512},
     "tiny": {"data.min_count": 1, "model.dim": 16, "model.buckets": 2000, "train.batch_size": 256},
 }
 

@@ -37,8 +37,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "model.nodes_per_word": 20,
     },
     "large_batch": {
-        "model.shared_negatives": 32,
         "train.batch_size": 32_768,
+        "log.every_steps": 256,  # a line takes the host as long as several steps take a GPU
         "optimizer.name": "adagrad",
         "optimizer.learning_rate": 0.1,
         "schedule.name": "constant",  # AdaGrad's steps shrink by themselves

@@ -55,7 +55,8 @@ OURS = {
     "skipgram": (f"word2vec:skipgram {_PREDICTING}", f"word2vec:large_batch {_PREDICTING}"),
     "cbow": (
         f"word2vec:cbow {_PREDICTING}",
-        f"word2vec:large_batch model.architecture=cbow optimizer.learning_rate=0.2 {_PREDICTING}",
+        "word2vec:large_batch model.architecture=cbow model.shared_negatives=32 "
+        f"optimizer.learning_rate=0.2 {_PREDICTING}",
     ),
     "hierarchical": (f"word2vec:skipgram {_HIERARCHICAL}", f"word2vec:large_batch {_HIERARCHICAL}"),
     "fasttext": (f"fasttext {_PREDICTING}", f"fasttext:large_batch {_PREDICTING}"),

@@ -42,6 +42,12 @@ METHODS = {
         "model.window=4 model.value_embeddings=true model.norm_gains=true schedule.warmup=5",
         CUBE,
     ),
+    "hybrid": (
+        "modern:tiny",
+        f"{TRANSFORMER} model.context=16 tokenizer.vocab_size=300 schedule.warmup=5 "
+        "objective.kind=hybrid objective.causal_share=0.25 optimizer.ema_decay=0.5",
+        "mesh.fsdp=2 mesh.data=4",
+    ),
     "elmo": (
         "elmo:tiny",
         "model.layers=1 model.dim=16 model.cells=32 model.filters=[[1,8],[3,24]] model.dropout=0.1 "
@@ -65,7 +71,7 @@ METHODS = {
 STEPS = 80  # past the first epoch of every method that has epochs
 TRANSLATORS = ("transformer", "cove")
 # These GPTs share nearly all of their code with gpt2, and translators are slow to compile.
-ONLY_IN_FULL = ("gpt", "gpt3", "modern", "elmo", "flair", *TRANSLATORS)
+ONLY_IN_FULL = ("gpt", "gpt3", "modern", "hybrid", "elmo", "flair", *TRANSLATORS)
 
 
 def marks(name):

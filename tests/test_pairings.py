@@ -35,14 +35,18 @@ PRETRAINING = {
     "gpt2": TRANSFORMER,
     "gpt3": f"{TRANSFORMER} model.layers=2 model.window=4",
     "modern": f"{TRANSFORMER} model.kv_heads=1 model.value_embeddings=true",
+    "masked": f"{TRANSFORMER} objective.kind=masked",
+    "hybrid": f"{TRANSFORMER} objective.kind=hybrid",
     "bert": f"{TRANSFORMER} data.length=16",
     "outside": "model.dim=2 train.batch_size=4",
 }
+PRESETS = {"masked": "modern:tiny", "hybrid": "modern:tiny"}
+PRESETS |= {"outside": runs.ROOT / "examples" / "next_byte.py"}
 ENCODERS = {name: [name] for name in PRETRAINING} | {"stack": ["fasttext", "gpt2"]}
 # Both halves take about as long, and each reuses its own pre-training runs and programs.
 HALVES = {"word2vec": 0, "glove": 0, "bert": 0, "fasttext": 1, "gpt2": 1, "stack": 1}
 HALVES |= {"gpt": 0, "cove": 0, "elmo": 0, "gpt3": 1, "flair": 1, "transformer": 1, "outside": 0}
-HALVES |= {"modern": 1}
+HALVES |= {"modern": 1, "masked": 0, "hybrid": 1}
 # To save time, only some encoders try each task both frozen and fine-tuned.
 FROZEN = {"classify": True, "tag": True, "span": True, "multiple_choice": False}
 BOTH_WAYS = ("word2vec", "fasttext", "gpt2", "bert", "stack", "outside")
@@ -63,7 +67,7 @@ PAIRINGS = [
     for task in FROZEN
     for frozen in ((True, False) if encoder in BOTH_WAYS else (FROZEN[task],))
 ]
-VECTORS, GPTS = ("word2vec", "glove", "fasttext"), ("gpt", "gpt2", "gpt3", "modern")
+VECTORS, GPTS = ("word2vec", "glove", "fasttext"), ("gpt", "gpt2", "gpt3", "modern", "hybrid")
 TRANSLATORS, SCORERS = ("cove", "transformer"), (*GPTS, "elmo", "flair")
 # Who can do each command. Every other model is refused, with a message.
 COMMANDS = {
@@ -81,7 +85,7 @@ COMMANDS = {
     "eval MODEL multiple_choice --data choices.jsonl": SCORERS,
     "generate MODEL mr --max-new-tokens 2": (*GPTS, "flair"),
     "eval MODEL translate --data lines": TRANSLATORS,
-    "predict MODEL lines.txt": ("bert", *TRANSLATORS),
+    "predict MODEL lines.txt": ("bert", "masked", "hybrid", *TRANSLATORS),
     "attention MODEL mr --out attention.svg": (*GPTS, "bert", *TRANSLATORS),
 }
 BRIEFLY = "train.steps=2", "checkpoint.every_steps=2", "log.tensorboard=false"
@@ -110,7 +114,7 @@ def pretrained(tmp_path_factory):
     def run(name):
         own = [key.format(folder=folder) for key in PRETRAINING[name].split()]
         keys = f"data.train={folder / 'corpus.txt'}", *own, *BRIEFLY
-        config = runs.ROOT / "examples" / "next_byte.py" if name == "outside" else f"{name}:tiny"
+        config = PRESETS.get(name, f"{name}:tiny")
         return folder / name, runs.train(config, folder / name, *keys)
 
     return run

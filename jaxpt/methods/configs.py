@@ -217,6 +217,29 @@ class ModernSpec(GptSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModernObjective(Section):
+    kind: Literal["causal", "masked", "hybrid"] = "causal"
+    mask_rate: Annotated[float, Range(above=0, at_most=1)] = 0.3  # of tokens that are predicted
+    mask_share: Fraction = 0.8  # of those, replaced by the mask token
+    random_share: Fraction = 0.1  # and by a random token
+    causal_share: Annotated[float, Range(above=0, below=1)] = 1 / 16  # of a hybrid's rows
+
+    @property
+    def shift(self) -> int:
+        """A masked token is predicted from the state so many places before it."""
+        return int(self.kind == "hybrid")
+
+
+def _check_shares(objective: Section) -> None:
+    masked, random = objective["mask_share"], objective["random_share"]
+    if masked + random > 1:
+        raise UserError(
+            f"objective.mask_share={masked} and objective.random_share={random} add up to more "
+            "than 1. Lower one of them."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModernOptimizer(Optimizer):
     name: OptimizerName = "muon"
     muon_scale: Literal["adam", "original"] = "original"
@@ -254,16 +277,24 @@ class Scaling(Section):
 @dataclass(frozen=True, kw_only=True)
 class ModernConfig(GptConfig):
     model: ModernSpec = ModernSpec()
+    objective: ModernObjective = ModernObjective()
     optimizer: ModernOptimizer = ModernOptimizer()
     scaling: Scaling = Scaling()
 
     def check(self) -> None:
         super().check()
+        _check_shares(self.objective)
         if not self.init:
             self.with_sizes().model.check()
         name = self.optimizer.name
         if self.optimizer.learning_rate is None and name not in ("muon", "adam", "adamw"):
             raise UserError(f"No learning rate is known for {name}. Set optimizer.learning_rate.")
+
+    def defining_keys(self, metric: str) -> tuple[str, ...]:
+        keys = super().defining_keys(metric)
+        return (
+            keys if metric in (self.fallback_metric, "valid/next_token") else (*keys, "objective.*")
+        )
 
     def with_sizes(self) -> Self:
         """Fills in the width and the heads from the depth."""
@@ -366,12 +397,7 @@ class BertConfig(CorpusConfig):
 
     def check(self) -> None:
         super().check()
-        objective = self.objective
-        if objective.mask_share + objective.random_share > 1:
-            raise UserError(
-                f"objective.mask_share={objective.mask_share} and objective.random_share="
-                f"{objective.random_share} add up to more than 1. Lower one of them."
-            )
+        _check_shares(self.objective)
         if not self.init:
             for key in ("data.length", "data.final_length"):
                 Range(at_most=self.model.context).require(key, self[key])

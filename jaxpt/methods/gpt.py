@@ -153,14 +153,14 @@ class GptNetwork(nnx.Module):
 
 
 def next_token_loss(model: Any, states: jax.Array, targets: jax.Array, mask: jax.Array) -> Term:
-    """The cross-entropy of the targets where `mask` is true."""
+    """The cross-entropy of the targets where `mask` is true. It may also hold their weights."""
     if offers(model, "cross_entropy", over="logits"):
         losses = model.cross_entropy(states, targets)
     elif head := fused_head(model, states):
         return Term(loss_and_hits(*head, targets, mask)[0], mask.sum())
     else:
         losses = -log_probabilities(fastest_logits(model, states), targets)
-    return Term(losses.sum(where=mask), mask.sum())
+    return Term((losses * mask).sum(where=mask != 0), mask.sum())
 
 
 class Gpt(EncoderMethod):

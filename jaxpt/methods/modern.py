@@ -4,7 +4,10 @@
 
 Queries and keys are normalised in each head, and rotated by their positions (Su et al., 2021).
 Several query heads may share keys and values (Ainslie et al., 2023). The defaults are those of
-modded-nanogpt's Muon baseline, and the rules that follow the depth are nanochat's.
+modded-nanogpt's Muon baseline.
+
+The one network is causal, masked or both. A hybrid predicts a masked token from the position before
+it, so that one head serves both kinds of row (Charpentier and Samuel, 2024).
 """
 
 import functools
@@ -14,22 +17,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxpt.config import Range
-from jaxpt.encoder import Encoder
+from jaxpt.encoder import Encoder, States, Tokens
 from jaxpt.inference.language_model import CausalLanguageModel
+from jaxpt.inference.masked import MaskedLanguageModel
 from jaxpt.layers import cpu_kernels
 from jaxpt.layers.attention import attend
 from jaxpt.layers.basic import Keys, TokenEmbedding, dropout, fold, look_up, normal_param
 from jaxpt.layers.cross_entropy import Head, tied_head
+from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.transformer import ACTIVATIONS, AttentionFn, BlockStack, unstacked
-from jaxpt.method import Assets, Pretrained
+from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, accepts, offers
 from jaxpt.methods.configs import ModernConfig, ModernSpec
-from jaxpt.methods.gpt import Gpt
+from jaxpt.methods.gpt import Gpt, next_token_loss
+from jaxpt.methods.modern_batches import MASK, ModernBatches, extended
 from jaxpt.models import require
 from jaxpt.sharding import Axes, constrain
 from jaxpt.utils.console import notice
+from jaxpt.utils.errors import UserError
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = ACTIVATIONS | {
     "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
@@ -47,8 +55,8 @@ class Projection(nnx.Module):
         self.kernel = normal_param(rngs, shape, 0 if zero else (_VARIANCE / shape[0]) ** 0.5, axes)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = cpu_kernels.matmul(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
-        return y.reshape(*x.shape[:-1], *y.shape[1:])
+        kernel = self.kernel[...].astype(x.dtype)
+        return cpu_kernels.linear(x, kernel, jnp.zeros(kernel.shape[1:], x.dtype))
 
 
 def rms_normalised(x: jax.Array, eps: float) -> jax.Array:
@@ -174,12 +182,22 @@ class Block(nnx.Module):
         return constrain(x + dropout(change, self.dropout, fold(keys, 2)), "batch")
 
 
+def _attend(*arrays: jax.Array, causal: bool | jax.Array, **options: Any) -> jax.Array:
+    if isinstance(causal, bool):
+        return attend(*arrays, causal=causal, **options)
+    # No fused kernel takes a flag for each row, so all rows attend in both ways.
+    ways = (attend(*arrays, causal=way, **options) for way in (True, False))
+    return jnp.where(causal[:, None, None, None], *ways)
+
+
 class ModernNetwork(BlockStack):
     """Embeddings, pre-norm blocks whose weights are stacked on a first axis, and a head."""
 
     markers: nnx.Param  # the embeddings of special tokens, whose ids are negative
 
-    def __init__(self, spec: ModernSpec, vocab_size: int, dtype: str, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, spec: ModernSpec, vocab_size: int, dtype: str, rngs: nnx.Rngs, has_mask: bool = False
+    ) -> None:
         dim, std = spec.dim, _TIED_STD if spec.tied_head else 1.0
         self.tokens = TokenEmbedding(vocab_size, dim, std, rngs)
         self.position_embedding = (
@@ -195,36 +213,15 @@ class ModernNetwork(BlockStack):
         keys = jax.random.split(rngs.params(), spec.layers)
         self.blocks = nnx.vmap(lambda key: Block(spec, nnx.Rngs(key)))(keys)
         self.final_norm = Norm(spec)
-        std = 0.0 if spec.zero_init else (_VARIANCE / dim) ** 0.5
-        self.head = None if spec.tied_head else TokenEmbedding(vocab_size, dim, std, rngs)
+        head_std = 0.0 if spec.zero_init else (_VARIANCE / dim) ** 0.5
+        self.head = None if spec.tied_head else TokenEmbedding(vocab_size, dim, head_std, rngs)
+        if has_mask:
+            self.markers = normal_param(rngs, (1, dim), std, (None, "embed"))
         self.spec, self.vocab_size, self.dtype = spec, vocab_size, dtype
 
-    def __call__(
-        self,
-        ids: jax.Array,
-        keys: Keys = None,
-        *,
-        positions: jax.Array | None = None,
-        attention_fn: AttentionFn | None = None,
-        segments: jax.Array | None = None,
-    ) -> jax.Array:
-        """(batch, length) ids to (batch, length, dim) states. Padding goes on the right.
-
-        A KV cache is read through `positions` and `attention_fn`. Sequences that share a row have
-        their own `positions`, and a number each in `segments`.
-        """
-        return self._states(ids, keys, positions, attention_fn, segments)[-1]
-
-    def hidden_states(
-        self,
-        ids: jax.Array,
-        keys: Keys = None,
-        *,
-        positions: jax.Array | None = None,
-        segments: jax.Array | None = None,
-    ) -> list[jax.Array]:
-        """The embeddings, and each layer's states."""
-        return self._states(ids, keys, positions, None, segments)
+    def __call__(self, ids: jax.Array, keys: Keys = None, **reading: Any) -> jax.Array:
+        """(batch, length) ids to (batch, length, dim) states. See `hidden_states`."""
+        return self.hidden_states(ids, keys, **reading)[-1]
 
     def logits(self, states: jax.Array) -> jax.Array:
         return self.padded_logits(states)[..., : self.vocab_size]
@@ -247,14 +244,23 @@ class ModernNetwork(BlockStack):
         copy.markers = nnx.Param(rows, axes=(None, "embed"))
         return copy
 
-    def _states(
+    def hidden_states(
         self,
         ids: jax.Array,
-        keys: Keys,
-        positions: jax.Array | None,
-        attention_fn: AttentionFn | None,
-        segments: jax.Array | None,
+        keys: Keys = None,
+        *,
+        causal: bool | jax.Array = True,
+        lengths: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        segments: jax.Array | None = None,
+        attention_fn: AttentionFn | None = None,
     ) -> list[jax.Array]:
+        """The embeddings, and each layer's states. Padding goes on the right.
+
+        `causal` may be one flag for each row. Without it, `lengths` must keep the padding out.
+        Sequences that share a row have their own `positions`, and a number each in `segments`.
+        A KV cache is read through `positions` and `attention_fn`.
+        """
         spec, x = self.spec, self.tokens(ids)
         if hasattr(self, "markers"):
             x = jnp.where(ids[..., None] < 0, self.markers[...][jnp.minimum(ids, -1)], x)
@@ -269,7 +275,7 @@ class ModernNetwork(BlockStack):
         tables = dict(zip(spec.value_layers, self.value_embeddings, strict=True))
         added = [tables[i](ids, self.dtype) if i in tables else None for i in range(spec.layers)]
         if attention_fn is None:
-            own = functools.partial(attend, causal=True, segments=segments)
+            own = functools.partial(_attend, causal=causal, lengths=lengths, segments=segments)
             states += self._whole_rows(states[0], own, rotation, added, fold(keys, 1))
         else:
             for index, block in enumerate(self.layers()):
@@ -317,14 +323,70 @@ class ModernNetwork(BlockStack):
 
 
 class Modern(Gpt):
-    """`Gpt` with today's network, and with sizes and learning rates that follow from its depth."""
+    """`Gpt` with today's network, and with sizes and learning rates that follow from its depth.
+
+    Under `objective.kind=masked` or `hybrid`, a network's `__call__` must also take `causal` and
+    `lengths`, and read the id -1 as the mask token. A batch then has `corrupted` inputs too, the
+    `positions` that were chosen, which of these are `scored`, and for a hybrid `is_causal`.
+    """
 
     config_class = ModernConfig
     config: ModernConfig
 
     def build(self, rngs: nnx.Rngs) -> Any:
-        config = self.config
-        return ModernNetwork(config.model, self.tokenizer.vocab_size, config.precision, rngs)
+        config, words = self.config, self.tokenizer.vocab_size
+        return ModernNetwork(config.model, words, config.precision, rngs, not self._is_causal)
+
+    @property
+    def _is_causal(self) -> bool:
+        return self.config.objective.kind == "causal"
+
+    def loss(self, model: Any, batch: Batch, context: Context) -> dict[str, Term]:
+        objective, keys = self.config.objective, context.keys
+        if objective.kind == "causal":
+            terms = super().loss(model, batch, context)
+        elif objective.kind == "masked":
+            terms = {"masked_token": self._masked_loss(model, batch, keys)}
+        elif keys is not None:
+            terms = {"token": self._hybrid_loss(model, batch, keys)}
+        else:  # validation reads every row in both ways
+            masked = self._masked_loss(model, batch, None)
+            causal, share = (
+                super().loss(model, batch, context)["next_token"],
+                objective.causal_share,
+            )
+            terms = {
+                "masked_token": Term(masked.total, masked.count, 1 - share),
+                "next_token": Term(causal.total, causal.count, share),
+            }
+        entropies = batch["unigram_entropy"]
+        return terms | {"unigram_entropy": Term(entropies.sum(), len(entropies), 0.0)}
+
+    def _masked_loss(self, model: Any, batch: Batch, keys: Keys) -> Term:
+        positions, lengths = batch["positions"], jnp.maximum(batch["mask"].sum(1), 1)
+        states = model(batch["corrupted"], keys, causal=False, lengths=lengths)
+        sources = jnp.maximum(positions - self.config.objective.shift, 0)
+        chosen = jnp.take_along_axis(states, sources[..., None], 1)
+        targets = jnp.take_along_axis(batch["inputs"], positions, 1)
+        return next_token_loss(model, chosen, targets, batch["scored"])
+
+    def _hybrid_loss(self, model: Any, batch: Batch, keys: Keys) -> Term:
+        """Each row counts by its length, however many of its tokens are predicted."""
+        is_causal, real = batch["is_causal"], batch["mask"]
+        ids = jnp.where(is_causal[:, None], batch["inputs"], batch["corrupted"])
+        states = model(ids, keys, causal=is_causal, lengths=jnp.maximum(real.sum(1), 1))
+        rows, sources = jnp.arange(len(ids))[:, None], batch["positions"] - 1
+        before_chosen = jnp.zeros(ids.shape).at[rows, sources].add(batch["scored"])
+        predicts = jnp.where(is_causal[:, None], real, before_chosen)
+        weights = predicts * (real.sum(1) / jnp.maximum(predicts.sum(1), 1))[:, None]
+        return next_token_loss(model, states, batch["targets"], weights)
+
+    def dataset(self) -> Dataset:
+        return ModernBatches(self.config, super().dataset())
+
+    def stand_in_batch(self) -> Batch:
+        zeros = {n: np.zeros(a.shape, a.dtype) for n, a in super().stand_in_batch().items()}
+        return extended(self.config, zeros, 0, np.arange(self.config.train.batch_size), ())
 
     @classmethod
     def resolve(cls, config: Any, pretrained: Pretrained) -> tuple[ModernConfig, Assets]:
@@ -344,17 +406,61 @@ class Modern(Gpt):
         }
         return config.replace(keys).with_training(), init.method.tokenizer.to_assets()
 
+    def check_network(self, model: Any) -> None:
+        if type(self).build is Modern.build:
+            return
+        if not (self._is_causal or accepts(model.__call__, "causal", "lengths")):
+            raise UserError(
+                f"Under objective.kind={self.config.objective.kind}, {type(model).__name__}"
+                ".__call__ must take the keywords causal and lengths."
+            )
+        super().check_network(model)
+
     def check_outputs(self, model: Any) -> None:
-        if type(self).build is not Modern.build:
+        if type(self).build is not Modern.build and self.config.objective.kind != "masked":
             super().check_outputs(model)
 
     def publish(self, model: Any) -> Any:
-        return ModernLanguageModel(model, self)
+        return _MODELS[self.config.objective.kind](model, self)
+
+    # As an encoder, a causal model is a GPT. Any other reads in both directions, with end-of-text
+    # around its texts, and the mean of its states stands for the whole.
 
     def task_recipe(self, task: str) -> Mapping[str, Any]:
         # As with BERT, the rate of a model 768 wide barely moves a narrow one.
         rate = 1e-4 * max(768 / self.config.model.dim, 1)
-        return {**super().task_recipe(task), "optimizer.learning_rate": float(f"{rate:.2g}")}
+        recipe = {**super().task_recipe(task), "optimizer.learning_rate": float(f"{rate:.2g}")}
+        if self._is_causal:
+            return recipe
+        return recipe | {"encoder.auxiliary_weight": 0.0, "encoder.both_orders": False}
+
+    def word_tokens(self, text: Tokens) -> np.ndarray:
+        if self._is_causal:
+            return super().word_tokens(text)
+        return np.flatnonzero(np.diff(text.words, prepend=-1))
+
+    def encoder_network(self, model: Any) -> nnx.Module:
+        if self._is_causal:
+            return super().encoder_network(model)
+        if type(model) is not ModernNetwork:
+            return model
+        copy = nnx.clone(model)
+        copy.head = None
+        return copy
+
+    def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
+        if self._is_causal:
+            return super().encoder_states(network, batch, keys)
+        layers = self._both_ways(
+            network, batch["ids"], keys, lengths=jnp.maximum(batch["length"], 1)
+        )
+        return States(layers[-1], layers, mean_pooled(layers[-1], batch["length"], None))
+
+    def _both_ways(self, network: Any, ids: jax.Array, keys: Keys, **reading: Any) -> jax.Array:
+        ids = jnp.where(ids < 0, self.tokenizer.end_of_text, ids)
+        if offers(network, "hidden_states", over="__call__"):
+            return jnp.stack(network.hidden_states(ids, keys, causal=False, **reading))
+        return network(ids, keys, causal=False, **reading)[None]
 
 
 class ModernModel(Encoder):
@@ -363,9 +469,26 @@ class ModernModel(Encoder):
 
 
 class ModernLanguageModel(CausalLanguageModel, ModernModel):
-    description = "a modern language model"
+    description = "a causal language model"
 
     def __init__(self, module: nnx.Module, method: Modern) -> None:
         is_stock = type(method).build is Modern.build
         super().__init__(module, method.tokenizer, method.config.model.context, is_tested=is_stock)
         self.method = method
+
+
+class ModernMaskedModel(MaskedLanguageModel, ModernModel):
+    description = "a masked language model"
+    mask_id, shift = MASK, 0
+
+    def __init__(self, module: nnx.Module, method: Modern) -> None:
+        super().__init__(module, method)
+        self.tokenizer, self.context_length = method.tokenizer, method.config.model.context
+
+
+class ModernHybridModel(ModernLanguageModel, MaskedLanguageModel):
+    description = "a causal and masked language model"
+    mask_id, shift = MASK, 1
+
+
+_MODELS = {"causal": ModernLanguageModel, "masked": ModernMaskedModel, "hybrid": ModernHybridModel}

@@ -51,6 +51,7 @@ Positive = Annotated[float, Range(above=0)]
 NonNegative = Annotated[float, Range(at_least=0)]
 Fraction = Annotated[float, Range(at_least=0, at_most=1)]
 BelowOne = Annotated[float, Range(at_least=0, below=1)]
+MatmulPrecision = Literal["highest", "high", "default"]  # JAX's names
 Source = Any  # a path or a name, or a list of them
 
 # A key that may be left unset, for `Method.resolve` to fill in. Training always sees a value.
@@ -344,6 +345,7 @@ class Config(Section):
     seed: Annotated[int, Range(at_least=0, below=2**32)] = 0
     init: Source = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    matmul_precision: MatmulPrecision = "highest"  # of training in float32, on an accelerator
     data: Data = Data()
     model: Section = Section()
     train: Train = Train()
@@ -386,6 +388,11 @@ class Config(Section):
         if metric == "valid/bits_per_byte" and self.data.get("hold_out") != "by_seed":
             return keys
         return (*keys, *self.vocabulary_keys(), *["method"] * (metric == "valid/loss"))
+
+
+def matmul_precision(config: Config | ConfigDict) -> str | None:
+    """For `jax.default_matmul_precision`, in training. Mixed precision may round any product."""
+    return None if config.precision == "bfloat16" else config.matmul_precision
 
 
 def flatten(config: Section | ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

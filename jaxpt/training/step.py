@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jaxpt.config import matmul_precision
 from jaxpt.layers.cpu_kernels import on_one_cpu
 from jaxpt.method import Batch, Context, Method, State, Term
 from jaxpt.optimizers import hyperparameters, make_optimizer
@@ -187,10 +188,11 @@ class GradientStep:
         scalars: Any,
     ) -> tuple[State, Terms]:
         arguments = batch, step, learning_rate, scalars
+        update = jax.default_matmul_precision(matmul_precision(self._method.config))(self._update)
         if not self._averages:
-            return self._update(micro_batches, state, *arguments)
+            return update(micro_batches, state, *arguments)
         inner = State(state.weights | state.optimizer.latest, state.optimizer.rule)
-        (weights, rule), terms = self._update(micro_batches, inner, *arguments)
+        (weights, rule), terms = update(micro_batches, inner, *arguments)
         latest, decay = pick(weights, self.loss.parameters), scalars["optimizer"]["ema_decay"]
         share = (1 - decay) / (1 - decay ** (step + 1.0))  # none of the first weights stays
         average = optax.incremental_update(latest, pick(state.weights, list(latest)), share)

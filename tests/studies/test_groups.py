@@ -19,6 +19,7 @@ from jaxpt.utils.files import as_path
 from tests import runs
 from tests.runs import TOY
 from tests.sweeps import RATE, summary_of
+from tests.test_every_method import METHODS
 
 LENGTH = ("train.steps=12", "log.every_steps=3", "checkpoint.every_steps=12")
 GRID = (f"{RATE}=0.01,0.1", "seed=0,1", *LENGTH)
@@ -99,6 +100,24 @@ def test_eight_gpts_have_the_losses_of_separate_ones(cli, tmp_path):
     said = assert_as_separate(cli, tmp_path, *settings, config="gpt2:tiny", tolerance=1e-3)
     assert ("8 trials train side by side" in said, "one at a time" in said) == (True, False)
     assert isinstance(jaxpt.load(trials(tmp_path / "8")[-1]), jaxpt.LanguageModel)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("method", "groups"), [("skipgram", 0), ("flair", 1)])
+def test_other_methods_are_vectorised_if_they_take_gradients(cli, tmp_path, method, groups):
+    config, overrides, _ = METHODS[method]
+    corpus = runs.write_corpus(tmp_path / "text.txt")
+    settings = (f"data.train={corpus}", *overrides.split(), "seed=0,1", *LENGTH, "--no-ranking")
+    said = assert_as_separate(cli, tmp_path, *settings, config=config, tolerance=1e-3)
+    assert (said.count("side by side"), "one at a time" in said) == (groups, False)
+
+
+@pytest.mark.full
+def test_trials_on_a_mesh_train_one_at_a_time(tmp_path):
+    command = runs.command(*arguments(tmp_path, 2, "seed=0,1", *LENGTH))
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "side by side" in done.stderr) == (0, False), done.stderr
 
 
 @pytest.mark.full

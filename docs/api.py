@@ -41,7 +41,7 @@ SECTIONS = {
         "Corpus": "texts documents",
         "Config": "check",
         "Section": "replace",
-        **dict.fromkeys(["Term", "Carry", "Tokens", "Packed", "States"], ""),
+        **dict.fromkeys(["Term", "Carry", "OutputLayer", "Tokens", "Packed", "States"], ""),
     },
 }
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from jaxpt.evaluation.harness import harness_model as harness_model
     from jaxpt.evaluation.prompted.task import PromptTask as PromptTask
     from jaxpt.evaluation.registry import evaluate as evaluate
+    from jaxpt.layers.cross_entropy import OutputLayer as OutputLayer
     from jaxpt.loading import load as load
     from jaxpt.method import Dataset as Dataset
     from jaxpt.method import Method as Method
@@ -67,6 +68,7 @@ _HOMES = {
     "Modern": "jaxpt.methods.modern",
     "Dataset": "jaxpt.method",
     "Term": "jaxpt.method",
+    "OutputLayer": "jaxpt.layers.cross_entropy",
     "Carry": "jaxpt.sharding",
     "Table": "jaxpt.studies.table",
     "Cell": "jaxpt.studies.table",

@@ -49,13 +49,6 @@ class _Layout(NamedTuple):
     tokens: str
 
 
-def cross_entropy_sum(
-    states: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, **layer: Any
-) -> jax.Array:
-    """The weighted sum of the losses. The keywords are those of `OutputLayer`."""
-    return loss_and_hits(OutputLayer(table, **layer), states, targets, weights)[0]
-
-
 def loss_and_hits(
     layer: OutputLayer, states: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

@@ -325,10 +325,11 @@ class Bert(EncoderMethod):
     - `sentence_head(pooled)`, two logits, of which the first says that the second text follows;
     - `hidden_states(ids, mask, keys)`, a list of each layer's states, the top one last;
     - `attention_maps(ids, mask)`, as (layers, batch, heads, queries, keys);
+    - `output_layer(states)`, an `OutputLayer` and the states that it reads, for the fused loss;
     - `cross_entropy(states, targets)`, a fused form of each target's loss under `logits`;
     - `without_heads()`, the part that tasks keep, which is called as the whole is.
 
-    The last four are ignored once the method that they stand in for is overridden.
+    The last five are ignored once the method that they stand in for is overridden.
 
     A batch has `ids`, `segments`, `length` and `follows`; and the chosen `positions`, their
     original `targets`, and which of these are `scored`.

@@ -96,8 +96,12 @@ def test_bfloat16_passes_with_room_to_spare(check, method, only_products, monkey
 
 @pytest.mark.full
 def test_a_window_that_is_off_by_one_fails_even_in_bfloat16(check, monkeypatch):
-    right = attention.causal_mask
-    monkeypatch.setattr(attention, "causal_mask", lambda d, window: right(d, window and window + 1))
+    right = attention.Mask.ranges
+
+    def wider(mask, *sizes):
+        return right(mask._replace(window=mask.window and mask.window + 1), *sizes)
+
+    monkeypatch.setattr(attention.Mask, "ranges", wider)
     result = check("gradients", "gpt3", **BFLOAT16)
     assert not result["passed"]
 

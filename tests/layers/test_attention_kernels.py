@@ -84,14 +84,21 @@ def test_flash_takes_any_lengths_and_head_size():
 
 
 @pytest.mark.full
-def test_flash_lowers_for_a_gpu():
+@pytest.mark.parametrize(
+    ("kernel", "device", "call"),
+    [
+        (functools.partial(flash_attend, rate=0.1, keys=KEYS), "cuda", "triton"),
+        (splash_attend, "tpu", "tpu_custom_call"),
+    ],
+)
+def test_the_three_passes_lower_for_the_device(kernel, device, call):
     arrays = [jnp.zeros((2, LENGTH, heads, 64), jnp.bfloat16) for heads in (4, 2, 2)]
 
     def total(*arrays):
-        return flash_attend(*arrays, CASES["everything"], 0.1, KEYS).sum()
+        return kernel(*arrays, CASES["everything"]).sum()
 
     traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(*arrays)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("triton") >= 3
+    assert traced.lower(lowering_platforms=(device,)).as_text().count(call) >= 3
 
 
 @pytest.mark.parametrize(

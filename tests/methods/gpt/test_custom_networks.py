@@ -215,7 +215,32 @@ class FusedThenCapped(Fused):
         return jnp.zeros_like(super().logits(states))
 
 
-@pytest.mark.parametrize(("network", "loss"), [(Fused, 7.0), (FusedThenCapped, None)])
+class Flattened(GptNetwork):
+    def logits(self, states):
+        return jnp.zeros_like(super().logits(states))
+
+
+class FlatEmbedding(GptNetwork):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.tokens.logits = lambda x: jnp.zeros((*x.shape[:-1], self.vocab_size))
+
+
+class OwnOutputLayer(GptNetwork):
+    def output_layer(self, states):
+        return jaxpt.OutputLayer(jnp.zeros((20, states.shape[-1]))), states
+
+
+@pytest.mark.parametrize(
+    ("network", "loss"),
+    [
+        (Fused, 7.0),
+        (FusedThenCapped, None),
+        pytest.param(Flattened, None, marks=pytest.mark.full),
+        pytest.param(FlatEmbedding, None, marks=pytest.mark.full),
+        pytest.param(OwnOutputLayer, np.log(20), marks=pytest.mark.full),
+    ],
+)
 def test_a_fused_loss_is_used_unless_it_would_bypass_logits(network, loss):
     model, ids = random_gpt(kind=method_of(network), layers=1), np.ones((1, 4), np.int32)
     batch = {"inputs": ids, "targets": ids, "mask": ids > 0}

@@ -59,7 +59,8 @@ AUTO: Any = None
 Auto = Annotated[T, "auto"]
 
 TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
-LENGTH_KEYS = ("train.steps", "train.epochs")  # of these, the one that is set last wins
+BUDGET_KEYS = ("train.tokens", "train.flops")  # a run turns either into `train.steps`
+LENGTH_KEYS = ("train.steps", "train.epochs", *BUDGET_KEYS)  # the one that is set last wins
 
 _ACCEPTED: dict[type, Any] = {
     int: numbers.Integral,
@@ -149,8 +150,8 @@ class Section:
         for key, value in values.items():
             *path, name = key.split(".")
             section = functools.reduce(lambda outer, part: outer.setdefault(part, {}), path, nested)
-            if key in LENGTH_KEYS and value is not None:
-                section.update(steps=None, epochs=None)
+            if value is not None:
+                section.update((other.partition(".")[2], None) for other in unset_by(key))
             section[name] = value
         return self.of(nested)
 
@@ -210,12 +211,22 @@ class Section:
             raise AttributeError(f"The config's section {type(self).__name__} has no key {name!r}.")
 
 
+def unset_by(*keys: str) -> list[str]:
+    """Setting one of the lengths of a run unsets the others."""
+    return [other for key in keys if key in LENGTH_KEYS for other in LENGTH_KEYS if other != key]
+
+
+def budget_of(config: Any) -> dict[str, float]:
+    """`train.tokens` or `train.flops`, if one is set."""
+    return {key: config[key] for key in BUDGET_KEYS if config[key] is not None}
+
+
 class _LastLengthWins(ConfigDict):
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        other = {"steps": "epochs", "epochs": "steps"}.get(key)
-        if other and self[key] is not None and self.get(other) is not None:
-            super().__setitem__(other, None)
+        for other in unset_by(f"train.{key}"):
+            if self[key] is not None and self.get(name := other.partition(".")[2]) is not None:
+                super().__setitem__(name, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +242,8 @@ class Data(Section):
 class Train(Section):
     steps: Count | None = None
     epochs: Positive | None = None
+    tokens: Count | None = None
+    flops: Positive | None = None  # of the model's forward and backward passes
     batch_size: Auto[Count] = AUTO  # over all devices
     micro_batch_size: Count | None = None  # unset: the largest that fits in memory
 

@@ -317,6 +317,10 @@ class Update(abc.ABC):
     def init(self, weights: Weights) -> Any:
         """The optimizer's first state: a tree of arrays. It must also work under `jax.jit`."""
 
+    def tokens_per_step(self) -> float:
+        """The mean, for `train.tokens`. 0 if it is not known."""
+        return 0.0
+
     def steps_per_call(self, step: int) -> int:
         """The most steps that one call takes from `step`. Signals wait for a call to end."""
         return 1

@@ -19,7 +19,7 @@ from jaxpt.method import Measures, SparseMethod, State
 from jaxpt.presets import load_config
 from jaxpt.sharding import AbstractModel, make_mesh, sharding
 from jaxpt.training import train as runner
-from jaxpt.training.plan import cost_of
+from jaxpt.training.cost import cost_of
 from jaxpt.training.state import StateLayout
 from jaxpt.utils.errors import Diverged
 

@@ -115,6 +115,10 @@ class BlockUpdate(Update):
     def init(self, weights: Weights) -> Any:
         return self.optimizer.init(weights)
 
+    def tokens_per_step(self) -> float:
+        blocks = enumerate(self.block_steps.tolist())
+        return sum(self.tokens(Place(0, i, 0), n) for i, n in blocks if n) / self.steps_per_epoch
+
     def steps_for(self, epochs: float) -> int:
         return math.ceil(epochs * self.steps_per_epoch)
 

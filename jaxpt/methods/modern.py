@@ -29,7 +29,8 @@ from jaxpt.layers.attention import attend
 from jaxpt.layers.basic import Keys, TokenEmbedding, dropout, fold, look_up, normal_param
 from jaxpt.layers.cross_entropy import Head, tied_head
 from jaxpt.layers.mix import mean_pooled
-from jaxpt.layers.transformer import ACTIVATIONS, AttentionFn, BlockStack, unstacked
+from jaxpt.layers.packing import Packing
+from jaxpt.layers.transformer import ACTIVATIONS, AttentionFn, BlockStack, is_stock, unstacked
 from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, accepts, offers
 from jaxpt.methods.configs import ModernConfig, ModernSpec
 from jaxpt.methods.gpt import Gpt, next_token_loss
@@ -456,6 +457,23 @@ class Modern(Gpt):
         )
         return States(layers[-1], layers, mean_pooled(layers[-1], batch["length"], None))
 
+    def can_pack(self, network: Any) -> bool:
+        parts = ModernNetwork, Block, Attention, Mlp, Norm, Projection, ValueEmbedding, nnx.List
+        is_offered = offers(self, "packed_states", over="encoder_states")
+        return is_offered and type(network) is ModernNetwork and is_stock(network, *parts)
+
+    def packed_states(
+        self, network: Any, batch: Batch, packing: Packing, keys: jax.Array | None
+    ) -> States:
+        if self._is_causal:
+            return super().packed_states(network, batch, packing, keys)
+        reading = {"positions": packing.positions, "segments": packing.segments}
+        layers = self._both_ways(network, packing.pack(batch["ids"]), keys, **reading)
+        members = jax.nn.one_hot(packing.segments, packing.lengths.shape[1], dtype=layers.dtype)
+        sums = jnp.einsum("rps,rpd->rsd", members, layers[-1])
+        counts = jnp.maximum(packing.lengths, 1)[..., None].astype(sums.dtype)
+        return States(layers[-1], layers, sums / counts)
+
     def _both_ways(self, network: Any, ids: jax.Array, keys: Keys, **reading: Any) -> jax.Array:
         ids = jnp.where(ids < 0, self.tokenizer.end_of_text, ids)
         if offers(network, "hidden_states", over="__call__"):
@@ -472,8 +490,8 @@ class ModernLanguageModel(CausalLanguageModel, ModernModel):
     description = "a causal language model"
 
     def __init__(self, module: nnx.Module, method: Modern) -> None:
-        is_stock = type(method).build is Modern.build
-        super().__init__(module, method.tokenizer, method.config.model.context, is_tested=is_stock)
+        is_own = type(method).build is Modern.build
+        super().__init__(module, method.tokenizer, method.config.model.context, is_tested=is_own)
         self.method = method
 
 

@@ -3,7 +3,7 @@
     M ← β M + G;  the step is about U Vᵀ, where U S Vᵀ = G + β M
 
 Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks". Unlike optax's,
-this one iterates in the run's precision, and gives each device its own matrices of a stack.
+this one iterates in bfloat16 on accelerators, and gives each device its own matrices of a stack.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxpt.optimizers.layouts import Layouts
-from jaxpt.sharding import constrain, shard_count
+from jaxpt.sharding import constrain, platform, shard_count
 
 _ITERATIONS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -24,6 +24,7 @@ def orthogonalise(matrices: jax.Array, dtype: str) -> jax.Array:
     """Newton-Schulz iterations on (matrices, rows, columns): s ← a s + b s³ + c s⁵."""
     mesh = jax.sharding.get_abstract_mesh()
     parts = 1 if mesh.empty else shard_count(mesh, "batch")
+    dtype = "float32" if platform() == "cpu" else dtype  # its bfloat16 results are slower
     norms = jnp.sqrt(jnp.square(matrices).sum((1, 2), keepdims=True))
     x = (matrices / jnp.maximum(norms, 1e-12)).astype(dtype)
     is_tall = x.shape[1] > x.shape[2]  # the Gram matrix is of the shorter side

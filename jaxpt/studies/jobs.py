@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.config import Config, flatten, plain
+from jaxpt.config import Config, flatten, plain, unset_by
 from jaxpt.presets import apply_overrides, load_config, users_keys
 from jaxpt.storage.lease import Lease
 from jaxpt.storage.metrics import Scores, last_values, read_log
@@ -27,8 +27,6 @@ from jaxpt.utils.files import PathLike, as_path, make_folder, read_versioned, wr
 FORMAT_VERSION = 1  # of every JSON file that a study writes
 COST = "cost"  # stands for a task in `cost/parameters`, `cost/tokens`, `cost/flops`, `cost/seconds`
 SEVERAL = "*"  # what a worker announces in place of a job's folder, while it has several jobs
-# Setting either unsets the other.
-OTHER_LENGTH = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 Point = dict[str, Any]  # values of dotted config keys, as they read back from JSON
 Status = Literal["finished", "stopped early", "failed"]
@@ -179,7 +177,7 @@ class Study(abc.ABC, Generic[Summary]):
 def not_given(values: Point, arguments: Sequence[str]) -> Point:
     """The values of the keys that `CONFIG key=value ...` leaves to the preset."""
     given = {one.removeprefix("--config.").partition("=")[0] for one in arguments[1:]}
-    given |= {other for key, other in OTHER_LENGTH.items() if key in given}
+    given |= set(unset_by(*given))
     return {key: value for key, value in values.items() if key not in given}
 
 

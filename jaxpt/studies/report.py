@@ -15,6 +15,7 @@ from typing import Any
 
 import jinja2
 
+from jaxpt.config import unset_by
 from jaxpt.presets import config_file, load_config, preset_names
 from jaxpt.registry import BUILT_IN, config_class
 from jaxpt.storage.metrics import last_values, read_log
@@ -23,7 +24,6 @@ from jaxpt.studies import plots
 from jaxpt.studies.cells import Filled, TableFolder, TableRecord, grid
 from jaxpt.studies.comparing import Incomparable, differing_keys, require_comparable, varied_keys
 from jaxpt.studies.jobs import (
-    OTHER_LENGTH,
     Point,
     as_overrides,
     as_text,
@@ -166,8 +166,8 @@ def _origin(run: RunFolder, requested: Point, preset: str | None) -> list[Sectio
 
 def _changes(defaults: Point, requested: Point) -> Point:
     changes = {key: value for key, value in requested.items() if defaults[key] != value}
-    # Setting one length unsets the other, so that goes without saying.
-    implied = [other for key, other in OTHER_LENGTH.items() if changes.get(key) is not None]
+    # Setting one length unsets the others, so that goes without saying.
+    implied = unset_by(*(key for key, value in changes.items() if value is not None))
     return {key: value for key, value in changes.items() if key not in implied}
 
 

@@ -15,8 +15,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxpt.config import unset_by
 from jaxpt.presets import apply_overrides, split_commas
-from jaxpt.studies.jobs import OTHER_LENGTH, Point, as_text
+from jaxpt.studies.jobs import Point, as_text
 from jaxpt.utils.errors import UserError
 
 _RANDOM_TRIALS = 6  # before Bayesian search has enough to go by
@@ -61,7 +62,8 @@ def read_arguments(
 
     scratch, axes = copy.deepcopy(config), dict[str, Axis]()
     for key, written in entries:
-        axes.pop(OTHER_LENGTH.get(key, key), None)
+        for replaced in unset_by(key) or [key]:
+            axes.pop(replaced, None)
         axes[key] = _axis(scratch, key, written)
     fixed = {key: a[0] for key, a in axes.items() if isinstance(a, list) and len(a) == 1}
     return fixed, {key: axis for key, axis in axes.items() if key not in fixed}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 from ml_collections import ConfigDict
 
-from jaxpt.config import LENGTH_KEYS, Config
+from jaxpt.config import LENGTH_KEYS, Config, unset_by
 from jaxpt.data.corpus import fingerprints
 from jaxpt.data.held_out import evaluated_sources
 from jaxpt.presets import checked, config_file, load_config, users_keys
@@ -23,7 +23,6 @@ from jaxpt.storage.outputs import write_summary
 from jaxpt.studies import comparing, search
 from jaxpt.studies.comparing import Incomparable, varied_keys
 from jaxpt.studies.jobs import (
-    OTHER_LENGTH,
     Goal,
     Job,
     Outcome,
@@ -355,7 +354,7 @@ class Sweep(Study["Ranking"]):
 
     def _join(self, record: SweepRecord, blank: SweepRecord) -> None:
         """Widens the record to hold this command's keys. Refuses a different experiment."""
-        varied = [*self.axes, *(OTHER_LENGTH[key] for key in self.axes if key in OTHER_LENGTH)]
+        varied = [*self.axes, *unset_by(*self.axes)]
         if differences := _differences(record, blank, varied):
             folders = [self.folder.job(name) for name in record.named()]
             if any(map(_has_something_to_lose, folders)):
@@ -463,7 +462,7 @@ def _differences(there: SweepRecord, here: SweepRecord, varied: list[str]) -> li
         was, now = there.shared[key], here.shared[key]
         if key == "method":  # a method's file may move
             was, now = was.rpartition("/")[2], now.rpartition("/")[2]
-        if was != now and (key in OTHER_LENGTH or not key.startswith(FREE_TO_CHANGE)):
+        if was != now and (key in LENGTH_KEYS or not key.startswith(FREE_TO_CHANGE)):
             differences.append(f"{key}: {json.dumps(was)} there, {json.dumps(now)} now")
     changed = (one for one, digests in here.data.items() if there.data.get(one, digests) != digests)
     return differences + [f"the content of {source} has changed" for source in changed]

@@ -41,8 +41,8 @@ from jaxpt.studies.jobs import (
     steps_to_score,
 )
 from jaxpt.tasks.base import TaskModel
+from jaxpt.training.cost import cost_of, steps_within
 from jaxpt.training.inputs import with_validation_split
-from jaxpt.training.plan import cost_of, steps_within
 from jaxpt.training.train import check, check_keys, load_pretrained, resolve, training
 from jaxpt.training.turns import Turns, alone
 from jaxpt.utils.console import notice, printable

@@ -2,18 +2,17 @@
 
 import dataclasses
 import importlib.util
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxpt.config import Mesh as MeshKeys
+from jaxpt.config import budget_of
 from jaxpt.data.corpus import dummy_text
 from jaxpt.method import BaseMethod, Method, SparseMethod, State
 from jaxpt.presets import validated
@@ -31,6 +30,7 @@ from jaxpt.sharding import (
     shard_count,
     sharding,
 )
+from jaxpt.training.cost import parameter_count
 from jaxpt.training.flops import count_flops
 from jaxpt.training.memory import (
     OutOfMemory,
@@ -40,7 +40,7 @@ from jaxpt.training.memory import (
     tracing,
 )
 from jaxpt.training.state import abstract_state
-from jaxpt.training.step import GradientStep, examples_in, shapes_of
+from jaxpt.training.step import GradientStep, examples_in
 from jaxpt.training.train import batch_size, check_keys, check_mesh, check_network, load_pretrained
 from jaxpt.utils.accelerators import Accelerator, keep_off_the_tpu
 from jaxpt.utils.console import notice
@@ -126,6 +126,8 @@ def _dummy_method(requested: ConfigDict, trust_code: bool) -> BaseMethod:
     frozen = validated(requested)
     precision = "bfloat16" if frozen.precision == "auto" else frozen.precision
     keys = {"data.train": frozen.data.train or dummy_text(), "precision": precision}
+    if budget_of(frozen):  # its steps follow from the data, as those of epochs do
+        keys["train.epochs"] = 1.0
     kind, config = check_keys(frozen.replace(keys))
     editable = config.editable()
     assets = kind.stand_in_assets(editable, load_pretrained(config, trust_code))
@@ -209,67 +211,6 @@ def _sparse_step(method: SparseMethod) -> _Step:
         return jitted.lower(state, _described(data, mesh)).compile(), None
 
     return _Step(update.init, lambda state: count_flops(step, state, data), compile)
-
-
-_SAMPLED_STEPS = 100  # batches differ in shape from step to step
-_REFINEMENTS = 6
-
-
-class Cost(NamedTuple):
-    parameters: int
-    steps: int
-    flops_per_step: float  # the mean
-
-
-def parameter_count(abstract_model: AbstractModel[nnx.Module]) -> int:
-    weights = abstract_model.abstract()
-    return sum(math.prod(weights[name].shape) for name in abstract_model.names(nnx.Param))
-
-
-def cost_of(method: BaseMethod) -> Cost:
-    """The method is in float32, where no fused kernel hides its products."""
-    abstract_model, train = AbstractModel(method.build), method.config.train
-    if isinstance(method, SparseMethod):
-        mesh = make_mesh(devices=jax.local_devices()[:1])
-        update = method.update(mesh)
-        one_step, data = update.dummy_step()
-        flops = count_flops(one_step, abstract_state(abstract_model, update.init, mesh), data)
-        return Cost(
-            parameter_count(abstract_model), train.steps or update.steps_for(train.epochs), flops
-        )
-
-    assert isinstance(method, Method)
-    dataset, gradient, weights = (
-        method.dataset(),
-        GradientStep(method, method),
-        abstract_model.abstract(),
-    )
-    steps, by_shape, sampled = train.steps or dataset.steps_for(train.epochs), {}, []
-    for step in ((np.arange(_SAMPLED_STEPS) + 0.5) * steps // _SAMPLED_STEPS).astype(int).tolist():
-        batch = dict(dataset.batch(step, range(dataset.batch_size(step))))
-        if (shapes := shapes_of(batch)) not in by_shape:
-            by_shape[shapes] = gradient.flops(weights, batch)
-        sampled.append(by_shape[shapes])
-    return Cost(parameter_count(abstract_model), steps, float(np.mean(sampled)))
-
-
-def steps_within(flops: float, method: BaseMethod) -> int:
-    """The run's own number of steps, or fewer if they would cost more."""
-
-    def affordable(cost: Cost) -> int:
-        return max(min(whole.steps, int(flops / (cost.flops_per_step or 1))), 1)
-
-    whole = cost_of(method)
-    steps = best = affordable(whole)
-    # A shorter run spends more of its steps on a ramp's small batches, and so can take more.
-    for _ in range(_REFINEMENTS if steps < whole.steps else 0):
-        shorter = method.with_keys({"train.steps": steps})
-        allowed = affordable(cost_of(shorter))
-        best = max(best, steps) if steps <= allowed else best
-        if abs(allowed - steps) <= steps / 100:
-            break
-        steps = allowed
-    return best
 
 
 def described_devices(accelerator: Accelerator) -> list[Any]:

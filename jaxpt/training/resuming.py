@@ -11,7 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxpt.config import LENGTH_KEYS, Config, flatten, plain
+from jaxpt.config import BUDGET_KEYS, LENGTH_KEYS, Config, flatten, plain
 from jaxpt.presets import load_config, origin_of, preset_names, users_keys
 from jaxpt.storage.migrations import FORMAT_1_PRESETS, FORMAT_1_VALUES, read_differently
 from jaxpt.storage.run_folder import RunFolder
@@ -95,9 +95,11 @@ def resumed(run: RunFolder, config: Config, record: Record) -> tuple[Config, Rec
     }
     requested = dict(info["requested"])
     for key in changes.keys() & requested.keys():
-        if now[key] == requested[key] and key not in LENGTH_KEYS:
-            del changes[key]  # still left to be filled in
-        elif key not in LENGTH_KEYS:
+        if key in LENGTH_KEYS and key not in BUDGET_KEYS:
+            continue
+        if now[key] == requested[key]:
+            del changes[key]  # still left to be filled in, or a budget that has its steps
+        else:
             del requested[key]
     for key in LENGTH_KEYS:  # if neither is set, the length that was filled in stands
         if now[key] is None:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxpt import loading, registry
-from jaxpt.config import Config, flatten, plain
+from jaxpt.config import Config, budget_of, flatten, plain
 from jaxpt.data.cache import shared_through, withdraw
 from jaxpt.evaluation.registry import Evaluators
 from jaxpt.method import Assets, BaseMethod, Method, Pretrained, SparseMethod, Update
@@ -24,6 +24,7 @@ from jaxpt.storage.checkpoints import stored_weights, write_arrays
 from jaxpt.storage.lease import Lease
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import inputs, resuming
+from jaxpt.training.cost import steps_for_budget
 from jaxpt.training.loop import Loop, Observer, TrainerState
 from jaxpt.training.memory import out_of_memory_explained
 from jaxpt.training.precision import gains_from_bfloat16_on_cpu
@@ -95,6 +96,10 @@ def training(
 
         method = kind(config, assets)
         method.init_data_history = init_history
+        if budget := budget_of(config):
+            length = {"train.steps": steps_for_budget(method)}
+            config, method = config.replace(length), method.with_keys(length)
+            record["requested"] |= dict.fromkeys(length) | budget
         scoring_method = method.with_keys({"precision": "float32"})
         scoring_model, evaluators = (
             scoring_method.abstract_model,
@@ -299,8 +304,11 @@ def resolve(
     resolved = kind.config_class.of(editable)
     if config.precision == "auto" and gains_from_bfloat16_on_cpu(kind, resolved, assets):
         resolved = resolved.replace({"precision": "bfloat16"})
-    if resolved.train.steps is None and resolved.train.epochs is None:
-        raise UserError("Say how long to train: set train.steps or train.epochs.")
+    resolved = resolved.replace(budget_of(config))  # over a length that the method has filled in
+    if not (resolved.train.steps or resolved.train.epochs or budget_of(resolved)):
+        raise UserError(
+            "Say how long to train: set train.steps, train.epochs, train.tokens or train.flops."
+        )
     before, after = flatten(plain(config)), flatten(plain(resolved))
     requested = {key: before.get(key) for key, value in after.items() if before.get(key) != value}
     if replaced := [key for key, value in requested.items() if value not in (None, "auto")]:

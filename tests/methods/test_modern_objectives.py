@@ -146,7 +146,9 @@ def test_pseudo_log_likelihood_and_filled_masks_follow_the_formula(kind, shift, 
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["causal", "masked", "hybrid"])
-def test_as_an_encoder_only_a_causal_model_ignores_later_words_and_none_sees_its_batch(kind):
+def test_as_an_encoder_only_a_causal_model_ignores_later_words_and_none_sees_its_batch(
+    kind, monkeypatch
+):
     model, texts = (
         random_modern({"kind": kind}, **EVERYTHING),
         ["the cat sat", "the cat on the mat"],
@@ -156,9 +158,12 @@ def test_as_an_encoder_only_a_causal_model_ignores_later_words_and_none_sees_its
     np.testing.assert_allclose(model.embed(texts[1:])[0], long, atol=1e-4)
     ids = model.method.pack_tokens(*model.method.tokenize_texts(texts[:1])).arrays["ids"][None]
     network = model.as_encoder()[1]
+    assert model.method.can_pack(network)
     if kind == "causal":
         expected = jax.jit(lambda net: net(ids)[0, -1])(network)
     else:
         ids = np.where(ids < 0, model.tokenizer.end_of_text, ids)
         expected = jax.jit(lambda net: net(ids, causal=False)[0].mean(0))(network)
+    np.testing.assert_allclose(model.pool(texts[::-1])[1], expected, atol=1e-4)
+    monkeypatch.setattr(model.method, "can_pack", lambda _: False)
     np.testing.assert_allclose(model.pool(texts[::-1])[1], expected, atol=1e-4)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxpt.config import matmul_precision
 from jaxpt.method import Measures, State, Term, Update
 from jaxpt.methods.configs import EmbeddingConfig
 from jaxpt.methods.sparse import RowOptimizer
@@ -88,6 +89,7 @@ class BlockUpdate(Update):
         self.seed, self.block_steps = config.seed, block_steps
         self.steps_per_epoch = int(block_steps.sum())
         self.optimizer = RowOptimizer(config.optimizer.name, config.optimizer.initial_accumulator)
+        self._step = jax.default_matmul_precision(matmul_precision(config))(self.step)
         self.loop = jax.jit(self._loop, donate_argnums=0)
         ahead = 1 if jax.default_backend() == "cpu" else BLOCKS_AHEAD
         self._prefetcher = Prefetcher(self.read_block, len(block_steps), self.seed, ahead)
@@ -139,14 +141,14 @@ class BlockUpdate(Update):
 
     def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
         data = self.batches(self.read_block(0, 0)), np.int32(0), np.float32(0)
-        return lambda state, data: self.step(state, *data)[0], data
+        return lambda state, data: self._step(state, *data)[0], data
 
     def _loop(
         self, state: State, data: Any, first: jax.Array, steps: jax.Array, learning_rates: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
         def body(i: jax.Array, carry: Any) -> Any:
             state, totals, counts = carry
-            state, loss = self.step(state, data, first + i, learning_rates[i])
+            state, loss = self._step(state, data, first + i, learning_rates[i])
             return state, totals.at[i].set(loss.total), counts.at[i].set(loss.count)
 
         zeros = jnp.zeros(MAX_STEPS)

@@ -19,6 +19,7 @@ from jaxpt.config import (
     Data,
     Fraction,
     Group,
+    MatmulPrecision,
     Natural,
     NonNegative,
     Optimizer,
@@ -441,6 +442,7 @@ class SparseOptimizer(Optimizer):
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingConfig(CorpusConfig):
     precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    matmul_precision: MatmulPrecision = "high"  # sampling's noise is far above its rounding
     data: WordData = WordData()
     model: TablesSpec = TablesSpec()
     optimizer: SparseOptimizer = SparseOptimizer()

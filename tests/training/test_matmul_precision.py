@@ -49,3 +49,12 @@ def test_no_network_escapes_it(name, tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     corpus = runs.write_corpus(tmp_path / "corpus.txt")
     assert in_training(f"{name}:tiny", f"data.train={corpus}", "precision=float32") == {"HIGHEST"}
+
+
+@pytest.mark.parametrize(
+    "name", ["word2vec", *(pytest.param(n, marks=pytest.mark.full) for n in ("glove", "fasttext"))]
+)
+def test_word_vectors_may_round_unless_told_not_to(name, tmp_path):
+    keys = f"{name}:tiny", f"data.train={runs.write_corpus(tmp_path / 'corpus.txt')}"
+    assert in_training(*keys) == {"HIGH"}
+    assert in_training(*keys, "matmul_precision=highest") == {"HIGHEST"}

@@ -28,6 +28,7 @@ _ON_A_CORPUS = {
     "BERT, whole words": [*_BERT, "objective.whole_words=true"],
     "BERT, last phase": [*_BERT, "data.length=512"],
     "GPT-2": ["gpt2:124m", "tokenizer.vocab_size=8192"],
+    "modern, masked": ["modern:124m", "tokenizer.vocab_size=8192", "objective.kind=masked"],
     "ELMo": ["elmo"],
     "Flair": ["flair:paper"],
 }

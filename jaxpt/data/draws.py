@@ -15,7 +15,7 @@ class Draws(abc.ABC):
     """Results are (rows, width). Only a row's first `counts` are drawn; the rest are arbitrary."""
 
     @abc.abstractmethod
-    def __init__(self, seed: Sequence[int], rows: range) -> None: ...
+    def __init__(self, seed: Sequence[int], rows: range | np.ndarray) -> None: ...
 
     @abc.abstractmethod
     def uniform(self, counts: np.ndarray | int, width: int) -> np.ndarray:
@@ -47,7 +47,7 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 class SplitMix64(Draws):
     """A draw is a hash of a counter (Steele et al., 2014), so no row or draw waits for another."""
 
-    def __init__(self, seed: Sequence[int], rows: range) -> None:
+    def __init__(self, seed: Sequence[int], rows: range | np.ndarray) -> None:
         key = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         self._counters = _mix(key + _GAMMA * np.array(rows, np.uint64))
 
@@ -72,7 +72,7 @@ class SplitMix64(Draws):
 class Pcg64(Draws):
     """A NumPy generator for each row, which costs a Python call for each row and draw."""
 
-    def __init__(self, seed: Sequence[int], rows: range) -> None:
+    def __init__(self, seed: Sequence[int], rows: range | np.ndarray) -> None:
         self._generators = [np.random.default_rng([*seed, row]) for row in rows]
 
     def _per_row(self, values: np.ndarray | int) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxpt.data.datasets import Batch, Dataset
+from jaxpt.data.draws import SplitMix64
 from jaxpt.methods.configs import ModernConfig
 
 MASK = -1  # the mask token's id. It is never predicted, so the tokenizer needs none.
@@ -59,22 +60,17 @@ def extended(
     if objective.kind == "causal":
         return batch
     slots = math.ceil(objective.mask_rate * (ids.shape[1] - objective.shift))
-    order, kinds, others = np.stack(
-        [np.random.default_rng([*seed, n]).random((3, ids.shape[1])) for n in numbers], 1
-    )
-    eligible = real & (np.arange(ids.shape[1]) >= objective.shift)
-    positions = np.argsort(np.where(eligible, order, 2), 1, kind="stable")[:, :slots]
+    draws, eligible = SplitMix64(seed, numbers), real & (np.arange(ids.shape[1]) >= objective.shift)
+    positions = draws.shuffled(eligible)[:, :slots]
     scored = np.arange(slots) < np.ceil(objective.mask_rate * eligible.sum(1, keepdims=True))
-    chosen = np.zeros_like(real)
-    np.put_along_axis(chosen, positions, scored, 1)
-    is_masked = chosen & (kinds < objective.mask_share)
-    is_random = chosen & (kinds >= 1 - objective.random_share)
-    random_ids = others * config.tokenizer.vocab_size
-    batch |= {
-        "corrupted": np.select([is_masked, is_random], [MASK, random_ids], ids).astype(np.int32),
-        "positions": positions.astype(np.int32),
-        "scored": scored,
-    }
+    kinds = draws.uniform(slots, slots)
+    is_masked = scored & (kinds < objective.mask_share)
+    is_random = scored & (kinds >= 1 - objective.random_share)
+    random_ids = draws.integers(config.tokenizer.vocab_size, slots, slots)
+    corrupted, kept = ids.astype(np.int32), np.take_along_axis(ids, positions, 1)
+    shown = np.select([is_masked, is_random], [MASK, random_ids], kept)
+    np.put_along_axis(corrupted, positions, shown, 1)
+    batch |= {"corrupted": corrupted, "positions": positions.astype(np.int32), "scored": scored}
     if objective.kind == "hybrid":  # evenly spaced
         batch["is_causal"] = numbers * objective.causal_share % 1 + objective.causal_share >= 1
     return batch

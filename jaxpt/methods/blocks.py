@@ -90,7 +90,7 @@ class BlockUpdate(Update):
         self.steps_per_epoch = int(block_steps.sum())
         self.optimizer = RowOptimizer(config.optimizer.name, config.optimizer.initial_accumulator)
         self._step = jax.default_matmul_precision(matmul_precision(config))(self.step)
-        self.loop = jax.jit(self._loop, donate_argnums=0)
+        self.loop = jax.jit(self.take_steps, donate_argnums=0)
         ahead = 1 if jax.default_backend() == "cpu" else BLOCKS_AHEAD
         self._prefetcher = Prefetcher(self.read_block, len(block_steps), self.seed, ahead)
         self._turn: tuple[int, int] | None = None
@@ -143,9 +143,11 @@ class BlockUpdate(Update):
         data = self.batches(self.read_block(0, 0)), np.int32(0), np.float32(0)
         return lambda state, data: self._step(state, *data)[0], data
 
-    def _loop(
+    def take_steps(
         self, state: State, data: Any, first: jax.Array, steps: jax.Array, learning_rates: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
+        """Some of a block's steps, with the total and the count of each one's loss."""
+
         def body(i: jax.Array, carry: Any) -> Any:
             state, totals, counts = carry
             state, loss = self._step(state, data, first + i, learning_rates[i])

@@ -212,6 +212,8 @@ class VocabularyNgrams:
 class ExactUpdate(TileUpdate):
     """Composes each word of a batch from its rows, and gives each row the word's gradient."""
 
+    has_cpu_kernel = False
+
     def __init__(self, method: FastText) -> None:
         super().__init__(method)
         ngrams = method.ngrams

@@ -36,7 +36,7 @@ PLANNED_WORDS = 1_000_000  # in `jaxpt plan`, unless data.max_words is set
 # The originals update a row after every use. Here a step's updates are all computed from the same
 # weights, and many of them summed would overshoot.
 MAX_USES = 2
-_COUNTERS = 2**16
+COUNTERS = 2**16
 
 # An array, or several that stand for their concatenation, which a CPU makes slowly.
 Parts = jax.Array | tuple[jax.Array, ...]
@@ -218,8 +218,8 @@ def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def _uses(parts: list[jax.Array], rows: int) -> list[jax.Array]:
     """How often each id occurs. Rare rows share counters, so that the cost stays bounded."""
-    counters = min(rows, _COUNTERS)
-    slots = [jnp.where(i < counters, i, counters - 1 - i % (_COUNTERS // 2)) for i in parts]
+    counters = min(rows, COUNTERS)
+    slots = [jnp.where(i < counters, i, counters - 1 - i % (COUNTERS // 2)) for i in parts]
     counted = jnp.zeros(counters)
     for ids, places in zip(parts, slots, strict=True):
         counted = counted.at[places].add(jnp.where(ids < rows, 1.0, 0.0))

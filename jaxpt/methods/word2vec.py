@@ -33,6 +33,7 @@ from jaxpt.methods.configs import Word2VecConfig
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.methods.sparse import EmbeddingMethod, Tables, gather
 from jaxpt.methods.word2vec_batches import Block, Tiles, TileStream, has_pair, keep_probabilities
+from jaxpt.methods.word2vec_cpu import compiled_loop
 from jaxpt.methods.word2vec_kernels import Scored
 from jaxpt.models import Model, WordVectors, require
 from jaxpt.sharding import Weights
@@ -151,6 +152,8 @@ def widened(table: ArrayLike) -> jax.Array:
 class TileUpdate(BlockUpdate):
     """A step looks up the input vectors of some tiles, scores them, and moves the rows it used."""
 
+    has_cpu_kernel = True  # whether `word2vec_cpu` knows its `step`
+
     def __init__(self, method: Word2Vec) -> None:
         config, store = method.config, method.store()
         model, counts = config.model, method.counts_in(store)
@@ -175,6 +178,16 @@ class TileUpdate(BlockUpdate):
 
     def batches(self, block: Block) -> tuple[Any, Tiles]:
         return self.constants, self.train.batches(block, self.constants["objective"])
+
+    def take_steps(
+        self, state: State, data: Any, first: jax.Array, steps: jax.Array, learning_rates: jax.Array
+    ) -> tuple[State, jax.Array, jax.Array]:
+        _, batches = data
+        if self.has_cpu_kernel and (
+            loop := compiled_loop(self.predictor, state, batches, self.train.words)
+        ):
+            return loop(state, batches, first, steps, learning_rates)
+        return super().take_steps(state, data, first, steps, learning_rates)
 
     def step(
         self, state: State, data: Any, index: jax.Array, learning_rate: jax.Array

@@ -189,10 +189,14 @@ def _cut(
     packed = jnp.full(room, len(stored)).at[places].set(jnp.arange(len(stored)), mode="drop")
     # A block has a few more tiles than it fills. No step is left with empty ones alone.
     order = order.at[:, 0].set(order[:, 0] % jnp.maximum(-(-ends[-1] // width), 1))
-    sources = packed.reshape(-1, width)[order]
+    sources = packed.reshape(-1, width)
     filled = sources < len(stored)
-    return Tiles(
-        jnp.where(filled, word_ids[stored[sources]], padding),
-        jnp.where(filled, lines[sources] + 1, _no_lines(width)),
-        draw(constants, key[1], (order.shape[0], order.shape[1])),
+    # The barrier has the block read from start to end, before its tiles are shuffled.
+    words, lines = jax.lax.optimization_barrier(
+        (
+            jnp.where(filled, word_ids[stored[sources]], padding),
+            jnp.where(filled, lines[sources] + 1, _no_lines(width)),
+        )
     )
+    draws = draw(constants, key[1], (order.shape[0], order.shape[1]))
+    return Tiles(words[order], lines[order], draws)

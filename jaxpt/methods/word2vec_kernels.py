@@ -327,17 +327,19 @@ class Predictor:
         score = self._skipgram if self.architecture == "skipgram" else self._cbow
         return score(inputs, tiles, objective)
 
-    def _skipgram(
-        self, inputs: jax.Array, tiles: Tiles, objective: Callable[[Predictions], Scored]
-    ) -> tuple[Scored, jax.Array]:
-        """The loss is a sum over pairs, so the random radius is replaced by its expectation."""
-        width = inputs.shape[1]
+    def pair_weights(self, width: int) -> np.ndarray:
+        """Skip-gram's loss is a sum over pairs, so the radius is replaced by its expectation."""
         distance = np.abs(np.arange(width)[:, None] - np.arange(width))
         within_radius = np.maximum(self.window - distance + 1, 0) / self.window * (distance > 0)
         within_tile = (width - distance) / width
+        return (within_radius / within_tile).astype(np.float32)
+
+    def _skipgram(
+        self, inputs: jax.Array, tiles: Tiles, objective: Callable[[Predictions], Scored]
+    ) -> tuple[Scored, jax.Array]:
         lines = optimization_barrier(tiles.lines.astype(jnp.float32))
         same_line = jnp.maximum(1 - jnp.abs(lines[:, :, None] - lines[:, None, :]), 0)
-        pairs = same_line * (within_radius / within_tile).astype(np.float32)
+        pairs = same_line * self.pair_weights(inputs.shape[1])
         return objective(Predictions(inputs, tiles.words, pairs)), pairs.sum()
 
     def _cbow(

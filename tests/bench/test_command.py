@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxpt.bench import trainer, workloads
-from jaxpt.methods import glove, word2vec_kernels
+from jaxpt.methods import glove, word2vec, word2vec_kernels
 from tests import runs
 
 
@@ -30,6 +30,7 @@ def test_a_wrong_and_a_crashing_kernel_fail_their_checks_and_stop_no_other(cli, 
         return loss, 1.01 * gradient
 
     monkeypatch.setattr(word2vec_kernels, "_logistic", one_percent_off)
+    monkeypatch.setattr(word2vec.TileUpdate, "has_cpu_kernel", False)
     monkeypatch.setattr(glove, "loss_and_gradients", lambda *_, **__: 1 / 0)
     names = ("gradients/skipgram", "gradients/glove", "learning/skipgram", "sharding/elmo")
     status, output, error = cli("bench", "--json", *only(*names))

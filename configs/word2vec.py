@@ -10,7 +10,7 @@ tiny          for a quick trial
 
 Each takes model.objective=negative_sampling, hierarchical_softmax or softmax.
 
-On 17 million words of Wikipedia, skipgram and cbow take a little over a minute on two cores, and
+On 17 million words of Wikipedia, skipgram and cbow take about half a minute on two cores, and
 answer over a third of the Google analogies.
 """
 

@@ -146,7 +146,8 @@ class GloveUpdate(BlockUpdate):
         self._score = functools.partial(
             loss_and_gradients, dim=model.dim, x_max=model.x_max, alpha=model.alpha
         )
-        self._loss = jax.jit(lambda weights, groups: self._score(weights, groups)[0])
+        exact = jax.default_matmul_precision("highest")(self._score)
+        self._loss = jax.jit(lambda weights, groups: exact(weights, groups)[0])
         self._counts, self._words = method.counts(), len(method.store())
         self._valid = None
         if config.data.valid:  # its counts are scaled to the size of the training text

@@ -240,6 +240,7 @@ class TileUpdate(BlockUpdate):
             sums += np.asarray(self._losses(weights, (self.constants, batches), np.int32(steps)))
         return {"loss": Term(*sums)}
 
+    @jax.default_matmul_precision("highest")
     def _block_losses(self, weights: Weights, data: Any, steps: jax.Array) -> tuple[Any, Any]:
         def add(index: jax.Array, sums: Any) -> Any:
             _, scored, count = self.score(weights, data, index)

@@ -187,8 +187,8 @@ def _attend(*arrays: jax.Array, causal: bool | jax.Array, **options: Any) -> jax
     if isinstance(causal, bool):
         return attend(*arrays, causal=causal, **options)
     # No fused kernel takes a flag for each row, so all rows attend in both ways.
-    ways = (attend(*arrays, causal=way, **options) for way in (True, False))
-    return jnp.where(causal[:, None, None, None], *ways)
+    one_way, both_ways = (attend(*arrays, causal=way, **options) for way in (True, False))
+    return jnp.where(causal[:, None, None, None], one_way, both_ways)
 
 
 class ModernNetwork(BlockStack):
@@ -331,7 +331,7 @@ class Modern(Gpt):
     `positions` that were chosen, which of these are `scored`, and for a hybrid `is_causal`.
     """
 
-    config_class = ModernConfig
+    config_class = ModernConfig  # type: ignore[assignment]
     config: ModernConfig
 
     def build(self, rngs: nnx.Rngs) -> Any:

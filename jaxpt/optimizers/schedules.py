@@ -24,7 +24,7 @@ def learning_rates(config: Config, steps: np.ndarray, total_steps: int) -> np.nd
     else:
         # A decay that is measured from step 0 makes the learning rate drop after the warm-up.
         decay, from_start, _ = schedule.name.partition("_from_start")
-        start, end = 0 if from_start else warmup, schedule.decay_end * total_steps
+        start, end = 0.0 if from_start else warmup, schedule.decay_end * total_steps
         if decay == "wsd":  # warm-up, stable, decay
             start = max(start, end - schedule.decay_fraction * total_steps)
         remaining = _DECAYS[decay](np.clip((steps - start) / max(end - start, 1), 0, 1))

@@ -68,7 +68,8 @@ def place_batch(dataset: Dataset, step: int, mesh: Mesh) -> PlacedBatch:
         def rows_at(index: Any) -> np.ndarray:
             wanted = range(examples)[index[0]]
             which = next(n for n, rows in enumerate(stretches) if wanted.start in rows)
-            return arrays[which][wanted.start - stretches[which].start :][: len(wanted)]
+            # JAX reads it later, when the dataset may have filled the same buffer again.
+            return np.array(arrays[which][wanted.start - stretches[which].start :][: len(wanted)])
 
         return jax.make_array_from_callback((examples, *arrays[0].shape[1:]), place, rows_at)
 

@@ -73,3 +73,20 @@ def test_the_thread_ends_with_the_run():
     gc.collect()
     dataset.threads[0].join(30)
     assert not dataset.threads[0].is_alive()
+
+
+def test_a_dataset_may_fill_the_same_buffer_again():
+    class Refilled(Steps):
+        prefetch = True
+        memory = np.zeros(1024, np.int32)
+
+        def batch(self, step, rows):
+            # JAX would use an aligned array in place, on a CPU.
+            buffer = self.memory[-self.memory.ctypes.data % 64 // 4 :][: len(rows)]
+            buffer[:] = step
+            return {"step": buffer}
+
+    batches = Prefetcher(Refilled(), make_mesh())
+    first = batches.take(0)
+    batches.wait()
+    assert step_of(first) == 0

@@ -250,7 +250,9 @@ class Transformer(BlockStack):
         spec = self.spec
         graph, stacked = nnx.split(self.blocks)
         period = 1 if spec.window is None else 2
-        scan = spec.scan and spec.layers % period == 0
+        # Packed inference keeps nothing for a backward pass, so a scan only saves compilation.
+        scan = (spec.scan or (keys is None and segments is not None)) and spec.layers % period == 0
+        may_skip = is_stock(self.blocks)
 
         def layer(x: jax.Array, one: Any, window: int | None, is_partial: bool) -> jax.Array:
             weights, index = one
@@ -273,6 +275,16 @@ class Transformer(BlockStack):
             return states[-1], jnp.stack(states[1:])
 
         per_layer = (stacked, jnp.arange(spec.layers))
+        if scan and may_skip and firsts is not None and keys is None and period == 1:
+            # The last layer stands apart. Indexing copies no stack, but has a costly gradient.
+
+            def lower_layer(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+                return 2 * (layer(x, jax.tree.map(lambda a: a[index], per_layer), None, False),)
+
+            below, lower = jax.lax.scan(lower_layer, x, jnp.arange(spec.layers - 1))
+            last = jax.tree.map(lambda a: a[-1], per_layer)
+            top = layer(below, last, None, False)
+            return top, jnp.concatenate([lower, top[None]]), layer(below, last, None, True)
         if scan:
             periods = jax.tree.map(lambda a: a.reshape(-1, period, *a.shape[1:]), per_layer)
             top, every = jax.lax.scan(one_period, x, periods)
@@ -280,7 +292,7 @@ class Transformer(BlockStack):
         layers = unstacked(per_layer)
         states = unrolled(x, layers)
         first = _at(states[-1], chosen)
-        if is_stock(self.blocks):
+        if may_skip:
             first = layer(states[-2], layers[-1], spec.window_of(spec.layers - 1), True)
         return states[-1], jnp.stack(states[1:]), first
 

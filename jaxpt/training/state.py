@@ -67,6 +67,10 @@ def is_finite(state: State) -> jax.Array:
     def floats(tree: Any) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
 
-    sound = [jnp.isfinite(x).all() for x in floats(state.weights)]
-    sound += [jnp.isfinite(x).all() if x.ndim else ~jnp.isnan(x) for x in floats(state.optimizer)]
+    def all_finite(x: jax.Array) -> jax.Array:
+        # A sum compiles far faster than `isfinite(x).all()`. So scaled, it cannot overflow.
+        return jnp.isfinite((x.astype(jnp.float32) * 2.0**-40).sum())
+
+    sound = [all_finite(x) for x in floats(state.weights)]
+    sound += [all_finite(x) if x.ndim else ~jnp.isnan(x) for x in floats(state.optimizer)]
     return jnp.all(jnp.array(sound))

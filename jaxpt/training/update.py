@@ -19,7 +19,7 @@ from jaxpt.sharding import (
     sharding,
     to_devices,
 )
-from jaxpt.training.memory import compile_to_fit, tracing
+from jaxpt.training.memory import compile_to_fit, memory_of, tracing
 from jaxpt.training.prefetch import Prefetcher
 from jaxpt.training.step import GradientStep, Terms, examples_in, pick, shapes_of
 from jaxpt.utils import hosts
@@ -27,6 +27,8 @@ from jaxpt.utils.accelerators import peak_flops
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import JaxptError
 from jaxpt.utils.process import keep_freed_blocks
+
+_LARGE_SCRATCH = 2**27  # bytes; such a step takes far longer than Python needs to start the next
 
 
 class GradientUpdate(Update):
@@ -45,6 +47,7 @@ class GradientUpdate(Update):
             keep_freed_blocks(self._memory // 4)  # one may stay for each length of batch
         self._optimizer_bytes = 0  # on each device, where they stay during validation
         self._compiled: dict[Any, jax.stages.Compiled] = {}
+        self._one_at_a_time: set[jax.stages.Compiled] = set()
         self._flops: dict[Any, float] = {}
 
     def steps_for(self, epochs: float) -> int:
@@ -59,7 +62,10 @@ class GradientUpdate(Update):
         batch, tokens = self.batches.take(step)
         flops = self.flops(state.weights, batch)
         arguments = (state, batch, np.uint32(step), learning_rates[0], self.scalars)
-        state, terms = self._compile(self.step.train, arguments, donate=True)(*arguments)
+        program = self._compile(self.step.train, arguments, donate=True)
+        if program in self._one_at_a_time:
+            jax.block_until_ready(state)
+        state, terms = program(*arguments)
         return state, Measures(terms, tokens, flops)
 
     def flops(self, weights: Weights, batch: Batch) -> float:
@@ -111,4 +117,10 @@ class GradientUpdate(Update):
                 largest=self.config.train.micro_batch_size,
                 budget=self._memory - (0 if donate else self._optimizer_bytes),
             )
+            # A CPU step that waits in the queue already holds scratch memory of its own.
+            if (
+                jax.default_backend() == "cpu"
+                and memory_of(self._compiled[key])[1] > _LARGE_SCRATCH
+            ):
+                self._one_at_a_time.add(self._compiled[key])
         return self._compiled[key]

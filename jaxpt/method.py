@@ -246,6 +246,7 @@ class Method(BaseMethod):
 
     likelihood_term: ClassVar[str | None] = None
     """The term of the loss that is a whole text's cross-entropy. It gives `valid/bits_per_byte`."""
+    pads_batches: ClassVar[bool] = False  # its dataset adds spare rows, to divide among any devices
 
     @abc.abstractmethod
     def dataset(self) -> Dataset:

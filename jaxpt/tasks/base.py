@@ -81,6 +81,7 @@ class Task(Method, Generic[TypedConfig, Record]):
     unread_keys: ClassVar[Sequence[str]] = ("data.text_field",)
     scored_split: ClassVar[str] = "test"  # what `eval` takes a set's bare name to mean
     data_kind = "examples"
+    pads_batches = True
 
     def __init__(self, config: TypedConfig, assets: Assets) -> None:
         super().__init__(config, assets)
@@ -91,6 +92,10 @@ class Task(Method, Generic[TypedConfig, Record]):
             self.facts: Facts = {"labels": [], **fields["facts"]}
         encoders_assets = {name: file for name, file in assets.items() if name != _FACTS_FILE}
         self.encoder_method = stored_encoder(encoders_assets, self.config.precision)
+        if self.config.encoder.scan:
+            if self.encoder_method.config.get("model.scan") is None:
+                raise UserError("encoder.scan needs one Transformer as init. Leave it out.")
+            self.encoder_method = self.encoder_method.with_keys({"model.scan": True})
 
     # What each task defines.
 

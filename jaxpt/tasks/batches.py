@@ -153,12 +153,13 @@ def _divisible(rows: int, shards: int, micro_batch_size: int | None) -> int:
 
 
 class _Grouper:
-    """Cuts examples into batches, longest first, so that only the last one has spare rows."""
+    """Cuts examples into batches, longest first, so that only the last one is short of them."""
 
     def __init__(
-        self, examples: Examples, rows: int, config: TaskConfig, fitted: bool = True
+        self, examples: Examples, rows: int, config: TaskConfig, fitted: bool = True, spare: int = 0
     ) -> None:
-        self._examples, self.rows = examples.items, rows
+        self._examples, self._size = examples.items, rows
+        self.rows = rows + spare
         self._choices = int(examples.choices.max())
         lengths, longest = examples.lengths, config.encoder.max_length
         if fitted:
@@ -168,7 +169,7 @@ class _Grouper:
 
     def groups(self, order: np.ndarray) -> list[np.ndarray]:
         order = order[np.argsort(-self._lengths[order], kind="stable")]
-        return np.split(order, range(self.rows, len(order), self.rows))
+        return np.split(order, range(self._size, len(order), self._size))
 
     def batch(self, group: np.ndarray) -> dict[str, Any]:
         examples = [self._examples[index] for index in group]
@@ -191,10 +192,11 @@ class TaskDataset(Dataset):
     def use(self, examples: Examples) -> None:
         """Sets the examples. With cached states in place of their ids, batches stay the same."""
         config, self.members = self.config, examples
+        size = config.train.batch_size
         self._grouper = (
             _Strata(examples, config)
             if config.data.pack
-            else _Grouper(examples, config.train.batch_size, config)
+            else _Grouper(examples, size, config, spare=-size % _batch_shards())
         )
 
     def batch_size(self, step: int) -> int:

@@ -84,6 +84,9 @@ class EncoderKeys(Section):
     # One, or one for each member of a stack. Without any, it learns at the optimizer's rate.
     learning_rates: Auto[tuple[float, ...]] = AUTO
     pretrained: bool = True  # false: the same network, with random weights
+    scan: bool = (
+        False  # compile one of a Transformer's layers and loop over it, as `model.scan` does
+    )
     auxiliary_weight: Auto[NonNegative] = AUTO  # of the encoder's own loss
     mix: Auto[Literal["learned", "top"]] = AUTO  # of its layers
     layer_norm: bool = True  # of each layer, before the mix

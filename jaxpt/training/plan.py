@@ -189,10 +189,12 @@ def _gradient_step(method: BaseMethod) -> _Step:
 
     def compile(mesh: Mesh, state: State, budget: int) -> tuple[jax.stages.Compiled, int]:
         scalars = _described((np.uint32(0), np.float32(0), step.scalars), mesh)
-        arguments = (state, _described(batch, mesh, ("batch",)), *scalars)
+        rows = examples_in(batch) + -examples_in(batch) % shard_count(mesh, "batch")  # some spare
+        padded = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch)
+        arguments = (state, _described(padded, mesh, ("batch",)), *scalars)
         return compile_to_fit(
             tracing(step.train, arguments, mesh, donate=True),
-            examples_in(batch),
+            rows,
             shard_count(mesh, "batch"),
             method.config.train.micro_batch_size,
             budget,

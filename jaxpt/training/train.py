@@ -279,7 +279,7 @@ def batch_size(kind: type[BaseMethod], config: Config, resolved: bool = True) ->
         return None
     if resolved and config.train.batch_size is None:
         raise UserError("Set train.batch_size.")
-    return config.train.batch_size
+    return None if kind.pads_batches else config.train.batch_size
 
 
 def load_pretrained(config: Config, trust_code: bool) -> Pretrained:

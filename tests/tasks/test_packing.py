@@ -74,7 +74,8 @@ def assert_packing_changes_nothing(task, network, with_gradient):
     graph, weights = nnx.split(network)
 
     def loss(weights, batch):
-        terms = task.loss(nnx.merge(graph, weights), batch, Context(None, task.scalars()))
+        keys = jax.random.split(jax.random.key(0), len(batch["real"])) if with_gradient else None
+        terms = task.loss(nnx.merge(graph, weights), batch, Context(keys, task.scalars()))
         return sum(term.weight * term.total / term.count for term in terms.values()), terms
 
     found, sizes = jax.jit(jax.grad(loss, has_aux=True) if with_gradient else loss), set()
@@ -102,7 +103,8 @@ def test_the_loss_is_the_unpacked_one(tmp_path):
         ("span", "bert", {"layers": 1}, "linear"),
     ],
 )
-def test_the_gradient_is_the_unpacked_one(name, kind, settings, head, tmp_path):
+def test_the_gradient_is_the_unpacked_one(name, kind, settings, head, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxpt.layers.basic.is_kept", lambda *_: True)  # masks go by place in a row
     task, network = task_on(encoder_of(kind, **settings), name, tmp_path, f"head.kind={head}")
     assert_packing_changes_nothing(task, network, with_gradient=True)
 
@@ -126,25 +128,28 @@ def test_micro_batches_change_no_dropout(tmp_path):
 
 
 def fine_tuned(folder, name, *keys):
-    settings = f"init={folder}/bert data.train={folder}/train train.batch_size=8 train.steps=4"
+    settings = f"init={folder}/bert data.train={folder}/train train.batch_size=7 train.steps=4"
     settings += " log.every_steps=1 log.tensorboard=false checkpoint.every_steps=4"
     model = runs.train("multiple_choice", f"{folder}/{name}", *settings.split(), *keys)
-    assert model.config.data.pack
     return [*(loss for _, loss in runs.losses_of(f"{folder}/{name}")), model.metrics["valid/loss"]]
 
 
 @full
-def test_a_mesh_changes_no_loss(tmp_path):
+@pytest.mark.parametrize("key", ["data.pack=true", "data.pack=false"])
+def test_a_mesh_changes_no_loss(key, tmp_path):
     encoder_of("bert", layers=1, dropout=0.3, attention_dropout=0.3).save(tmp_path / "bert")
     write_data("multiple_choice", tmp_path / "train", 40)
-    command = [sys.executable, "-m", "tests.tasks.test_packing", str(tmp_path)]
+    command = [sys.executable, "-m", "tests.tasks.test_packing", str(tmp_path), key]
     found = json.loads(runs.on_eight_devices(command).splitlines()[-1])
-    np.testing.assert_allclose(found, fine_tuned(tmp_path, "alone", "precision=float32"), rtol=1e-4)
+    np.testing.assert_allclose(found, fine_tuned(tmp_path, "alone", key), rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["bert", pytest.param("gpt", marks=full)])
-def test_pool_and_embed_compile_once_and_give_the_unpacked_states(kind, monkeypatch):
-    model, random = encoder_of(kind, layers=1), np.random.default_rng(0)
+@pytest.mark.parametrize(
+    ("kind", "layers"),
+    [("bert", 1), pytest.param("bert", 3, marks=full), pytest.param("gpt", 2, marks=full)],
+)
+def test_pool_and_embed_compile_once_and_give_the_unpacked_states(kind, layers, monkeypatch):
+    model, random = encoder_of(kind, layers=layers), np.random.default_rng(0)
     texts = [words(random, 1 + n % 30) for n in range(400)]
     pooled, embedded = model.pool(texts), model.embed(texts[:9])
     close(model.pool(texts[::2]), pooled[::2])
@@ -235,6 +240,14 @@ def test_a_changed_network_is_packed_only_if_its_method_says_so(kind, packs, tmp
     assert built("tag", [encoder], *keys, with_network=False)[0].config.data.pack == packs
 
 
+def test_a_task_may_scan_a_transformers_layers(tmp_path):
+    keys = f"data.train={write_data('tag', tmp_path / 'train')}", "encoder.scan=true"
+    task, _ = built("tag", [encoder_of("gpt")], *keys, with_network=False)
+    assert task.encoder_method.config.model.scan
+    with pytest.raises(jaxpt.UserError, match="Transformer"):
+        built("tag", [encoders.vectors()], *keys)
+
+
 def test_packing_is_refused_where_it_cannot_be_had(tmp_path):
     data = f"data.train={write_data('classify', tmp_path / 'train')}"
     task, _ = built(
@@ -248,4 +261,4 @@ def test_packing_is_refused_where_it_cannot_be_had(tmp_path):
 
 if __name__ == "__main__":
     mesh = "mesh.data=2", "mesh.fsdp=2", "mesh.model=2", "train.micro_batch_size=4"
-    print(json.dumps(fine_tuned(sys.argv[1], "sharded", "precision=float32", *mesh)))
+    print(json.dumps(fine_tuned(sys.argv[1], "sharded", sys.argv[2], *mesh)))

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxpt.layers import cpu_kernels
+from jaxpt.layers import cpu_kernels, gpu_kernels
 from jaxpt.sharding import Axes, constrain, shard_count
 
 Keys = jax.Array | None  # (batch,) random keys in training; None switches dropout off
+
+_MOST_PARTS = 3  # of one projection: queries, keys and values
 
 
 def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, axes: Axes) -> nnx.Param:
@@ -31,13 +33,19 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = self.kernel[...].astype(x.dtype), self.bias[...].astype(x.dtype)
+        is_large = cpu_kernels.applies(x) or gpu_kernels.applies(x)
+        if is_large and kernel.ndim == 3 and len(bias) <= _MOST_PARTS:
+            # The caller takes these apart again, so neither they nor their gradients are joined.
+            parts = zip(jnp.unstack(kernel, axis=1), jnp.unstack(bias), strict=True)
+            return jnp.stack([cpu_kernels.linear(x, *part) for part in parts], axis=-2)
         return cpu_kernels.linear(x, kernel, bias)
 
 
 def _standardise(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
     """In float32. Also gives the inverse of the standard deviation."""
-    centred = x.astype(jnp.float32) - x.mean(-1, keepdims=True, dtype=jnp.float32)
-    scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    mean = gpu_kernels.statistic(x.mean(-1, keepdims=True, dtype=jnp.float32))
+    centred = x.astype(jnp.float32) - mean
+    scale = gpu_kernels.statistic(jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps))
     return centred * scale, scale
 
 
@@ -48,12 +56,33 @@ class LayerNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return gpu_kernels.rowwise(self._normalise, x, self.scale[...], self.bias[...])
+
+    def _normalise(self, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
         formula = functools.partial(_standardise, eps=self.eps)
         if cpu_kernels.applies(x):
             normalised = cpu_kernels.standardised(formula, x.astype(jnp.float32))
         else:
             normalised, _ = formula(x)
-        return (normalised * self.scale[...] + self.bias[...]).astype(x.dtype)
+        return (normalised * scale + bias).astype(x.dtype)
+
+
+def gelu(x: jax.Array, approximate: bool) -> jax.Array:
+    """`jax.nn.gelu`. The backward pass keeps only `x`, where autodiff would keep four arrays."""
+    formula = _tanh_gelu if approximate else _exact_gelu
+    if gpu_kernels.applies(x):
+        return gpu_kernels.rowwise(lambda x: formula(x.astype(jnp.float32)).astype(x.dtype), x)
+    if cpu_kernels.applies(x) and x.dtype == jnp.float32:
+        return jax.checkpoint(formula, prevent_cse=False)(x)
+    return jax.nn.gelu(x, approximate)
+
+
+_tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
+
+
+def _exact_gelu(x: jax.Array) -> jax.Array:
+    # JAX's has erfc, which is three polynomials and an exponential. This is PyTorch's form.
+    return x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
 
 
 def _parts(axis: str) -> int:

@@ -18,7 +18,6 @@ from jaxpt.sharding import platform
 _ROWS_PER_SUM = 16
 _LARGE_MATRIX = 1 << 19
 _MANY_ROWS = 128  # fewer are decoded, or are too few for the form to matter
-_MOST_PARTS = 3  # queries, keys and values
 
 
 def on_one_cpu() -> bool:
@@ -32,10 +31,6 @@ def applies(x: jax.Array) -> bool:
 
 def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
     """(..., dim) times (dim, ...), plus the bias."""
-    if applies(x) and kernel.ndim == 3 and len(bias) <= _MOST_PARTS:
-        # The caller takes these apart again, and then neither they nor their gradients are joined.
-        parts = zip(jnp.unstack(kernel, axis=1), jnp.unstack(bias), strict=True)
-        return jnp.stack([linear(x, *part) for part in parts], axis=-2)
     # The kernel's gradient is much faster over one leading axis than over several.
     y = matmul(x.reshape(-1, x.shape[-1]), kernel) + bias
     return y.reshape(*x.shape[:-1], *y.shape[1:])
@@ -61,18 +56,6 @@ def scores(x: jax.Array, table: jax.Array) -> jax.Array:
     if not applies(x):
         return jnp.einsum("...d,vd->...v", x, table)
     return product(x.reshape(-1, x.shape[-1]), table, transposed=True).reshape(*x.shape[:-1], -1)
-
-
-def gelu(x: jax.Array, approximate: bool) -> jax.Array:
-    """`jax.nn.gelu`. The backward pass keeps only `x`, where autodiff would keep four arrays."""
-    if not applies(x) or x.dtype != jnp.float32:
-        return jax.nn.gelu(x, approximate)
-    return jax.checkpoint(jax.nn.gelu if approximate else _exact_gelu, prevent_cse=False)(x)
-
-
-def _exact_gelu(x: jax.Array) -> jax.Array:
-    # JAX's has erfc, which is three polynomials and an exponential. This is PyTorch's form.
-    return x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

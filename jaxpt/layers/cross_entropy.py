@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxpt.layers import cpu_kernels
-from jaxpt.layers.basic import TokenEmbedding, argmax
+from jaxpt.layers.basic import TokenEmbedding
 from jaxpt.layers.cpu_product import product, summed_outer
 from jaxpt.sharding import constrain, platform, shard_count
 
 # The logits of one block on one device. Every block adds to the whole table's gradient, so it needs
 # enough positions to pay for that.
 _CPU_LOGITS, _ACCELERATOR_LOGITS, _MIN_POSITIONS = 2**21, 2**28, 512
+_NO_PROBABILITY = -1e30  # finite, so that a mask may multiply it
 
 
 class OutputLayer(NamedTuple):
@@ -100,15 +101,18 @@ def _block(
     if layout.soft_cap:
         squashed_GNV = jnp.tanh(logits_GNV / layout.soft_cap)
         logits_GNV, slope_GNV = layout.soft_cap * squashed_GNV, 1 - jnp.square(squashed_GNV)
+    # No `where` on a whole block: its constant would be moved out of the loop, as a whole block.
     if layout.vocab_size < len(table_VD):
-        logits_GNV = jnp.where(ids_V < layout.vocab_size, logits_GNV, -jnp.inf)
+        logits_GNV += jnp.where(ids_V < layout.vocab_size, 0, _NO_PROBABILITY)
     normaliser_GN = jax.nn.logsumexp(logits_GNV, -1)
     # A mask, unlike a gather, fuses with the sums and works on a sharded vocabulary.
     is_target_GNV = ids_V == targets_GN[..., None]
-    losses_GN = normaliser_GN - jnp.where(is_target_GNV, logits_GNV, 0).sum(-1)
+    own_GN1 = (is_target_GNV * logits_GNV).sum(-1, keepdims=True)
+    is_before_GNV = ids_V < targets_GN[..., None]  # argmax takes the first of equals
+    is_better_GNV = (logits_GNV > own_GN1) | ((logits_GNV == own_GN1) & is_before_GNV)
     errors_GNV = jnp.exp(logits_GNV - normaliser_GN[..., None]) - is_target_GNV
     gradient_GNV = (errors_GNV * slope_GNV * weights_GN[..., None]).astype(states_GND.dtype)
-    return losses_GN, argmax(logits_GNV) == targets_GN, gradient_GNV
+    return normaliser_GN - own_GN1[..., 0], ~is_better_GNV.any(-1), gradient_GNV
 
 
 def _through_the_product(

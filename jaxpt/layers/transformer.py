@@ -14,14 +14,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpt.config import Section
-from jaxpt.layers import cpu_kernels
 from jaxpt.layers.attention import attend, attention_weights
-from jaxpt.layers.basic import Keys, LayerNorm, Linear, TokenEmbedding, dropout, fold
+from jaxpt.layers.basic import Keys, LayerNorm, Linear, TokenEmbedding, dropout, fold, gelu
 from jaxpt.sharding import constrain
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(cpu_kernels.gelu, approximate=False),
-    "gelu_tanh": functools.partial(cpu_kernels.gelu, approximate=True),
+    "gelu": functools.partial(gelu, approximate=False),
+    "gelu_tanh": functools.partial(gelu, approximate=True),
     "relu": jax.nn.relu,
 }
 

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxpt.sharding import (
-    sharding,
-)
+from jaxpt.layers import gpu_kernels
+from jaxpt.sharding import sharding
 from jaxpt.training.estimate import least_bytes
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice
@@ -39,6 +38,7 @@ def tracing(
         functools.partial(function, micro_batches),
         donate_argnums=(0,) if donate else (),
         out_shardings=(placement, sharding(mesh)),
+        compiler_options=gpu_kernels.compiler_options(),
     ).trace(*arguments)
 
 

@@ -24,6 +24,17 @@ def normal_param(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, axes: Axes)
     return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=tuple(axes))
 
 
+def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """(..., dim) times (dim, ...), plus the bias, in the type of `x`."""
+    kernel, bias = kernel.astype(x.dtype), bias.astype(x.dtype)
+    is_large = cpu_kernels.applies(x) or gpu_kernels.applies(x)
+    if is_large and kernel.ndim == 3 and len(bias) <= _MOST_PARTS:
+        # The caller takes these apart again, so neither they nor their gradients are joined.
+        parts = zip(jnp.unstack(kernel, axis=1), jnp.unstack(bias), strict=True)
+        return jnp.stack([cpu_kernels.linear(x, *part) for part in parts], axis=-2)
+    return cpu_kernels.linear(x, kernel, bias)
+
+
 class Linear(nnx.Module):
     """Maps the last axis to `shape[1:]`."""
 
@@ -32,13 +43,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape[1:]), axes=tuple(axes[1:]))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel, bias = self.kernel[...].astype(x.dtype), self.bias[...].astype(x.dtype)
-        is_large = cpu_kernels.applies(x) or gpu_kernels.applies(x)
-        if is_large and kernel.ndim == 3 and len(bias) <= _MOST_PARTS:
-            # The caller takes these apart again, so neither they nor their gradients are joined.
-            parts = zip(jnp.unstack(kernel, axis=1), jnp.unstack(bias), strict=True)
-            return jnp.stack([cpu_kernels.linear(x, *part) for part in parts], axis=-2)
-        return cpu_kernels.linear(x, kernel, bias)
+        return linear(x, self.kernel[...], self.bias[...])
 
 
 def _standardise(x: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:

@@ -24,10 +24,10 @@ from jaxpt.config import Range
 from jaxpt.encoder import Encoder, States, Tokens
 from jaxpt.inference.language_model import CausalLanguageModel
 from jaxpt.inference.masked import MaskedLanguageModel
-from jaxpt.layers import cpu_kernels
 from jaxpt.layers.attention import attend
-from jaxpt.layers.basic import Keys, TokenEmbedding, dropout, fold, look_up, normal_param
+from jaxpt.layers.basic import Keys, TokenEmbedding, dropout, fold, linear, look_up, normal_param
 from jaxpt.layers.cross_entropy import Head, tied_head
+from jaxpt.layers.gpu_kernels import rowwise, statistic
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.packing import Packing
 from jaxpt.layers.transformer import ACTIVATIONS, AttentionFn, BlockStack, is_stock, unstacked
@@ -41,7 +41,7 @@ from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = ACTIVATIONS | {
-    "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
+    "relu_squared": functools.partial(rowwise, lambda x: jnp.square(jax.nn.relu(x))),
     "silu": jax.nn.silu,
 }
 _VARIANCE = 0.33  # of a first weight, times its number of inputs
@@ -56,14 +56,13 @@ class Projection(nnx.Module):
         self.kernel = normal_param(rngs, shape, 0 if zero else (_VARIANCE / shape[0]) ** 0.5, axes)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.kernel[...].astype(x.dtype)
-        return cpu_kernels.linear(x, kernel, jnp.zeros(kernel.shape[1:], x.dtype))
+        return linear(x, self.kernel[...], jnp.zeros(self.kernel.shape[1:]))
 
 
 def rms_normalised(x: jax.Array, eps: float) -> jax.Array:
     """In float32."""
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
+    return x * statistic(jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps))
 
 
 class Norm(nnx.Module):
@@ -74,9 +73,12 @@ class Norm(nnx.Module):
         self.centres, self.eps = spec.norm == "layer", spec.norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return rowwise(self._normalise, x, None if self.scale is None else self.scale[...])
+
+    def _normalise(self, x: jax.Array, scale: jax.Array | None) -> jax.Array:
         centred = x - x.mean(-1, keepdims=True, dtype=jnp.float32) if self.centres else x
         y = rms_normalised(centred, self.eps)
-        return (y if self.scale is None else y * self.scale[...]).astype(x.dtype)
+        return (y if scale is None else y * scale).astype(x.dtype)
 
 
 class Rotation(NamedTuple):
@@ -146,7 +148,9 @@ class Attention(nnx.Module):
         if added is not None:
             gate = 2 * jax.nn.sigmoid(x[..., : len(added.gate)] @ added.gate)
             value += gate[..., None] * heads(added.values)
-        return self.out(attention_fn(placed(query), placed(key), value).reshape(x.shape))
+        return self.out(
+            attention_fn(rowwise(placed, query), rowwise(placed, key), value).reshape(x.shape)
+        )
 
 
 class Mlp(nnx.Module):

@@ -186,7 +186,9 @@ class Task(Method, Generic[TypedConfig, Record]):
         method = methods[0] if len(methods) == 1 else stack_of(methods, mix_spec(config.encoder))
         config = config.with_recipe(method.task_recipe(cls.name), method.max_positions)
         if config.data.pack is None:
-            may_pack = cls._is_built_in() and not config.encoder.frozen and len(methods) == 1
+            may_pack = (
+                cls._packs_by_default(config) and not config.encoder.frozen and len(methods) == 1
+            )
             config = config.replace({"data.pack": may_pack and method.can_pack(networks[0])})
         parts = [
             (part.task_recipe(cls.name), part.contextual) for part in parts_of(method).values()
@@ -206,9 +208,11 @@ class Task(Method, Generic[TypedConfig, Record]):
         return config, _AssetsWithData(_assets(method, facts), sources)
 
     @classmethod
-    def _is_built_in(cls) -> bool:
-        """Another task may read batches in its own way, so only `data.pack=true` packs them."""
-        return not registry.is_custom(registry.method_name(cls))
+    def _packs_by_default(cls, config: TaskConfig) -> bool:
+        """A custom task may read batches in its own way. A head gets each example padded to a
+        whole row, which under a deep one can cost more than packing saves.
+        """
+        return config.head.kind == "linear" and not registry.is_custom(registry.method_name(cls))
 
     @classmethod
     def _notice_unread_keys(cls, asked: TaskConfig, head: str, is_stack: bool) -> None:
@@ -257,7 +261,7 @@ class Task(Method, Generic[TypedConfig, Record]):
             )
 
     def packs_inference(self, model: TaskNetwork) -> bool:
-        is_allowed = self.config.data.pack or self._is_built_in()
+        is_allowed = self.config.data.pack or self._packs_by_default(self.config)
         return is_allowed and self.encoder_method.can_pack(model.encoder)
 
     def scalars(self) -> dict[str, float]:

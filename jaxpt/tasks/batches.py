@@ -212,9 +212,13 @@ class TaskDataset(Dataset):
             groups = self._grouper.groups(random.permutation(self.examples))
             self._epoch, self._groups = epoch, [groups[i] for i in random.permutation(len(groups))]
         whole = self._grouper.batch(self._groups[place])
+        self._tokens_per_row = whole["inputs"]["length"].sum() / self._grouper.rows
         return jax.tree.map(lambda values: values[rows.start : rows.stop], whole)
 
     def tokens(self, batch: Batch) -> int:
+        """A host's rows count as their share of the last batch, whose spare rows lie together."""
+        if (rows := len(batch["real"])) < self._grouper.rows:
+            return round(rows * self._tokens_per_row)
         return int(batch["inputs"]["length"].sum())
 
 

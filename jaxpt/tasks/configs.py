@@ -73,7 +73,7 @@ class TaskData(Data):
     valid_share: BelowOne = 0.1  # held out of data.train, if there is no data.valid
     valid_limit: Count = 2000
     train_examples: Count | None = None  # a seeded sample of so many
-    pack: Auto[bool] = AUTO  # training examples share rows; true if the encoder allows it
+    pack: Auto[bool] = AUTO  # training examples share rows; by default under a linear head
     buckets: Count = 4  # without packing, the most lengths that batches are padded to
 
 

@@ -14,7 +14,7 @@ _WIDTH_STEP = 8
 _MIN_WIDTH, _USUAL_WIDTH = 16, 128
 _ATTENTION_WIDTH = 1024  # about where attention costs as much as the rest of a layer
 _USUAL_DEVICES, _COST_OF_A_SPARE_ROW = 8, 0.1
-_SPARE_SLOTS = 1.25
+_SPARE_SLOTS, _MAX_SLOTS = 1.25, 32
 _WORTH_COMPILING = 1.5  # a shape that is so many times cheaper than every compiled one
 
 
@@ -99,8 +99,8 @@ class Packer:
             return _cost(batches * shape.rows, shape.width)
 
         width = min(_power_of_two(max(longest, min(total, _USUAL_WIDTH), _MIN_WIDTH)), max_width)
-        slots = _power_of_two(min(_SPARE_SLOTS * width * count / total, count))
-        rows = min(_power_of_two(total / width), max(positions // width, 1))
+        slots = _power_of_two(min(_SPARE_SLOTS * width * count / total, count, _MAX_SLOTS))
+        rows = min(_power_of_two(max(total / width, count / slots)), max(positions // width, 1))
         best = Shape(rows, slots, width)
         for shape in self._used:
             if shape.width >= longest and cost(shape) <= _WORTH_COMPILING * cost(best):

@@ -81,7 +81,10 @@ def test_a_packed_batch_follows_from_the_seed_and_the_step_and_micro_batches_add
     rows, cut = used.batch_size(5), dataset(keys=keys | {"train.micro_batch_size": 4})
     assert rows < cut.batch_size(5) == rows + -rows % 4
     np.testing.assert_equal(cut.batch(5, range(rows)), whole)
-    assert not cut.batch(5, range(rows, cut.batch_size(5)))["real"].any()
+    spare = cut.batch(5, range(rows, cut.batch_size(5)))
+    assert not spare["real"].any()
+    estimate = cut.tokens(spare) * cut.batch_size(5) / len(spare["real"])  # as a host makes it
+    assert estimate == pytest.approx(whole["inputs"]["length"].sum(), rel=0.01)
 
 
 def test_examples_on_disk_give_the_same_batches(monkeypatch):

@@ -105,7 +105,8 @@ def test_the_loss_is_the_unpacked_one(tmp_path):
 )
 def test_the_gradient_is_the_unpacked_one(name, kind, settings, head, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxpt.layers.basic.is_kept", lambda *_: True)  # masks go by place in a row
-    task, network = task_on(encoder_of(kind, **settings), name, tmp_path, f"head.kind={head}")
+    keys = f"head.kind={head}", "data.pack=true"
+    task, network = task_on(encoder_of(kind, **settings), name, tmp_path, *keys)
     assert_packing_changes_nothing(task, network, with_gradient=True)
 
 
@@ -162,7 +163,7 @@ def test_pool_and_embed_compile_once_and_give_the_unpacked_states(kind, layers, 
 @full
 @pytest.mark.parametrize("name", ["classify", "multiple_choice", "tag", "span"])
 def test_predictions_compile_once_and_are_the_unpacked_ones(name, tmp_path, monkeypatch):
-    task, network = task_on(encoder_of("bert", layers=1), name, tmp_path, "encoder.frozen=true")
+    task, network = task_on(encoder_of("bert", layers=1), name, tmp_path)
     monkeypatch.setattr("jaxpt.tasks.base._RECORDS_AT_ONCE", 100)
     file = str(write_data(name, tmp_path / "new", 300))
     packed = list(task.publish(network).predict_file(file))
@@ -238,6 +239,12 @@ def test_a_changed_network_is_packed_only_if_its_method_says_so(kind, packs, tmp
     assert encoder.method.can_pack(encoder.as_encoder()[1]) == packs
     keys = f"data.train={write_data('tag', tmp_path / 'train')}", "head.kind=linear"
     assert built("tag", [encoder], *keys, with_network=False)[0].config.data.pack == packs
+
+
+@pytest.mark.parametrize("key", ["head.kind=deep", "encoder.frozen=true"])
+def test_a_deep_head_and_a_frozen_encoder_are_not_packed_by_default(key, tmp_path):
+    keys = f"data.train={write_data('tag', tmp_path / 'train')}", "head.kind=linear", key
+    assert built("tag", [encoder_of("gpt")], *keys, with_network=False)[0].config.data.pack is False
 
 
 def test_a_task_may_scan_a_transformers_layers(tmp_path):

@@ -38,20 +38,19 @@ def summed_outer(left: jax.Array, right: jax.Array, multiply: Any = product) -> 
     return multiply(right.mT, left).mT
 
 
-def _row_major(x: jax.Array) -> jax.Array:
-    """Hides a transpose from XLA, which would fold it into a product or into a layout."""
-    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
-
-
 def _compute(left: jax.Array, right: jax.Array, *, transposed: bool, operands: Any) -> jax.Array:
-    leading, sums = tuple(range(left.ndim - 2)), jnp.promote_types(left.dtype, jnp.float32)
+    keep = jax.lax.optimization_barrier  # or XLA would fold transposes into the product
+    leading, dtype = tuple(range(left.ndim - 2)), left.dtype
+    if operands == jnp.bfloat16:
+        # XLA widens an operand whose layout still shows a transpose. Flattening resets that.
+        left, right = (keep(x.ravel()).reshape(x.shape).astype(operands) for x in (left, right))
     result = jax.lax.dot_general(
-        _row_major(left).astype(operands),
-        _row_major(right).astype(operands),
+        keep(left),
+        keep(right),
         (((left.ndim - 1,), (left.ndim - 2 + transposed,)), (leading, leading)),
-        preferred_element_type=sums,
+        preferred_element_type=jnp.promote_types(dtype, jnp.float32),
     )
-    return jax.lax.optimization_barrier(result).astype(left.dtype)
+    return keep(result).astype(dtype)
 
 
 def _shape(left: Any, right: Any, *, transposed: bool, operands: Any) -> Any:

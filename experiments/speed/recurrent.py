@@ -2,10 +2,10 @@
 
     python -m experiments.speed.recurrent [--sizes NAME ...] [--seconds S]
 
-A CPU runs the small models' sizes in float32, with a stack of layers per direction as in training.
-A GPU runs the papers' sizes: ours in bfloat16, and cuDNN in float32 and in bfloat16. Both programs
-take the gradient of every weight and of the input. They take turns, and each is given its median
-pass. Needs the `peers` extra.
+A CPU runs the small models' sizes, with a stack of layers per direction as in training, in float32
+and, where `precision=auto` would choose it, also in bfloat16. A GPU runs the papers' sizes: ours in
+bfloat16, and cuDNN in float32 and in bfloat16. Both programs take the gradient of every weight and
+of the input. They take turns, and each is given its median pass. Needs the `peers` extra.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from flax import nnx
 
 from experiments.speed.measure import cores, markdown_table
 from jaxpt.layers.lstm import LSTM
+from jaxpt.training.precision import is_bfloat16_faster_on_cpu
 from jaxpt.utils.process import keep_freed_blocks, share_one_heap
 
 Pass = Callable[[], object]
@@ -65,7 +66,10 @@ def ours(size: Size, inputs: np.ndarray, dtype: str) -> Pass:
             total += jnp.square(x).sum(dtype=jnp.float32)
         return total
 
-    gradient, x = jax.jit(jax.grad(loss, (0, 1))), jnp.asarray(inputs, dtype)
+    only_products = dtype == "bfloat16" and jax.default_backend() == "cpu"  # as in training
+    x = jnp.asarray(inputs, "float32" if only_products else dtype)
+    with jax.default_matmul_precision("bfloat16" if only_products else None):
+        gradient = jax.jit(jax.grad(loss, (0, 1))).lower(stacks, x).compile()
     return lambda: jax.block_until_ready(gradient(stacks, x))
 
 
@@ -103,15 +107,24 @@ def median_seconds(passes: list[Pass], seconds: float) -> list[float]:
 
 
 def compare(name: str, device: str, seconds: float) -> list[list[str]]:
-    """A row for each precision of PyTorch's. Ours is the one that training uses on the device."""
-    size, dtypes = SIZES[name], ["float32", "bfloat16"] if device == "cuda" else ["float32"]
+    """A row for each pair of our precision and PyTorch's."""
+    size, both = SIZES[name], ["float32", "bfloat16"]
+    if device == "cuda":
+        mine, others = ["bfloat16"], both
+    else:
+        mine = others = (
+            both if is_bfloat16_faster_on_cpu(size.projection or size.cells) else both[:1]
+        )
     inputs = np.random.default_rng(0).standard_normal((size.directions, *size[:3]), np.float32)
-    passes = [ours(size, inputs, dtypes[-1]), *(theirs(size, inputs, d, device) for d in dtypes)]
-    mine, *others = (size.batch * size.length / each for each in median_seconds(passes, seconds))
+    passes = [ours(size, inputs, dtype) for dtype in mine]
+    passes += [theirs(size, inputs, dtype, device) for dtype in others]
+    speeds = [size.batch * size.length / each for each in median_seconds(passes, seconds)]
     label = f"{name}, {size.batch} x {size.length}, {size.directions} direction(s)"
     return [
-        [label, f"{mine:,.0f} ({dtypes[-1]})", f"{speed:,.0f} ({dtype})", f"{mine / speed:.2f}x"]
-        for speed, dtype in zip(others, dtypes, strict=True)
+        [label, f"{speed:,.0f} ({dtype})", f"{peer:,.0f} ({peers_dtype})", f"{speed / peer:.2f}x"]
+        for speed, dtype in zip(speeds[: len(mine)], mine, strict=True)
+        for peer, peers_dtype in zip(speeds[len(mine) :], others, strict=True)
+        if (dtype, peers_dtype) != ("float32", "bfloat16")
     ]
 
 

@@ -24,33 +24,43 @@ def product(
     are rounded to bfloat16. Sums are float32.
     """
     dtype = jnp.result_type(left, right)
-    rounds = may_round and jax.config.jax_default_matmul_precision == "bfloat16"
-    operands = jnp.dtype(jnp.bfloat16) if rounds and dtype == jnp.float32 else dtype
-    arrays = left.astype(dtype), right.astype(dtype)
-    return PRODUCT.bind(*arrays, transposed=transposed, operands=operands)
+    arrays, operands = (left.astype(dtype), right.astype(dtype)), operand_type(dtype)
+    return PRODUCT.bind(*arrays, transposed=transposed, operands=operands if may_round else dtype)
 
 
-def summed_outer(left: jax.Array, right: jax.Array, multiply: Any = product) -> jax.Array:
+def operand_type(dtype: Any) -> Any:
+    rounds = dtype == jnp.float32 and jax.config.jax_default_matmul_precision == "bfloat16"
+    return jnp.dtype(jnp.bfloat16) if rounds else dtype
+
+
+def as_operand(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x` in that type, behind a barrier: XLA would fold a transpose into the product."""
+    if dtype == jnp.bfloat16:
+        # XLA widens an operand whose layout still shows a transpose. Flattening resets that.
+        x = jax.lax.optimization_barrier(x.ravel()).reshape(x.shape).astype(dtype)
+    return jax.lax.optimization_barrier(x)
+
+
+def multiply(left: jax.Array, right: jax.Array, transposed: bool) -> jax.Array:
+    """The product of two results of `as_operand`, in float32 or wider."""
+    leading = tuple(range(left.ndim - 2))
+    axes = ((left.ndim - 1,), (left.ndim - 2 + transposed,)), (leading, leading)
+    sums = jnp.promote_types(left.dtype, jnp.float32)
+    result = jax.lax.dot_general(left, right, axes, preferred_element_type=sums)
+    return jax.lax.optimization_barrier(result)
+
+
+def summed_outer(left: jax.Array, right: jax.Array, times: Any = product) -> jax.Array:
     """(..., rows, m) and (..., rows, n) to (..., m, n), by transposing as little as will do."""
     (rows, m), n = left.shape[-2:], right.shape[-1]
     if rows * m <= rows * n + m * n:
-        return multiply(left.mT, right)
-    return multiply(right.mT, left).mT
+        return times(left.mT, right)
+    return times(right.mT, left).mT
 
 
 def _compute(left: jax.Array, right: jax.Array, *, transposed: bool, operands: Any) -> jax.Array:
-    keep = jax.lax.optimization_barrier  # or XLA would fold transposes into the product
-    leading, dtype = tuple(range(left.ndim - 2)), left.dtype
-    if operands == jnp.bfloat16:
-        # XLA widens an operand whose layout still shows a transpose. Flattening resets that.
-        left, right = (keep(x.ravel()).reshape(x.shape).astype(operands) for x in (left, right))
-    result = jax.lax.dot_general(
-        keep(left),
-        keep(right),
-        (((left.ndim - 1,), (left.ndim - 2 + transposed,)), (leading, leading)),
-        preferred_element_type=jnp.promote_types(dtype, jnp.float32),
-    )
-    return keep(result).astype(dtype)
+    result = multiply(as_operand(left, operands), as_operand(right, operands), transposed)
+    return result.astype(left.dtype)
 
 
 def _shape(left: Any, right: Any, *, transposed: bool, operands: Any) -> Any:
@@ -62,8 +72,8 @@ def _by_left(gradient: Any, _: Any, right: Any, *, transposed: bool, operands: A
 
 
 def _by_right(gradient: Any, left: Any, _: Any, *, transposed: bool, operands: Any) -> jax.Array:
-    multiply = functools.partial(PRODUCT.bind, transposed=False, operands=operands)
-    return summed_outer(*((gradient, left) if transposed else (left, gradient)), multiply)
+    times = functools.partial(PRODUCT.bind, transposed=False, operands=operands)
+    return summed_outer(*((gradient, left) if transposed else (left, gradient)), times)
 
 
 def _batched(batch: Any, arrays: Any, axes: Any, **form: Any) -> tuple[jax.Array, int | None]:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxpt.layers import cpu_kernels
 from jaxpt.layers.basic import Keys, dropout, fold
 from jaxpt.layers.lstm_kernels import Clips, Kernels, LSTMState, advance, as_rows, recur
 from jaxpt.sharding import Axes, constrain
@@ -73,7 +74,8 @@ class LSTM(nnx.Module):
         return state.hidden.astype(x.dtype), state
 
     def _gate_input(self, x: jax.Array) -> jax.Array:
-        return x @ self.input_kernel[...].astype(x.dtype)
+        kernel = self.input_kernel[...].astype(x.dtype)
+        return cpu_kernels.matmul(x, kernel) if cpu_kernels.applies(x) else x @ kernel
 
     def _clips(self) -> Clips:
         return Clips(self.cell_clip, self.projection_clip)

@@ -5,7 +5,6 @@ and writes the whole matrix each time. Here the backward scan carries only the s
 and each weight's gradient is one product over all steps. Arrays are (time, batch, ...).
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpt.layers import cpu_kernels, cpu_product
 from jaxpt.sharding import platform
 
 _BEYOND_THE_CACHE = 1 << 20  # weights
@@ -40,7 +40,7 @@ class _Trace(NamedTuple):
     """What the gradient needs of a step."""
 
     before: LSTMState
-    activations: jax.Array
+    activations: list[jax.Array]  # see `_in_parts`
     unprojected: jax.Array | None
     unclipped: jax.Array | None
 
@@ -61,36 +61,43 @@ def _slopes(gates: jax.Array) -> np.ndarray:
     return np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), gates.shape[-1] // 4)
 
 
+def _in_parts(gates: Any) -> list[Any]:
+    """The four gates apart for a CPU, which does not vectorise slices of a scan's input."""
+    size = gates.shape[-1] // (4 if platform() == "cpu" else 1)
+    return [gates[..., start : start + size] for start in range(0, gates.shape[-1], size)]
+
+
 def _gate(
-    activations: jax.Array, cell: jax.Array, limit: float | None
+    activations: list[jax.Array], cell: jax.Array, limit: float | None
 ) -> tuple[jax.Array, jax.Array]:
     """The output before any projection, and the next cell."""
-    i, f, g, o = jnp.split(activations, 4, axis=-1)
+    i, f, g, o = activations if len(activations) == 4 else jnp.split(activations[0], 4, axis=-1)
     cell = _clip((f + 1) / 2 * cell + (i + 1) / 2 * g, limit)
     return (o + 1) / 2 * jnp.tanh(cell), cell
 
 
-@dataclasses.dataclass
-class _OnTheLeft:
-    """Replaces a kernel in `x @ kernel`, and computes the transpose of `kernel.T @ x.T`.
+class _CpuKernel:
+    """Replaces a kernel in `x @ kernel`. It is transposed and rounded once, for all steps.
 
-    A CPU's product first copies its right operand into tiles, and that should be the small one.
+    A CPU's product first copies its right operand into tiles, so a large kernel goes on the left.
     """
 
-    transposed: jax.Array
+    def __init__(self, kernel: jax.Array) -> None:
+        self._is_left = kernel.size >= _BEYOND_THE_CACHE
+        dtype = cpu_product.operand_type(kernel.dtype)
+        self._matrix = cpu_product.as_operand(kernel.T if self._is_left else kernel, dtype)
 
     def __rmatmul__(self, x: jax.Array) -> jax.Array:
-        keep = jax.lax.optimization_barrier  # or XLA would undo the transposes
-        return keep(self.transposed @ keep(x.T)).T
+        rows = cpu_product.as_operand(x, self._matrix.dtype)
+        if self._is_left:
+            return cpu_product.multiply(self._matrix, rows, transposed=True).T.astype(x.dtype)
+        return cpu_product.multiply(rows, self._matrix, transposed=False).astype(x.dtype)
 
 
 def _for_many_steps(kernels: Kernels) -> Kernels:
-    def prepared(kernel: jax.Array) -> Any:
-        if platform() != "cpu" or kernel.ndim != 2 or kernel.size < _BEYOND_THE_CACHE:
-            return kernel
-        return _OnTheLeft(jax.lax.optimization_barrier(kernel.T))
-
-    return jax.tree.map(prepared, kernels)
+    if not cpu_kernels.on_one_cpu():
+        return kernels
+    return jax.tree.map(lambda array: _CpuKernel(array) if array.ndim == 2 else array, kernels)
 
 
 def advance(
@@ -99,9 +106,9 @@ def advance(
     """One step. `gate_input` is x W, the input's term of the gates."""
     before = state._replace(hidden=state.hidden.astype(gate_input.dtype))
     gates = gate_input + before.hidden @ kernels.recurrent + kernels.bias
-    activations = jnp.tanh(gates.astype(jnp.float32) * _slopes(gates))
+    activations = _in_parts(jnp.tanh(gates.astype(jnp.float32) * _slopes(gates)))
     hidden, cell = _gate(activations, state.cell, clips.cell)
-    activations = activations.astype(gate_input.dtype)
+    activations = [part.astype(gate_input.dtype) for part in activations]
     if kernels.projection is None:
         return LSTMState(hidden, cell), _Trace(before, activations, None, None)
     unprojected = hidden.astype(gate_input.dtype)
@@ -143,6 +150,8 @@ def as_rows(x: jax.Array) -> jax.Array:
 
 def _summed_outer(inputs: jax.Array, gradients: jax.Array) -> jax.Array:
     inputs, gradients = as_rows(inputs), as_rows(gradients)
+    if cpu_kernels.applies(inputs):
+        return cpu_product.summed_outer(inputs, gradients)
     leading = tuple(range(inputs.ndim - 1))
     return jnp.tensordot(inputs, gradients, (leading, leading))
 
@@ -159,15 +168,13 @@ def _backward(clips: Clips, reverse: bool, saved: Any, given: Any) -> tuple[Any,
             _, unclip = jax.vjp(lambda x: _clip(x, clips.projection), trace.unclipped)
             d_projected = unclip(d_hidden)[0].astype(d_output.dtype)
             d_hidden = (d_projected @ transposed.projection).astype(jnp.float32)
-        gate, activations = (
-            functools.partial(_gate, limit=clips.cell),
-            jnp.float32(trace.activations),
-        )
+        gate = functools.partial(_gate, limit=clips.cell)
+        activations = [part.astype(jnp.float32) for part in trace.activations]
         _, ungate = jax.vjp(gate, activations, trace.before.cell)
         d_activations, d_cell = ungate((d_hidden, _where(is_live, d_after.cell, 0)))
-        d_gates = (d_activations * (1 - activations**2) * _slopes(activations)).astype(
-            d_output.dtype
-        )
+        parts = zip(d_activations, activations, _in_parts(_slopes(kernels.bias)), strict=True)
+        d_gates = jnp.concatenate([d * (1 - a**2) * slope for d, a, slope in parts], axis=-1)
+        d_gates = d_gates.astype(d_output.dtype)
         d_before = LSTMState((d_gates @ transposed.recurrent).astype(jnp.float32), d_cell)
         d_before = jax.tree.map(functools.partial(_where, is_live), d_before, d_after)
         return d_before, (d_gates, d_projected)

@@ -10,12 +10,13 @@ from jaxpt.utils.process import processor_features
 _MIN_WIDTH = 384
 
 
-def gains_from_bfloat16_on_cpu(kind: type[BaseMethod], config: Config, assets: Assets) -> bool:
+def is_bfloat16_faster_on_cpu(width: int) -> bool:
     """Several CPU devices stand in for accelerators, and do not get the fast products."""
-    return (
-        jax.default_backend() == "cpu"
-        and jax.device_count() == 1
-        and "avx512_bf16" in processor_features().split()
-        and issubclass(kind, Method)
-        and kind.trained_width(config, assets) >= _MIN_WIDTH
+    is_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return is_one_cpu and width >= _MIN_WIDTH and "avx512_bf16" in processor_features().split()
+
+
+def gains_from_bfloat16_on_cpu(kind: type[BaseMethod], config: Config, assets: Assets) -> bool:
+    return issubclass(kind, Method) and is_bfloat16_faster_on_cpu(
+        kind.trained_width(config, assets)
     )

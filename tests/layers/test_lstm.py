@@ -63,6 +63,24 @@ def test_outputs_and_gradients_are_those_of_the_formula(
         np.testing.assert_allclose(np.float32(ours), theirs, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.full
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a CPU's kind of mixed precision")
+def test_bfloat16_products_stay_close_to_the_formula(monkeypatch):
+    monkeypatch.setattr("jaxpt.layers.lstm_kernels._BEYOND_THE_CACHE", 13)
+    monkeypatch.setattr("jaxpt.layers.cpu_kernels._MANY_ROWS", 1)
+    abstract_model, *arguments = case(projection=3)
+
+    def fast(weights, x, state):
+        return abstract_model.merge(weights)(x, LENGTHS, state)
+
+    with jax.default_matmul_precision("bfloat16"):
+        found = with_gradients(fast, *arguments)
+    wanted = with_gradients(lambda *arrays: formulas.lstm(*arrays, LENGTHS, False), *arguments)
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True)
+    errors = [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs]
+    assert 1e-4 < max(errors) < 0.05
+
+
 def test_single_steps_follow_the_sequence():
     abstract_model, weights, x, state = case(**CLIPPED)
     lstm = abstract_model.merge(weights)

@@ -22,6 +22,7 @@ from jaxpt.sharding import constrain, platform, shard_count
 # enough positions to pay for that.
 _CPU_LOGITS, _ACCELERATOR_LOGITS, _MIN_POSITIONS = 2**21, 2**28, 512
 _NO_PROBABILITY = -1e30  # finite, so that a mask may multiply it
+_SAFE_EXPONENT = 50  # float32 holds any vocabulary's sum of such powers of e
 
 
 class OutputLayer(NamedTuple):
@@ -83,6 +84,21 @@ def _shards(axis: str) -> int:
     return 1 if mesh.empty else shard_count(mesh, axis)
 
 
+def _logits(layout: _Layout, scores_GNV: jax.Array, bias_V: Any) -> tuple[jax.Array, Any]:
+    """In float32, with their slope by the scores."""
+    logits_GNV, rows = scores_GNV.astype(jnp.float32), scores_GNV.shape[-1]
+    slope_GNV: Any = 1.0
+    if bias_V is not None:
+        logits_GNV += bias_V
+    if layout.soft_cap:
+        squashed_GNV = jnp.tanh(logits_GNV / layout.soft_cap)
+        logits_GNV, slope_GNV = layout.soft_cap * squashed_GNV, 1 - jnp.square(squashed_GNV)
+    # No `where` on a whole block: its constant would be moved out of the loop, as a whole block.
+    if layout.vocab_size < rows:
+        logits_GNV += jnp.where(jnp.arange(rows) < layout.vocab_size, 0, _NO_PROBABILITY)
+    return logits_GNV, slope_GNV
+
+
 def _block(
     layout: _Layout,
     table_VD: jax.Array,
@@ -91,26 +107,22 @@ def _block(
     targets_GN: jax.Array,
     weights_GN: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each position's loss and hit, and the gradient of the weighted losses by the logits."""
-    ids_V = jnp.arange(len(table_VD))
-    logits_GNV = cpu_kernels.scores(states_GND, table_VD)
-    logits_GNV = constrain(logits_GNV, layout.examples, None, layout.tokens).astype(jnp.float32)
-    slope_GNV: Any = 1.0
-    if bias_V is not None:
-        logits_GNV += bias_V
-    if layout.soft_cap:
-        squashed_GNV = jnp.tanh(logits_GNV / layout.soft_cap)
-        logits_GNV, slope_GNV = layout.soft_cap * squashed_GNV, 1 - jnp.square(squashed_GNV)
-    # No `where` on a whole block: its constant would be moved out of the loop, as a whole block.
-    if layout.vocab_size < len(table_VD):
-        logits_GNV += jnp.where(ids_V < layout.vocab_size, 0, _NO_PROBABILITY)
-    normaliser_GN = jax.nn.logsumexp(logits_GNV, -1)
+    """Each position's loss and hit, and the gradient of the weighted losses by the scores."""
+    scores_GNV = cpu_kernels.scores(states_GND, table_VD)
+    scores_GNV = constrain(scores_GNV, layout.examples, None, layout.tokens)
+    logits_GNV, slope_GNV = _logits(layout, scores_GNV, bias_V)
+    if layout.soft_cap and layout.soft_cap <= _SAFE_EXPONENT:  # spares a pass for the maximum
+        normaliser_GN = jnp.log(jnp.exp(logits_GNV).sum(-1))
+    else:
+        normaliser_GN = jax.nn.logsumexp(logits_GNV, -1)
+    if layout.soft_cap and platform() == "gpu":  # or XLA would store the tanh, in float32
+        logits_GNV, slope_GNV = _logits(layout, jax.lax.optimization_barrier(scores_GNV), bias_V)
     # A mask, unlike a gather, fuses with the sums and works on a sharded vocabulary.
-    is_target_GNV = ids_V == targets_GN[..., None]
-    own_GN1 = (is_target_GNV * logits_GNV).sum(-1, keepdims=True)
-    is_before_GNV = ids_V < targets_GN[..., None]  # argmax takes the first of equals
-    is_better_GNV = (logits_GNV > own_GN1) | ((logits_GNV == own_GN1) & is_before_GNV)
-    errors_GNV = jnp.exp(logits_GNV - normaliser_GN[..., None]) - is_target_GNV
+    ids_V, targets_GN1 = jnp.arange(len(table_VD)), targets_GN[..., None]
+    own_GN1 = ((ids_V == targets_GN1) * logits_GNV).sum(-1, keepdims=True)
+    # Like argmax, this takes the first of equals.
+    is_better_GNV = (logits_GNV > own_GN1) | ((logits_GNV == own_GN1) & (ids_V < targets_GN1))
+    errors_GNV = jnp.exp(logits_GNV - normaliser_GN[..., None]) - (ids_V == targets_GN1)
     gradient_GNV = (errors_GNV * slope_GNV * weights_GN[..., None]).astype(states_GND.dtype)
     return normaliser_GN - own_GN1[..., 0], ~is_better_GNV.any(-1), gradient_GNV
 

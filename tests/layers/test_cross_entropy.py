@@ -41,7 +41,9 @@ def plain(table, bias, states, weights, cap=None):
     return (losses * weights).sum(), ((logits.argmax(-1) == TARGETS) * weights).sum()
 
 
-@pytest.mark.parametrize("cap", [pytest.param(None, marks=pytest.mark.full), 3.0])
+@pytest.mark.parametrize(
+    "cap", [3.0, *(pytest.param(cap, marks=pytest.mark.full) for cap in (None, 100.0))]
+)
 def test_the_sums_and_every_gradient_are_the_formulas(cap):
     found, expected = (
         jax.jit(jax.value_and_grad(functools.partial(f, cap=cap), range(4), has_aux=True))(*ARRAYS)

@@ -43,7 +43,7 @@ def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
         "--vectorise",
         type=int,
         metavar="N",
-        help="train up to N trials in one program; by default 8 small ones on a GPU, and else 1",
+        help="train up to N trials side by side in one program; by default 1",
     )
     _add_worker_arguments(parser, "trials", None, "let init be a run of a custom method")
 

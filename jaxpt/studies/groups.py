@@ -53,7 +53,7 @@ class _Apart(Exception):
     """The runs cannot take their steps together."""
 
 
-def do_side_by_side(job: Turns[None], others: Others, width: int | None, stop: StopRequest) -> bool:
+def do_side_by_side(job: Turns[None], others: Others, width: int, stop: StopRequest) -> bool:
     """Does a job, with as many of the others as can train beside it.
 
     Returns False if that was tried and failed. Then the job has gone on alone, and the others have
@@ -90,7 +90,7 @@ def _or_apart() -> Iterator[None]:
 
 
 def _gather(
-    members: list[_Member], others: Others, width: int | None, stop: StopRequest
+    members: list[_Member], others: Others, width: int, stop: StopRequest
 ) -> VectorisedStep | None:
     """Adds members one at a time, so that workers which start together get equal shares."""
     if not (first := members[0].turn):

@@ -130,9 +130,9 @@ class Study(abc.ABC, Generic[Summary]):
     folder: StudyFolder[Any]
     jobs: dict[str, Job]  # each after those that it needs
     pinned: dict[str, Point]  # by CONFIG: the values that the preset had when the study began
-    # The varied settings of jobs that may train side by side, and how many may: None is automatic.
+    # The varied settings of jobs that may train side by side, and how many may.
     points: Mapping[str, Point] = MappingProxyType({})
-    vectorise: int | None = 1
+    vectorise: int = 1
     job_noun: ClassVar[str]
     retries_mistakes: ClassVar[bool] = False  # whether a UserError is retried by every command
 

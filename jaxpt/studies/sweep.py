@@ -204,7 +204,7 @@ class Sweep(Study["Ranking"]):
         if ranking:
             self._settle_goal(configs, record, is_default=metric is None and mode is None)
         self._results = comparing.Results(self.goal.metric)
-        self.points, self.vectorise = {}, vectorise
+        self.points, self.vectorise = {}, vectorise or 1
         self._curves: dict[str, list[float]] = {}  # the validation costs of finished trials
 
     def run(

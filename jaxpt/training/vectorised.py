@@ -22,26 +22,18 @@ from jaxpt.training.step import Terms, examples_in, shapes_of
 from jaxpt.training.turns import Taken, Turn
 from jaxpt.training.update import GradientUpdate
 
-_DEFAULT_WIDTH = 8
-_SMALL_STEP = 3e10  # weights x tokens. A larger step keeps a GPU busy by itself.
 _STEPS_PER_CALL = 32
 _SAMPLED_STEPS = 8
 _COPIES_OF_A_STATE = 4  # a run's first, the one before a call, the stacked one, and the one after
 
 
-def width_for(turn: Turn, asked: int | None) -> int:
-    """The most runs like this one to train side by side. By default, only where that is faster."""
+def width_for(turn: Turn, asked: int) -> int:
+    """The most runs like this one to train side by side."""
     update = turn.update
     if not isinstance(update, GradientUpdate) or update.mesh.size > 1:
         return 1
     if update.config.profile.steps:  # a process has one profiler
         return 1
-    if asked is None:
-        if jax.default_backend() != "gpu":
-            return 1
-        weights = sum(array.size for array in turn.state.weights.values())
-        is_small = weights * update.batches.take(turn.step).tokens <= _SMALL_STEP
-        asked = _DEFAULT_WIDTH if is_small else 1
     room = device_memory() // 2 // (_COPIES_OF_A_STATE * bytes_per_device(turn.state))
     return max(min(asked, room), 1)
 

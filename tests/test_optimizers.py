@@ -12,6 +12,7 @@ from jaxpt.layers.character_cnn import Filters
 from jaxpt.layers.lstm import LSTM
 from jaxpt.optimizers import learning_rates, make_optimizer
 from jaxpt.optimizers.chain import rule_names
+from jaxpt.optimizers.groups import depths
 from jaxpt.optimizers.layouts import Layout, layouts_of
 from jaxpt.presets import checked
 from jaxpt.tasks.heads import LinearOutput
@@ -158,6 +159,22 @@ def test_groups_and_layer_decay_set_each_weights_rate_and_decay():
     ):
         expected = start[name] - rate * (np.sign(gradient[name]) + decay * start[name])
         np.testing.assert_allclose(found[name], expected, atol=1e-6, err_msg=name)
+
+
+def test_recurrent_layers_lie_between_their_inputs_and_their_output_tables():
+    expected = {
+        "encoder.words.highways.0.gate.kernel": 3,
+        "encoder.stacks.1.layers.0.projection": 2,
+        "encoder.stacks.1.layers.1.projection": 1,
+        "encoder.lstm.backward.0.input_kernel": 2,
+        "encoder.lstm.backward.1.input_kernel": 1,
+        "softmax.table.embedding": 0,
+        "decoder.output.embedding": 0,
+        "head.context.layers.0.kernel": 0,
+    }
+    assert depths(dict.fromkeys(expected, Layout((4, 4)))) == expected
+    with pytest.raises(jaxpt.UserError, match="this network has none"):
+        depths({"head.context.layers.0.kernel": Layout((4, 4))})
 
 
 @pytest.mark.parametrize(

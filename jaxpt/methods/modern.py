@@ -432,8 +432,8 @@ class Modern(Gpt):
     # around its texts, and the mean of its states stands for the whole.
 
     def task_recipe(self, task: str) -> Mapping[str, Any]:
-        # As with BERT, the rate of a model 768 wide barely moves a narrow one.
-        rate = 1e-4 * max(768 / self.config.model.dim, 1)
+        # A narrow model needs a higher rate, as BERT does, and Muon leaves it larger weights too.
+        rate = 1e-4 * min(max(768 / self.config.model.dim, 1), 6) ** 2
         recipe = {**super().task_recipe(task), "optimizer.learning_rate": float(f"{rate:.2g}")}
         if self._is_causal:
             return recipe

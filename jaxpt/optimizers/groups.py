@@ -10,8 +10,9 @@ from jaxpt.config import Optimizer
 from jaxpt.optimizers.layouts import Layouts
 from jaxpt.utils.errors import UserError, did_you_mean
 
-_LISTED_LAYER = re.compile(r"((?:.*\.)?(?:layers|blocks|lstms))\.(\d+)\.")
-_INPUT = re.compile(r"embed|(^|\.)(tokens|positions|segments|markers|characters|vectors)(\.|$)")
+_LISTED_LAYER = re.compile(r"((?:.*\.)?(?:layers|blocks|lstms|forward|backward))\.(\d+)\.")
+_INPUT = re.compile(r"embed|(^|\.)(tokens|positions|segments|markers|words|vectors)(\.|$)")
+_OUTPUT = re.compile(r"^head\.|(^|\.)(softmax|output)\.(table\.)?embedding$")
 
 
 def group_numbers(config: Optimizer, names: Iterable[str], key: str) -> dict[str, int]:
@@ -35,7 +36,7 @@ def depths(layouts: Layouts) -> dict[str, np.ndarray]:
 
     The embeddings lie below the lowest layer. A stacked weight has a depth for each of its layers.
     """
-    below = {name: one for name, one in layouts.items() if not name.startswith("head.")}
+    below = {name: one for name, one in layouts.items() if not _OUTPUT.search(name)}
     listed = {name: found for name in below if (found := _LISTED_LAYER.match(name))}
     found_depths: dict[str, np.ndarray] = {}
     for name, layout in below.items():

@@ -40,7 +40,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "train.batch_size": 32_768,
         "log.every_steps": 256,  # a line takes the host as long as several steps take a GPU
         "optimizer.name": "adagrad",
-        "optimizer.learning_rate": 0.1,
+        "optimizer.learning_rate": 0.15,
         "schedule.name": "constant",  # AdaGrad's steps shrink by themselves
     },
     "tiny": {"data.min_count": 1, "model.dim": 16, "train.batch_size": 256},

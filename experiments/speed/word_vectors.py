@@ -7,7 +7,7 @@
 Each job is a fresh process with an empty cache, timed from the text file to vectors on disk.
 Afterwards, `jaxpt eval` scores them all on the Google analogies. "Training words/s" counts the
 corpus's words, before subsampling, once for each pass. It leaves out reading the vocabulary,
-counting co-occurrences, and our first log interval, which holds the compiling.
+counting co-occurrences, and our first log interval, which holds the compiling, with the last.
 """
 
 import argparse
@@ -119,9 +119,12 @@ def write_lines(source: str, path: Path, repeat: int) -> int:
 
 
 def training_speed(metrics: Path) -> float | None:
-    """Words per second over a run's log intervals after the first, which holds the compiling."""
+    """Words per second over a run's log intervals, apart from the first and the last.
+
+    The first holds the compiling. The last has a head start, as a line waits for the next steps.
+    """
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    lines = [line for line in lines if "tokens_per_second" in line]
+    lines = [line for line in lines if "tokens_per_second" in line][:-1]
     if len(lines) < 2:
         return None
     steps = np.diff([line["step"] for line in lines]).tolist()

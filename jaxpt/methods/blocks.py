@@ -48,6 +48,13 @@ def locate(step: int, block_steps: np.ndarray, seed: int) -> Place:
     return Place(epoch, block, int(step - ends[turn] + block_steps[block]))
 
 
+def replicated(arrays: Any, mesh: Mesh) -> Any:
+    """A tree of the host's arrays, on every device of a mesh, or else on the default device."""
+    if mesh.empty:
+        return jax.device_put(arrays)
+    return jax.tree.map(lambda array: to_devices(array, sharding(mesh)), arrays)
+
+
 class Prefetcher:
     """Reads blocks before their turn. What a reading raises waits for that turn."""
 
@@ -72,10 +79,7 @@ class Prefetcher:
                 yield epoch, block
 
     def _placed(self, turn: tuple[int, int], mesh: Mesh) -> Any:
-        arrays = self._read(*turn)
-        if mesh.empty:
-            return jax.device_put(arrays)
-        return jax.tree.map(lambda array: to_devices(array, sharding(mesh)), arrays)
+        return replicated(self._read(*turn), mesh)
 
 
 class BlockUpdate(Update):
@@ -134,10 +138,28 @@ class BlockUpdate(Update):
         place, steps = locate(step, self.block_steps, self.seed), len(learning_rates)
         padded = np.zeros(MAX_STEPS, np.float32)
         padded[:steps] = learning_rates
+        arguments = np.int32(place.step), np.int32(steps), padded
         if (turn := (place.epoch, place.block)) != self._turn:
-            self._turn, self._data = turn, self.batches(self._prefetcher.take(*turn))
-        state, *sums = self.loop(state, self._data, np.int32(place.step), np.int32(steps), padded)
+            block = self._prefetcher.take(*turn)
+            if self._turn is None and jax.sharding.get_mesh().size == 1:
+                self._compile_side_by_side(state, block, arguments)
+            self._turn, self._data = turn, self.batches(block)
+        state, *sums = self.loop(state, self._data, *arguments)
         return state, Measures({"loss": Term(*sums)}, self.tokens(place, steps))
+
+    def _compile_side_by_side(self, state: State, block: Any, arguments: tuple[Any, ...]) -> None:
+        """On an accelerator, compiling `batches` and the loop takes longer than a short run."""
+        mesh = jax.sharding.get_mesh()
+
+        def make_batches() -> None:
+            with jax.set_mesh(mesh):
+                self.batches(block)
+
+        shapes = jax.eval_shape(self.batches, block)
+        data = jax.tree.map(lambda array: array.update(sharding=sharding(mesh)), shapes)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(make_batches)
+            self.loop.lower(state, data, *arguments).compile()
 
     def dummy_step(self) -> tuple[Callable[[State, Any], State], Any]:
         data = self.batches(self.read_block(0, 0)), np.int32(0), np.float32(0)

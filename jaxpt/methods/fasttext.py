@@ -19,6 +19,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxpt.method import Measures, State, Update
+from jaxpt.methods.blocks import replicated
 from jaxpt.methods.configs import FastTextConfig
 from jaxpt.methods.embeddings import SubwordVectors, sum_rows
 from jaxpt.methods.sparse import Tables, gather
@@ -219,7 +220,8 @@ class ExactUpdate(TileUpdate):
         ngrams = method.ngrams
         # One more word, without n-grams, stands for padding.
         offsets = np.append(ngrams.offsets, ngrams.offsets[-1]).astype(np.int32)
-        self.constants["ngrams"] = jax.device_put((np.append(ngrams.rows, np.int32(0)), offsets))
+        rows = np.append(ngrams.rows, np.int32(0))
+        self.constants["ngrams"] = replicated((rows, offsets), jax.sharding.get_mesh())
         self._padding = np.iinfo(np.int32).max  # past the table's spare rows too
 
     def _lengths(self, constants: Any, words: jax.Array) -> jax.Array:

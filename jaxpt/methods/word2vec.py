@@ -28,7 +28,7 @@ from jax.typing import ArrayLike
 
 from jaxpt.method import State, Term, Update
 from jaxpt.methods import word2vec_kernels as kernels
-from jaxpt.methods.blocks import BlockUpdate, Place
+from jaxpt.methods.blocks import BlockUpdate, Place, replicated
 from jaxpt.methods.configs import Word2VecConfig
 from jaxpt.methods.embeddings import WordEmbeddings
 from jaxpt.methods.sparse import EmbeddingMethod, Tables, gather
@@ -158,7 +158,8 @@ class TileUpdate(BlockUpdate):
         config, store = method.config, method.store()
         model, counts = config.model, method.counts_in(store)
         self.predictor = kernels.Predictor(model.architecture, model.window, method.objective)
-        self.constants = {"objective": jax.device_put(method.objective.constants(counts))}
+        constants = {"objective": method.objective.constants(counts)}
+        self.constants = replicated(constants, jax.sharding.get_mesh())
         width = self.predictor.tile_width
         stream = functools.partial(
             TileStream,

@@ -2,6 +2,7 @@ import math
 import re
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -45,10 +46,12 @@ def test_the_loss_is_a_mean_over_predictions_in_training_and_validation(tmp_path
     assert valid_loss() == pytest.approx(math.log(10), abs=0.15)
 
 
-def test_one_compilation_serves_any_steps_and_learning_rates(tmp_path):
+def test_one_compilation_serves_any_steps_and_learning_rates(tmp_path, caplog):
     trainer = Trainer("word2vec:tiny", f"data.train={write_topics(tmp_path / 'text', 400)}")
-    for steps in (1, 3, 40):
-        trainer.train(steps)
+    with jax.log_compiles():
+        for steps in (1, 3, 40):
+            trainer.train(steps)
+    assert caplog.text.count("Finished XLA compilation of jit(take_steps)") == 1
     assert trainer.update.loop._cache_size() == 1
 
 

@@ -15,10 +15,10 @@ def test_the_corpus_is_cut_into_lines_and_loses_no_word(tmp_path):
     assert [word for line in lines for word in line] == words * 2
 
 
-def test_training_speed_is_words_over_time_after_the_first_interval(tmp_path):
-    speeds = {10: 1, 20: 100, 25: 25}  # at 10 words a step: 100 words in 1 s, then 50 in 2 s
+def test_training_speed_is_words_over_time_between_the_first_and_the_last_interval(tmp_path):
+    speeds = {10: 1, 20: 100, 25: 25, 28: 900}  # at 10 words a step: 100 in 1 s, then 50 in 2 s
     lines = [{"step": step, "tokens_per_second": speed} for step, speed in speeds.items()]
-    (tmp_path / "metrics").write_text("\n".join(map(json.dumps, [*lines, {"step": 25}])))
+    (tmp_path / "metrics").write_text("\n".join(map(json.dumps, [*lines, {"step": 28}])))
     assert word_vectors.training_speed(tmp_path / "metrics") == pytest.approx(150 / 3)
 
 

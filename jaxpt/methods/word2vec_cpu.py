@@ -109,7 +109,7 @@ def _target(**macros: float) -> str | None:
         lines = getattr(error, "stderr", str(error)).splitlines() or [f"{command[0]} failed"]
         reason = next((line for line in lines if "error" in line), lines[0])
         notice(
-            f"Training at about half speed, as the CPU kernel was not built ({reason}). "
+            f"Training at under half speed, as the CPU kernel was not built ({reason}). "
             "It needs gcc or clang, as `cc` or in the variable CC."
         )
         return None

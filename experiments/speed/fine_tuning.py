@@ -36,6 +36,7 @@ from jaxpt.tasks.batches import Example
 
 _JAXPT = [sys.executable, "-m", "jaxpt"]
 _PEER = [sys.executable, Path(__file__).with_name("bert_peer.py")]
+_CPU_PEERS = ("float32", "autocast", "grouped")
 _INTERVALS = 20
 _BATCHES_SORTED_TOGETHER = 50  # as in transformers' LengthGroupedSampler
 
@@ -178,9 +179,11 @@ def fine_tune(args: argparse.Namespace, init: object, folder: Path) -> None:
     if _is_accelerated(workdir):
         rows += [theirs(init, workdir, shuffled, precision, compiled) for compiled in (False, True)]
     else:
-        for theirs_too in dict.fromkeys(["float32", precision]):
-            rows.append(theirs(init, workdir, shuffled, theirs_too, False))
-        if not args.shuffled_only:
+        if "float32" in args.peers:
+            rows.append(theirs(init, workdir, shuffled, "float32", False))
+        if "autocast" in args.peers and precision != "float32":
+            rows.append(theirs(init, workdir, shuffled, precision, False))
+        if "grouped" in args.peers:
             grouped = saved("grouped", grouped=True)
             rows.append(theirs(init, workdir, grouped, precision, False, ", grouped by length"))
     _report(f"{args.task} from {args.init or args.variant}, {args.steps} steps", workdir, rows)
@@ -194,7 +197,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--task", default="glue:mrpc", help="a preset with classes")
     parser.add_argument("--steps", type=int, default=345, help="default: MRPC's three epochs")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for it")
-    parser.add_argument("--shuffled-only", action="store_true", help="no peer grouped by length")
+    parser.add_argument(
+        "--peers", nargs="+", choices=_CPU_PEERS, default=_CPU_PEERS, help="on a CPU"
+    )
     parser.add_argument("--pretrain", metavar="CORPUS")
     parser.add_argument("--variant", default="base")
     parser.add_argument("--pretrain-batch-size", type=int, default=64)

@@ -21,7 +21,6 @@ from jaxpt.sharding import constrain, platform, shard_count
 # The logits of one block on one device. Every block adds to the whole table's gradient, so it needs
 # enough positions to pay for that.
 _CPU_LOGITS, _ACCELERATOR_LOGITS, _MIN_POSITIONS = 2**21, 2**28, 512
-_NO_PROBABILITY = -1e30  # finite, so that a mask may multiply it
 _SAFE_EXPONENT = 50  # float32 holds any vocabulary's sum of such powers of e
 
 
@@ -84,19 +83,12 @@ def _shards(axis: str) -> int:
     return 1 if mesh.empty else shard_count(mesh, axis)
 
 
-def _logits(layout: _Layout, scores_GNV: jax.Array, bias_V: Any) -> tuple[jax.Array, Any]:
-    """In float32, with their slope by the scores."""
-    logits_GNV, rows = scores_GNV.astype(jnp.float32), scores_GNV.shape[-1]
-    slope_GNV: Any = 1.0
-    if bias_V is not None:
-        logits_GNV += bias_V
-    if layout.soft_cap:
-        squashed_GNV = jnp.tanh(logits_GNV / layout.soft_cap)
-        logits_GNV, slope_GNV = layout.soft_cap * squashed_GNV, 1 - jnp.square(squashed_GNV)
-    # No `where` on a whole block: its constant would be moved out of the loop, as a whole block.
-    if layout.vocab_size < rows:
-        logits_GNV += jnp.where(jnp.arange(rows) < layout.vocab_size, 0, _NO_PROBABILITY)
-    return logits_GNV, slope_GNV
+def _capped(scores: jax.Array, cap: float | None) -> tuple[jax.Array, Any]:
+    """The logits, and their slope by the scores."""
+    if not cap:
+        return scores, 1.0
+    squashed = jnp.tanh(scores / cap)
+    return cap * squashed, 1 - jnp.square(squashed)
 
 
 def _block(
@@ -107,24 +99,36 @@ def _block(
     targets_GN: jax.Array,
     weights_GN: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each position's loss and hit, and the gradient of the weighted losses by the scores."""
-    scores_GNV = cpu_kernels.scores(states_GND, table_VD)
-    scores_GNV = constrain(scores_GNV, layout.examples, None, layout.tokens)
-    logits_GNV, slope_GNV = _logits(layout, scores_GNV, bias_V)
-    if layout.soft_cap and layout.soft_cap <= _SAFE_EXPONENT:  # spares a pass for the maximum
-        normaliser_GN = jnp.log(jnp.exp(logits_GNV).sum(-1))
-    else:
-        normaliser_GN = jax.nn.logsumexp(logits_GNV, -1)
-    if layout.soft_cap and platform() == "gpu":  # or XLA would store the tanh, in float32
-        logits_GNV, slope_GNV = _logits(layout, jax.lax.optimization_barrier(scores_GNV), bias_V)
+    """Each position's loss and hit, and the gradient of the weighted losses by the scores.
+
+    A `where` on a whole block would have its constant moved out of the loop, as a whole block.
+    """
+    cap, ids_V, targets_GN1 = layout.soft_cap, jnp.arange(len(table_VD)), targets_GN[..., None]
+    products_GNV = cpu_kernels.scores(states_GND, table_VD)
+    products_GNV = constrain(products_GNV, layout.examples, None, layout.tokens)
+
+    def biased(products_GNV: jax.Array) -> jax.Array:
+        return products_GNV.astype(jnp.float32) + (0 if bias_V is None else bias_V)
+
+    def masked(x_GNV: jax.Array) -> jax.Array:
+        is_padded = layout.vocab_size < len(ids_V)
+        return x_GNV + (jnp.where(ids_V < layout.vocab_size, 0, -jnp.inf) if is_padded else 0)
+
+    scores_GNV = biased(products_GNV)
     # A mask, unlike a gather, fuses with the sums and works on a sharded vocabulary.
-    ids_V, targets_GN1 = jnp.arange(len(table_VD)), targets_GN[..., None]
-    own_GN1 = ((ids_V == targets_GN1) * logits_GNV).sum(-1, keepdims=True)
-    # Like argmax, this takes the first of equals.
-    is_better_GNV = (logits_GNV > own_GN1) | ((logits_GNV == own_GN1) & (ids_V < targets_GN1))
-    errors_GNV = jnp.exp(logits_GNV - normaliser_GN[..., None]) - (ids_V == targets_GN1)
+    own_GN1 = ((ids_V == targets_GN1) * scores_GNV).sum(-1, keepdims=True)
+    is_tied_GNV = (scores_GNV == own_GN1) & (ids_V < targets_GN1)  # argmax takes the first
+    hits_GN = ~((masked(scores_GNV) > own_GN1) | is_tied_GNV).any(-1)
+    logits_GNV, slope_GNV = _capped(scores_GNV, cap)
+    if cap and cap <= _SAFE_EXPONENT:  # spares a pass for the maximum
+        normaliser_GN = jnp.log(jnp.exp(masked(logits_GNV)).sum(-1))
+    else:
+        normaliser_GN = jax.nn.logsumexp(masked(logits_GNV), -1)
+    if cap and platform() == "gpu":  # or XLA would store the tanh, in float32
+        logits_GNV, slope_GNV = _capped(biased(jax.lax.optimization_barrier(products_GNV)), cap)
+    errors_GNV = jnp.exp(masked(logits_GNV) - normaliser_GN[..., None]) - (ids_V == targets_GN1)
     gradient_GNV = (errors_GNV * slope_GNV * weights_GN[..., None]).astype(states_GND.dtype)
-    return normaliser_GN - own_GN1[..., 0], ~is_better_GNV.any(-1), gradient_GNV
+    return normaliser_GN - _capped(own_GN1[..., 0], cap)[0], hits_GN, gradient_GNV
 
 
 def _through_the_product(

@@ -55,7 +55,8 @@ def cross_entropy() -> Result:
     """Over several blocks, with a padded vocabulary, a bias, a mask and a soft cap."""
     positions, size = (2503, 1000) if jax.default_backend() == "cpu" else (5003, 32_700)
     random, rows = np.random.default_rng(0), size + -size % 128
-    targets, mask = random.integers(size, size=(2, positions)), random.random((2, positions)) < 0.8
+    targets = jnp.asarray(random.integers(size, size=(2, positions)))
+    mask = jnp.asarray(random.random((2, positions)) < 0.8)
 
     def fused(cap: float | None, states: jax.Array, table: jax.Array, bias: jax.Array) -> jax.Array:
         layer = OutputLayer(table / 4, bias.astype(jnp.float32), size, cap)

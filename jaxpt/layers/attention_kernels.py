@@ -29,7 +29,9 @@ def fused_attend(
         return None
     dropping = keys is not None and rate > 0
     if obstacle := _obstacle(query, key, value, dropping):
-        if keys is not None or query.dtype == jnp.bfloat16:  # scoring is in float32 on purpose
+        # Scoring is in float32 on purpose. So is the count of FLOPs, which has keys and no mesh.
+        is_training = keys is not None and not jax.sharding.get_abstract_mesh().empty
+        if is_training or query.dtype == jnp.bfloat16:
             notice_once(f"Attention runs without a fused kernel, because {obstacle}.")
         return None
     if platform() == "tpu":

@@ -116,7 +116,8 @@ def _block(
 
     scores_GNV = biased(products_GNV)
     # A mask, unlike a gather, fuses with the sums and works on a sharded vocabulary.
-    own_GN1 = ((ids_V == targets_GN1) * scores_GNV).sum(-1, keepdims=True)
+    own_GN1 = ((ids_V == targets_GN1) * products_GNV).sum(-1, jnp.float32, keepdims=True)
+    own_GN1 += 0 if bias_V is None else bias_V[targets_GN1]
     is_tied_GNV = (scores_GNV == own_GN1) & (ids_V < targets_GN1)  # argmax takes the first
     hits_GN = ~((masked(scores_GNV) > own_GN1) | is_tied_GNV).any(-1)
     logits_GNV, slope_GNV = _capped(scores_GNV, cap)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from jaxpt.layers import attention_kernels
 from jaxpt.layers.attention import attend
@@ -87,8 +88,12 @@ def test_flash_takes_any_lengths_and_head_size():
 @pytest.mark.parametrize(
     ("kernel", "device", "call"),
     [
-        (functools.partial(flash_attend, rate=0.1, keys=KEYS), "cuda", "triton"),
-        (splash_attend, "tpu", "tpu_custom_call"),
+        (
+            functools.partial(flash_attend, rate=0.1, keys=KEYS),
+            ("NVIDIA H100", None, "cuda"),
+            "triton",
+        ),
+        (splash_attend, ("TPU v5 lite", 1, "tpu"), "tpu_custom_call"),
     ],
 )
 def test_the_three_passes_lower_for_the_device(kernel, device, call):
@@ -97,8 +102,10 @@ def test_the_three_passes_lower_for_the_device(kernel, device, call):
     def total(*arrays):
         return kernel(*arrays, CASES["everything"]).sum()
 
-    traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(*arrays)
-    assert traced.lower(lowering_platforms=(device,)).as_text().count(call) >= 3
+    mesh = AbstractMesh((1,), ("data",), abstract_device=AbstractDevice(*device))
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(*arrays)
+        assert traced.lower(lowering_platforms=device[2:]).as_text().count(call) >= 3
 
 
 @pytest.mark.parametrize(
@@ -119,7 +126,11 @@ def test_the_choice_of_kernel(device, dtype, mask, rate, outcome, monkeypatch, c
         monkeypatch.setattr(attention_kernels, f"{name}_attend", lambda *_, name=name: name)
     notice_once.cache_clear()
     arrays = [jax.ShapeDtypeStruct((2, LENGTH, heads, 64), dtype) for heads in (4, 2, 2)]
-    chosen = attention_kernels.fused_attend(*arrays, CASES[mask], rate, KEYS)
+    if dtype == "float32":  # as when FLOPs are counted
+        assert attention_kernels.fused_attend(*arrays, CASES[mask], rate, KEYS) is None
+        assert not capsys.readouterr().err
+    with jax.set_mesh(make_mesh()):
+        chosen = attention_kernels.fused_attend(*arrays, CASES[mask], rate, KEYS)
     assert outcome in (chosen or capsys.readouterr().err)
 
 

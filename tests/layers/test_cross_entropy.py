@@ -21,6 +21,7 @@ ARRAYS = tuple(
     RANDOM.normal(size=shape).astype(np.float32)
     for shape in ((ROWS, DIM), (ROWS,), (*SHAPE, DIM), SHAPE)
 )
+ARRAYS[1][VOCABULARY - 1], TARGETS = -np.inf, TARGETS % (VOCABULARY - 1)  # a forbidden token
 assert_close = functools.partial(jax.tree.map, lambda *x: np.testing.assert_allclose(*x, atol=2e-4))
 
 
@@ -55,8 +56,10 @@ def test_the_sums_and_every_gradient_are_the_formulas(cap):
 
 @pytest.mark.full
 def test_forward_mode_and_second_derivatives():
+    directions = jax.tree.map(np.tanh, ARRAYS)
+
     def curvature(loss):
-        return jax.jvp(jax.value_and_grad(lambda x: loss(*x)[0]), (ARRAYS,), (ARRAYS,))[1]
+        return jax.jvp(jax.value_and_grad(lambda x: loss(*x)[0]), (ARRAYS,), (directions,))[1]
 
     assert_close(*(jax.jit(functools.partial(curvature, f))() for f in (fused, plain)))
 

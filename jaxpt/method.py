@@ -368,9 +368,18 @@ def fastest_logits(network: Any, states: jax.Array) -> jax.Array:
     return (network.padded_logits if is_offered else network.logits)(states)
 
 
-def fused_head(network: Any, states: jax.Array) -> Head | None:
-    """What the fused loss takes in place of `logits(states)`, if the network offers it."""
-    return network.output_layer(states) if offers(network, "output_layer", over="logits") else None
+def fused_head(
+    network: Any, *arguments: Any, over: tuple[str, ...] = ("logits", "padded_logits")
+) -> Head | None:
+    """What the fused loss takes in place of the methods `over`, if the network offers it.
+
+    A network may also give the name `output_layer` to whatever computes its logits.
+    """
+    is_method = inspect.ismethod(getattr(network, "output_layer", None))
+    if not (is_method and all(offers(network, "output_layer", over=name) for name in over)):
+        return None
+    head = network.output_layer(*arguments)
+    return None if isinstance(head, jax.Array) else head
 
 
 def accepts(function: Callable[..., Any], *names: str) -> bool:

@@ -209,7 +209,8 @@ class Elmo(EncoderMethod):
     def loss(self, model: ElmoNetwork, batch: Batch, context: Context) -> dict[str, Term]:
         states = model.read_on(batch["spellings"], context.keys)
         targets, mask = batch["targets"], batch["loss_mask"]
-        if context.keys is None and (head := fused_head(model.softmax, states)):
+        head = fused_head(model.softmax, states, over=("logits", "loss"))
+        if context.keys is None and head:
             layer, states = head
             totals = [loss_and_hits(layer, states[:, i], targets[:, i], mask)[0] for i in (0, 1)]
         else:

@@ -50,6 +50,7 @@ from jaxpt.method import (
     Method,
     Pretrained,
     Term,
+    fused_head,
     offers,
     require_methods,
 )
@@ -143,9 +144,8 @@ class TranslationMethod(BaseEncoderMethod, Method):
         mask = jnp.arange(targets.shape[1]) < batch["target_length"][:, None]
         inputs = shift_right(targets, self.tokenizer.end)
         arguments, size = (self.source_of(batch), inputs, context.keys), self.tokenizer.vocab_size
-        if offers(model, "output_layer", over="__call__") and (
-            head := model.output_layer(*arguments)
-        ):
+        head = fused_head(model, *arguments, over=("__call__",))
+        if head and not head[0].soft_cap:  # the mean of capped logits is not linear in the table
             return fused_smoothed_loss(head, targets, mask, smoothing)
         return smoothed_loss(model(*arguments), targets.ravel(), mask.ravel(), smoothing, size)
 

@@ -3,11 +3,13 @@ import types
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy.special import log_softmax
 
 import jaxpt
 from jaxpt.encoder import pad
 from jaxpt.formats.export import export
+from jaxpt.layers.sampled_softmax import SampledSoftmax
 from jaxpt.method import Context, Pretrained
 from jaxpt.methods.configs import ElmoConfig
 from jaxpt.methods.elmo import RESERVED, UNKNOWN, Elmo, boundaries, spell
@@ -93,6 +95,19 @@ def test_only_training_samples_the_softmax(negatives, training, is_exact):
         assert (terms[name].count, terms[name].weight) == (4, 0.5)
         exact = pytest.approx(losses[:, way][scored].sum(), rel=1e-4)
         assert (float(terms[name].total) == exact) == is_exact
+
+
+@pytest.mark.full
+def test_validation_takes_the_loss_of_a_softmax_that_has_its_own():
+    class Constant(SampledSoftmax):
+        def loss(self, states, targets):
+            return np.full(targets.shape, 7.0)
+
+    states, softmax = np.ones((1, 2, 3, 4), np.float32), Constant(9, 4, nnx.Rngs(0))
+    network = types.SimpleNamespace(read_on=lambda *_: states, softmax=softmax)
+    targets = np.ones((1, 2, 3), np.int32)
+    batch = {"spellings": None, "targets": targets, "loss_mask": targets[:, 0] > 0}
+    assert method_of().loss(network, batch, Context(None, {}))["forward"].total == 21
 
 
 def test_perplexity_is_the_mean_of_both_directions(abstract_model, tmp_path):

@@ -71,6 +71,26 @@ def test_the_loss_is_the_cross_entropy_of_smoothed_labels():
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.full
+def test_capped_logits_are_smoothed_as_they_are():
+    method = translators.transformer().method
+    random, size = np.random.default_rng(0), method.tokenizer.vocab_size
+    states, table = (np.float32(random.normal(size=s)) for s in ((1, 2, 4), (size, 4)))
+
+    class Capped:
+        def __call__(self, source, inputs, keys):
+            return jnp.tanh(states[0] @ table.T)
+
+        def output_layer(self, source, inputs, keys):
+            return jaxpt.OutputLayer(jnp.asarray(table), soft_cap=1.0), states
+
+    ids, length = np.array([[5, 6]]), np.array([2])
+    batch = {"source": ids, "source_length": length, "target": ids, "target_length": length}
+    terms = jax.jit(lambda: method.loss(Capped(), batch, Context(None, method.scalars())))()
+    expected = -log_softmax(np.tanh(states[0] @ table.T), -1).mean(-1).sum()
+    assert terms["any_token"].total == pytest.approx(expected, rel=1e-5)
+
+
 # Batches
 
 

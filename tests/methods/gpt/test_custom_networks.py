@@ -226,6 +226,22 @@ class FlatEmbedding(GptNetwork):
         self.tokens.logits = lambda x: jnp.zeros((*x.shape[:-1], self.vocab_size))
 
 
+class FlatPadded(GptNetwork):
+    def padded_logits(self, states):
+        return jnp.zeros((*states.shape[:-1], self.vocab_size))
+
+
+class LayerOfThatName(Flattened):
+    def __init__(self, spec, vocab_size, dtype, rngs):
+        super().__init__(spec, vocab_size, dtype, rngs)
+        self.output_layer = nnx.Linear(spec.dim, vocab_size, rngs=rngs)
+
+
+class HelperOfThatName(Flattened):
+    def output_layer(self, states):
+        return self.logits(states)
+
+
 class OwnOutputLayer(GptNetwork):
     def output_layer(self, states):
         return jaxpt.OutputLayer(jnp.zeros((20, states.shape[-1]))), states
@@ -238,6 +254,9 @@ class OwnOutputLayer(GptNetwork):
         (FusedThenCapped, None),
         pytest.param(Flattened, None, marks=pytest.mark.full),
         pytest.param(FlatEmbedding, None, marks=pytest.mark.full),
+        pytest.param(FlatPadded, None, marks=pytest.mark.full),
+        pytest.param(LayerOfThatName, None, marks=pytest.mark.full),
+        pytest.param(HelperOfThatName, None, marks=pytest.mark.full),
         pytest.param(OwnOutputLayer, np.log(20), marks=pytest.mark.full),
     ],
 )

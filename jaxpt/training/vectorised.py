@@ -6,12 +6,13 @@ takes many steps, and takes the result apart again.
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxpt.config import flatten, plain
 from jaxpt.method import Batch, Measures, State
@@ -157,8 +158,23 @@ class VectorisedStep:
     def _program_of(self, turn: Turn) -> bytes:
         update, batch = _update_of(turn), self._update.batches.take(self._first.step).arrays
         arguments = (turn.state, batch, np.uint32(0), np.float32(0), update.scalars)
-        lowered = tracing(update.step.train, arguments, self.mesh, donate=False)(1).lower()
-        return hashlib.sha256(lowered.as_text().encode()).digest()
+        traced = tracing(update.step.train, arguments, self.mesh, donate=False)(1)
+        digest = hashlib.sha256(traced.lower().as_text().encode())
+        for constant in _constants(traced.jaxpr):  # JAX 0.12 leaves large ones out of the text
+            is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+            digest.update(
+                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
+            )
+        return digest.digest()
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    """The arrays that a program closes over."""
+    yield from filter(jnp.ndim, getattr(jaxpr, "consts", ()))
+    for equation in jaxpr.eqns:
+        yield from filter(jnp.ndim, (v.val for v in equation.invars if isinstance(v, Literal)))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _constants(inner)
 
 
 @jax.jit

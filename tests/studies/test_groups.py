@@ -136,6 +136,20 @@ def test_a_setting_that_a_method_compiles_in_is_not_taken_from_another_trial(cli
 
 
 @pytest.mark.full
+def test_an_array_that_a_method_compiles_in_is_not_taken_from_another_trial(tmp_path):
+    """The variable is JAX 0.12's default, under which a program's text lacks large constants."""
+    noise = "toy_method.np.random.default_rng(self.config.seed).random((8, 50), 'float32')"
+    batch = f"batch | {{'y': batch['y'] + {noise}}}"
+    config = variant(tmp_path, f"def loss(self, m, batch, c): return super().loss(m, {batch}, c)")
+    command = arguments(tmp_path / "sweep", 2, "seed=0,1", *LENGTH, config=config)
+    variables = {"PYTHONPATH": str(runs.ROOT), "JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS": "1"}
+    environment = os.environ | variables
+    done = subprocess.run(runs.command(*command), env=environment, capture_output=True, text=True)
+    assert (done.returncode, "side by side" in done.stderr) == (0, False), done.stderr
+    assert "one at a time" not in done.stderr
+
+
+@pytest.mark.full
 def test_trials_whose_batches_come_to_differ_go_on_alone_from_there(cli, tmp_path):
     longer = "{'data.longer_from': 10 + self.config.seed}"
     body = f"def dataset(self): return toy_method.Points(self.with_keys({longer}).config)"

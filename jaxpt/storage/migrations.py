@@ -36,6 +36,7 @@ FORMAT_1_PRESETS: dict[str, Json] = {
 # What every run of format 1 did, where a new run with that key does otherwise.
 FORMAT_1_VALUES = {
     "data.hold_out": "by_seed",
+    "data.pack": False,
     "data.rng": "pcg64",
     "train.ngram_damping": "adagrad",
 }
@@ -57,6 +58,7 @@ def migrate_config(config: Json, version: int) -> Json:
     if version == 1 and config["method"] == "tag":
         config["data"] |= _first_and_last(config["data"])
     if version == 1 and config["method"] in _TASKS:
+        config["data"]["pack"] = False
         encoder = config["encoder"]
         encoder["auxiliary_weight"] = encoder.get("auxiliary_weight") or 0.0
         if encoder.get("mix") is None:

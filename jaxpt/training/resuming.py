@@ -33,11 +33,11 @@ def record_of(requested: Config | ConfigDict, data: Mapping[str, Mapping[str, st
 
 def with_its_split(run: RunFolder, config: Config, requested: Config | ConfigDict) -> Config:
     """A run keeps its way of holding data out and drawing it. Only an override asks for another."""
-    stored, origin = run.config(), origin_of(requested)
+    stored, origin, keys = run.config(), origin_of(requested), flatten(plain(config))
     kept = {
         key: value
         for key, value in FORMAT_1_VALUES.items()
-        if stored.get(key) == value and config.get(key) and not (origin and key in origin.overrides)
+        if stored.get(key) == value and key in keys and not (origin and key in origin.overrides)
     }
     return config.replace(kept) if kept else config
 

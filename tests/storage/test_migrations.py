@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import jaxpt
+from jaxpt.presets import checked
+from jaxpt.storage.migrations import migrate_sweep
 from jaxpt.storage.run_folder import RunFolder
+from jaxpt.training.resuming import with_its_split
 from tests import runs
 
 ENCODERS = ("gpt2", "bert", "elmo", "flair", "cove", "transformer", "fasttext", "bytes")
@@ -57,3 +60,14 @@ def test_a_tasks_old_descriptions_of_its_encoder_are_not_passed_on(expected, nam
     old = {"gpt.json", "stack.json", "0.outside.json", "0.outside-encoder.py"}
     assert old & RunFolder(name).info()["assets"].keys()
     assert not old & RunFolder(name).assets().keys()
+
+
+@pytest.mark.parametrize("name", ["classify"])
+def test_what_began_without_packing_goes_on_without(expected, name):
+    """A table takes its new runs' values from its old runs, and a sweep from its record."""
+    config, *keys = expected["command"].split()
+    run, requested = RunFolder(name), jaxpt.load_config(config, keys)
+    assert run.config().data.pack is False
+    assert with_its_split(run, checked(requested), requested).data.pack is False
+    record = migrate_sweep({"shared": {"method": name}, "keys": ["seed"]})
+    assert record["shared"]["data.pack"] is False

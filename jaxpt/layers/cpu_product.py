@@ -29,7 +29,8 @@ def product(
 
 
 def operand_type(dtype: Any) -> Any:
-    rounds = dtype == jnp.float32 and jax.config.jax_default_matmul_precision == "bfloat16"
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    rounds = dtype == jnp.float32 and precision == "bfloat16"
     return jnp.dtype(jnp.bfloat16) if rounds else dtype
 
 

@@ -80,11 +80,12 @@ class _CpuKernel:
     """Replaces a kernel in `x @ kernel`. It is transposed and rounded once, for all steps.
 
     A CPU's product first copies its right operand into tiles, so a large kernel goes on the left.
+    So does any in bfloat16, where that copy would undo the gain.
     """
 
     def __init__(self, kernel: jax.Array) -> None:
-        self._is_left = kernel.size >= _BEYOND_THE_CACHE
         dtype = cpu_product.operand_type(kernel.dtype)
+        self._is_left = kernel.size >= _BEYOND_THE_CACHE or dtype == jnp.bfloat16
         self._matrix = cpu_product.as_operand(kernel.T if self._is_left else kernel, dtype)
 
     def __rmatmul__(self, x: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from jaxpt.methods.configs import ModernConfig
 MASK = -1  # the mask token's id. It is never predicted, so the tokenizer needs none.
 
 _ENTROPY_TOKENS = 2**20  # are counted
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, spread evenly
 
 
 class ModernBatches(Dataset):
@@ -71,6 +72,8 @@ def extended(
     shown = np.select([is_masked, is_random], [MASK, random_ids], kept)
     np.put_along_axis(corrupted, positions, shown, 1)
     batch |= {"corrupted": corrupted, "positions": positions.astype(np.int32), "scored": scored}
-    if objective.kind == "hybrid":  # evenly spaced
-        batch["is_causal"] = numbers * objective.causal_share % 1 + objective.causal_share >= 1
+    if objective.kind == "hybrid":
+        # One row in each stretch of 1 / share. Its place moves, since corpora take turns by place.
+        stretches, places = np.divmod(numbers * objective.causal_share, 1)
+        batch["is_causal"] = (places + stretches * _GOLDEN) % 1 + objective.causal_share >= 1
     return batch

@@ -53,11 +53,18 @@ def test_masks_have_their_rates_and_stay_on_real_tokens(kind):
     assert changed.sum() / chosen.sum() == pytest.approx(0.9, abs=0.03)
     assert batch["unigram_entropy"] == pytest.approx(1.5 * np.log(2))
     if kind == "hybrid":
-        assert np.flatnonzero(batch["is_causal"]).tolist() == list(range(15, 256, 16))
+        assert batch["is_causal"].reshape(-1, 16).sum(1).tolist() == [1] * 16
 
     part = dataset.batch(3, range(8, 12))  # as another host reads it
     assert all(np.array_equal(part[name], batch[name][8:12]) for name in batch)
     assert not np.array_equal(dataset.batch(4, range(256))["positions"], batch["positions"])
+
+
+@pytest.mark.parametrize(("share", "turns"), [(1 / 16, 2), (1 / 16, 16), (0.1, 5), (0.3, 10)])
+def test_corpora_that_take_turns_all_get_causal_rows(share, turns):
+    config = of_kind("hybrid").replace({"objective.causal_share": share})
+    is_causal = batches(config, 4000, 4).batch(0, range(4000))["is_causal"]
+    assert is_causal.reshape(-1, turns).mean(0) == pytest.approx([share] * turns, rel=0.2)
 
 
 def test_validation_masks_ignore_the_seed_and_the_batch_size():

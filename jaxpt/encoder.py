@@ -22,7 +22,7 @@ from jaxpt.config import plain
 from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.packing import Packing
 from jaxpt.layers.pooling import SentencePooling
-from jaxpt.method import Assets, BaseMethod, Batch, Method, Term
+from jaxpt.method import Assets, BaseMethod, Batch, Method, Term, offers
 from jaxpt.models import Model
 from jaxpt.sharding import platform, to_host, weights_of
 from jaxpt.text.batches import by_bytes
@@ -393,6 +393,16 @@ class Encoder(Model):
                 if field != "pooled":
                     found = np.split(found, np.cumsum([lengths[index] for index in row]), axis=-2)
                 yield from zip(row, found, strict=False)
+
+
+def refuse_bypass(owner: object, packed: str, *plain: str) -> None:
+    """`can_pack` may vouch for a changed block, but packing calls `packed` in place of `plain`."""
+    for name in plain:
+        if not offers(owner, packed, over=name):
+            raise UserError(
+                f"can_pack is true, but packing would bypass {type(owner).__name__}.{name}. "
+                f"Define {packed} beside it, or leave can_pack as it was."
+            )
 
 
 def positions_per_device() -> int:

@@ -31,6 +31,7 @@ from jaxpt.encoder import (
     States,
     Text,
     Tokens,
+    refuse_bypass,
 )
 from jaxpt.inference.scoring import causal_states
 from jaxpt.layers import pooling
@@ -123,6 +124,7 @@ class BertEncoder(nnx.Module):
 
     def packed(self, ids: jax.Array, segments: jax.Array, packing: Packing, keys: Keys) -> States:
         """The same for rows of several examples, with a pooled vector for each."""
+        refuse_bypass(self.transformer, "with_first", "__call__")
         x = self.embed(ids, segments, packing.positions)
         x = dropout(x, self.spec.dropout, fold(keys, 0))
         places = packing.lasts if self.spec.left_to_right else packing.firsts
@@ -523,6 +525,8 @@ class Bert(EncoderMethod):
     def packed_states(
         self, network: Any, batch: Batch, packing: Packing, keys: jax.Array | None
     ) -> States:
+        refuse_bypass(self, "packed_states", "encoder_states")
+        refuse_bypass(network, "packed", "__call__", "pool")
         ids, segments = packing.pack(batch["ids"]), packing.pack(batch["segments"])
         return network.packed(ids, segments, packing, keys)
 

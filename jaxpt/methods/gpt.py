@@ -22,7 +22,16 @@ from jaxpt.config import Range
 from jaxpt.data.corpus import Corpus
 from jaxpt.data.datasets import BatchRamp, Mixture, Windows
 from jaxpt.data.store import TokenStore, subword_store, trained_bpe
-from jaxpt.encoder import Encoder, EncoderMethod, Packed, States, Text, Tokens, joined_spans
+from jaxpt.encoder import (
+    Encoder,
+    EncoderMethod,
+    Packed,
+    States,
+    Text,
+    Tokens,
+    joined_spans,
+    refuse_bypass,
+)
 from jaxpt.inference.generation_config import GenerationConfig
 from jaxpt.inference.language_model import CausalLanguageModel
 from jaxpt.inference.scoring import causal_states
@@ -343,10 +352,13 @@ class Gpt(EncoderMethod):
             return model
         return model.with_special_tokens(self.tokenizer.vocab_size, self.tokenizer.end_of_text)
 
+    def _readable(self, network: Any, ids: jax.Array) -> jax.Array:
+        if offers(network, "with_special_tokens", over="__call__"):
+            return ids
+        return jnp.where(ids < 0, self.tokenizer.end_of_text, ids)
+
     def encoder_states(self, network: Any, batch: Batch, keys: jax.Array | None) -> States:
-        ids = batch["ids"]
-        if not offers(network, "with_special_tokens", over="__call__"):
-            ids = jnp.where(ids < 0, self.tokenizer.end_of_text, ids)
+        ids = self._readable(network, batch["ids"])
         if offers(network, "hidden_states", over="__call__"):
             layers = network.hidden_states(ids, keys)
         else:
@@ -363,9 +375,14 @@ class Gpt(EncoderMethod):
     def packed_states(
         self, network: Any, batch: Batch, packing: Packing, keys: jax.Array | None
     ) -> States:
+        refuse_bypass(self, "packed_states", "encoder_states")
+        refuse_bypass(network, "hidden_states", "__call__")
         ids = packing.pack(batch["ids"])
         layers = network.hidden_states(
-            ids, keys, positions=packing.positions, segments=packing.segments
+            self._readable(network, ids),
+            keys,
+            positions=packing.positions,
+            segments=packing.segments,
         )
         loss = _auxiliary_loss(network, layers[-1], ids, packing.positions[:, 1:] > 0)
         pooled = jnp.take_along_axis(layers[-1], packing.lasts[..., None], 1)

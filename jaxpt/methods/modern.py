@@ -21,7 +21,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpt.config import Range
-from jaxpt.encoder import Encoder, States, Tokens
+from jaxpt.encoder import Encoder, States, Tokens, refuse_bypass
 from jaxpt.inference.language_model import CausalLanguageModel
 from jaxpt.inference.masked import MaskedLanguageModel
 from jaxpt.layers.attention import attend
@@ -364,7 +364,8 @@ class Modern(Gpt):
                 "masked_token": Term(masked.total, masked.count, 1 - share),
                 "next_token": Term(causal.total, causal.count, share),
             }
-        entropies = batch["unigram_entropy"]
+        if (entropies := batch.get("unigram_entropy")) is None:  # a subclass's own dataset
+            return terms
         return terms | {"unigram_entropy": Term(entropies.sum(), len(entropies), 0.0)}
 
     def _masked_loss(self, model: Any, batch: Batch, keys: Keys) -> Term:
@@ -471,6 +472,7 @@ class Modern(Gpt):
     ) -> States:
         if self._is_causal:
             return super().packed_states(network, batch, packing, keys)
+        refuse_bypass(self, "packed_states", "encoder_states")
         reading = {"positions": packing.positions, "segments": packing.segments}
         layers = self._both_ways(network, packing.pack(batch["ids"]), keys, **reading)
         members = jax.nn.one_hot(packing.segments, packing.lengths.shape[1], dtype=layers.dtype)

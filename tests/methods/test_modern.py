@@ -132,7 +132,6 @@ def log_softmax(logits):
 def test_logits_and_the_fused_loss_follow_the_formula(settings):
     model, mask = random_modern(**settings), np.arange(9) < np.array([[9], [4]])
     batch = {"inputs": IDS[:, :-1], "targets": IDS[:, 1:], "mask": mask}
-    batch["unigram_entropy"] = np.zeros(2)
 
     @jax.jit
     def outputs(network):

@@ -12,7 +12,7 @@ from flax import nnx
 import jaxpt
 from jaxpt.method import Context
 from jaxpt.methods.bert import BertEncoder
-from jaxpt.methods.gpt import Gpt
+from jaxpt.methods.gpt import Gpt, GptNetwork
 from jaxpt.sharding import weights_of
 from jaxpt.tasks.batches import by_example
 from jaxpt.training.step import Loss
@@ -239,6 +239,33 @@ def test_a_changed_network_is_packed_only_if_its_method_says_so(kind, packs, tmp
     assert encoder.method.can_pack(encoder.as_encoder()[1]) == packs
     keys = f"data.train={write_data('tag', tmp_path / 'train')}", "head.kind=linear"
     assert built("tag", [encoder], *keys, with_network=False)[0].config.data.pack == packs
+
+
+class Halved(BertEncoder):
+    def pool(self, top, lengths):
+        return super().pool(top, lengths) / 2
+
+
+class Doubled(GptNetwork):
+    def __call__(self, ids, keys=None):
+        return 2 * super().__call__(ids, keys)
+
+
+@full
+@pytest.mark.parametrize(
+    ("kind", "network", "bypassed"),
+    [
+        (jaxpt.Bert, Halved, "Halved.pool"),
+        (Gpt, Doubled, "Doubled.__call__"),
+        (Rereading, BertEncoder, "Rereading.encoder_states"),
+    ],
+)
+def test_can_pack_cannot_vouch_for_what_packing_would_bypass(kind, network, bypassed, monkeypatch):
+    encoder = random_gpt() if kind is Gpt else random_bert(kind=kind)
+    getattr(encoder.module, "encoder", encoder.module).__class__ = network
+    monkeypatch.setattr(encoder.method, "can_pack", lambda _: True)
+    with pytest.raises(jaxpt.UserError, match=bypassed):
+        encoder.pool(["the cafe"])
 
 
 @pytest.mark.parametrize("key", ["head.kind=deep", "encoder.frozen=true"])

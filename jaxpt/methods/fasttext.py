@@ -213,8 +213,6 @@ class VocabularyNgrams:
 class ExactUpdate(TileUpdate):
     """Composes each word of a batch from its rows, and gives each row the word's gradient."""
 
-    has_cpu_kernel = False
-
     def __init__(self, method: FastText) -> None:
         super().__init__(method)
         ngrams = method.ngrams
@@ -261,6 +259,8 @@ class ExactUpdate(TileUpdate):
 
 class DeferredUpdate(TileUpdate):
     """Trains whole word vectors as word2vec does, and now and then passes their movement on."""
+
+    has_cpu_kernel = True  # it also keeps `exposure`
 
     def __init__(self, method: FastText) -> None:
         super().__init__(method)

@@ -26,7 +26,7 @@ from jax.nn import log_sigmoid
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxpt.method import State, Term, Update
+from jaxpt.method import State, Term, Update, offers
 from jaxpt.methods import word2vec_kernels as kernels
 from jaxpt.methods.blocks import BlockUpdate, Place, replicated
 from jaxpt.methods.configs import Word2VecConfig
@@ -184,9 +184,11 @@ class TileUpdate(BlockUpdate):
         self, state: State, data: Any, first: jax.Array, steps: jax.Array, learning_rates: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
         _, batches = data
-        if self.has_cpu_kernel and (
-            loop := compiled_loop(self.predictor, state, batches, self.train.words)
-        ):
+        parts = "step", "score", "inputs", "descend"  # a subclass that changes one must say anew
+        is_known = self.has_cpu_kernel and all(
+            offers(self, "has_cpu_kernel", over=n) for n in parts
+        )
+        if is_known and (loop := compiled_loop(self.predictor, state, batches, self.train.words)):
             return loop(state, batches, first, steps, learning_rates)
         return super().take_steps(state, data, first, steps, learning_rates)
 

@@ -10,6 +10,7 @@ import pytest
 
 from jaxpt.methods import sparse, word2vec_cpu
 from jaxpt.methods.blocks import MAX_STEPS, BlockUpdate
+from jaxpt.methods.word2vec import TileUpdate
 from tests.word_methods import Trainer
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a kernel for the CPU")
@@ -28,13 +29,14 @@ def steps_of(tmp_path, monkeypatch):
     monkeypatch.setattr(sparse, "COUNTERS", 64)
     monkeypatch.setattr(word2vec_cpu, "_target", word2vec_cpu._target.__wrapped__)
 
-    def make(settings):
+    def make(settings, kind=None):
         keys = f"data.train={tmp_path / 'text'}", "data.subsample=0", "train.batch_size=384"
         trainer = Trainer(*settings.split(), *keys)
         update, state = trainer.update, jax.device_get(trainer.state)
         for name in ("inputs", "outputs"):  # large enough for scores of either sign to saturate
             shape = state.weights[name].shape
             state.weights[name] = random.normal(0, 1, shape).astype(np.float32)
+        update = kind(trainer.method) if kind else update
         rates = np.resize(np.float32([0.02, 0.01, 0.03]), MAX_STEPS)
         data = update.batches(update.read_block(0, 0))
 
@@ -103,3 +105,15 @@ def test_without_a_compiler_xla_takes_the_steps(steps_of, monkeypatch):
     found, is_kernel = kernel()
     assert not is_kernel
     assert_close(found, plain()[0])
+
+
+class Unmoving(TileUpdate):
+    def descend(self, state, *_):
+        return state
+
+
+@pytest.mark.full
+@needs_compiler
+def test_the_kernel_does_not_bypass_a_changed_step(steps_of):
+    own, plain = steps_of(CBOW, Unmoving)
+    assert_close(own()[0], plain()[0])

@@ -278,9 +278,12 @@ class Method(BaseMethod):
 
     @classmethod
     def trained_width(cls, config: Any, assets: Assets) -> int:
-        """The width of the layers that are trained. On a CPU, `precision=auto` goes by it."""
-        width = config.get("model.dim")
-        return width if isinstance(width, int) else 0
+        """The width of the built-in network that is trained, or 0. `precision=auto` goes by it.
+
+        On a CPU only jaxpt's own layers gain from bfloat16.
+        """
+        width, is_built_in = config.get("model.dim"), cls.build.__module__.startswith("jaxpt.")
+        return width if is_built_in and isinstance(width, int) else 0
 
     def scalars(self) -> dict[str, float]:
         """Hyperparameters that reach `loss` as `context.scalars`, so that a sweep compiles once."""

@@ -236,7 +236,8 @@ class Task(Method, Generic[TypedConfig, Record]):
     def trained_width(cls, config: TypedConfig, assets: Assets) -> int:
         if config.encoder.frozen:
             return 0
-        return super().trained_width(cls(config, assets).encoder_method.config, assets)
+        encoder = cls(config, assets).encoder_method
+        return encoder.trained_width(encoder.config, assets) if isinstance(encoder, Method) else 0
 
     def first_weights(self, pretrained: Pretrained) -> Mapping[str, Any]:
         if not self.config.encoder.pretrained:

@@ -40,9 +40,12 @@ class Loss:
         self.carried = self._abstract_model.names(Carry)
         constant = {*self.parameters, *self._abstract_model.names(Frozen), *self.carried}
         self._running = [name for name in self._abstract_model.names() if name not in constant]
+        self._types = {name: w.dtype for name, w in self._abstract_model.abstract().items()}
 
     def forward(self, weights: Weights, batch: Batch, context: Context) -> tuple[Terms, Weights]:
-        model = self._abstract_model.merge(weights)
+        # A custom network may keep variables in its own precision, and this one may be in another.
+        types = {name: weight.dtype for name, weight in weights.items()}
+        model = self._abstract_model.merge(_cast(weights, self._types))
         if context.keys is None:
             model.eval()
         terms = self._method.loss(model, batch, context)
@@ -53,7 +56,8 @@ class Loss:
             )
         after = weights_of(model)
         as_floats = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), terms)
-        return as_floats, pick(after, self.carried + self._running)
+        changed = pick(after, self.carried + self._running)
+        return as_floats, _cast(changed, types)
 
     def __call__(
         self, weights: Weights, batch: Batch, context: Context, micro_batches: int
@@ -99,6 +103,17 @@ class Loss:
 
 def pick(weights: Weights, names: list[str]) -> Weights:
     return {name: weights[name] for name in names}
+
+
+def _cast(weights: Weights, types: dict[str, Any]) -> Weights:
+    """From one floating-point type to another. Any other weight stays as it is."""
+
+    def cast(weight: Any, dtype: Any) -> Any:
+        own = getattr(weight, "dtype", dtype)
+        is_other = own != dtype and all(jnp.issubdtype(t, jnp.floating) for t in (own, dtype))
+        return weight.astype(dtype) if is_other else weight
+
+    return {name: cast(w, types[name]) if name in types else w for name, w in weights.items()}
 
 
 def examples_in(batch: Batch) -> int:

@@ -1,11 +1,16 @@
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxpt
 from jaxpt.method import Pretrained
+from jaxpt.sharding import make_mesh
 from jaxpt.training import precision, train
+from jaxpt.training.state import StateLayout
+from jaxpt.training.update import GradientUpdate
 from jaxpt.utils.errors import Interrupted
-from tests import runs
+from tests import runs, toy_method
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a CPU's precision")
 ZEN_5, ZEN_3 = "flags : avx2 avx512f avx512_bf16\n", "flags : avx2\n"
@@ -46,3 +51,40 @@ def test_a_run_resumes_in_bfloat16_on_a_processor_without_it(monkeypatch, tmp_pa
     resumed = jaxpt.train(config, tmp_path / "parts").weights()
     assert all((resumed[name] == whole[name]).all() for name in whole)
     assert any((exact[name] != whole[name]).any() for name in whole)
+
+
+class Recurrent(toy_method.Toy):
+    """It computes, and keeps its state, in the config's precision."""
+
+    def build(self, rngs):
+        network = super().build(rngs)
+        network.previous = jaxpt.Carry(jnp.zeros(8, self.config.precision))
+        network.dtype = self.config.precision
+        return network
+
+    def loss(self, model, batch, context):
+        inputs = (batch["x"] @ model.kernel[...]).T.astype(model.dtype)
+        last, _ = jax.lax.scan(lambda h, x: (jnp.tanh(h + x), None), model.previous[...], inputs)
+        model.previous[...] = last
+        return {"size": jaxpt.Term(jnp.square(last).sum(), len(last))}
+
+
+def test_auto_leaves_a_custom_network_in_float32(monkeypatch):
+    monkeypatch.setattr(precision, "processor_features", lambda: ZEN_5)
+    config = jaxpt.load_config(runs.TOY)
+    with config.unlocked():
+        config.model.dim = 512
+    kind, config, _ = train.check(config)
+    assert train.resolve(kind, config, Pretrained())[0].precision == "float32"
+
+
+@pytest.mark.full
+def test_a_state_in_bfloat16_passes_through_the_float32_network():
+    method, mesh = Recurrent(jaxpt.load_config(runs.TOY, ["precision=bfloat16"]), {}), make_mesh()
+    update = GradientUpdate(method, method.with_keys({"precision": "float32"}), mesh)
+    state = StateLayout(method.abstract_model, update, mesh).start(0, {})
+    for step in range(2):
+        state, _ = update.advance(state, step, np.float32([0.1]))
+    assert state.weights["previous"].dtype == jnp.bfloat16
+    assert state.weights["previous"].any()
+    assert update.validate(state.weights)["size"].total > 0

@@ -17,6 +17,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpt import registry
+from jaxpt.config import LENGTH_KEYS
 from jaxpt.data import catalogue
 from jaxpt.data.held_out import NOTHING_UNSEEN, evaluated_sources, file_digests_of
 from jaxpt.data.seen import Seen
@@ -88,6 +89,7 @@ class Task(Method, Generic[TypedConfig, Record]):
         if not (isinstance(assets, _AssetsWithData) and assets.sources.serves(self.config)):
             assets = _AssetsWithData(assets, Sources(type(self), self.config))
         self.assets, self._sources = assets, assets.sources
+        self._tokenised: list[Examples] = []  # the training examples, once any copy has made them
         with stored_fields(assets[_FACTS_FILE], "task", _FORMAT) as fields:
             self.facts: Facts = {"labels": [], **fields["facts"]}
         encoders_assets = {name: file for name, file in assets.items() if name != _FACTS_FILE}
@@ -230,6 +232,8 @@ class Task(Method, Generic[TypedConfig, Record]):
     def with_keys(self, values: Mapping[str, Any]) -> Self:
         task = super().with_keys(values)
         task.encoder_method.share_shapes(self.encoder_method)
+        if values.keys() <= {"precision", *LENGTH_KEYS}:  # a budget tries several lengths
+            task._tokenised = self._tokenised
         return task
 
     @classmethod
@@ -308,13 +312,18 @@ class Task(Method, Generic[TypedConfig, Record]):
 
     @functools.cached_property
     def _dataset(self) -> TaskDataset:
+        if not self._tokenised:
+            self._tokenised.append(self._training_examples())
+        return TaskDataset(self.config, self._tokenised[0])
+
+    def _training_examples(self) -> Examples:
         sources = self._sources
         self.check_records(selected(sources.train.records, sources.usable))
         if self.config.data.valid:  # a fault in it shows now, and not after training
             self.check_records(self.validation_records)
         self._notice_split()
         records = selected(sources.train.records, self.split.training)
-        return TaskDataset(self.config, _examples(self.encode(records), len(records)))
+        return _examples(self.encode(records), len(records))
 
     def _notice_split(self) -> None:
         data, sources = self.config.data, self._sources

@@ -91,7 +91,7 @@ def test_a_budget_resumes_and_another_one_stretches_the_run(tmp_path, capsys):
 
 
 @pytest.mark.full
-def test_word_vectors_and_tasks_keep_to_a_budget_over_their_own_epochs(tmp_path):
+def test_word_vectors_and_tasks_keep_to_a_budget_over_their_own_epochs(tmp_path, capsys):
     corpus, words = runs.write_corpus(tmp_path / "corpus.txt"), tmp_path / "words"
     keys = "model.dim=8", "train.batch_size=256", "train.tokens=1e5"
     runs.train("word2vec:tiny", words, f"data.train={corpus}", *keys)
@@ -102,5 +102,7 @@ def test_word_vectors_and_tasks_keep_to_a_budget_over_their_own_epochs(tmp_path)
         tmp_path / "tags.txt", [encoders.story(random, 2) for _ in range(40)]
     )
     keys = f"init={words}", f"data.train={data}", "head.kind=linear", "train.batch_size=4"
+    capsys.readouterr()
     runs.train("tag", tmp_path / "tag", *keys, "train.tokens=2000")
     assert trained(tmp_path / "tag")["tokens"] == pytest.approx(2000, rel=0.05)
+    assert capsys.readouterr().err.count("held out for validation") == 1  # it is tokenised once

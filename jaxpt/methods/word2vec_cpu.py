@@ -39,8 +39,9 @@ def compiled_loop(predictor: Predictor, state: State, batches: Tiles, words: int
     """`BlockUpdate.take_steps` for arrays of these shapes, if the kernel can be had."""
     objective, mesh = predictor.objective, jax.sharding.get_abstract_mesh()
     is_on_one_cpu = jax.default_backend() == "cpu" and mesh.size <= 1
-    is_stock = type(predictor) is Predictor and type(objective) is NegativeSampling
-    if not is_stock or not is_on_one_cpu or jax.enable_x64.value:
+    if type(predictor) is not Predictor or type(objective) is not NegativeSampling:
+        return None
+    if not is_on_one_cpu or jax.enable_x64.value:
         return None
     _, tiles, width = batches.words.shape
     target = _target(

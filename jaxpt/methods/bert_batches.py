@@ -237,6 +237,7 @@ class MaskedPairs(Dataset):
             scored = _between(0, length - 1, width - 1)
             positions, targets = np.arange(width - 1) * scored, ids[:, 1:].copy()
         else:
+            is_text &= (ids != self._tokenizer.start) & (ids != self._tokenizer.separator)
             positions, scored = self._choose(ids, is_text, self._mask_count(length), draws)
             targets = np.take_along_axis(ids, positions, 1) * scored
             corrupted = self._corrupt(targets, scored.sum(1), draws)

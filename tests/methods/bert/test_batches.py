@@ -177,3 +177,19 @@ def test_held_out_text_is_never_trained_on(dataset):
     assert len(trained) > 0.75 * TOKENIZER.vocab_size
     assert pieces(data.validation()) == held_out
     assert not list(dataset("data.valid_share=0").validation())
+
+
+@pytest.mark.parametrize("whole_words", [False, True])
+def test_a_special_token_in_the_text_is_never_predicted(dataset, whole_words):
+    data = dataset(f"objective.whole_words={whole_words}")
+    pairs_of = data._train.pairs
+
+    def with_separators(*arguments):
+        found = pairs_of(*arguments)
+        found.tokens[:, ::3] = TOKENIZER.separator
+        return found
+
+    data._train.pairs = with_separators
+    batch = data.batch(0, range(100))
+    assert batch["scored"].sum() > 100
+    assert TOKENIZER.separator not in batch["targets"][batch["scored"]]

@@ -114,7 +114,8 @@ def make_mesh(
 def platform() -> str:
     """What the code being traced will run on: `jaxpt plan` compiles for a TPU on a CPU."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return "tpu" if device and device.device_kind.startswith("TPU") else jax.default_backend()
+    maker = device.device_kind.partition(" ")[0] if device else ""
+    return {"TPU": "tpu", "NVIDIA": "gpu"}.get(maker) or jax.default_backend()
 
 
 def device_memory() -> int:

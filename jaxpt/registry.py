@@ -26,7 +26,7 @@ BUILT_IN = {
     "transformer": ("methods.transformer:Transformer", "methods.configs:TransformerConfig"),
     "bert": ("methods.bert:Bert", "methods.configs:BertConfig"),
     "gpt": ("methods.gpt:Gpt", "methods.configs:GptConfig"),
-    "modern": ("methods.modern:Modern", "methods.configs:ModernConfig"),
+    "modern": ("methods.modern:Modern", "methods.modern_configs:ModernConfig"),
     "classify": ("tasks.classify:Classify", "tasks.configs:ClassifyConfig"),
     "multiple_choice": (
         "tasks.multiple_choice:MultipleChoice",

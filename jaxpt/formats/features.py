@@ -6,13 +6,14 @@ Texts are read, encoded and written a few at a time, so memory does not grow wit
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from jaxpt.data.labelled import read_texts
 from jaxpt.data.tables import MissingColumn
+from jaxpt.text.batches import by_bytes
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike
@@ -45,23 +46,11 @@ def features_of(
     method, _ = model.as_encoder()
     max_words = _MAX_NUMBERS // (method.layer_count * method.state_dim)
     with progress("Embedding", count) as bar:
-        for part in _parts(lines, min(max_words * _CHARACTERS_PER_WORD, _MAX_CHARACTERS)):
+        for part in by_bytes(lines, len, min(max_words * _CHARACTERS_PER_WORD, _MAX_CHARACTERS)):
             arrays = model.pool(part) if pooled else model.embed(part)
             for line, array in zip(part, arrays, strict=True):
                 yield line, array if pooled or all_layers else array[-1]
             bar.advance(len(part))
-
-
-def _parts(lines: Iterable[str], characters: int) -> Iterator[list[str]]:
-    part, size = [], 0
-    for line in lines:
-        part.append(line)
-        size += len(line) + _CHARACTERS_PER_WORD
-        if size >= characters:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part
 
 
 def _write_npz(file: IO[bytes], entries: Entries, count: int) -> None:

@@ -32,9 +32,9 @@ from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.packing import Packing
 from jaxpt.layers.transformer import ACTIVATIONS, AttentionFn, BlockStack, is_stock, unstacked
 from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, accepts, offers
-from jaxpt.methods.configs import ModernConfig, ModernSpec
 from jaxpt.methods.gpt import Gpt, next_token_loss
 from jaxpt.methods.modern_batches import MASK, ModernBatches, extended
+from jaxpt.methods.modern_configs import ModernConfig, ModernSpec
 from jaxpt.models import require
 from jaxpt.sharding import Axes, constrain
 from jaxpt.utils.console import notice

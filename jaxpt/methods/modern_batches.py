@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxpt.data.datasets import Batch, Dataset
 from jaxpt.data.draws import SplitMix64
-from jaxpt.methods.configs import ModernConfig
+from jaxpt.methods.modern_configs import ModernConfig
 
 MASK = -1  # the mask token's id. It is never predicted, so the tokenizer needs none.
 

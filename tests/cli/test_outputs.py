@@ -57,7 +57,7 @@ def test_a_signal_leaves_the_old_file(cli, tmp_path, monkeypatch, command, numbe
         signal.raise_signal(number)
 
     monkeypatch.setattr("jaxpt.formats.word2vec.slices_with_progress", interrupted)
-    monkeypatch.setattr(features, "_parts", interrupted)
+    monkeypatch.setattr(features, "by_bytes", interrupted)
     before = contents(tmp_path)
     assert cli(*command.split())[0] == status
     assert contents(tmp_path) == before

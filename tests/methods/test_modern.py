@@ -7,8 +7,8 @@ import pytest
 
 import jaxpt
 from jaxpt.method import Context
-from jaxpt.methods.configs import ModernConfig
 from jaxpt.methods.modern import Modern
+from jaxpt.methods.modern_configs import ModernConfig
 from jaxpt.presets import checked
 from jaxpt.text.bpe import WordBpe
 from tests.gpts import TEXT

@@ -6,8 +6,8 @@ import pytest
 
 from jaxpt.data.datasets import Dataset
 from jaxpt.method import Context
-from jaxpt.methods.configs import ModernConfig
 from jaxpt.methods.modern_batches import MASK, ModernBatches
+from jaxpt.methods.modern_configs import ModernConfig
 from tests.methods.test_modern import EVERYTHING, formula, log_softmax, random_modern
 
 

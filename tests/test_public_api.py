@@ -45,7 +45,7 @@ MEMBERS = {
     "Modern": "build loss",
     "Dataset": "batch batch_size steps_for tokens validation",
 }
-OTHERS = {"PromptTask", "Carry", "UserError", "Diverged", "Interrupted"}
+OTHERS = {"PromptTask", "Carry", "OutputLayer", "UserError", "Diverged", "Interrupted"}
 
 
 def test_the_public_names_are_these():

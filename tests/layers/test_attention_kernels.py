@@ -71,7 +71,9 @@ def compare(kernel, mask, queries=LENGTH, keys=LENGTH, size=16):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), found, expected)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    "kernel", ["plain", "flash", pytest.param("splash", marks=pytest.mark.full)]
+)
 @pytest.mark.parametrize(
     "case", [pytest.param(c, marks=[pytest.mark.full] * (c != "everything")) for c in CASES]
 )

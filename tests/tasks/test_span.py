@@ -36,6 +36,7 @@ def run(tmp_path_factory):
     return model, valid
 
 
+@pytest.mark.full
 def test_frozen_vectors_learn_answers_that_depend_on_the_question(run):
     result = jaxpt.evaluate(run[0], "span")
     assert result["examples"] == 20

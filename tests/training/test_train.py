@@ -323,4 +323,4 @@ def test_an_init_of_other_sizes_is_refused(tmp_path):
 def test_a_batch_size_that_is_unset_is_named_before_the_model_needs_it(cli, tmp_path):
     keys = f"data.train={runs.write_corpus(tmp_path / 'text')}", "train.batch_size=none"
     status, _, error = cli("train", "elmo:tiny", "--workdir", tmp_path / "run", *keys)
-    assert (status, error) == (2, "jaxpt: Set train.batch_size.\n")
+    assert (status, error) == (2, "Device: 1 x CPU\njaxpt: Set train.batch_size.\n")

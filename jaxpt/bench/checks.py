@@ -47,6 +47,13 @@ def gradients(method: str, settings: Settings) -> Result:
     return _compare(method, _loss_and_gradients(trainer), expected, trainer.precision)
 
 
+def bfloat16(method: str, settings: Settings) -> Result:
+    """The same with the rounded products that a CPU takes for wide models."""
+    if jax.default_backend() != "cpu":
+        raise Skipped("on an accelerator, the other checks are in bfloat16")
+    return gradients(method, settings | {"precision": "bfloat16"})
+
+
 def learning(method: str, settings: Settings) -> Result:
     """A few steps lower the loss of the first batch."""
     trainer = Trainer(method, _without_dropout(method, settings))  # so one program serves twice
@@ -111,6 +118,7 @@ def attention_dropout(method: str, settings: Settings) -> Result:
 
 CHECKS: dict[str, Callable[[str, Settings], Result]] = {
     "gradients": gradients,
+    "bfloat16": bfloat16,
     "learning": learning,
     "resuming": resuming,
     "sharding": sharding,
@@ -136,8 +144,10 @@ def _as_plain_descent(method: str, settings: Settings) -> Settings:
     plain: Settings = {"optimizer.eps": _LARGE_STEP**2, "optimizer.weight_decay": 0}
     plain |= {"optimizer.clip_norm": 1e30, "optimizer.initial_accumulator": _LARGE_STEP**4}
     plain |= {"train.ngram_updates": "exact"}  # fastText's default is an approximation
+    # A CPU might choose bfloat16, whose tolerance would hide small faults.
+    exact = {"precision": "float32"} if jax.default_backend() == "cpu" else {}
     return (
-        {"optimizer.name": "adagrad"}
+        {"optimizer.name": "adagrad", **exact}
         | _without_dropout(method, settings)
         | _where_present(method, plain)
     )

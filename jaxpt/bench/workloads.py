@@ -170,6 +170,7 @@ WORKLOADS = {
 NAMES = (
     *("kernels/attention", "kernels/cross-entropy"),
     *(f"{check}/{method}" for method in WORKLOADS for check in ("gradients", "learning")),
+    *(f"bfloat16/{method}" for method in ("flair", "gpt")),
     *(f"resuming/{method}" for method in ("skipgram", "flair", "gpt")),
     *(f"sharding/{method}" for method in ("skipgram", "elmo", "gpt2", "modern")),
     *(f"attention-dropout/{method}" for method in ("bert", "gpt")),

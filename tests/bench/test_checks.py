@@ -118,6 +118,7 @@ def test_a_tpu_would_use_splash_attention_at_the_checked_size(method, tmp_path, 
         raise Reached(query.shape[-1])
 
     monkeypatch.setattr("jaxpt.layers.attention_kernels.platform", lambda: "tpu")
+    monkeypatch.setattr("jaxpt.training.step.on_one_cpu", lambda: False)
     monkeypatch.setattr("jaxpt.layers.attention_kernels.splash_attend", splash_attend)
     settings = settings_for(method, "checked", tmp_path, 1) | BFLOAT16
     with pytest.raises(Reached, match="64"):

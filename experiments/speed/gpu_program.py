@@ -13,6 +13,7 @@ import collections
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import jax
@@ -52,7 +53,7 @@ def compiled(config: str, overrides: list[str], shape: list[int]) -> jax.stages.
     topology = f"1x1x{math.prod(shape)}"
     devices = topologies.get_topology_desc("", "cuda", target_config=_H100, topology=topology)
     mesh = jax.sharding.Mesh(np.reshape(devices.devices, shape), MESH_AXES)
-    method = plan._dummy_method(
+    method: Any = plan._dummy_method(
         jaxpt.load_config(config, ["precision=bfloat16", *overrides]), False
     )
     step = GradientStep(method, method)

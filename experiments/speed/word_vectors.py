@@ -8,6 +8,7 @@ Each job is a fresh process with an empty cache, timed from the text file to vec
 Afterwards, `jaxpt eval` scores them all on the Google analogies. "Training words/s" counts the
 corpus's words, before subsampling, once for each pass. It leaves out reading the vocabulary,
 counting co-occurrences, and our first log interval, which holds the compiling, with the last.
+With --peer-epochs, the peers do another job than ours, and only that rate is reported for them.
 """
 
 import argparse
@@ -191,17 +192,18 @@ class Benchmark:
             "negative": NEGATIVES,
             "sample": SUBSAMPLE,
         }
-        settings |= {"epochs": EPOCHS, "min_count": MIN_COUNT, "workers": cores()}
+        epochs = self.args.peer_epochs or EPOCHS
+        settings |= {"epochs": epochs, "min_count": MIN_COUNT, "workers": cores()}
         saved, vectors = folder / "model", folder / "vectors.bin"
         arguments = [name, json.dumps(settings | particular), corpus, saved]
         done = measure([sys.executable, "-c", _GENSIM_TRAIN, *arguments])
         measure([sys.executable, "-c", _GENSIM_EXPORT, saved, vectors])
-        return Outcome([done], words * EPOCHS / float(done.stdout), vectors)
+        return Outcome([done], words * epochs / float(done.stdout), vectors)
 
     def fasttext(self, folder: Path) -> Outcome:
         options = (
             f"-dim {DIM} -ws {WINDOW} -neg {NEGATIVES} -t {SUBSAMPLE} -minCount {MIN_COUNT} "
-            f"-epoch {EPOCHS} -thread {cores()} -output model"
+            f"-epoch {self.args.peer_epochs or EPOCHS} -thread {cores()} -output model"
         )
         command = ["fasttext", "skipgram", "-input", self.corpus[0], *options.split()]
         done = measure(command, cwd=folder)
@@ -210,25 +212,27 @@ class Benchmark:
 
     def stanford(self, folder: Path) -> Outcome:
         (path, words), build = self.corpus, shlex.quote(f"{self.args.glove.resolve()}/")
-        corpus = shlex.quote(str(path))
+        corpus, passes = shlex.quote(str(path)), self.args.peer_epochs or GLOVE_PASSES
         commands = [
             f"vocab_count -min-count {MIN_COUNT} < {corpus} > words",
             f"cooccur -vocab-file words -window-size {GLOVE_WINDOW} < {corpus} > pairs",
             "shuffle < pairs > shuffled",
             f"glove -input-file shuffled -vocab-file words -vector-size {DIM} -x-max {X_MAX} "
-            f"-iter {GLOVE_PASSES} -threads {cores()} -binary 0 -save-file vectors",
+            f"-iter {passes} -threads {cores()} -binary 0 -save-file vectors",
         ]
         steps = [measure(["sh", "-c", build + command], cwd=folder) for command in commands]
-        return Outcome(steps, words * GLOVE_PASSES / steps[-1].seconds, folder / "vectors.txt")
+        return Outcome(steps, words * passes / steps[-1].seconds, folder / "vectors.txt")
 
     def opener(self, program: str) -> Job:
         return lambda _: Outcome(
             [measure([sys.executable, "-c", _OPEN[program], self.vector_file])]
         )
 
-    def run(self, job: Job) -> dict[str, Any]:
+    def run(self, program: str, job: Job) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             outcome = job(Path(folder))
+            if self.args.peer_epochs and program != "jaxpt" and outcome.words_per_second:
+                return {"words_per_second": outcome.words_per_second}
             row = {
                 "seconds": sum(step.seconds for step in outcome.steps),
                 "peak_bytes": max(step.peak_bytes for step in outcome.steps),
@@ -245,10 +249,11 @@ def _cells(row: dict[str, Any], rows: list[dict[str, Any]]) -> list[str]:
     if "error" in row:
         return [row["case"], row["program"], "failed", "-", "-", "-", "-"]
     ours = next(other for other in rows if other["case"] == row["case"])
+    seconds, peak = row.get("seconds"), row.get("peak_bytes")
     figures = [
-        (row["seconds"], ",.1f"),
-        (row["seconds"] / ours["seconds"] if "seconds" in ours else None, ".2f"),
-        (row["peak_bytes"] / 1e6, ",.0f"),
+        (seconds, ",.1f"),
+        (seconds / ours["seconds"] if seconds and "seconds" in ours else None, ".2f"),
+        (peak and peak / 1e6, ",.0f"),
         (row["words_per_second"], ",.0f"),
         (row.get("accuracy"), ".1%"),
     ]
@@ -269,6 +274,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key for ours")
     add("--repeat", type=int, default=1, metavar="N", help="ours alone, on N copies of the corpus")
     add("--no-peers", action="store_true", help="run ours alone")
+    add("--peer-epochs", type=int, metavar="N", help="fewer passes for the peers, to save time")
     add("--open-words", type=int, default=400_000, metavar="N", help="rows in the `open` case")
     add("--out", metavar="FILE", help="where to keep the JSON, rewritten after each job")
     args = parser.parse_args(arguments)
@@ -290,13 +296,14 @@ def main(arguments: list[str] | None = None) -> int:
     rows: list[dict[str, Any]] = []
     report = {"machine": platform.platform(), "cores": cores(), "rows": rows}
     report |= {key: vars(args)[key] for key in ("corpus", "repeat", "large_batch", "set")}
+    report["peer_epochs"] = args.peer_epochs
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(args, Path(scratch))
         for case in args.cases:
             for program, job in benchmark.jobs(case):
                 rows.append({"case": case, "program": program})
                 try:
-                    rows[-1] |= benchmark.run(job)
+                    rows[-1] |= benchmark.run(program, job)
                 except Failed as error:  # the other jobs' hours are still worth having
                     rows[-1]["error"] = str(error)
                     warn(str(error))

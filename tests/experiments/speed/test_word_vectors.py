@@ -39,3 +39,15 @@ def test_a_case_runs_beside_its_peer(tmp_path, capsys):
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert [(row["program"], row["questions"]) for row in rows] == [("jaxpt", 1), ("gensim", 1)]
     assert "| skipgram | gensim |" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_a_peer_that_makes_fewer_passes_has_only_its_rate(tmp_path):
+    (tmp_path / "text").write_text(" ".join(f"w{n * n % 101}" for n in range(20_000)))
+    (tmp_path / "questions").write_text("w1 w4 w9 w16\n")
+    files = {"--corpus": "text", "--analogies": "questions", "--out": "out.json"}
+    options = ["--peer-epochs=1", *(f"{k}={tmp_path / v}" for k, v in files.items())]
+    assert not word_vectors.main(["cbow", *options])
+    ours, peer = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert {"seconds", "accuracy"} <= ours.keys()
+    assert peer.keys() == {"case", "program", "words_per_second"}

@@ -14,7 +14,7 @@ import os
 import re
 import string
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from jaxpt.data import catalogue, hub, tfds
@@ -82,6 +82,11 @@ class Labelled(NamedTuple):
     place: str
     texts: tuple[str, ...]
     label: Label  # empty where it was not asked for
+
+
+def in_fixed_order(texts: Iterable[str]) -> list[str]:
+    """An example's texts, for its key: a swapped pair is no new example."""
+    return sorted(texts, key=str.casefold)
 
 
 def set_name(source: Any) -> str | None:

@@ -14,7 +14,13 @@ from scipy.stats import rankdata
 
 from jaxpt.data import catalogue
 from jaxpt.data.held_out import file_digests_of, held_out_source
-from jaxpt.data.labelled import DEFAULT_LAYOUT, LABELLED_SETS, as_number, read_labelled
+from jaxpt.data.labelled import (
+    DEFAULT_LAYOUT,
+    LABELLED_SETS,
+    as_number,
+    in_fixed_order,
+    read_labelled,
+)
 from jaxpt.data.seen import Seen, example_keys
 from jaxpt.data.tables import MissingColumn, read_table
 from jaxpt.encoder import Encoder, pack_truncated, token_states
@@ -86,7 +92,7 @@ def sts(
     if metrics["spearman"] is None:
         warn("A correlation needs at least two pairs, with different ratings and cosines.")
     seen, known = model.data_history.get("examples", Seen()), method.known_words(list(rows))
-    digests = file_digests_of([source]).values() if seen.doubtful_files else ()
+    digests = file_digests_of([source], seen.doubtful_files).values() if seen.doubtful_files else ()
     protocol: dict[str, Any] = {
         "data": source,
         "partial": None if len(pairs) == whole else f"{len(pairs):,} of {whole:,} examples",
@@ -97,7 +103,7 @@ def sts(
         "known_words": round(float(known.mean()), 4) if known is not None and len(known) else None,
         "zero_vectors": int((~vectors.any(1)).sum()),
     }
-    if overlap := seen.overlap(example_keys(pairs), digests):
+    if overlap := seen.overlap(example_keys(map(in_fixed_order, pairs)), digests):
         protocol["trained_on"] = overlap
     return {
         "task": "sts",

@@ -26,6 +26,7 @@ from jaxpt.data.labelled import (
     KNOWN_LAYOUTS,
     LABELLED_SETS,
     Labelled,
+    in_fixed_order,
     read_labelled,
     read_unlabelled,
     set_name,
@@ -79,7 +80,7 @@ class Classify(TextTask[ClassifyConfig, Labelled]):
 
     @classmethod
     def texts_of(cls, record: Labelled) -> Sequence[str]:
-        return sorted(record.texts, key=str.casefold)  # a swapped pair is no new example
+        return in_fixed_order(record.texts)
 
     @classmethod
     def passages_of(cls, record: Labelled) -> Sequence[str]:

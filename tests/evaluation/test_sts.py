@@ -11,7 +11,7 @@ from tests.berts import TOKENIZER, random_bert
 from tests.elmos import random_elmo
 from tests.evaluation.test_blimp import flair
 from tests.methods.test_modern import random_modern
-from tests.tasks.building import stacked
+from tests.tasks.building import built, stacked
 
 RANDOM = np.random.default_rng(0)
 PAIRS = [[" ".join(RANDOM.choice(encoders.WORDS, size)) for size in (2, 3)] for _ in range(8)]
@@ -69,6 +69,16 @@ def test_a_table_may_name_its_columns(tmp_path, words):
     expected = correlations(lambda text: words[text.split()].mean(0), PAIRS[:6], RATINGS[:6])
     assert result["metrics"] == pytest.approx(expected, abs=1e-6)
     assert result["protocol"]["partial"] == "6 of 8 examples"
+
+
+def test_pairs_that_were_fine_tuned_on_are_counted_in_either_order(tmp_path, words):
+    train = write(tmp_path / "train.csv", header=("text", "text_pair", "label"))
+    task, network = built("classify", [words], f"data.train={train}", "data.valid_share=0")
+    task.data_history = {"examples": task.trained_on()}
+    for pairs in (PAIRS, [pair[::-1] for pair in PAIRS]):
+        data = write(tmp_path / "a.csv", pairs)
+        result = jaxpt.evaluate(task.as_model(network), "sts", data=data)
+        assert result["protocol"]["trained_on"] == "8 of 8 examples"
 
 
 def test_equal_ratings_have_no_correlation(tmp_path, words):

@@ -119,11 +119,6 @@ def _cut(document: Iterable[str]) -> Iterator[tuple[str, bool]]:
     return ((text, not following) for text, following in itertools.pairwise(texts))
 
 
-def require_corpus(source: Source | None) -> None:
-    if not source:
-        raise UserError("Say what to train on: data.train=FILE (or a folder, glob or tfds:NAME).")
-
-
 def dummy_text() -> str:
     """The path of a made-up corpus for dry runs: a sentence a line, in several documents."""
     path = cache_dir() / "dummy-v1.txt"

@@ -139,6 +139,12 @@ def shard_count(mesh: Mesh | AbstractMesh, axis: str) -> int:
     return math.prod(mesh.shape[name] for name in LOGICAL_TO_MESH.get(axis, ()))
 
 
+def current_shard_count(axis: str) -> int:
+    """`shard_count` on the current mesh. Without one, it is 1."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if mesh.empty else shard_count(mesh, axis)
+
+
 def partition(mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """An axis that is unnamed, or does not divide evenly, is replicated."""
     return PartitionSpec(

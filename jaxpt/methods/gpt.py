@@ -66,7 +66,7 @@ from jaxpt.method import (
 from jaxpt.methods.configs import GptConfig, GptSpec
 from jaxpt.models import Model, require
 from jaxpt.optimizers.mup import Mup
-from jaxpt.sharding import constrain, shard_count
+from jaxpt.sharding import constrain, current_shard_count
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
@@ -245,10 +245,10 @@ class Gpt(EncoderMethod):
         )
 
     def _ramp(self) -> BatchRamp:
-        train, mesh = self.config.train, jax.sharding.get_abstract_mesh()
+        train = self.config.train
         first = train.first_batch_size or train.batch_size
         ramp = BatchRamp(first, train.batch_size, train.ramp_steps)
-        shards = 1 if mesh.empty else shard_count(mesh, "batch")
+        shards = current_shard_count("batch")
         if ramp.steps and first < train.batch_size and first % shards:
             raise UserError(
                 f"The ramp's first batch of {first} does not divide among {shards} devices. "

@@ -24,7 +24,7 @@ from jaxpt.method import Assets, Pretrained, SparseMethod
 from jaxpt.methods.configs import EmbeddingConfig, WordData
 from jaxpt.methods.embeddings import SPLITTER_FILE, WordEmbeddings
 from jaxpt.models import WordVectors, require
-from jaxpt.sharding import constrain, shard_count, to_host, weights_of
+from jaxpt.sharding import constrain, current_shard_count, to_host, weights_of
 from jaxpt.text.words import Vocabulary, WordSplitter, dummy_words
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
@@ -215,8 +215,7 @@ def _with_dummy_words(known: Vocabulary, size: int) -> Vocabulary:
 
 def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     """The rows for `ids`, spread over the mesh. An id past the table's end is padding."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.empty and shard_count(mesh, "rows") > 1:
+    if current_shard_count("rows") > 1:
         ids = constrain(ids)  # each device looks all of them up in its part of the table
     return constrain(table.at[ids].get(mode="clip"), "batch")
 

@@ -7,7 +7,6 @@ import pathlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxpt.data.datasets import BlockShuffle, permute, shuffle_buffer
@@ -17,7 +16,7 @@ from jaxpt.data.parallel import Pair, ParallelText
 from jaxpt.data.store import map_array, map_in_threads
 from jaxpt.method import Assets, Batch, Dataset
 from jaxpt.methods.configs import TranslationConfig
-from jaxpt.sharding import shard_count
+from jaxpt.sharding import current_shard_count
 from jaxpt.text.batches import by_bytes
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError
@@ -251,5 +250,4 @@ def as_batch(ids: np.ndarray, lengths: np.ndarray) -> Batch:
 
 def rows_for_devices(rows: int) -> int:
     """Spare rows make a batch divide among the devices, so its pairs do not depend on the mesh."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return rows if mesh.empty else rows + -rows % shard_count(mesh, "batch")
+    return rows + -rows % current_shard_count("batch")

@@ -17,7 +17,7 @@ from jaxpt.data.store import map_in_threads
 from jaxpt.data.word_store import WordStore
 from jaxpt.layers.basic import scramble
 from jaxpt.methods.blocks import Place
-from jaxpt.sharding import constrain, shard_count
+from jaxpt.sharding import constrain, current_shard_count
 from jaxpt.text.words import Vocabulary
 
 BLOCK_WORDS = 2**22
@@ -50,8 +50,7 @@ class Tiles(NamedTuple):
 
     def spread(self, padding: int) -> "Tiles":
         """A batch cut across the current mesh, with empty tiles to make the parts equal."""
-        mesh = jax.sharding.get_abstract_mesh()
-        spare = 0 if mesh.empty else -len(self.words) % shard_count(mesh, "batch")
+        spare = -len(self.words) % current_shard_count("batch")
 
         def filled(array: jax.Array, empty: Any) -> jax.Array:
             extra = jnp.full((spare, *array.shape[1:]), empty, array.dtype)

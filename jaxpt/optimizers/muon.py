@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxpt.optimizers.layouts import Layouts
-from jaxpt.sharding import constrain, platform, shard_count
+from jaxpt.sharding import constrain, current_shard_count, platform
 
 _ITERATIONS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -22,8 +22,7 @@ _ADAM_RMS = 0.2  # of a typical step of Adam's, at a learning rate of 1
 
 def orthogonalise(matrices: jax.Array, dtype: str) -> jax.Array:
     """Newton-Schulz iterations on (matrices, rows, columns): s ← a s + b s³ + c s⁵."""
-    mesh = jax.sharding.get_abstract_mesh()
-    parts = 1 if mesh.empty else shard_count(mesh, "batch")
+    parts = current_shard_count("batch")
     dtype = "float32" if platform() == "cpu" else dtype  # its bfloat16 results are slower
     norms = jnp.sqrt(jnp.square(matrices).sum((1, 2), keepdims=True))
     x = (matrices / jnp.maximum(norms, 1e-12)).astype(dtype)

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxpt.encoder import Packed, pad, positions_per_device
 from jaxpt.method import Batch, Dataset
-from jaxpt.sharding import shard_count
+from jaxpt.sharding import current_shard_count
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.bin_packing import Packer, Shape, cheapest_rows, occupied, spread
 from jaxpt.utils.padding import bucket, padded_lengths
@@ -105,11 +105,6 @@ def by_example(batch: Batch) -> Batch:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), batch)
 
 
-def _batch_shards() -> int:
-    mesh = jax.sharding.get_abstract_mesh()
-    return 1 if mesh.empty else shard_count(mesh, "batch")
-
-
 class _Strata:
     """Packed batches of one shape, whatever the seed and the epoch.
 
@@ -124,7 +119,9 @@ class _Strata:
         self._bounds = np.arange(strata + 1) * len(examples) // strata
         longest = np.sort(examples.lengths)[::-1][self._bounds[:-1]]
         rows, width = cheapest_rows(longest, config.encoder.max_length)
-        self.rows = _divisible(len(rows), _batch_shards(), config.train.micro_batch_size)
+        self.rows = _divisible(
+            len(rows), current_shard_count("batch"), config.train.micro_batch_size
+        )
         self._shape = Shape(self.rows, max(map(len, rows)), width)
         self._occupied, self._stratum_of_slot = occupied(rows, self._shape), np.concatenate(rows)
 
@@ -196,7 +193,7 @@ class TaskDataset(Dataset):
         self._grouper = (
             _Strata(examples, config)
             if config.data.pack
-            else _Grouper(examples, size, config, spare=-size % _batch_shards())
+            else _Grouper(examples, size, config, spare=-size % current_shard_count("batch"))
         )
 
     def batch_size(self, step: int) -> int:
@@ -243,7 +240,9 @@ def packed_inference_batches(
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """The same, packed. The indices are those of the occupied slots, in order."""
     choices = int(examples.choices.max(initial=1))
-    positions = max(positions_per_device() >> (choices - 1).bit_length(), 1) * _batch_shards()
+    positions = max(positions_per_device() >> (choices - 1).bit_length(), 1) * current_shard_count(
+        "batch"
+    )
     lengths = examples.lengths.tolist()
     for rows, shape in packer.batches(lengths, config.encoder.max_length, positions):
         group = np.concatenate(rows)

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,6 @@ from jaxpt.utils.files import store_fields, stored_fields
 from jaxpt.utils.padding import by_length
 
 Text = str | Sequence[str]  # running text, or words that are already split
-Item = TypeVar("Item")
 
 DESCRIPTION_FILE, CODE_FILE = "encoder.json", "encoder.py"  # among the assets of a task's run
 _FORMAT = 1
@@ -441,12 +440,6 @@ def words_and_spans(
     else:
         words, spans = list(text), joined_spans(text)
     return words, np.array(spans, np.int32).reshape(-1, 2)
-
-
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while group := list(itertools.islice(rest, size)):
-        yield group
 
 
 def tokenised(method: BaseEncoderMethod, texts: Iterable[Text]) -> Iterator[Tokens]:

@@ -25,6 +25,7 @@ from jaxpt.models import Result, WordVectors, unit_length
 from jaxpt.text.words import WordSplitter, fold_case, is_turkic
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError, require_choice
+from jaxpt.utils.spool import in_groups
 
 if TYPE_CHECKING:  # JAX is imported late, so that a mistyped option is reported at once
     import jax
@@ -280,7 +281,7 @@ def nearest_uses(
     uses = uses_of(word, lines)
     nearest: list[tuple[float, Use]] = []
     with progress("Comparing uses") as bar:
-        while group := list(itertools.islice(uses, _USES_PER_CALL)):
+        for group in in_groups(uses, _USES_PER_CALL):
             found = zip((_unit_vectors(model, group, layer) @ query).tolist(), group, strict=True)
             nearest = heapq.nlargest(topn, [*nearest, *found], key=lambda pair: pair[0])
             bar.advance(len(group))

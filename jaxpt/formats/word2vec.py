@@ -28,6 +28,7 @@ from jaxpt.models import WordVectors
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, compressing
+from jaxpt.utils.spool import in_groups
 
 Rows = tuple[list[bytes], np.ndarray]
 
@@ -380,7 +381,7 @@ def _write_rows(model: WordVectors, file: IO[bytes]) -> None:
 
     parts, threads = slices_with_progress(model.vectors), min(pa.cpu_count(), 16)
     with ThreadPoolExecutor(threads) as pool:
-        while group := list(itertools.islice(parts, threads)):
+        for group in in_groups(parts, threads):
             file.writelines(pool.map(lines, group))
 
 

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpt.data.labelled import read_texts
-from jaxpt.encoder import in_groups
 from jaxpt.models import MaskedModel, Predictor, as_list
 from jaxpt.sharding import constrain
 from jaxpt.text.bpe import Bpe
 from jaxpt.utils.console import progress
 from jaxpt.utils.padding import by_length, padded
+from jaxpt.utils.spool import in_groups
 
 MASK_TEXT = "[MASK]"
 _CANDIDATES, _LINES_PER_GROUP, _TOKENS_PER_CALL = 5, 256, 4096

@@ -75,6 +75,7 @@ from jaxpt.text.wordpiece import dummy_wordpiece
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import by_length, padded
+from jaxpt.utils.spool import in_groups
 
 NO_WORD_HEAD_FILE = "no-word-head.txt"  # among the assets of a model that was imported without one
 _CANDIDATES = 5
@@ -411,8 +412,7 @@ class BertModel(Encoder, MaskedModel, Predictor, Attending):
                 f"{path} has no {self._mask} for a pre-trained BERT to fill in. Put one in each "
                 "line, or fine-tune it to predict labels: jaxpt train classify init=MODEL ..."
             )
-        lines = read_texts(path)
-        while group := list(itertools.islice(lines, _LINES_PER_GROUP)):
+        for group in in_groups(read_texts(path), _LINES_PER_GROUP):
             for text, masks in zip(group, self.fill_masks(group), strict=True):
                 yield {
                     "text": text,

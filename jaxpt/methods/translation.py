@@ -35,7 +35,6 @@ from jaxpt.encoder import (
     Packed,
     Tokens,
     batches,
-    in_groups,
     pad,
     windows,
 )
@@ -70,6 +69,7 @@ from jaxpt.text.bpe import ByteBpe, dummy_bpe
 from jaxpt.text.reversible import BpeTokenizer, ReversibleTokenizer, WordTokenizer
 from jaxpt.utils.console import progress, warn
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.spool import in_groups
 
 _TYPICAL_LENGTH = 32  # tokens to a sentence, in a dry run
 _TYPICAL_DEVICES = 8  # a derived batch size is a multiple of it

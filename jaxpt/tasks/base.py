@@ -27,7 +27,6 @@ from jaxpt.encoder import (
     LinearHead,
     Packed,
     Text,
-    in_groups,
     pack_truncated,
     stored_encoder,
 )
@@ -55,7 +54,7 @@ from jaxpt.utils.bin_packing import Packer
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import store_fields, stored_fields
-from jaxpt.utils.spool import selected
+from jaxpt.utils.spool import in_groups, selected
 
 Record = TypeVar("Record")  # one labelled item of a data file
 TypedConfig = TypeVar("TypedConfig", bound=TaskConfig)

@@ -12,10 +12,10 @@ from jaxpt.config import plain
 from jaxpt.data import catalogue, held_out
 from jaxpt.data.corpus import Source, files_of, fingerprints
 from jaxpt.data.seen import Seen, example_keys, held_out_rows, seen_by_init
-from jaxpt.encoder import Text, in_groups
+from jaxpt.encoder import Text
 from jaxpt.tasks.configs import TaskConfig
 from jaxpt.utils.console import progress
-from jaxpt.utils.spool import selected, spooled
+from jaxpt.utils.spool import in_groups, selected, spooled
 
 _ROWS_AT_ONCE = 4096
 # A text in more rows than this and than are held out, or in most rows, is an instruction.

@@ -36,7 +36,6 @@ from jaxpt.encoder import (
     BaseEncoderMethod,
     LinearHead,
     WordWindow,
-    in_groups,
     room,
     split_words,
     tokenised,
@@ -54,7 +53,7 @@ from jaxpt.tasks.tag_heads import HEADS, head_inputs, word_counts
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import padded
-from jaxpt.utils.spool import spooled
+from jaxpt.utils.spool import in_groups, spooled
 
 _SENTENCES_PER_DECODING = 1024
 _VITERBI_ROWS, _VITERBI_MIN_LENGTH = 32, 32

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpt.utils.spool import in_groups
+
 Rows = list[list[int]]  # per row, the indices of its sequences
 
 _CANDIDATES = 128  # the sequences that a row chooses from
@@ -88,7 +90,7 @@ class Packer:
         if lengths:
             shape = self._shape_for(lengths, max_width, positions)
             rows = filled_rows(lengths, shape.width, shape.slots)
-            while batch := list(itertools.islice(rows, shape.rows)):
+            for batch in in_groups(rows, shape.rows):
                 yield batch, shape
 
     def _shape_for(self, lengths: Sequence[int], max_width: int, positions: int) -> Shape:

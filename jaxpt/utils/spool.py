@@ -40,6 +40,13 @@ def selected(items: Sequence[Item], indices: np.ndarray) -> Sequence[Item]:
     return Lazy(items.__getitem__, indices)
 
 
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """`itertools.batched`, which Python 3.11 lacks."""
+    rest = iter(items)
+    while group := list(itertools.islice(rest, size)):
+        yield group
+
+
 def spooled(items: Iterable[Item], block: int = 256) -> Sequence[Item]:
     """All of the items, in a file if they are many. `block` of them are read at a time.
 
@@ -59,7 +66,7 @@ def spooled(items: Iterable[Item], block: int = 256) -> Sequence[Item]:
             return pickle.loads(os.pread(file.fileno(), stop - start, start))
 
         weakref.finalize(load, file.close)
-        while group := list(itertools.islice(rest, block)):
+        for group in in_groups(rest, block):
             offsets.append(offsets[-1] + file.write(pickle.dumps(group, pickle.HIGHEST_PROTOCOL)))
             count += len(group)
         file.flush()

@@ -23,7 +23,7 @@ from jaxpt.layers.kv_cache import KeysAndValues
 from jaxpt.method import fastest_logits
 from jaxpt.sharding import constrain
 from jaxpt.utils.console import Progress, progress
-from jaxpt.utils.padding import bucket, by_length, padded
+from jaxpt.utils.padding import bucket, by_length, padded, power_of_two
 
 _CHUNK_TOKENS = 1024
 _TILE_TOKENS = 128  # neighbouring queries, which read the same keys
@@ -137,7 +137,7 @@ def _attend(query: jax.Array, new: Any, branch: Any, routes: _Routes, window: in
 
 def walk(network: CausalNetwork, tree: PrefixTree) -> Iterator[Chunk]:
     """Reads a tree. The module is called outside `jax.jit`."""
-    height = min(_power_of_two(max(tree.height, _SHORTEST_BRANCH)), network.context)
+    height = min(power_of_two(max(tree.height, _SHORTEST_BRANCH)), network.context)
     branches: list[Any] = []
     layers: list[Any] = []
 
@@ -154,17 +154,13 @@ def walk(network: CausalNetwork, tree: PrefixTree) -> Iterator[Chunk]:
 
     for start in range(0, len(tree.tokens), _CHUNK_TOKENS):
         tokens, depths = (a[start : start + _CHUNK_TOKENS] for a in (tree.tokens, tree.depths))
-        padding = (0, _power_of_two(max(len(tokens), 16)) - len(tokens))
+        padding = (0, power_of_two(max(len(tokens), 16)) - len(tokens))
         tokens, depths = np.pad(tokens, padding), np.pad(depths, padding)
         routes, layers = jax.device_put(_routes(depths, height)), []
         with jax.default_matmul_precision("highest"):
             ids, positions = jax.device_put((tokens[None], depths[None]))
             states = network.module(ids, None, positions=positions, attention_fn=attention_fn)
         yield Chunk(start, constrain(states[0]), layers)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 # A `Found` is some scored tokens, numbered through all the requests, and the states before them.
@@ -276,7 +272,7 @@ class RecurrentScorer:
 
         The state's rows are padded to a power of two.
         """
-        lengths = np.zeros(rows := _power_of_two(len(sequences)), np.int32)
+        lengths = np.zeros(rows := power_of_two(len(sequences)), np.int32)
         lengths[: len(sequences)] = [len(sequence) - 1 for sequence in sequences]
         width = lengths.max() + -lengths.max() % self.chunk
         ids, state = padded(sequences, (rows, width + 1)), self.zero_state(rows)

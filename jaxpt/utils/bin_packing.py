@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpt.utils.padding import power_of_two
 from jaxpt.utils.spool import in_groups
 
 Rows = list[list[int]]  # per row, the indices of its sequences
@@ -73,10 +74,6 @@ def cheapest_rows(lengths: np.ndarray, max_width: int) -> tuple[Rows, int]:
     return [order[row].tolist() for row in rows], width
 
 
-def _power_of_two(at_least: float) -> int:
-    return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
-
-
 class Packer:
     """Packs a model's inputs for inference. Later calls keep a shape for as long as it serves."""
 
@@ -100,9 +97,9 @@ class Packer:
             batches = math.ceil(max(total / shape.width, count / shape.slots) / shape.rows)
             return _cost(batches * shape.rows, shape.width)
 
-        width = min(_power_of_two(max(longest, min(total, _USUAL_WIDTH), _MIN_WIDTH)), max_width)
-        slots = _power_of_two(min(_SPARE_SLOTS * width * count / total, count, _MAX_SLOTS))
-        rows = min(_power_of_two(max(total / width, count / slots)), max(positions // width, 1))
+        width = min(power_of_two(max(longest, min(total, _USUAL_WIDTH), _MIN_WIDTH)), max_width)
+        slots = power_of_two(min(_SPARE_SLOTS * width * count / total, count, _MAX_SLOTS))
+        rows = min(power_of_two(max(total / width, count / slots)), max(positions // width, 1))
         best = Shape(rows, slots, width)
         for shape in self._used:
             if shape.width >= longest and cost(shape) <= _WORTH_COMPILING * cost(best):

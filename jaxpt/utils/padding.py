@@ -1,5 +1,6 @@
 """Grouping sequences of unequal length into a few shapes, so that little is compiled or padded."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -7,6 +8,10 @@ import numpy as np
 _SHORTEST = 16
 # Another shape is compiled only if it saves this fraction of the positions, and this many.
 _MIN_SAVED_FRACTION, _MIN_SAVED_POSITIONS = 0.03, 4096
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
 
 
 def bucket(size: int, smallest: int = _SHORTEST) -> int:

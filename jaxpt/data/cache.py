@@ -24,6 +24,7 @@ from jaxpt.utils.cache_entries import MANIFEST, added, hold, require_room
 from jaxpt.utils.console import Progress, notice, progress, warn
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import (
+    CACHE_REMEDY,
     PathLike,
     as_path,
     cache_dir,
@@ -40,9 +41,12 @@ from jaxpt.utils.files import (
 # A file's timestamps may miss a second change within this time, so its digest is not kept yet.
 _SETTLING_SECONDS = 2
 _QUIET_SECONDS = 2  # a longer wait for another process brings a notice
-_ELSEWHERE = "set JAXPT_CACHE_DIR to another folder on a local disk"
 
 _exchange = contextvars.ContextVar[epath.Path | None]("exchange", default=None)
+
+
+def folder_name(kind: str, recipe: dict[str, Any]) -> str:
+    return f"{kind}-{digest_of(recipe)[:32]}"
 
 
 def cached_folder(
@@ -53,7 +57,7 @@ def cached_folder(
     If it is missing or damaged, one process calls `build` while the others wait. `build` fills a
     draft folder, in which it finds whatever an interrupted call left.
     """
-    folder = cache_dir() / f"{kind}-{digest_of(recipe)[:32]}"
+    folder = cache_dir() / folder_name(kind, recipe)
     if (exchange := _exchange.get()) is None:
         _make(folder, recipe, build)
         return folder
@@ -88,7 +92,7 @@ def _make(
     hold(folder)
     if _is_intact(folder):
         return
-    with _locked(folder), filling(folder, _ELSEWHERE):
+    with _locked(folder), filling(folder, CACHE_REMEDY):
         hold(folder)
         if _is_intact(folder):
             return
@@ -104,7 +108,7 @@ def _make(
 
 
 def _start(draft: pathlib.Path) -> None:
-    make_folder(draft, _ELSEWHERE)
+    make_folder(draft, CACHE_REMEDY)
     hold(draft)
 
 
@@ -133,7 +137,7 @@ def _locked(folder: pathlib.Path) -> Iterator[None]:
         with progress("Waiting"):
             lock.acquire()
     except OSError as error:
-        raise cannot_write(folder.parent, error, _ELSEWHERE) from error
+        raise cannot_write(folder.parent, error, CACHE_REMEDY) from error
     try:
         yield
     finally:

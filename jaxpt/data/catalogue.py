@@ -31,6 +31,7 @@ from jaxpt.utils import cache_entries
 from jaxpt.utils.console import notice, notice_once, progress, warn
 from jaxpt.utils.errors import Unwritable, UserError, did_you_mean, is_disk_full, require_choice
 from jaxpt.utils.files import (
+    CACHE_REMEDY,
     PathLike,
     as_path,
     cache_dir,
@@ -43,7 +44,6 @@ from jaxpt.utils.files import (
 )
 
 _TIMEOUT_SECONDS = 30
-_ELSEWHERE = "set JAXPT_CACHE_DIR to another folder on a local disk"
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(.*)")
 _UNFINISHED = re.compile(r"\.(part|partial|crdownload|incomplete|tmp|aria2)$")
 _FILE_KEYS = ("folder", "examples", "url", "sha256", "archive", "make", "hub", "rewrite")
@@ -413,8 +413,12 @@ def _fetched(download: Download) -> Iterator[IO[bytes]]:
     require_network(download.url)
     notice(f"Downloading {download.url}")
     draft = cache_dir() / "unfinished-downloads" / download.sha256
-    make_folder(draft.parent, _ELSEWHERE)
-    with filelock.FileLock(f"{draft}.lock"), filling(draft, _ELSEWHERE), draft.open("a+b") as file:
+    make_folder(draft.parent, CACHE_REMEDY)
+    with (
+        filelock.FileLock(f"{draft}.lock"),
+        filling(draft, CACHE_REMEDY),
+        draft.open("a+b") as file,
+    ):
         is_resumed = bool(file.tell())
         if not _has_checksum(file, download):
             _receive(download.url, file)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxpt.data import prepared
-from jaxpt.data.cache import cached_folder, digest_of
+from jaxpt.data.cache import cached_folder, folder_name
 from jaxpt.data.corpus import Chunk, Corpus
 from jaxpt.data.paged import PagedArray, Shard, read_range
 from jaxpt.data.prepared import shard_path
@@ -89,10 +89,6 @@ class ShardedFolder:
 
 Folder = pathlib.Path | ShardedFolder
 Origin = Sequence[Part] | Folder  # what a folder is derived from: a text's parts, or another folder
-
-
-def folder_name(kind: str, recipe: dict[str, Any]) -> str:
-    return f"{kind}-{digest_of(recipe)[:32]}"
 
 
 def derived_folder(

@@ -28,6 +28,7 @@ from jaxpt.utils.cache_entries import in_units
 from jaxpt.utils.console import notice, notice_once
 from jaxpt.utils.errors import JaxptError, StorageError, UserError, did_you_mean, is_disk_full
 from jaxpt.utils.files import (
+    CACHE_REMEDY,
     PathLike,
     as_path,
     cache_dir,
@@ -43,7 +44,6 @@ PREFIX = "hf://"
 
 _FORM = "hf://datasets/OWNER/NAME/GLOB, or hf://datasets/OWNER/NAME@REVISION/GLOB"
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-_ELSEWHERE = "set JAXPT_CACHE_DIR to another folder on a local disk"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # A look at a file's start costs little, and reading all of it takes few requests.
 _FIRST_RANGE_BYTES, _MAX_RANGE_BYTES = 1 << 16, 1 << 25
@@ -365,9 +365,9 @@ def download(file: File) -> pathlib.Path:
     """The file in the cache, whole and with the hub's checksum. A broken download carries on."""
     cache_entries.hold(_folder_of(file.repository))
     if not file.is_downloaded():
-        make_folder(file.local.parent, _ELSEWHERE)
+        make_folder(file.local.parent, CACHE_REMEDY)
         cache_entries.hold(_folder_of(file.repository))
-        with filelock.FileLock(file.local.with_name(".lock")), filling(file.local, _ELSEWHERE):
+        with filelock.FileLock(file.local.with_name(".lock")), filling(file.local, CACHE_REMEDY):
             if not file.is_downloaded():
                 _receive(file)
     return file.local
@@ -438,7 +438,7 @@ def _explained(uri: str, more: str = "") -> Iterator[None]:
         raise
     except Exception as error:  # the hub raises its own errors, and its HTTP client's
         if is_disk_full(error):
-            raise StorageError(f"The disk is full. Make room, or {_ELSEWHERE}.{more}") from error
+            raise StorageError(f"The disk is full. Make room, or {CACHE_REMEDY}.{more}") from error
         raise UserError(f"Cannot get {uri}: {cause_of(error, 'data set')}{more}") from error
 
 

@@ -15,12 +15,11 @@ from collections.abc import Callable
 from xxhash import xxh3_64_digest
 
 from jaxpt.utils import cache_entries
-from jaxpt.utils.files import cache_dir, filling, make_folder
+from jaxpt.utils.files import CACHE_REMEDY, cache_dir, filling, make_folder
 
 _CHECKSUM_BYTES = 8
 _SLACK = 16  # the folder is listed each time that so small a part of the limit has been written
 _BACKGROUND_THREADS = 8
-_ELSEWHERE = "set JAXPT_CACHE_DIR to another folder on a local disk"
 
 
 def size_limit() -> int:
@@ -36,7 +35,7 @@ class PageCache:
 
     def reserve(self, name: str, identity: str, size: int) -> None:
         """Checks that the disk has room for another source's pages, beside those of the others."""
-        make_folder(self.folder, _ELSEWHERE)
+        make_folder(self.folder, CACHE_REMEDY)
         cache_entries.hold(self.folder)
         if identity not in self._sources:
             needed = min(sum(self._sources.values()) + size, self.limit)
@@ -70,7 +69,7 @@ class PageCache:
     def write(self, key: str, content: bytes) -> None:
         draft = f"{self.path(key)}.{os.getpid()}-{threading.get_ident()}"
         size = len(content) + _CHECKSUM_BYTES
-        with self._lock, filling(self.folder, _ELSEWHERE):
+        with self._lock, filling(self.folder, CACHE_REMEDY):
             if size > self._allowance:
                 self._evict(max(size, self.limit // _SLACK))
             self._allowance -= size
@@ -88,7 +87,7 @@ class PageCache:
         return pages
 
     def _evict(self, wanted: int) -> None:
-        make_folder(self.folder, _ELSEWHERE)
+        make_folder(self.folder, CACHE_REMEDY)
         room = self.limit - wanted
         for _, size, path in sorted(self._pages(), reverse=True):
             if (room := room - size) < 0:

@@ -19,13 +19,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from jaxpt.data.cache import read_checksummed, write_checksummed
+from jaxpt.data.cache import folder_name, read_checksummed, write_checksummed
 from jaxpt.data.corpus import Chunk, Corpus, stored_size
 from jaxpt.data.derived import (
     Folder,
     ShardedFolder,
     derived_folder,
-    folder_name,
     over_chunks,
     preparation,
 )

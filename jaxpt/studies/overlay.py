@@ -3,19 +3,19 @@
 import collections
 import dataclasses
 import functools
-import hashlib
 import itertools
 import json
 import math
 import os
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpt.config import Config
+from jaxpt.data.cache import digest_of
 from jaxpt.registry import BUILT_IN, config_class
 from jaxpt.storage.costs import PREFIX, Spent
 from jaxpt.storage.metrics import last_values, read_log
@@ -87,13 +87,13 @@ class Run:
         facts["method"] = Fact(self.values["method"].rpartition("/")[2], self.values["method"])
         for key, files in self.info.get("data", {}).items():
             text = facts[key].text if key in facts else " ".join(files)
-            facts[key] = Fact(_digest(list(files.values())), text)
+            facts[key] = Fact(digest_of(list(files.values())), text)
         digests = {VALIDATION: self.info.get("validation")}
         if self.config.get("tokenizer"):
             digests |= {TOKENIZER + name: one for name, one in self.info.get("assets", {}).items()}
         if self.folder.code_file.exists():
             digests["code of the method"] = self.folder.code_file.read_bytes().hex()
-        facts |= {name: _fact(_digest(one)[:_DIGITS]) for name, one in digests.items() if one}
+        facts |= {name: _fact(digest_of(one)[:_DIGITS]) for name, one in digests.items() if one}
         if weights := self.results.get("loss_weights"):
             facts[LOSS_WEIGHTS] = _fact({name: one for name, one in weights.items() if one})
         versions = self.info.get("versions", {})
@@ -256,7 +256,7 @@ class Overlay:
             facts.pop(LOSS_WEIGHTS, None)  # only a finished run has them
             if run.values.get("branch"):  # each seed has a parent of its own
                 facts["branch"] = str((run.info.get("branched") or {}).get("step"))
-            first, names = experiments.setdefault(_digest(facts), (source, []))
+            first, names = experiments.setdefault(digest_of(facts), (source, []))
             if first is source:
                 names.append(source.name)
             elif run.config.seed not in (one.config.seed for one in first.series[0].runs):
@@ -355,10 +355,6 @@ def _keys_of(method: str) -> list[str]:
 def _fact(value: Any) -> Fact:
     is_whole = isinstance(value, float) and value.is_integer()
     return Fact(json.dumps(int(value) if is_whole else value, sort_keys=True), as_text(value))
-
-
-def _digest(value: Mapping[str, Any] | Sequence[Any]) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _is_number(value: Any) -> bool:

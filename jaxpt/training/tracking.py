@@ -7,7 +7,6 @@ takes the steps that it lacks. So the run folder need not know what has arrived.
 
 import contextlib
 import contextvars
-import hashlib
 import json
 import os
 import queue
@@ -22,6 +21,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from jaxpt.config import Config, plain
+from jaxpt.data.cache import digest_of
 from jaxpt.storage.metrics import read_log
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import tracker_process
@@ -242,7 +242,7 @@ def tracked(config: Config, run: RunFolder, trainer: TrainerState) -> Iterator[T
 def _identity(config: Config, run: RunFolder, group: str | None) -> dict[str, Any]:
     """The tracked run's id, name and group, which stay with the folder wherever it goes."""
     file = run.path / "tracking.json"
-    digest = hashlib.sha256(json.dumps(plain(config), sort_keys=True).encode()).hexdigest()
+    digest = digest_of(plain(config))
     stored = read_versioned(file, _FORMAT_VERSION) if file.exists() else None
     # A folder that has logged nothing accepts another config, which is then another run.
     if stored and (stored.get("config") == digest or run.has_trained()):

@@ -25,6 +25,7 @@ from jaxpt.utils.errors import StorageError, Unwritable, UserError, is_disk_full
 PathLike = str | os.PathLike[str]
 
 _ELSEWHERE = "choose another place"
+CACHE_REMEDY = "set JAXPT_CACHE_DIR to another folder on a local disk"
 
 # Wherever TensorFlow is installed, etils would reach buckets through it, and not through fsspec.
 os.environ["EPATH_USE_TF"] = "0"

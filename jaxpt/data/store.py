@@ -7,7 +7,6 @@ import collections
 import dataclasses
 import functools
 import hashlib
-import os
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -42,6 +41,7 @@ from jaxpt.text.wordpiece import WordPiece, train_wordpiece
 from jaxpt.text.words import chunks as cut_text
 from jaxpt.utils.cache_entries import require_room
 from jaxpt.utils.console import notice, progress
+from jaxpt.utils.devices import core_count
 from jaxpt.utils.errors import UserError
 
 Item = TypeVar("Item")
@@ -493,8 +493,7 @@ def line_and_document_ends(lines: pa.Array, offsets: np.ndarray) -> tuple[np.nda
 
 def map_in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """A parallel `map`. Unlike `Executor.map`, it reads only as far ahead as it has threads."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS)
+    threads = min(core_count(), _MAX_THREADS)
     pending: collections.deque[Future[Result]] = collections.deque()
     pool = ThreadPoolExecutor(threads)
     try:

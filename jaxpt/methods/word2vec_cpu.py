@@ -26,6 +26,7 @@ from jaxpt.methods import sparse
 from jaxpt.methods.word2vec_batches import Tiles
 from jaxpt.methods.word2vec_kernels import NegativeSampling, Predictor
 from jaxpt.utils.console import notice
+from jaxpt.utils.devices import core_count
 
 _SOURCE = pathlib.Path(__file__).with_suffix(".c")
 _BUILDS = itertools.count()
@@ -56,7 +57,7 @@ def compiled_loop(predictor: Predictor, state: State, batches: Tiles, words: int
         NEGATIVES=objective.negatives,
         MAX_USES=float(sparse.MAX_USES),
         COUNTERS=sparse.COUNTERS,
-        THREADS=max(min(_cores(), _MAX_THREADS, tiles * width // _WORDS_PER_THREAD), 1),
+        THREADS=max(min(core_count(), _MAX_THREADS, tiles * width // _WORDS_PER_THREAD), 1),
     )
     return functools.partial(_take_steps, target, predictor.pair_weights(width)) if target else None
 
@@ -89,10 +90,6 @@ def _take_steps(
         if name in tree:
             tree[name] = array
     return State(weights, accumulators), losses, counts
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

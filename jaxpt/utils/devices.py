@@ -11,6 +11,11 @@ _NVIDIA_DRIVER = pathlib.Path("/proc/driver/nvidia/version")
 _FIRST_CUDA_13_DRIVER = 580
 
 
+def core_count() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def name_devices() -> None:
     """It starts JAX's back end, so the hosts must have joined."""
     import jax

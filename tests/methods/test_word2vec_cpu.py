@@ -62,7 +62,7 @@ def test_the_kernel_takes_xlas_steps_on_any_number_of_threads(steps_of, monkeypa
     kernel, plain = steps_of(settings)
     results = []
     for cores in (1, 3):
-        monkeypatch.setattr(word2vec_cpu, "_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(word2vec_cpu, "core_count", lambda cores=cores: cores)
         found, is_kernel = kernel()
         assert is_kernel
         results.append(found)

@@ -248,7 +248,8 @@ def _telling_contexts(counts: "np.ndarray", compared: list[int]) -> list[int]:
 
 
 def _phrases(args: argparse.Namespace) -> None:
-    from jaxpt.data.word_store import check_thresholds, phrase_passes
+    from jaxpt.data.word_store import phrase_passes
+    from jaxpt.methods.configs import check_thresholds
     from jaxpt.text.words import joined
 
     check_thresholds(args.thresholds)

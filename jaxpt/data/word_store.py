@@ -9,12 +9,11 @@ import dataclasses
 import functools
 import itertools
 import json
-import math
 import pathlib
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -202,16 +201,6 @@ class Phrase(NamedTuple):
     second: str
     together: int
     score: float
-
-
-def check_thresholds(thresholds: Any) -> None:
-    if not isinstance(thresholds, list | tuple) or not all(
-        type(value) in (int, float) and 0 <= value < math.inf for value in thresholds
-    ):
-        raise UserError(
-            "data.phrases takes one threshold of at least 0 for each pass, such as [200,100], "
-            f"not {thresholds!r}."
-        )
 
 
 def learn_phrases(

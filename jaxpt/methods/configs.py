@@ -332,6 +332,16 @@ class SparseOptimizer(Optimizer):
     learning_rate: NonNegative = 0.025
 
 
+def check_thresholds(thresholds: Any) -> None:
+    if not isinstance(thresholds, list | tuple) or not all(
+        type(value) in (int, float) and 0 <= value < math.inf for value in thresholds
+    ):
+        raise UserError(
+            "data.phrases takes one threshold of at least 0 for each pass, such as [200,100], "
+            f"not {thresholds!r}."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingConfig(CorpusConfig):
     token_unit = "words"
@@ -344,12 +354,7 @@ class EmbeddingConfig(CorpusConfig):
 
     def check(self) -> None:
         super().check()
-        phrases = self.data.phrases
-        if not all(type(value) in (int, float) and 0 <= value < math.inf for value in phrases):
-            raise UserError(
-                "data.phrases takes one threshold of at least 0 for each pass, such as [200,100], "
-                f"not {phrases!r}."
-            )
+        check_thresholds(self.data.phrases)
         if self.precision != "float32":
             raise UserError("Word vectors are trained in float32. Leave precision as it is.")
         if self.train.micro_batch_size is not None:

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from jaxpt.data.word_store import (
     _words_of,
-    check_thresholds,
     find_phrases,
     learn_phrases,
     sum_sorted,
     total,
     word_store,
 )
+from jaxpt.methods.configs import check_thresholds
 from jaxpt.text.words import FOLDINGS, WordSplitter
 from jaxpt.utils.errors import UserError
 

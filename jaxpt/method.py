@@ -43,6 +43,7 @@ from jaxpt.optimizers.mup import STANDARD, Mup
 from jaxpt.optimizers.schedules import Rates, learning_rates, tabulated
 from jaxpt.sharding import AbstractModel, Frozen, Weights, constrain, weights_of
 from jaxpt.utils import hosts
+from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike
 
@@ -460,6 +461,12 @@ def learning_rates_of(method: BaseMethod, total_steps: int) -> Rates:
     if method.has_own_schedule():
         return tabulated(method.learning_rate_schedule, total_steps).__getitem__
     return functools.partial(learning_rates, method.config, total_steps=total_steps)
+
+
+def note_another_method(kind: type[BaseMethod], of_init: object) -> None:
+    """Says so if `init` was trained by a class whose code this one does not have."""
+    if not issubclass(kind, other := type(of_init)) and other.__name__ != kind.__name__:
+        notice(f"init was trained as {other.__name__}. Only its weights are taken.")
 
 
 def offers(network: object, ability: str, *, over: str) -> bool:

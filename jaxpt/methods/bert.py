@@ -50,6 +50,7 @@ from jaxpt.method import (
     Term,
     fastest_logits,
     fused_head,
+    note_another_method,
     offers,
     outputs_differ,
     require_logit_scale,
@@ -72,7 +73,6 @@ from jaxpt.optimizers.mup import Mup
 from jaxpt.sharding import AbstractModel, constrain, weights_of
 from jaxpt.text.framed import FramedTokenizer
 from jaxpt.text.wordpiece import dummy_wordpiece
-from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.padding import by_length, padded
 from jaxpt.utils.spool import in_groups
@@ -206,8 +206,7 @@ class Bert(EncoderMethod):
             method = init.as_encoder()[0] if isinstance(init, Encoder) else None
             if not isinstance(method, Bert):
                 raise UserError(f"init needs a BERT model, not {init.description}.")
-            if not issubclass(cls, kind := type(method)) and kind.__name__ != cls.__name__:
-                notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
+            note_another_method(cls, method)
             spec = spec.sized_as(method.config.model, "local_init", "left_to_right")
             tokenizer = method.tokenizer
             inherited = {n: method.assets[n] for n in pooling.FILES if n in method.assets}

@@ -57,6 +57,7 @@ from jaxpt.method import (
     Term,
     fastest_logits,
     fused_head,
+    note_another_method,
     offers,
     outputs_differ,
     require_logit_scale,
@@ -68,7 +69,6 @@ from jaxpt.models import Model, require
 from jaxpt.optimizers.mup import Mup
 from jaxpt.sharding import constrain, current_shard_count
 from jaxpt.text.bpe import Bpe, ByteBpe, WordBpe, dummy_bpe
-from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
 _STD = 0.02  # of the first weights
@@ -265,8 +265,7 @@ class Gpt(EncoderMethod):
         inherited = {}
         if pretrained.init is not None:
             init = require(pretrained.init, GptLanguageModel, "init")
-            if not issubclass(cls, kind := type(init.method)) and kind.__name__ != cls.__name__:
-                notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
+            note_another_method(cls, init.method)
             spec = spec.sized_as(init.config.model)
             tokenizer, inherited = init.tokenizer, init.generation.to_assets()
         elif pretrained.tokenizer is not None:

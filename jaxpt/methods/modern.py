@@ -34,7 +34,17 @@ from jaxpt.layers.mix import mean_pooled
 from jaxpt.layers.packing import Packing
 from jaxpt.layers.taps import only_rows
 from jaxpt.layers.transformer import ACTIVATIONS, AttentionFn, BlockStack, is_stock, unstacked
-from jaxpt.method import Assets, Batch, Context, Dataset, Pretrained, Term, accepts, offers
+from jaxpt.method import (
+    Assets,
+    Batch,
+    Context,
+    Dataset,
+    Pretrained,
+    Term,
+    accepts,
+    note_another_method,
+    offers,
+)
 from jaxpt.methods.gpt import Gpt, token_terms
 from jaxpt.methods.modern_batches import MASK, ModernBatches, extended
 from jaxpt.methods.modern_configs import ModernConfig, ModernSpec
@@ -42,7 +52,6 @@ from jaxpt.methods.modern_published import PUBLISHED_FILE, Published, published_
 from jaxpt.models import require
 from jaxpt.optimizers.mup import Mup, times
 from jaxpt.sharding import Axes, constrain
-from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = ACTIVATIONS | {
@@ -436,8 +445,7 @@ class Modern(Gpt):
             config, assets = super().resolve(config.with_sizes(), pretrained)
             return config.with_training(), assets
         init = require(pretrained.init, ModernModel, "init")
-        if not issubclass(cls, kind := type(init.method)) and kind.__name__ != cls.__name__:
-            notice(f"init was trained as {kind.__name__}. Only its weights are taken.")
+        note_another_method(cls, init.method)
         spec = config.model.sized_as(init.config.model)
         Range(at_most=spec.context).require("data.length", config.data.length)
         keys = {

@@ -9,7 +9,6 @@ bert_batches.py. RoBERTa, XLM-R and DistilBERT are this method, with the first t
 """
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -74,13 +73,11 @@ from jaxpt.sharding import AbstractModel, constrain, weights_of
 from jaxpt.text.framed import FramedTokenizer
 from jaxpt.text.wordpiece import dummy_wordpiece
 from jaxpt.utils.errors import UserError
-from jaxpt.utils.padding import by_length, padded
 from jaxpt.utils.spool import in_groups
 
 NO_WORD_HEAD_FILE = "no-word-head.txt"  # among the assets of a model that was imported without one
 _CANDIDATES = 5
 _LINES_PER_GROUP = 512
-_TOKENS_PER_CALL = 2048
 _BASE_DIM = 768
 # positions, batch size, learning rate, epochs, dropout before the head
 _RECIPES = {
@@ -425,26 +422,22 @@ class BertModel(Encoder, MaskedModel, Predictor, Attending):
         In a text that is too long for the model, each mask sees a window around itself.
         """
         spec, tokenizer = self.config.model, self.tokenizer
-        rows, places = [], []
-        per_text = [self._windows(text, spec.context - 2) for text in texts]
-        for window, place in itertools.chain.from_iterable(per_text):
-            rows.append([tokenizer.start, *window, tokenizer.separator])
-            places.append(place if spec.left_to_right else place + 1)  # which predicts the next
-
-        found: dict[int, list[tuple[str, float]]] = {}
         is_special = np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
-        for group, shape in by_length(list(map(len, rows)), spec.context, _TOKENS_PER_CALL):
-            lengths, positions = padded(
-                [[len(rows[i]) for i in group], [places[i] for i in group]], (2, shape[0])
-            )
-            ids = padded([rows[i] for i in group], shape)
+
+        def candidates(ids: np.ndarray, sizes: np.ndarray) -> list[list[tuple[str, float]]]:
+            places, lengths = sizes
+            positions = places - int(spec.left_to_right)  # whose states predict the next token
             batch = {"ids": ids, "segments": 0 * ids, "length": lengths, "positions": positions}
             best = _top_candidates(self.module, batch, is_special, spec.context)
-            for index, chances, pieces in zip(group, *map(np.asarray, best), strict=False):
-                names = map(tokenizer.spelt, pieces[chances >= 0].tolist())
-                found[index] = list(zip(names, chances.tolist(), strict=False))
-        in_order = (found[index] for index in range(len(rows)))
-        return [list(itertools.islice(in_order, len(windows))) for windows in per_text]
+            return [
+                [(tokenizer.spelt(i), p) for p, i in zip(*row, strict=True) if p >= 0]
+                for row in zip(*(np.asarray(array).tolist() for array in best), strict=True)
+            ]
+
+        rows = list(map(tokenizer.encode_masked, texts))
+        masks = [[at for at, token in enumerate(row) if token == tokenizer.mask] for row in rows]
+        around = [tokenizer.start], [tokenizer.separator]
+        return at_each_place(candidates, rows, masks, spec.context, around)
 
     def pseudo_loglikelihood(self, texts: Sequence[str]) -> list[tuple[float, int]]:
         spec, tokenizer = self.config.model, self.tokenizer
@@ -460,13 +453,6 @@ class BertModel(Encoder, MaskedModel, Predictor, Attending):
         )
         scores = at_each_place(score, rows, places, spec.context, around)
         return [(float(sum(own)), len(own)) for own in scores]
-
-    def _windows(self, text: str, size: int) -> list[tuple[list[int], int]]:
-        """Per mask, the ids around it and its place among them."""
-        ids = self.tokenizer.encode_masked(text)
-        places = [place for place, token in enumerate(ids) if token == self.tokenizer.mask]
-        starts = [max(min(place - size // 2, len(ids) - size), 0) for place in places]
-        return [(ids[s : s + size], place - s) for s, place in zip(starts, places, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnames="context")

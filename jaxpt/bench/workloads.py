@@ -61,6 +61,8 @@ class Workload:
     checked: Settings
     cpu: Settings | None = None
     accelerator: Settings | None = None
+    is_embedding: bool = False  # it keeps its own optimizer, and needs more text
+    needs_vectors: bool = False  # as its `init`
     rounded_tolerance: float = 0.1  # of a gradient's relative error, where products are rounded
 
 
@@ -75,10 +77,18 @@ _MUON = _keys("optimizer", name="muon", clip_norm=None)
 
 WORKLOADS = {
     "skipgram": Workload(
-        "word2vec:skipgram", 0.025, _WORD2VEC | {"model.shared_negatives": 16}, *_VECTOR_SIZES
+        "word2vec:skipgram",
+        0.025,
+        _WORD2VEC | {"model.shared_negatives": 16},
+        *_VECTOR_SIZES,
+        is_embedding=True,
     ),
     "cbow": Workload(
-        "word2vec:cbow", 0.05, _WORD2VEC | {"model.shared_negatives": 32}, *_VECTOR_SIZES
+        "word2vec:cbow",
+        0.05,
+        _WORD2VEC | {"model.shared_negatives": 32},
+        *_VECTOR_SIZES,
+        is_embedding=True,
     ),
     "hierarchical-softmax": Workload(
         "word2vec:skipgram",
@@ -86,6 +96,7 @@ WORKLOADS = {
         _WORD2VEC | _keys("model", objective="hierarchical_softmax", nodes_per_word=10),
         _SMALL_VECTORS | {"model.nodes_per_word": 20},  # room for whole paths, so none is sampled
         *_VECTOR_SIZES[1:],
+        is_embedding=True,
     ),
     "glove": Workload(
         "glove",
@@ -94,12 +105,14 @@ WORKLOADS = {
         _vectors(30, 2048),  # with the bias and the constant 1, a row then has no padding
         _vectors(100, 4096),
         _vectors(100, 65_536),
+        is_embedding=True,
     ),
     "fasttext": Workload(
         "fasttext:skipgram",
         0.05,
         _WORD2VEC | _keys("model", shared_negatives=16, buckets=200_000),
         *_VECTOR_SIZES,
+        is_embedding=True,
     ),
     "cove": Workload(
         "cove:tiny",
@@ -108,6 +121,7 @@ WORKLOADS = {
         _cove(32, 500, batch=8),
         _cove(128, 4096, batch=32),
         _cove(300, 32_000, batch=256),
+        needs_vectors=True,
     ),
     "flair": Workload(
         "flair:tiny",
@@ -209,11 +223,10 @@ def settings_for(method: str, size: str, folder: pathlib.Path, devices: int) -> 
         math.lcm(batch, devices) if size == "checked" else batch * devices
     )
 
-    is_embedding = workload.preset.startswith(("word2vec", "glove", "fasttext"))
-    settings = settings if is_embedding else _ADAM | settings
+    settings = settings if workload.is_embedding else _ADAM | settings
 
     random, (distinct, *counts) = np.random.default_rng(0), _TEXT_SIZES[size]
-    count = counts[is_embedding]
+    count = counts[workload.is_embedding]
     lexicon = _lexicon(distinct, random)
     # Zipf's law, and every second word follows from the one before, so there is something to learn.
     ids = (distinct ** random.random(count)).astype(int) - 1
@@ -226,7 +239,7 @@ def settings_for(method: str, size: str, folder: pathlib.Path, devices: int) -> 
         for language, side in (("aa", rows), ("bb", rows ^ 1)):
             sentences = (lexicon[row[:length]] for row, length in zip(side, lengths, strict=True))
             _write(prefix.with_suffix(f".{language}"), sentences)
-        if method == "cove":
+        if workload.needs_vectors:
             numbers = np.array([f"{number / 100}" for number in range(-70, 71)], object)
             vectors = random.choice(numbers, (distinct, settings["model.dim"]))
             settings["init"] = _write(prefix.with_suffix(".vec"), np.c_[lexicon, vectors])

@@ -15,7 +15,7 @@ _BITS = 32  # of an id
 
 
 class BigramEmbedding(nnx.Module):
-    stand_in: int | None = None  # is read for any negative id, whose pairs were never trained
+    fallback_id: int | None = None  # is read for any negative id, whose pairs were never trained
 
     def __init__(self, rows: int, dim: int) -> None:
         self.embedding = nnx.Param(jnp.zeros((rows, dim)), axes=("vocab", "embed"))
@@ -24,8 +24,8 @@ class BigramEmbedding(nnx.Module):
         self, ids: jax.Array, positions: jax.Array, attention_fn: AttentionFn | None = None
     ) -> jax.Array:
         """(batch, length) ids to (batch, length, dim). A text's first token gets zeros."""
-        if self.stand_in is not None:
-            ids = jnp.where(ids < 0, self.stand_in, ids)
+        if self.fallback_id is not None:
+            ids = jnp.where(ids < 0, self.fallback_id, ids)
         ids = ids.astype(jnp.uint32)
         before = jnp.roll(ids, 1, 1) if attention_fn is None else _cached_before(ids, attention_fn)
         rows = scramble(scramble(before) + ids) % len(self.embedding)

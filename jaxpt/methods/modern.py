@@ -288,7 +288,7 @@ class ModernNetwork(BlockStack):
         rows = jnp.stack([table.mean(0), table.mean(0), table[end_of_text]])
         copy.markers = nnx.Param(rows, axes=(None, "embed"))
         if copy.bigrams is not None:
-            copy.bigrams.stand_in = end_of_text
+            copy.bigrams.fallback_id = end_of_text
         return copy
 
     def hidden_states(

@@ -19,7 +19,7 @@ from jaxpt.utils.signals import StopRequest
 
 _DEFAULT_WIDTH = 8
 # A group keeps its size when a trial leaves, and rounds differently, so a small gain is none.
-_LEAST_SPEED_UP = 1.5
+_MIN_SPEED_UP = 1.5
 
 
 class Others(NamedTuple):
@@ -151,7 +151,7 @@ def _require_gain(
         kind = kind_of_group(first, step, width)
     if (speed_up := study.speed_up(kind, measure)) is None:
         raise _Apart
-    if speed_up < _LEAST_SPEED_UP:
+    if speed_up < _MIN_SPEED_UP:
         raise _Apart(f"{width} side by side are {speed_up:.2f} times as fast")
     notice(f"As with --vectorise {width}, trials are {speed_up:.2f} times as fast side by side.")
 

@@ -20,8 +20,8 @@ from jaxpt.training.resolving import check_keys, load_pretrained, planned_course
 from jaxpt.utils import hosts
 from jaxpt.utils.errors import Interrupted
 
-_LEAST_SHARE = 1 / 8  # of a run's steps; fewer are not worth waiting for
-_MOST_VALIDATIONS = 10  # that a trunk keeps checkpoints for, for one run
+_MIN_FRACTION = 1 / 8  # of a run's steps; fewer are not worth waiting for
+_MAX_VALIDATIONS = 10  # that a trunk keeps checkpoints for, for one run
 
 
 class _Fork(NamedTuple):
@@ -125,7 +125,7 @@ def forks_of(courses: dict[str, Course]) -> tuple[dict[str, _Fork], dict[str, se
         course = courses[name]
         options = [_Fork(one, _steps_shared(course, courses[one])) for one in order[:index]]
         fork = max(options, key=lambda one: one.step, default=None)
-        if fork and fork.step - course.start > _LEAST_SHARE * course.total:
+        if fork and fork.step - course.start > _MIN_FRACTION * course.total:
             forks[name] = fork
     for name in reversed(order):  # a branch can pass on only what it has been given
         course = courses[name]
@@ -142,7 +142,7 @@ def forks_of(courses: dict[str, Course]) -> tuple[dict[str, _Fork], dict[str, se
 def _steps_shared(course: Course, trunk: Course) -> int:
     steps = course.steps_in_common(trunk.rates, trunk.total, trunk.total, trunk.every.log)
     if course.validations(steps) and not _validate_alike(course, trunk):
-        return min(steps, _MOST_VALIDATIONS * course.every.score)
+        return min(steps, _MAX_VALIDATIONS * course.every.score)
     return steps
 
 
@@ -164,4 +164,4 @@ def _for_a_longer_run(course: Course) -> set[int]:
     except Exception:  # a method's own schedule need not suit a length that nobody asked for
         return set()
     step = course.steps_in_common(rates, course.total, longer.total, 1)
-    return {step} if _LEAST_SHARE * course.total < step < course.total else set()
+    return {step} if _MIN_FRACTION * course.total < step < course.total else set()

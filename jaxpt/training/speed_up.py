@@ -10,7 +10,7 @@ import numpy as np
 from jaxpt.training.turns import Turn
 from jaxpt.training.vectorised import VectorisedStep
 
-_LEAST_SECONDS = 30  # of training, below which there is too little to gain
+_MIN_SECONDS = 30  # of training, below which there is too little to gain
 _WORK_PER_MEASUREMENT = 10  # the training must be this many times as long as the measuring
 _SECONDS_PER_TIMING = 0.05  # of a run alone
 _MAX_STEPS_PER_TIMING = 32
@@ -47,7 +47,7 @@ def measured_speed_up(first: Turn, step: VectorisedStep, width: int, runs: int) 
     most = min(_MAX_STEPS_PER_TIMING, left) if step.has_one_shape else 1  # so one program
     steps = min(max(round(_SECONDS_PER_TIMING / one), 1), most)
     measuring = compiling + (_TIMINGS + 1) * (width + 1) * steps * one
-    if runs * left * one < max(_LEAST_SECONDS, _WORK_PER_MEASUREMENT * measuring):
+    if runs * left * one < max(_MIN_SECONDS, _WORK_PER_MEASUREMENT * measuring):
         return None
     together(1)  # it compiles
     # By turns, and the best of each, so that another program's load favours neither.

@@ -189,7 +189,7 @@ def test_as_an_encoder_it_reads_the_bigrams_that_it_was_trained_on():
     states = jax.jit(lambda network, ids: network(ids))
     started = states(model.as_encoder()[1], np.hstack([[[-1]], ids[:, 1:]]))
     np.testing.assert_allclose(started, states(model.module, ids), atol=1e-5)
-    assert model.module.bigrams.stand_in is None  # for a masked model, -1 is the mask
+    assert model.module.bigrams.fallback_id is None  # for a masked model, -1 is the mask
 
 
 @pytest.mark.full

@@ -14,7 +14,7 @@ from flax import nnx
 
 from jaxpt.layers import cpu_kernels, gpu_kernels
 from jaxpt.optimizers.mup import times
-from jaxpt.sharding import Axes, constrain, shard_count
+from jaxpt.sharding import Axes, constrain, current_shard_count
 
 Keys = jax.Array | None  # (batch,) random keys in training; None switches dropout off
 
@@ -93,14 +93,9 @@ def _exact_gelu(x: jax.Array) -> jax.Array:
     return x * (1 + jax.lax.erf(x * math.sqrt(0.5))) / 2
 
 
-def _parts(axis: str) -> int:
-    mesh = jax.sharding.get_abstract_mesh()
-    return 1 if mesh.empty else shard_count(mesh, axis)
-
-
 def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Rows of a table whose axes are `vocab` and `embed`."""
-    if _parts("embed") == 1 or not ids.ndim:
+    if current_shard_count("embed") == 1 or not ids.ndim:
         return table[ids]
     # This avoids all-gathering the table under FSDP: each device looks up its own columns.
     columns = constrain(table, "vocab", "embed")[constrain(ids, "replica")]  # and so its gradient
@@ -127,7 +122,7 @@ class TokenEmbedding(nnx.Module):
         """One logit per row of the table. The rows past the vocabulary get no probability."""
         table, (examples, tokens) = self.embedding[...].astype(x.dtype), ("batch", "vocab")
         x = times(x, self.logit_scale)
-        if _parts("embed") > 1 and len(table) % _parts("outputs") == 0:
+        if current_shard_count("embed") > 1 and len(table) % current_shard_count("outputs") == 0:
             # This avoids all-gathering the table under FSDP: each device scores its own rows.
             examples, tokens = "replica", "outputs"
             table, x = constrain(table, tokens), constrain(x, examples)

@@ -18,7 +18,7 @@ from jaxpt.layers import cpu_kernels
 from jaxpt.layers.basic import TokenEmbedding
 from jaxpt.layers.cpu_product import product, summed_outer
 from jaxpt.optimizers.mup import times
-from jaxpt.sharding import constrain, platform, shard_count
+from jaxpt.sharding import constrain, current_shard_count, platform
 
 # The logits of one block on one device. Every block adds to the whole table's gradient, so it needs
 # enough positions to pay for that.
@@ -74,13 +74,15 @@ def fused_sums(
     """
     rows, dim = layer.table.shape
     examples, tokens = "batch", "vocab"
-    if _shards("embed") > 1 and rows % _shards("outputs") == 0:
+    if current_shard_count("embed") > 1 and rows % current_shard_count("outputs") == 0:
         # This avoids all-gathering the table under FSDP: each device scores its own rows.
         examples, tokens = "replica", "outputs"
-    groups = _shards(examples) if len(states) % _shards(examples) == 0 else 1
+    shards = current_shard_count(examples)
+    groups = shards if len(states) % shards == 0 else 1
     logits = _CPU_LOGITS if platform() == "cpu" else _ACCELERATOR_LOGITS
     positions = targets.size // groups
-    blocks = max(-(-positions // max(logits * _shards(tokens) // rows, _MIN_POSITIONS)), 1)
+    per_block = max(logits * current_shard_count(tokens) // rows, _MIN_POSITIONS)
+    blocks = max(-(-positions // per_block), 1)
     # A count that leaves no remainder spares a padded copy of the states.
     blocks = next((n for n in range(blocks, 2 * blocks) if positions % n == 0), blocks)
 
@@ -100,11 +102,6 @@ def z_loss(logits: jax.Array, weights: jax.Array) -> jax.Array:
     """The z-loss of whole logits, with its own gradient."""
     squares = jnp.square(jax.nn.logsumexp(logits.astype(jnp.float32), -1))
     return (squares * weights).sum(where=weights != 0)
-
-
-def _shards(axis: str) -> int:
-    mesh = jax.sharding.get_abstract_mesh()
-    return 1 if mesh.empty else shard_count(mesh, axis)
 
 
 def _capped(scores: jax.Array, cap: float | None) -> tuple[jax.Array, Any]:

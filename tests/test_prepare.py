@@ -356,3 +356,18 @@ def test_on_ray(large, tmp_path):
         ray = ["--executor", "ray", "--workers", "2"]
         subprocess.run([*command, *ray], env=environment(tmp_path, **names), check=True)
     assert checksums(tmp_path / "store") == expected
+
+
+def test_a_script_needs_no_main_guard(text, tmp_path):
+    script = """
+import sys
+from jaxpt.cli import main
+print("started", flush=True)
+sys.exit(main(["data", "prepare", "glove:tiny", "data.train=text", "--out=store", "--workers=2"]))
+"""
+    (tmp_path / "script.py").write_text(script)
+    variables = os.environ | {"PYTHONPATH": str(runs.ROOT)}
+    done = subprocess.run(
+        [sys.executable, "script.py"], capture_output=True, text=True, env=variables, timeout=120
+    )
+    assert (done.returncode, done.stdout.count("started")) == (0, 1), done.stderr

@@ -27,6 +27,7 @@ from jaxpt.text.subwords import SubwordTokenizer
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import JaxptError, UserError
 from jaxpt.utils.files import PathLike, as_path, write_bytes
+from jaxpt.utils.user_code import without_main
 
 try:
     import dill
@@ -118,7 +119,8 @@ class Workers:
                 errors.rmtree()
             _Pickler(content := io.BytesIO(), recurse=True).dump((function, items))
             write_bytes(call, content.getvalue())
-            _watch(title, executor, errors)
+            with without_main():
+                _watch(title, executor, errors)
         return Results(str(folder), len(items))
 
     def _executor(self, pipeline: list[Any], tasks: int, folder: epath.Path) -> Any:

@@ -19,7 +19,6 @@ import tempfile
 import threading
 import time
 import traceback
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -33,6 +32,7 @@ from jaxpt.utils.errors import Interrupted, JaxptError, UserError, is_storage_er
 from jaxpt.utils.files import as_path
 from jaxpt.utils.process import keep_compiled_programs, share_one_heap
 from jaxpt.utils.signals import outlast_callbacks, stop_requests
+from jaxpt.utils.user_code import without_main
 
 _MAX_DEATHS = 3  # of workers on one job, before the job is taken to be the cause
 _SECONDS_BETWEEN_SIGNALS = 2
@@ -163,7 +163,7 @@ class _Pool:
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
         process = context.Process(target=_serve, args=(self._work, self._scratch, writer))
-        with environment_of(environment), _without_main(), writer:
+        with environment_of(environment), without_main(), writer:
             process.start()
         self.workers[reader] = _Worker(environment, process)
 
@@ -229,16 +229,6 @@ def environment_of(values: Environment) -> Iterator[None]:
         for name in values:
             del os.environ[name]
         os.environ.update(before)
-
-
-@contextlib.contextmanager
-def _without_main() -> Iterator[None]:
-    """A spawned process would otherwise run the user's script again, up to its call of us."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 def _serve(work: Work, scratch: str, pipe: Any) -> None:

@@ -1,9 +1,11 @@
 """Running a Python file that the user named: a config, or a custom method."""
 
 import ast
+import contextlib
 import hashlib
 import sys
 import types
+from collections.abc import Iterator
 
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path
@@ -33,6 +35,16 @@ def import_source(source: bytes, name: str) -> types.ModuleType:
         del sys.modules[identity]
         raise
     return module
+
+
+@contextlib.contextmanager
+def without_main() -> Iterator[None]:
+    """A spawned process would otherwise run the user's script again, up to its call of us."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def code_behind(source: bytes, name: str) -> list[str]:

@@ -214,9 +214,13 @@ def run_predict(args: argparse.Namespace) -> None:
 def _columns(file: str, names: Sequence[str]) -> Records:
     from jaxpt.data.held_out import held_out_source
     from jaxpt.data.labelled import read_columns
+    from jaxpt.data.tables import MissingColumn
     from jaxpt.utils.spool import spooled
 
-    return spooled(read_columns(held_out_source(file), names))
+    try:
+        return spooled(read_columns(held_out_source(file), names))
+    except MissingColumn as error:
+        raise UserError(f"{error} Or give --keep the names that are there.") from None
 
 
 def _joined(kept: Records, records: Records) -> Records:

@@ -94,7 +94,11 @@ def read_table(
     if table_format(source) in ("parquet", "json"):
         records = read_records(source, finder.wants, limited=limited)
         return _started(finder.pick(records, keep_blank))
-    cells = read_cells(source, finder.count, titled=titled, limited=limited)
+    try:
+        cells = read_cells(source, finder.count, titled=titled, limited=limited)
+    except _SeveralSheets as error:
+        finder.locate(error.fullest)  # if no sheet has the columns, that is the fault
+        raise
     columns, width = finder.locate(cells)
     return _checked_rows(cells, columns, width, keep_blank)
 
@@ -245,7 +249,12 @@ class _ColumnFinder(NamedTuple):
             if 0 <= min(columns.values()) <= max(columns.values()) < width:
                 return self._with_others(columns, [str(at + 1) for at in range(width)]), width
         known = {_key(name) for layout in named for name in layout.values()}
-        number, names = max(cells.head, key=lambda row: len(known & set(map(_key, row[1]))))
+
+        def likeness(row: NumberedCells) -> tuple[int, bool]:
+            is_title = not cells.separator and len(list(filter(None, row[1]))) == 1
+            return len(known & set(map(_key, row[1]))), not is_title
+
+        number, names = max(cells.head, key=likeness)
         raise self.missing(cells.place(number), names)
 
 
@@ -497,6 +506,16 @@ def unquoted(cell: str, *, all_are_quoted: bool) -> str:
     return inside.replace('""', '"') if is_wrapped else cell
 
 
+class _SeveralSheets(UserError):
+    def __init__(self, path: PathLike, sheets: Mapping[str, Cells]) -> None:
+        super().__init__(
+            f"{path} has several sheets that may be meant: {', '.join(map(repr, sheets))}. Save "
+            "the one to read as a file of its own."
+        )
+        name = max(sheets, key=lambda name: sum(len(row) for _, row in sheets[name].head))
+        self.fullest = sheets[name]._replace(source=f"{path}, sheet {name!r}")
+
+
 def _sheet(path: PathLike, is_header: Callable[[list[str]], int] | None, candidates: int) -> Cells:
     """The one visible sheet that has the header, or else the only one that is filled."""
     import python_calamine as calamine
@@ -521,10 +540,7 @@ def _sheet(path: PathLike, is_header: Callable[[list[str]], int] | None, candida
                 sheets[one.name] = Cells(str(path), "", header, line, head, rows)
     chosen = [name for name, cells in sheets.items() if cells.header] or list(sheets)
     if len(chosen) > 1:
-        raise UserError(
-            f"{path} has several sheets that may be meant: {', '.join(map(repr, chosen))}. Save "
-            "the one to read as a file of its own."
-        )
+        raise _SeveralSheets(path, {name: sheets[name] for name in chosen})
     return sheets[chosen[0]] if chosen else Cells(str(path), "", [], 0, [], iter(()))
 
 

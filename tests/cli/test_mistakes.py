@@ -20,6 +20,7 @@ LOCKED = "import jaxpt\ndef get_config():\n  jaxpt.load_config('bert').objective
         ("eval vectors.txt rows.csv", "--data"),
         ("predict grid rows.csv", "trials/0001"),
         ("predict vectors.txt rows.csv --keep name", "no column 'name'"),
+        ("predict vectors.txt rows.csv --keep name", "give --keep the names"),
         ("predict vectors.txt rows.csv --keep text --format text", "jsonl or csv"),
     ],
 )

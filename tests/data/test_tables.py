@@ -199,6 +199,11 @@ def test_a_first_row_without_a_header_may_span_lines(tmp_path):
         (workbook({"A": [("text", "label")]})[:-50], "damaged or cut short"),
         (workbook({"A": [[], ("text", "stars")]}), "row 2: there is no column 'label'"),
         (workbook(dict.fromkeys("AB", (("text", "label"),))), "several sheets.*'A', 'B'"),
+        (
+            workbook({"Notes": [("none",)], "B": [("review", "label"), ("a", 1)]}),
+            "sheet 'B', row 1: there is no column 'text' among 'review', 'label'",
+        ),
+        (workbook({"A": [("Title",), ("review", "stars")]}), "row 2: .* among 'review', 'stars'"),
         (workbook({"A": []}), "is empty"),
         ('[{"text": "a", "label": 1},\n', "ends within its JSON list"),
         ("\n \n", "is empty"),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from jaxpt.utils.console import notice_once
+from jaxpt.utils.wrapping import wrapped
 
 # Okabe and Ito's, which readers with colour blindness tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
@@ -16,6 +17,8 @@ GREY = "#c3c7cd"
 # In inches: a figure in one of a paper's two columns, and the width of both.
 COLUMN = (3.25, 2.4)
 TEXT_WIDTH = 6.5
+_LABEL_SHARE = 0.75  # of a panel's side, the rest of which its other axis takes
+_EDGE = 0.01  # of a figure's width
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -49,12 +52,39 @@ def picture(draw: Callable[[Any], Any], format: str, size: tuple[float, float] =
         warnings.filterwarnings("always", "Glyph .* missing")
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
+        _keep_labels_inside(figure)
         save(figure, image, format)
     if format == "svg":  # its viewer draws the text, and sees no millionths of a point
         return _COORDINATES.sub(rb"\1 \2 \3", image.getvalue())
     if any("Glyph" in str(one.message) for one in caught):
         notice_once("warning: The figures' font lacks some characters, which show as boxes.")
     return image.getvalue()
+
+
+def _keep_labels_inside(figure: Any) -> None:
+    """No layout shortens a label that is longer than its axis, and fixed margins never widen."""
+    for axes in figure.axes:
+        if place := axes.get_subplotspec():  # a colour bar has none
+            down, across = place.get_geometry()[:2]
+            width, height = figure.get_size_inches()
+            # A figure's legend takes a part of its height.
+            height = min(height / down, COLUMN[1]) if figure.legends else height / down
+            _wrap(axes.xaxis.label, _LABEL_SHARE * width / across)
+            _wrap(axes.yaxis.label, _LABEL_SHARE * height)
+    if figure.axes and not figure.get_layout_engine():
+        start = figure.axes[0].yaxis.get_tightbbox().x0 / figure.bbox.width
+        figure.subplots_adjust(left=figure.subplotpars.left + max(_EDGE - start, 0))
+
+
+def _wrap(label: Any, inches: float) -> None:
+    from matplotlib.textpath import text_to_path
+
+    def points(text: str) -> float:
+        font = label.get_fontproperties()
+        return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
+
+    if points(text := label.get_text()) > 72 * inches:
+        label.set_text("\n".join(wrapped(text, 72 * inches, points)))
 
 
 def save(figure: Any, file: IO[bytes], format: str, **options: Any) -> None:

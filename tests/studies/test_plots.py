@@ -3,9 +3,13 @@
 import types
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
+from jaxpt.formats import figures
+from jaxpt.studies import plots
 from jaxpt.studies.cells import Entry
+from jaxpt.studies.curves import Line
 from jaxpt.studies.plots import draw_table
 
 
@@ -57,3 +61,38 @@ def test_a_row_without_a_cost_is_a_dashed_line():
     assert words(*groups(svg, "legend")) == ["random", "trained"]
     assert b"stroke-dasharray" in ElementTree.tostring(*groups(svg, "axes"))
     assert drawn({"random": rows["random"]}, "cost") is None
+
+
+LONG = "valid/wikipedia-sentences-2018-en/bits_per_byte_of_it"
+RED = plots.Style("red")
+
+
+def curve(label, values):
+    return plots.curves("step", label, [(RED, Line(np.array([1, 2]), np.array(values)))])
+
+
+@pytest.mark.parametrize(
+    ("label", "draw"),
+    [
+        ("learning_rate", curve("learning_rate", [1e-4, 2.7e-4])),  # its numbers are wide
+        (LONG, curve(LONG, [1, 2])),
+        (LONG, plots.scores(f"model.{LONG}", LONG, [plots.Dot(1, 2, None, RED, True)])),
+    ],
+    ids=["wide numbers", "long metric", "long key"],
+)
+def test_no_label_is_clipped(monkeypatch, label, draw):
+    save, saved = figures.save, []
+
+    def save_and_measure(figure, *arguments):
+        save(figure, *arguments)
+        saved.append((figure, figure.get_tightbbox()))
+
+    monkeypatch.setattr(figures, "save", save_and_measure)
+    chart = plots.Chart("", draw)
+    chart.svg()
+    chart.pdf({plots.Style(colour): 40 * "n" for colour in figures.COLOURS})
+    for figure, box in saved:
+        assert (box.min >= 0).all()
+        assert (box.max <= figure.get_size_inches()).all()
+        assert figure.axes[0].get_ylabel().replace("\n", "") == label
+    assert len(saved) == 2

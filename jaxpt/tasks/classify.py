@@ -90,7 +90,8 @@ class Classify(TextTask[ClassifyConfig, Labelled]):
     def dummy_records(cls, config: ClassifyConfig) -> list[Labelled]:
         name = config.data.set or set_name(config.data.train)
         labels = (LABELLED_SETS[name].labels if name else ()) or ("0", "1")
-        return [Labelled("a dummy", ("One text.", "Another."), label) for label in labels]
+        # A label that occurred once would bring a warning.
+        return [Labelled("a dummy", ("One text.", "Another."), label) for label in 2 * [*labels]]
 
     @classmethod
     def describe_imported(

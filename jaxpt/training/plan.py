@@ -44,12 +44,14 @@ from jaxpt.training.resolving import (
     check_mesh,
     check_network,
     load_pretrained,
+    planned_course,
 )
 from jaxpt.training.state import abstract_state
 from jaxpt.training.step import GradientStep, examples_in
 from jaxpt.utils.accelerators import Accelerator, keep_off_the_tpu
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
+from jaxpt.utils.files import NetworkNeeded, offline
 
 _STATE_FRACTION = 0.25  # of a chip's memory: a chosen mesh leaves the rest to gradients and batches
 
@@ -90,8 +92,8 @@ def plan(
 ) -> tuple[Plan, jax.stages.Compiled | None]:
     """The plan and its program. A mesh that the config leaves at its default is chosen here."""
     devices = described_devices(accelerator)
-    method = _dummy_method(config, trust_code)
-    asked, config, abstract_model = budget_of(config), method.config, method.abstract_model
+    requested, method = config, _dummy_method(config, trust_code)
+    asked, config, abstract_model = budget_of(requested), method.config, method.abstract_model
     step = _sparse_step(method) if isinstance(method, SparseMethod) else _gradient_step(method)
     budget = _available_bytes(accelerator)
 
@@ -102,6 +104,8 @@ def plan(
     shapes = _worth_trying(sizes, budget)
     flops = step.flops(state_on(shapes[0]))
     hours, steps = None, _steps_within(asked, method, flops) if asked else config.train.steps
+    if "train.tokens" in asked and not steps:
+        steps = _steps_by_the_data(requested, trust_code)
     if steps and isinstance(method, Method):  # row updates are not bound by FLOPs
         rate = utilisation * accelerator.chip.peak_flops * accelerator.chips
         hours = steps * flops / rate / 3600
@@ -181,6 +185,23 @@ def _steps_within(budget: dict[str, float], method: BaseMethod, flops: float) ->
     else:
         each = method.stand_in_tokens() if isinstance(method, Method) else None
     return max(int(total / each), 1) if each else None
+
+
+def _steps_by_the_data(requested: ConfigDict, trust_code: bool) -> int | None:
+    """The steps of `train.tokens` as the run would count them, if its data is on this machine."""
+    try:
+        if requested.data.train:
+            kind, config = check_keys(requested)
+            pretrained = load_pretrained(config, trust_code)
+            with offline():
+                return planned_course(kind, config, pretrained).total
+        obstacle = "Give data.train."
+    except NetworkNeeded as error:
+        obstacle = f"A plan does not fetch {error}."
+    except UserError as error:
+        obstacle = str(error)
+    notice(f"The steps of train.tokens follow from the data. {obstacle}")
+    return None
 
 
 def _allowed(method: BaseMethod, devices: int) -> Sequence[Shape]:

@@ -12,7 +12,7 @@ import jax
 import pytest
 
 from jaxpt.training import plan as planning
-from tests import runs
+from tests import encoders, runs, translators
 
 ROWS, DIM = 12_800, 256  # of the tables; no other axis has as many rows
 SMALL = f"model.layers=1 model.dim={DIM} model.heads=2 tokenizer.vocab_size={ROWS}"
@@ -121,6 +121,58 @@ def test_a_budget_gives_steps_and_hours(cli, monkeypatch, key):
     steps = 1e13 // plan["flops_per_step"] if "flops" in key else 1e6 // (8 * 32)
     assert plan["steps"] == steps
     assert plan["hours"] > 0
+
+
+@pytest.fixture
+def outline(cli, monkeypatch):
+    """A plan without its program, and the notices."""
+    monkeypatch.setattr(planning, "described_devices", lambda _: jax.devices()[:1])
+    monkeypatch.setattr(planning, "_tried", lambda outline, *_: (outline, None))
+
+    def run(*arguments):
+        status, output, error = cli("plan", *arguments, "--accelerator=v5e-1", "--json")
+        assert status == 0, error
+        return json.loads(output), error
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "classify",
+        *(pytest.param(f"{n}:tiny", marks=pytest.mark.full) for n in ("word2vec", "transformer")),
+    ],
+)
+def test_tokens_that_follow_from_the_data_give_the_steps_of_the_run(outline, tmp_path, preset):
+    if preset == "classify":
+        rows = [f"{name} saw {other},{n % 2}" for n, name in enumerate("abcd") for other in "efgh"]
+        (data := tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
+        keys = [f"init={encoders.write_vectors(tmp_path / 'vectors.txt')}", "train.batch_size=4"]
+        keys += ["train.tokens=120"]
+    elif preset == "word2vec:tiny":
+        data, keys = runs.write_corpus(tmp_path / "a.txt"), ["train.tokens=3e4"]
+    else:
+        translators.write_pairs(data := tmp_path / "pairs")
+        keys = ["data.source=en", "data.target=xx", "model.layers=1", "train.tokens=5e3"]
+    plan, _ = outline(preset, f"data.train={data}", *keys)
+    runs.train(preset, tmp_path / "run", f"data.train={data}", *keys)
+    assert plan["steps"] == runs.saved_steps(tmp_path / "run")[-1] > 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        (["classify"], "Give data.train"),
+        (["classify", "data.train=gs://b/rows.csv"], "not fetch gs:"),
+        (["glue:rte"], "follow from the data"),
+    ],
+)
+def test_without_that_data_a_plan_says_why_it_has_no_steps(outline, tmp_path, keys, reason):
+    init = f"init={encoders.write_vectors(tmp_path / 'vectors.txt')}"
+    plan, said = outline(*keys, init, "train.tokens=1e6")
+    assert (plan["steps"], reason in said) == (None, True)
+    assert "warning" not in said
 
 
 @pytest.mark.parametrize(

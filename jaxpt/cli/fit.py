@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxpt.utils.console import aligned, printable
 
 _MAX_LISTED = 10  # of the runs that were left out
 _CONSTANTS = ("E", "A", "B", "alpha", "beta")
+_UNKNOWN = "not determined"
 
 
 def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,9 @@ def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--plot", metavar="FILE", help="draw the iso-FLOP curves, as .svg, .png or .pdf")
     add_overwrite_argument(parser)
-    add("--json", action="store_true", help="print the result as JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the result as JSON")
+    form.add_argument("--latex", action="store_true", help="print it as a table in LaTeX")
     add("--trust-code", action="store_true", help="count the costs of a custom method's older runs")
 
 
@@ -38,7 +42,7 @@ def run_fit(args: argparse.Namespace) -> None:
 
         jaxpt fit runs/sizes --budget 1e21 --plot isoflops.pdf
         jaxpt fit losses.csv --predict 70B,1.4T --json
-        jaxpt fit runs/adamw runs/muon
+        jaxpt fit runs/adamw runs/muon --latex > laws.tex
 
     A CSV has the columns parameters, tokens (or flops) and loss. Diverged and unfinished runs are
     left out. With several recipes, it says how much compute each saves against the first.
@@ -49,7 +53,68 @@ def run_fit(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in names}
     pairs = [text.split(",") for text in args.predict]
     result = fit(*args.sources, budgets=args.budget, predict=pairs, **options)
-    print(json.dumps(result, indent=2) if args.json else printable("\n".join(_lines(result))))
+    if args.json:
+        print(json.dumps(result, indent=2))
+    elif args.latex:
+        print(_latex(result), end="")
+    else:
+        print(printable("\n".join(_lines(result))))
+
+
+def _latex(result: Mapping[str, Any]) -> str:
+    """A column for each recipe."""
+    from jaxpt.studies import latex
+    from jaxpt.studies.names import without_paths
+
+    laws = [result, *result["others"]]
+    columns = [dict(_quantities(law)) for law in laws]
+    for one in result["savings"]:
+        column = columns[[law["name"] for law in laws].index(one["recipe"])]
+        column[f"Compute multiplier at {one['flops']:.3g} FLOPs"] = _estimate(one, "factor", "#.3g")
+    labels = dict.fromkeys(label for column in columns for label in column)
+    is_open = any(_UNKNOWN in cell for column in columns for cell in column.values())
+    rows = [["", *(law["name"] for law in laws)]]
+    for label in labels:
+        row = label, *(column.get(label, "") for column in columns)
+        rows.append([re.sub(r"e\+0?", "e", cell).replace(_UNKNOWN, "?") for cell in row])
+    notes = [f"{law['name']}: {note}" for law in laws for note in law["notes"]]
+    shorten = without_paths([*rows[0], *notes])
+
+    def escape(text: str) -> str:
+        return latex.escape(shorten(text))
+
+    caption = (
+        rf"{escape(result['metric'])} $= E + A / N^\alpha + B / D^\beta$, "
+        + escape(f"with {result['level']:.0%} intervals in brackets.")
+        + " $N$ is a sixth of a token's FLOPs." * (result["size"] == "flops")
+        + " A question mark is a value that the runs do not determine." * is_open
+    )
+    return latex.table(caption, [list(map(escape, row)) for row in rows], list(map(escape, notes)))
+
+
+def _quantities(law: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    def loss(label: str, one: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        yield label, _estimate(one, "loss")
+        if one["loss"] and _beyond(one):
+            yield f"{label}, beyond the runs by", f"{one['beyond']:,.1f}×"
+
+    left_out = len(law["left_out"])
+    yield "Runs", f"{law['runs']:,}" + f", and {left_out:,} left out" * bool(left_out)
+    yield "RMS error", f"{law['rms_error']:.2%}"
+    for name in _CONSTANTS:
+        yield {"alpha": "α", "beta": "β"}.get(name, name), _estimate(law, name)
+    for one in law["optimal"]:
+        budget = f"at {one['flops']:.3g} FLOPs"
+        yield f"Best N {budget}", _estimate(one, "parameters", ".3g")
+        yield f"Best D {budget}", _estimate(one, "tokens", ".3g")
+        yield from loss(f"Loss {budget}", one)
+    measured = dict[str, list[str]]()  # seeds share a size and a length
+    for one in law["predictions"]:
+        point = f"at N={one['parameters']:.3g}, D={one['tokens']:.3g}"
+        yield from loss(f"Predicted {point}", one)
+        if "run" in one:
+            measured.setdefault(point, []).append(f"{one['measured']:#.4g}")
+            yield f"Measured {point}", ", ".join(measured[point])
 
 
 def _lines(result: Mapping[str, Any]) -> Iterator[str]:
@@ -99,7 +164,7 @@ def _estimate(fields: Mapping[str, Any], name: str, form: str = "#.4g") -> str:
     def text(value: float | None) -> str:
         return "any" if value is None else format(value, form).rstrip(".")
 
-    value = "not determined" if fields[name] is None else text(fields[name])
+    value = _UNKNOWN if fields[name] is None else text(fields[name])
     return f"{value} [{', '.join(map(text, fields['intervals'][name]))}]"
 
 

@@ -74,6 +74,55 @@ def test_no_part_of_a_table_holds_a_path():
     assert all(part in text for part in ("run (a)", "run (b)", "On x.txt.", "Failed."))
 
 
+def grid_of(names, columns):
+    entries = {(n, c): Entry([11.1, 13.3], None, []) for n in names for c in columns}
+    return Cells("Title", entries)
+
+
+SCORES = ["valid/loss", "valid/bits_per_byte", "parameters", "tokens", "FLOPs", "seconds"]
+LARGE = {
+    "sweep": grid_of([f"dim={n} steps=160 cautious=False" for n in range(18)], SCORES),
+    "long names": grid_of([f"{n} {'learning_rate=0.001,' * 6}" for n in range(40)], SCORES[:3]),
+    "many columns": grid_of(["BERT", "μP & α"], [f"MNLI-m {n}" for n in range(20)]),
+    "many rows": grid_of([f"row {n}" for n in range(70)], SCORES[:1]),
+}
+
+
+def test_a_small_table_is_one_plain_tabular():
+    text = latex([grid_of(["a", "b"], SCORES[:2])])
+    assert (text.count(r"\begin{tabular}"), "tabcolsep" in text) == (1, False)
+
+
+def test_a_sweeps_scores_and_costs_stay_side_by_side():
+    entries = {(row, name): Entry([3.7], None, []) for row, name in LARGE["sweep"].entries}
+    assert latex([Cells("Title", entries)]).count(r"\begin{tabular}{l") == 1
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_table_is_wrapped_or_continued_and_keeps_every_cell(name):
+    table = LARGE[name]
+    text = latex([table])
+    assert ("parameters" in text) == ("parameters" in table.columns)  # a word stays whole
+    assert text.count(r"12.2 $\pm$ 1.56") == len(table.entries)
+    for page in text.split(r"\begin{table}")[1:]:
+        assert page.count(r"\\") <= 45
+        for row in re.findall(r"(?m)^.* \\\\$", page):
+            cells = re.sub(r"\\(begin|end){tabular}\S*?(@{}}|(?= ))|\\pm|\$", "", row).split(" & ")
+            assert sum(max(map(len, cell.split(r"\\"))) for cell in cells) < 90, row
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+@pytest.mark.parametrize("points", [10, 11, 12])
+def test_a_large_table_fits_the_page(tmp_path, points):
+    start = rf"\documentclass[{points}pt]{{article}}\begin{{document}}"
+    (tmp_path / "paper.tex").write_text(rf"{start}{latex(list(LARGE.values()))}\end{{document}}")
+    command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+    assert re.findall("(?m)^!.*|Overfull.*|Float too large.*", done.stdout) == []
+    assert done.returncode == 0
+
+
 @pytest.mark.full
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_any_text_compiles(tmp_path):

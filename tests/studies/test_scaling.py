@@ -74,6 +74,17 @@ def test_the_command_finds_the_law_and_its_predictions(cli, tmp_path):
     assert "alpha  0.3400 [0.3400, 0.3400]" in cli("fit", file)[1]
 
 
+def test_the_command_writes_the_laws_in_latex(cli, tmp_path):
+    old = write_csv(tmp_path / "old_one.csv", rows_of())
+    new = write_csv(tmp_path / "new.csv", rows_of(loss=lambda n, d: true_loss(2 * n, 1.5 * d)))
+    status, text, _ = cli("fit", old, new, "--latex", "--predict=70B,1.4T")
+    assert (status, text.startswith(r"\begin{table}"), str(tmp_path) in text) == (0, True, False)
+    assert r"old\_one" in text
+    assert r"$\alpha$" + 2 * " & 0.3400 {[}0.3400, 0.3400{]}" in text
+    assert " &  & 3.00 {[}3.00, 3.00{]}" in text
+    assert f"{true_loss(7e10, 1.4e12):#.4g}" in text
+
+
 @pytest.mark.parametrize("per_token", [None, lambda n: 900 * n**0.8], ids=["6N", "counted"])
 def test_the_best_size_is_that_of_a_search_along_the_budget(per_token):
     rows = rows_of()

@@ -42,6 +42,7 @@ from jaxpt.utils.files import (
     require_writable,
     write_bytes,
 )
+from jaxpt.utils.installation import how_to_install
 
 _TIMEOUT_SECONDS = 30
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(.*)")
@@ -370,7 +371,7 @@ def _obtain(name: str, data_set: DataSet, file: File) -> epath.Path:
         package, extra = data_set.package
         raise UserError(
             f"{name} comes with the Python package {package}, which is not installed. "
-            f"Install jaxpt's `{extra}` extra: in a checkout, pip install '.[{extra}]'."
+            f"It is jaxpt's `{extra}` extra. {how_to_install(extra)}"
         )
     target = data_dir() / file.path
     remedy = f"at {target} (it may be compressed), or set JAXPT_DATA_DIR to where it lies."

@@ -27,6 +27,7 @@ from jaxpt.text.subwords import SubwordTokenizer
 from jaxpt.utils.console import notice, progress
 from jaxpt.utils.errors import JaxptError, UserError
 from jaxpt.utils.files import PathLike, as_path, write_bytes
+from jaxpt.utils.installation import how_to_install
 from jaxpt.utils.user_code import without_main
 
 try:
@@ -35,7 +36,7 @@ try:
     from datatrove import executor as executors
     from datatrove.utils.logging import logger
 except ModuleNotFoundError:
-    raise UserError("This needs datatrove. In jaxpt's clone: pip install '.[prepare]'") from None
+    raise UserError(f"This needs datatrove. {how_to_install('prepare')}") from None
 
 logger.disable("datatrove")  # it prints a dozen lines for each task
 
@@ -158,7 +159,7 @@ def _join_ray() -> None:
     try:
         import ray
     except ModuleNotFoundError:
-        raise UserError("This needs Ray. In jaxpt's clone: pip install '.[ray]'") from None
+        raise UserError(f"This needs Ray. {how_to_install('ray')}") from None
     try:
         if not ray.is_initialized():
             ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level="ERROR")

@@ -52,6 +52,7 @@ from jaxpt.utils.accelerators import Accelerator, keep_off_the_tpu
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import NetworkNeeded, offline
+from jaxpt.utils.installation import how_to_install
 
 _STATE_FRACTION = 0.25  # of a chip's memory: a chosen mesh leaves the rest to gradients and batches
 
@@ -288,7 +289,7 @@ def described_devices(accelerator: Accelerator) -> list[Any]:
     if not importlib.util.find_spec("libtpu"):
         raise UserError(
             "Planning needs the TPU compiler, which exists for Linux on x86-64. "
-            "In jaxpt's clone: pip install '.[tpu]'"
+            + how_to_install("tpu")
         )
     keep_off_the_tpu(accelerator)
     chip = accelerator.chip

@@ -31,6 +31,7 @@ from jaxpt.utils import hosts
 from jaxpt.utils.console import printable, progress, warn
 from jaxpt.utils.errors import Diverged, Interrupted, UserError
 from jaxpt.utils.files import read_versioned, write_json
+from jaxpt.utils.installation import how_to_install
 
 _FORMAT_VERSION = 1  # of tracking.json
 _SECONDS_AFTER_SIGNAL = 10  # to wait for the tracker, when the machine may be about to go
@@ -50,10 +51,7 @@ def require_client(config: Config) -> None:
     if tracker := config.log.tracker:
         found = find_spec(tracker)
         if not (found and found.origin):  # a folder of results, such as ./wandb, is no package
-            raise UserError(
-                f"log.tracker={tracker} needs its client. In jaxpt's clone: "
-                f"pip install '.[{tracker}]'"
-            )
+            raise UserError(f"log.tracker={tracker} needs its client. {how_to_install(tracker)}")
 
 
 def without_secrets(value: Any) -> Any:

@@ -6,6 +6,7 @@ import re
 
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, warn
+from jaxpt.utils.installation import how_to_install
 
 _NVIDIA_DRIVER = pathlib.Path("/proc/driver/nvidia/version")
 _FIRST_CUDA_13_DRIVER = 580
@@ -47,8 +48,8 @@ def warn_of_a_fall_back() -> None:
         jax.devices(platform)
     except RuntimeError as error:
         warn(
-            f"This machine has {chip}, but JAX fell back to the CPU ({error}). In jaxpt's clone: "
-            f"pip install '.[{extra}]'. If you mean to use the CPU, set JAX_PLATFORMS=cpu."
+            f"This machine has {chip}, but JAX fell back to the CPU ({error}). "
+            f"{how_to_install(extra)}. If you mean to use the CPU, set JAX_PLATFORMS=cpu."
         )
 
 

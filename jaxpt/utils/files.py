@@ -21,6 +21,7 @@ from etils.epath import gpath
 
 from jaxpt.utils.console import progress
 from jaxpt.utils.errors import StorageError, Unwritable, UserError, is_disk_full
+from jaxpt.utils.installation import how_to_install
 
 PathLike = str | os.PathLike[str]
 
@@ -58,7 +59,7 @@ def _prepare_for_buckets() -> None:
     import fsspec
 
     if "gcs" not in fsspec.registry and not importlib.util.find_spec("gcsfs"):
-        raise UserError("A gs:// path needs gcsfs. In jaxpt's clone: pip install '.[gcs]'")
+        raise UserError(f"A gs:// path needs gcsfs. {how_to_install('gcs')}")
     # gcsfs would remember listings for ever, while Orbax and other hosts write behind its back.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 

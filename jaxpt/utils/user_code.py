@@ -9,12 +9,14 @@ from collections.abc import Iterator
 
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import PathLike, as_path
+from jaxpt.utils.installation import where_the_example_is
 
 
 def import_file(name: PathLike) -> types.ModuleType:
     path = as_path(name)
     if not path.exists() or path.is_dir():
-        raise UserError(f"There is no Python file at {name}. Check the path.")
+        hint = where_the_example_is(str(name))
+        raise UserError(f"There is no Python file at {name}. Check the path.{hint}")
     return import_source(path.read_bytes(), str(path))
 
 

@@ -17,22 +17,24 @@ from typing import TYPE_CHECKING
 from jaxpt.utils.accelerators import find_accelerator
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import JaxptError, UserError
-from launch import environment, record
-from launch.follow import Follower, clean_up
-from launch.gcloud import CallFailed, Gcloud, default_project, exists, require_key_in_agent
-from launch.hosts import Hosts, pack, scripts
-from launch.provision import State, tpu_of
-from launch.record import Launch
+
+from . import COMMAND, environment, record, trackers
+from .follow import Follower, clean_up
+from .gcloud import CallFailed, Gcloud, default_project, exists, require_key_in_agent
+from .hosts import Hosts, contents, pack, scripts
+from .provision import State, tpu_of
+from .record import Launch
 
 if TYPE_CHECKING:
-    from launch.reach import Reach
+    from .reach import Reach
 
 _SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|://[^/\s]*:[^/\s]*@")  # a token, or a password
 
 
 def _parser() -> argparse.ArgumentParser:
+    description = (__doc__ or "").replace("python -m launch", COMMAND)
     parser = argparse.ArgumentParser(
-        "python -m launch", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        COMMAND, description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     actions = parser.add_subparsers(required=True)
     run = actions.add_parser("run", help="create a TPU, run what follows `--` there, and follow it")
@@ -128,7 +130,7 @@ def _refuse_secrets(args: argparse.Namespace) -> None:
 def _check_job(args: argparse.Namespace) -> "Reach":
     if not all(map(importlib.util.find_spec, ("jax", "ml_collections", "packaging"))):
         raise UserError(f"A launch is checked with jaxpt's libraries. {environment.INSTALL}")
-    from launch.checks import check_job
+    from .checks import check_job
 
     has_own_disks = args.shared_disk or args.existing
     return check_job(args.job, find_accelerator(args.accelerator), has_own_disks)
@@ -161,7 +163,10 @@ def _run(args: argparse.Namespace) -> int:
     gcloud = Gcloud(launch.zone, launch.project, args.dry_run)
     if args.dry_run:
         tpu, hosts = tpu_of(launch, gcloud), Hosts(launch, gcloud)
-        for name, text in scripts(launch).items():
+        print(f"# code.tar.gz: {contents()}")
+        if names := trackers.variables(reach.trackers):
+            print(f"# {record.CREDENTIALS}: the values of {' '.join(names)}")
+        for name, text in scripts(launch, reach.trackers).items():
             lines = [" ".join(text.split())] if name == "versions.txt" else text.splitlines()
             print(*(f"# {name}: {line}" for line in lines), sep="\n")
         for step in (tpu.state, tpu.create, hosts.install, hosts.start, hosts.statuses):
@@ -174,7 +179,8 @@ def _run(args: argparse.Namespace) -> int:
     if find_accelerator(launch.accelerator).hosts > 1:
         require_key_in_agent()
     _check_online(args.job, reach)
-    pack(launch, environment.credentials())
+    notice(f"The hosts get {contents()}.")
+    pack(launch, reach.trackers, environment.credentials() | trackers.variables(reach.trackers))
     launch.save()
     return Follower(launch, gcloud, args.interval).follow(is_new=True)
 

@@ -25,8 +25,9 @@ from jaxpt.utils.accelerators import Accelerator
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import JaxptError, UserError
 from jaxpt.utils.files import NetworkNeeded, offline
-from launch import environment
-from launch.reach import Reach
+
+from . import environment, trackers
+from .reach import Reach
 
 
 def parsed(job: Sequence[str]) -> argparse.Namespace:
@@ -130,11 +131,9 @@ class _Checker:
         self, requested: ConfigDict, chips: int, own_init: bool = True
     ) -> tuple[Config, dict[str, Any]]:
         self.reach.method(requested.method)
-        if checked(requested).log.tracker:  # most mistakes show before JAX is imported
-            raise UserError(
-                "The hosts get neither a tracker's client nor its login. Leave out log.tracker. "
-                "Give it to the same `jaxpt train` once the run has ended, which sends the log."
-            )
+        if tracker := checked(requested).log.tracker:  # most mistakes show before JAX is imported
+            trackers.require_destination(tracker)
+            self.reach.trackers.add(tracker)
 
         from jaxpt.evaluation.registry import task_data
         from jaxpt.registry import method_class

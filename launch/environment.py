@@ -1,32 +1,46 @@
-"""What a host has besides the job: the checkout's files, packages, variables and the token."""
+"""What a host has besides the job: the user's files, packages, variables and the token."""
 
 import datetime
 import importlib.metadata
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Collection
 
+from jaxpt.utils import installation as installed
 from jaxpt.utils.errors import UserError
 
-CHECKOUT = pathlib.Path(__file__).parents[1]
+from . import wheel
+
+# An installed launcher sends the user's own folder, and jaxpt beside it as a wheel.
+IS_INSTALLED = __package__ == "jaxpt.launch"
+CHECKOUT = pathlib.Path.cwd() if IS_INSTALLED else pathlib.Path(__file__).parents[1]
+WHEELS = ".jaxpt-wheel"
 EXTRAS = ("tpu", "gcs", "demo")
 
 _SETTINGS = ("JAXPT_CACHE_DIR", "JAXPT_CACHE_GB", "JAXPT_STREAM_GB", "JAXPT_HOST_TIMEOUT")
 DATA_FOLDERS = ("JAXPT_DATA_DIR", "TFDS_DATA_DIR")
-INSTALL = "In the clone: pip install '.[gcs]'"
+INSTALL = (
+    "Install jaxpt again, with its extra gcs."
+    if IS_INSTALLED
+    else "In the clone: pip install '.[gcs]'"
+)
 
 
 def travelling() -> list[str]:
     """The names, within the checkout, of the files that the hosts get."""
+    if IS_INSTALLED and not shutil.which("git"):
+        return []
     listing = subprocess.run(
         ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"],
         cwd=CHECKOUT,
         capture_output=True,
         text=True,
     )
-    if listing.returncode:
+    if listing.returncode and not IS_INSTALLED:  # a preset on a bucket needs no file of the user's
         raise UserError(f"{CHECKOUT} is not a git checkout. Launch from a clone of jaxpt.")
     return [name for name in listing.stdout.split("\0") if (CHECKOUT / name).is_file()]
 
@@ -45,7 +59,15 @@ def credentials() -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def packages() -> dict[str, str]:
+def _requirements(extras: Collection[str]) -> list[str]:
+    if IS_INSTALLED:
+        return [one for extra in ("", *extras) for one in installed.requirements(extra)]
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    optional = project["optional-dependencies"]
+    return [*project["dependencies"], *(one for extra in extras for one in optional[extra])]
+
+
+def packages(trackers: Collection[str] = ()) -> dict[str, str]:
     """The version that this machine has of each package that a host needs.
 
     The job was checked, and perhaps planned, with just these.
@@ -53,9 +75,7 @@ def packages() -> dict[str, str]:
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
-    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    extras = [one for extra in EXTRAS for one in project["optional-dependencies"][extra]]
-    own = [Requirement(one) for one in (*project["dependencies"], *extras)]
+    own = list(map(Requirement, _requirements([*EXTRAS, *trackers])))
     versions, seen, pending = dict[str, str](), set[tuple[str, str]](), list(own)
     while pending:
         wanted = pending.pop()
@@ -66,7 +86,7 @@ def packages() -> dict[str, str]:
             continue
         if wanted in own and not wanted.specifier.contains(package.version, prereleases=True):
             raise UserError(
-                f"The hosts get this machine's versions, and the checkout needs {wanted}, not "
+                f"The hosts get this machine's versions, and jaxpt needs {wanted}, not "
                 f"{package.version}. {INSTALL}"
             )
         versions[name] = package.version.partition("+")[0]  # an index has no local builds
@@ -78,11 +98,12 @@ def packages() -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def installation() -> dict[str, str]:
+def installation(trackers: Collection[str]) -> dict[str, str]:
     """The settings of `host.sh install`. The date pins the packages that this machine lacks."""
     return {
         "python": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "extras": ",".join(EXTRAS),
+        "package": f"./code/{WHEELS}/{wheel.name()}" if IS_INSTALLED else "./code",
+        "extras": ",".join([*EXTRAS, *sorted(trackers)]),
         "released_before": f"{datetime.datetime.now(datetime.UTC):%Y-%m-%dT%H:%M:%SZ}",
         "cache": variables().get("JAXPT_CACHE_DIR", ""),
     }

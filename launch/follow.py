@@ -7,10 +7,12 @@ import time
 
 from jaxpt.utils.console import notice, warn
 from jaxpt.utils.errors import JaxptError, UserError
-from launch.gcloud import CallFailed, Gcloud
-from launch.hosts import Hosts
-from launch.provision import ExistingTpu, State, Tpu, tpu_of
-from launch.record import Launch
+
+from . import COMMAND
+from .gcloud import CallFailed, Gcloud
+from .hosts import Hosts
+from .provision import ExistingTpu, State, Tpu, tpu_of
+from .record import Launch
 
 MAX_FAILURES_IN_A_ROW = 20
 _RESUMABLE = {"75", "lost", "new"}
@@ -22,8 +24,8 @@ def leaves_running(tpu: Tpu) -> None:
         notice(f"{name} is your own TPU, and is left running.")
     else:
         warn(
-            f"{name} may still be running, and costing money. `python -m launch follow {name}` "
-            f"goes on with it, and `python -m launch stop {name}` deletes it, as does:\n"
+            f"{name} may still be running, and costing money. `{COMMAND} follow {name}` "
+            f"goes on with it, and `{COMMAND} stop {name}` deletes it, as does:\n"
             f"  {shlex.join(tpu.gcloud.command(*tpu.deletion()))}"
         )
 
@@ -166,7 +168,7 @@ class Follower:
         return None
 
     def _start(self) -> None:
-        notice("Installing the checkout, and starting the job.")
+        notice("Installing the code, and starting the job.")
         self._hosts.install()
         if self.launch.is_open():
             self._is_started, self._has_failed = True, False

@@ -16,7 +16,7 @@ install)
   trap 'rm -f credentials.env' ERR # a TPU of the user's own outlives a failed launch
   mkdir -p code
   tar -xzf code.tar.gz -C code
-  python='' extras='' released_before='' cache=''
+  python='' package='' extras='' released_before='' cache=''
   # shellcheck source=/dev/null
   . ./install.env
   if [[ $cache == /* ]]; then
@@ -25,7 +25,7 @@ install)
   command -v uv >/dev/null || python3 -m pip install --quiet --user uv==0.14.0
   uv venv --quiet --clear --python "$python" venv
   uv pip install --quiet --python venv --constraints versions.txt \
-    --exclude-newer "$released_before" "./code[$extras]"
+    --exclude-newer "$released_before" "${package}[$extras]"
   touch installed
   ;;
 start)

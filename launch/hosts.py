@@ -1,16 +1,20 @@
 """The job on a TPU's hosts. Each has a folder with the code, its settings and host.sh."""
 
 import base64
+import io
+import pathlib
 import re
 import shlex
 import shutil
 import tarfile
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Mapping
 
 from jaxpt.utils.accelerators import find_accelerator
-from launch import environment
-from launch.gcloud import CallFailed, Gcloud
-from launch.record import CREDENTIALS, Launch
+
+from . import environment, wheel
+from .gcloud import CallFailed, Gcloud
+from .record import CREDENTIALS, Launch
 
 _FILES = ("code.tar.gz", "job.sh", "host.sh", "install.env", "versions.txt", CREDENTIALS)
 
@@ -19,7 +23,7 @@ def _assignments(values: Mapping[str, str], prefix: str = "export ") -> str:
     return "".join(f"{prefix}{name}={shlex.quote(value)}\n" for name, value in values.items())
 
 
-def scripts(launch: Launch) -> dict[str, str]:
+def scripts(launch: Launch, trackers: Collection[str]) -> dict[str, str]:
     """The files that say what the hosts install and run. None holds a secret.
 
     The arguments travel in a file, so no shell on the way reads them.
@@ -28,22 +32,34 @@ def scripts(launch: Launch) -> dict[str, str]:
     if find_accelerator(launch.accelerator).hosts > 1:
         variables["JAXPT_DISTRIBUTED"] = "1"
     return {
-        "versions.txt": "".join(f"{n}=={v}\n" for n, v in environment.packages().items()),
-        "install.env": _assignments(environment.installation(), prefix=""),
+        "versions.txt": "".join(f"{n}=={v}\n" for n, v in environment.packages(trackers).items()),
+        "install.env": _assignments(environment.installation(trackers), prefix=""),
         "job.sh": f"{_assignments(variables)}exec jaxpt {shlex.join(launch.arguments)}\n",
     }
 
 
-def pack(launch: Launch, credentials: Mapping[str, str]) -> None:
+def contents() -> str:
+    """What the hosts get of this machine's files."""
+    names = environment.travelling()
+    size = sum((environment.CHECKOUT / name).stat().st_size for name in names)
+    files = f"{len(names):,} file(s) of {environment.CHECKOUT}, {size / 1e6:,.1f} MB"
+    return files + f", and the installed jaxpt as {wheel.name()}" * environment.IS_INSTALLED
+
+
+def pack(launch: Launch, trackers: Collection[str], credentials: Mapping[str, str]) -> None:
     """Freezes the checkout and the versions, so that a preempted job goes on as it began."""
     names, folder = environment.travelling(), launch.folder
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(folder / "code.tar.gz", "w:gz", compresslevel=1, dereference=True) as archive:
         for name in names:
             archive.add(environment.CHECKOUT / name, name)
-    for name, text in scripts(launch).items():
+        if environment.IS_INSTALLED:
+            entry = tarfile.TarInfo(f"{environment.WHEELS}/{wheel.name()}")
+            entry.size, entry.mtime = len(content := wheel.content()), int(time.time())
+            archive.addfile(entry, io.BytesIO(content))
+    for name, text in scripts(launch, trackers).items():
         (folder / name).write_text(text)
-    shutil.copy(environment.CHECKOUT / "launch" / "host.sh", folder)
+    shutil.copy(pathlib.Path(__file__).with_name("host.sh"), folder)
     (folder / CREDENTIALS).unlink(missing_ok=True)
     (folder / CREDENTIALS).touch(0o600)
     (folder / CREDENTIALS).write_text(_assignments(credentials))

@@ -5,8 +5,9 @@ import json
 from typing import Any
 
 from jaxpt.utils.accelerators import find_accelerator
-from launch.gcloud import Gcloud
-from launch.record import Launch
+
+from .gcloud import Gcloud
+from .record import Launch
 
 
 class State(enum.Enum):

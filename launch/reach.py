@@ -22,10 +22,12 @@ from jaxpt.utils.console import warn
 from jaxpt.utils.errors import UserError, did_you_mean
 from jaxpt.utils.files import files_with_prefix
 from jaxpt.utils.user_code import split_reference
-from launch import environment, gcloud, stores
+
+from . import environment, gcloud, stores
 
 _FREE_DISK = 80 * 2**30  # of a TPU VM's 100 GiB, less its system and packages
 _WORTH_PREPARING = 10**9  # bytes of text
+_PLACE = "this folder" if environment.IS_INSTALLED else "the checkout"
 
 
 class Reach:
@@ -41,6 +43,7 @@ class Reach:
         self._distributions: Any = None
         self._seen = set[str]()
         self.generates_named_sets = False
+        self.trackers = set[str]()  # whose clients and logins the hosts need
         # What only a network can confirm.
         self.in_buckets = set[str]()
         self._readers: dict[str, list[Config]] = {}  # the runs that train on each address
@@ -205,7 +208,9 @@ class Reach:
             part = f" ({os.path.relpath(left[0])})" if left and len(left) < len(files) else ""
             raise UserError(
                 f"{what} is {name}, which is on this machine and is not sent to the TPU{part}. "
-                "Use a bucket, or a relative path in the checkout that git does not ignore."
+                f"Use a bucket, or a relative path in {_PLACE} that git does not ignore."
+                + " No file is sent before `git init`."
+                * (not self._travelling)
             )
 
     def _imports(self, file: str) -> None:
@@ -232,8 +237,10 @@ class Reach:
         is_folder = any(name.startswith(f"{stem}/") for name in self._travelling)
         if not (is_folder or packages & self._packages.keys()):
             raise UserError(
-                f"{importer} imports {module}, which the hosts will not have. Put it in the "
-                "checkout, or add its package to the dependencies in pyproject.toml and install it."
+                f"{importer} imports {module}, which the hosts will not have. Put it in {_PLACE}, "
+                "or add its package to the dependencies in pyproject.toml and install it."
+                + " That needs a launch from a clone of jaxpt."
+                * environment.IS_INSTALLED
             )
 
 

@@ -67,7 +67,7 @@ def read(name: str) -> Launch:
     try:
         fields = json.loads(path.read_text())
         if fields.pop("format_version") > FORMAT_VERSION:
-            raise UserError(f"{path} is from a later version of jaxpt. Update this checkout.")
+            raise UserError(f"{path} is from a later version of jaxpt. Update this one.")
         return Launch(**fields)
     except (json.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Delete it, and its TPU with gcloud.") from None

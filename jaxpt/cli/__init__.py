@@ -17,6 +17,7 @@ from types import ModuleType
 from jaxpt.cli.common import devices_for
 from jaxpt.utils.console import notice
 from jaxpt.utils.errors import JaxptError, did_you_mean, is_storage_error
+from jaxpt.utils.installation import is_installed
 from jaxpt.utils.process import keep_compiled_programs, share_one_heap
 from jaxpt.utils.signals import outlast_callbacks
 
@@ -63,6 +64,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if name in arguments[:1]:
             _define(command, name, importlib.import_module(f"jaxpt.cli.{module}"))
     for name in set(arguments[:1]) - COMMANDS.keys():
+        if name == "launch":
+            module = "jaxpt.launch" if is_installed() else "launch"
+            parser.error(f"the launcher is a program of its own: python -m {module} --help")
         if not name.startswith("-") and (hint := did_you_mean(name, COMMANDS)):
             parser.error(f"there is no command {name!r}.{hint}")
     args, extra = parser.parse_known_args(arguments)

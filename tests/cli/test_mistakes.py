@@ -72,6 +72,12 @@ for command, remedy in {slips!r}.items():
     assert done.returncode == 0, done.stderr.decode()
 
 
+def test_the_launcher_is_not_taken_for_a_misspelling(cli, capsys):
+    with pytest.raises(SystemExit):
+        cli("launch")
+    assert "python -m launch" in capsys.readouterr().err
+
+
 def test_a_misspelt_command(cli, capsys):
     with pytest.raises(SystemExit):
         cli("trian")

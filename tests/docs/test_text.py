@@ -38,7 +38,7 @@ def test_the_readme_leads_to_it(page):
 def test_python_parses_and_uses_public_names(page):
     for code in manual.blocks(page, "python"):
         ast.parse(code)
-    named = re.findall(r"\bjaxpt\.(\w+)", manual.PAGES[page])
+    named = re.findall(r"(?<!python -m )\bjaxpt\.(\w+)", manual.PAGES[page])
     assert set(named) <= {*jaxpt.__all__, "__all__"}
 
 

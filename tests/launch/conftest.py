@@ -6,14 +6,13 @@ import sys
 
 import pytest
 
-from launch import environment
-from tests import runs
+from launch import environment, trackers
 from tests.launch.launching import TOKEN
 
 PROJECT = """
 [project]
 dependencies = ["filelock>=3", "rich"]
-optional-dependencies = {tpu = ["not-installed"], gcs = [], demo = []}
+optional-dependencies = {tpu = ["not-installed"], gcs = [], demo = [], wandb = ["pytest"]}
 """
 
 
@@ -34,8 +33,7 @@ def program(tmp_path, monkeypatch):
 def checkout(tmp_path, monkeypatch):
     """A small clone, in which git ignores whatever is named `secret`."""
     folder = tmp_path / "checkout"
-    (folder / "launch").mkdir(parents=True)
-    (folder / "launch/host.sh").write_bytes((runs.ROOT / "launch/host.sh").read_bytes())
+    folder.mkdir()
     files = {".gitignore": "secret*", "secret": "", "mine.py": "", "pyproject.toml": PROJECT}
     for name, text in files.items():
         (folder / name).write_text(text)
@@ -54,6 +52,8 @@ def gcloud(tmp_path, monkeypatch, program):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("BUCKET", str(tmp_path))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for name in trackers.variables(["wandb", "mlflow", "trackio"]):
+        monkeypatch.delenv(name)
     fake = pathlib.Path(__file__).with_name("fake_gcloud.py")
     program("gcloud", f'exec {shlex.join([sys.executable, "-IS", str(fake)])} "$@"')
     program("uv", "true")

@@ -72,7 +72,7 @@ def check(gcloud, checkout, capsys, tmp_path):
         ("train gpt2:124m", "data.train"),
         ("train broken.py", "would fail with NameError"),
         (f"{TASK} data.train=gs://b/run/", "a --workdir of its own"),
-        (f"{TINY} log.tracker=wandb", "Leave out log.tracker"),
+        (f"{TINY} log.tracker=wandb", "Set WANDB_API_KEY"),
         ("table nosuch", "The table cannot be 'nosuch'"),
         ("table bert --scale papr", "invalid choice: 'papr'"),
         ("table bert mesh.fsbp=2", "Did you mean 'mesh.fsdp'"),
@@ -154,6 +154,24 @@ def test_data_on_this_machine_counts_for_nothing_and_a_bucket_does(check, monkey
     assert "cannot download storycloze" in check(job)[1]
     monkeypatch.setenv("JAXPT_DATA_DIR", "gs://b/data")
     assert check(job)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("tracker", "variables", "message"),
+    [
+        ("wandb", "WANDB_API_KEY=k WANDB_MODE=offline", "Unset WANDB_MODE"),
+        ("wandb", "WANDB_API_KEY=k WANDB_BASE_URL=http://localhost:8080", "hosts can reach"),
+        ("mlflow", "", "Set MLFLOW_TRACKING_URI"),
+        ("mlflow", "MLFLOW_TRACKING_URI=sqlite:///mlflow.db", "hosts can reach"),
+        ("trackio", "TRACKIO_DIR=logs", "or TRACKIO_SPACE_ID"),
+        ("wandb", "WANDB_API_KEY=k", "passes every check"),
+    ],
+)
+def test_a_tracker_must_be_in_the_hosts_reach(check, monkeypatch, tracker, variables, message):
+    monkeypatch.setattr("jaxpt.training.resolving.require_client", lambda config: None)
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert message in check(f"{TASK} log.tracker={tracker}")[1]
 
 
 def test_the_cache_of_a_store_must_fit_the_disk(check, monkeypatch):

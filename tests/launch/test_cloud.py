@@ -3,6 +3,7 @@ import json
 import re
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +21,7 @@ UNTIL_STOPPED = "trap 'echo saved >$BUCKET/saved; exit 75' TERM; while :; do sle
 @pytest.fixture
 def cloud(gcloud, checkout, monkeypatch):
     """A test says what `jaxpt` does on the hosts, so its jobs are made up, and go unchecked."""
-    monkeypatch.setattr("launch.__main__._check_job", lambda args: None)
+    monkeypatch.setattr("launch.__main__._check_job", lambda args: SimpleNamespace(trackers=()))
     monkeypatch.setattr("launch.__main__._check_online", lambda job, reach: None)
     return gcloud
 
@@ -41,11 +42,33 @@ def test_every_host_gets_the_checkout_and_the_arguments_unchanged(cloud, program
     job = ["train", "--workdir=gs://b/run", *AWKWARD]
     assert launch(job=job, accelerator="v4-16") == 0
     for host in ("host0", "host1"):
-        files = "launch\nmine.py\npyproject.toml"
+        files = "mine.py\npyproject.toml"
         assert (cloud.parent / host).read_text().split("\0") == ["1", files, *job, ""]
     assert capsys.readouterr().out == "This host is process 0.\nhost1\n"
     assert not list(cloud.iterdir())
     assert not record.names()
+
+
+@pytest.mark.parametrize("is_tracked", [True, False])
+def test_the_hosts_get_a_tracker_and_its_login(cloud, program, monkeypatch, capsys, is_tracked):
+    reach = SimpleNamespace(trackers={"wandb"} if is_tracked else set())
+    monkeypatch.setattr("launch.__main__._check_job", lambda args: reach)
+    for name in ("WANDB_API_KEY", "WANDB_DIR", "MLFLOW_TRACKING_TOKEN"):
+        monkeypatch.setenv(name, "made-up-key")
+    assert launch("--dry-run") == 0
+    said = "".join(capsys.readouterr())
+    assert ("made-up-key" in said, "pytest==" in said) == (False, is_tracked)
+
+    fake = (cloud.parent / "bin/gcloud").read_text().splitlines()[1]
+    program("gcloud", f"unset WANDB_API_KEY WANDB_DIR MLFLOW_TRACKING_TOKEN; {fake}")
+    program("uv", 'echo "$@" >$BUCKET/installed')
+    program("jaxpt", "env | grep made-up-key >$BUCKET/seen; true")
+    assert launch() == 0
+    assert (cloud.parent / "seen").read_text() == "WANDB_API_KEY=made-up-key\n" * is_tracked
+    extras = "tpu,gcs,demo" + ",wandb" * is_tracked
+    assert (cloud.parent / "installed").read_text().endswith(f" ./code[{extras}]\n")
+    kept = [file for file in (cloud.parent / "state").rglob("*") if file.is_file()]
+    assert not any(b"made-up-key" in file.read_bytes() for file in kept)
 
 
 def test_a_table_is_launched_like_a_run(cloud, program, capsys):

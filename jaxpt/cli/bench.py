@@ -17,7 +17,7 @@ from unittest import mock
 
 from jaxpt.cli.common import print_table
 from jaxpt.utils.console import notice
-from jaxpt.utils.devices import warn_of_a_fall_back
+from jaxpt.utils.devices import core_count, warn_of_a_fall_back
 from jaxpt.utils.errors import JaxptError
 
 _LIBRARIES = (
@@ -72,10 +72,9 @@ def _describe_machine() -> dict[str, Any]:
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    first, affinity = jax.devices()[0], getattr(os, "sched_getaffinity", None)
+    first = jax.devices()[0]
     device = {"platform": first.platform, "kind": first.device_kind, "count": jax.device_count()}
-    cores = len(affinity(0)) if affinity else os.cpu_count()
-    return {"device": device | {"cores": cores}, "versions": versions}
+    return {"device": device | {"cores": core_count()}, "versions": versions}
 
 
 def _run_all(names: Sequence[str], show: Callable[[str], None]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from jaxpt.cli.common import add_overwrite_argument, join_flag_values, output_of, print_table
+from jaxpt.utils.devices import core_count
 from jaxpt.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -93,8 +94,7 @@ def _workers(args: argparse.Namespace) -> "Workers":
 
     if args.executor != "local" and not args.workers:
         raise UserError(f"--executor {args.executor} needs --workers N.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Workers(args.workers or cores or 1, args.executor, dict(args.slurm))
+    return Workers(args.workers or core_count(), args.executor, dict(args.slurm))
 
 
 def _rules(args: argparse.Namespace, dedup: str | None, min_words: int) -> "Rules":

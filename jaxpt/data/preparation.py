@@ -26,6 +26,7 @@ from jaxpt.data.word_store import COUNTS, WORDS, Numbering
 from jaxpt.data.workers import Results, Workers, dump, in_tasks, load
 from jaxpt.utils.errors import UserError
 from jaxpt.utils.files import as_path, filling_temporary_folder, write_bytes
+from jaxpt.utils.spool import in_groups
 
 _BLOCK_CHARACTERS = 1 << 21
 _MAX_TASK_BYTES = 1 << 27  # of text whose tokens a worker holds
@@ -161,8 +162,8 @@ class Preparation:
         self, name: Any, function: Callable[[Any], Any], items: Iterable[Any]
     ) -> Iterator[Any]:
         """`map`, for items that only this process can make."""
-        title, paths, rest = "Tokenising pairs", list[str](), iter(items)
-        while batch := list(itertools.islice(rest, _ITEMS_PER_TASK)):
+        title, paths = "Tokenising pairs", list[str]()
+        for batch in in_groups(items, _ITEMS_PER_TASK):
             paths.append(f"{self._stage(title, name)}/items/{len(paths):05}")
             dump(paths[-1], batch)
         results = self._map(title, name, lambda path: list(map(function, load(path))), paths)

@@ -20,7 +20,8 @@ from jaxpt.method import BaseMethod, Method, SparseMethod, State, Update
 from jaxpt.models import Model, Result
 from jaxpt.presets import load_config
 from jaxpt.sharding import Weights
-from jaxpt.storage.checkpoints import stored_weights, write_arrays
+from jaxpt.storage.checkpoints import stored_weights
+from jaxpt.storage.frozen import write_frozen
 from jaxpt.storage.lease import Lease
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import branching, inputs, resuming
@@ -196,7 +197,7 @@ def training(
                 if parent:
                     hosts.on_leader(lambda: parent.keep_its_code(run, config.method, code))
             if step is None and layout.frozen(state):
-                write_arrays(run.frozen_folder, layout.frozen(state))
+                write_frozen(run.frozen_folder, layout.frozen(state))
             if trainer.step < trainer.total_steps:
                 method.precompute(state.weights)
 

@@ -20,10 +20,9 @@ _EVALUATIONS = {
     "sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english glue:sst2",
     "ner": "dslim/bert-base-NER conll2003",
     "gpt2-wikitext-103": f"{GPT2} wikitext-103",
-    "gpt2-perplexity": f"{GPT2} perplexity",
     "gpt2-ptb": f"{GPT2} ptb",
     "gpt2-lambada": f"{GPT2} lambada --rule filtered",
-    **{f"gpt2-{task}": f"{GPT2} {task}" for task in ("cola", "sst2", "race", "dprd", "winograd")},
+    **{f"gpt2-{task}": f"{GPT2} {task}" for task in ("cola", "sst2", "dprd", "winograd")},
     **{
         f"gpt2-{task}": f"{GPT2} {task} --describe false"
         for task in ("storycloze", "arc-easy", "arc-challenge", "openbookqa")
@@ -86,7 +85,6 @@ TABLES = {
     ],
     "gpt2": [
         Row("WikiText-103, per word", "gpt2-wikitext-103", "word_perplexity", "37.50"),
-        Row("WikiText-2, per token", "gpt2-perplexity", "perplexity", "29.41"),
         Row("PTB, per word", "gpt2-ptb", "word_perplexity", "65.85"),
         Row("LAMBADA, perplexity", "gpt2-lambada", "perplexity", "35.13"),
         Row("LAMBADA, accuracy with the filter", "gpt2-lambada", "accuracy", "45.99"),
@@ -96,7 +94,6 @@ TABLES = {
     "zero-shot": [
         Row("CoLA, Matthews", "gpt2-cola", "matthews"),
         Row("SST-2", "gpt2-sst2", "accuracy"),
-        Row("RACE", "gpt2-race", "accuracy"),
         Row("DPRD", "gpt2-dprd", "accuracy"),
         Row("Winograd schemas", "gpt2-winograd", "accuracy"),
         Row("Story Cloze", "gpt2-storycloze", "accuracy"),

@@ -8,7 +8,7 @@ import dataclasses
 import pathlib
 import shlex
 import typing
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jaxpt
 from jaxpt import Cell, Run, Table
@@ -21,40 +21,79 @@ from jaxpt.utils.errors import UserError, require_choice
 
 _BUDGETS = {"smoke": 1e10, "small": 2e13, "paper": 1e19}  # FLOPs of one pre-training run
 COST = {
-    "smoke": "five minutes on two cores",
-    "small": "about 75 minutes on two cores, and 25 GB of disk",
-    "paper": f"{on_a_tpu(3 * 7 * _BUDGETS['paper'] + 2e19)}; LSTMs reach far less of it",
+    "smoke": "ten minutes on two cores",
+    "small": "about 80 minutes on two cores, and 5 GB of disk",
+    "paper": f"{on_a_tpu(3 * 10 * _BUDGETS['paper'] + 2e19)}; LSTMs reach far less of it",
 }
 
 _CORPUS = "wikipedia-sentences"
-_WHOLE_SENTENCES = "model.context=128 train.batch_size=8"
-_GENTLY = "optimizer.learning_rate=2e-4"  # their recipes' rates are for a head alone
-_ANALOGIES = (("analogies", "analogy/accuracy"),)
-_BITS = (("bits per byte", "wikitext-2/bits_per_byte"),)
+_Columns = dict[str, tuple[str, int | None]]  # a metric, and the examples at `small`
+_ANALOGIES: _Columns = {"analogies": ("analogy/accuracy", None)}
+_BITS: _Columns = {"bits per byte": ("wikitext-2/bits_per_byte", 1000)}
+_BLIMP: _Columns = {"BLiMP": ("blimp/accuracy", 3350)}
+_COSTS = {"parameters": "parameters", "tokens": "tokens", "FLOPs": "flops", "seconds": "seconds"}
+_HEADS = {"classify": "head.kind=deep", "tag": "head.kind=bilstm_crf"}
+# The searched learning rates of a fine-tuned encoder, and of a head on a frozen one.
+_RATES = {
+    "small": ("5e-4,2e-3,8e-3", "2e-3,8e-3,3e-2"),
+    "paper": ("2e-5,6e-5,2e-4", "5e-4,2e-3,8e-3"),
+}
+_VECTORS = "GloVe"  # the row that CoVe, ELMo and Flair are stacked on, as in their papers
 
 
 class _Method(NamedTuple):
     presets: tuple[str, str, str]
-    own_scores: tuple[tuple[str, str], ...] = ()  # further columns that apply, with their metrics
+    use: Literal["frozen", "stacked", "fine-tuned", "by its recipe"]
+    own_scores: _Columns  # the further columns that apply
+    settings: str = ""  # every row keeps case
     when_small: str = ""
-    when_fine_tuned: str = ""
+    small_rates: str = ""  # to search, in place of `_RATES`
+    small_cache_gb: float = 0  # for frozen features; those of all rows would take 4 GB
 
 
+def _vectors(*presets: str, when_small: str = "") -> _Method:
+    sizes = presets[0], presets[-1], presets[-1]
+    return _Method(sizes, "frozen", _ANALOGIES, "data.lowercase=false", when_small)
+
+
+def _transformer(
+    name: str, paper: str, settings: str, when_small: str, own_scores: _Columns = _BITS | _BLIMP
+) -> _Method:
+    presets = f"{name}:tiny", f"{name}:tiny", f"{name}:{paper}"
+    when_small += " tokenizer.vocab_size=2048"
+    return _Method(presets, "fine-tuned", own_scores, settings, when_small)
+
+
+_WHOLE_SENTENCES = "model.context=128 train.batch_size=8"
+_LONGER_MODERN = "model.heads=2 scaling.learning_rate=0.01 scaling.head_learning_rate=0.01"
+_NARROW_ELMO = (  # `elmo:small` would take 500 steps
+    "model.dim=64 model.cells=128 model.filters=((1,16),(2,32),(3,48),(4,64)) "
+    "train.batch_size=32 optimizer.learning_rate=6e-3"
+)
 _METHODS = {
-    "CBOW": _Method(("word2vec:cbow",) * 3, _ANALOGIES),
-    "Skip-gram": _Method(("word2vec:skipgram",) * 3, _ANALOGIES),
-    "GloVe": _Method(("glove",) * 3, _ANALOGIES),
-    "fastText": _Method(("fasttext:tiny", "fasttext", "fasttext"), _ANALOGIES),
-    "CoVe": _Method(("cove:tiny", "cove:tiny", "cove:paper"), when_fine_tuned=_GENTLY),
-    "ELMo": _Method(("elmo:tiny", "elmo:small", "elmo:original"), (), "", _GENTLY),
-    "Flair": _Method(("flair:tiny", "flair:small", "flair:paper"), _BITS, "", _GENTLY),
-    "GPT": _Method(("gpt:tiny", "gpt:tiny", "gpt:paper"), (), _WHOLE_SENTENCES),
-    "BERT": _Method(("bert:tiny", "bert:tiny-long", "bert:base"), (), "data.final_share=0.1"),
-    "GPT-2": _Method(("gpt2:tiny", "gpt2:tiny", "gpt2:124m"), _BITS, _WHOLE_SENTENCES),
-    "GPT-3": _Method(("gpt3:tiny", "gpt3:tiny", "gpt3:125m"), _BITS, _WHOLE_SENTENCES),
+    "CBOW": _vectors("word2vec:cbow"),
+    "Skip-gram": _vectors("word2vec:skipgram"),
+    "GloVe": _vectors("glove"),
+    "fastText": _vectors("fasttext:tiny", "fasttext", when_small="model.buckets=100000"),
+    "CoVe": _Method(("cove:tiny", "cove:tiny", "cove:paper"), "stacked", {}),
+    "ELMo": _Method(
+        ("elmo:tiny", "elmo:small", "elmo:original"), "stacked", _BLIMP, when_small=_NARROW_ELMO
+    ),
+    "Flair": _Method(
+        ("flair:tiny", "flair:small", "flair:paper"), "stacked", _BITS | _BLIMP, small_cache_gb=0.25
+    ),
+    "GPT": _transformer("gpt", "paper", "tokenizer.kind=bytes", _WHOLE_SENTENCES),
+    "BERT": _transformer(
+        "bert", "base", "tokenizer.lowercase=false", "data.final_share=0.1", _BLIMP
+    )._replace(small_rates="1e-4,2.5e-4,5e-4"),  # at 2e-3 it collapses, trained or not
+    "GPT-2": _transformer("gpt2", "124m", "", _WHOLE_SENTENCES),
+    "GPT-3": _transformer("gpt3", "125m", "", _WHOLE_SENTENCES),
+    "modern, causal": _transformer("modern", "124m", "", _LONGER_MODERN),
+    "modern, masked": _transformer(
+        "modern", "124m", "objective.kind=masked", _LONGER_MODERN, _BLIMP
+    ),
+    "modern, hybrid": _transformer("modern", "124m", "objective.kind=hybrid", _LONGER_MODERN),
 }
-_COSTS = {"parameters": "parameters", "tokens": "tokens", "FLOPs": "flops", "seconds": "seconds"}
-_HEADS = {"classify": "head.kind=deep", "tag": "head.kind=bilstm_crf head.spelling=false"}
 
 
 class _Task(NamedTuple):
@@ -63,15 +102,23 @@ class _Task(NamedTuple):
     metric: str
     settings: str = ""
     data: str | None = None
-    examples: int = 10**9  # of its training set, where the second table needs them
+    examples: int = 10**9  # of its training set, where the last table needs them
 
 
+# GLUE is scored on its development sets, so the search holds out training rows.
 _TASKS = {
-    "SST-2": _Task("classify", "glue:sst2", "glue:sst2/accuracy", examples=67_349),
-    "NER": _Task("tag", "conll2003", "conll2003/f1"),
-    "MRPC": _Task("classify", "glue:mrpc", "glue:mrpc/accuracy"),
-    "chunking": _Task("tag", "conll2000", "conll2000/f1"),
+    "SST-2": _Task("classify", "glue:sst2", "accuracy", "data.valid=none", examples=67_349),
+    "NER": _Task("tag", "conll2003", "f1"),
+    "MRPC": _Task("classify", "glue:mrpc", "accuracy", "data.valid=none"),
+    "chunking": _Task("tag", "conll2000", "f1"),
 }
+
+
+class _Encoder(NamedTuple):
+    method: _Method
+    init: Run | list[Run]
+    settings: str = ""
+    is_frozen: bool = True
 
 
 def get_tables(
@@ -86,63 +133,97 @@ def get_tables(
     tasks = dict(list(_TASKS.items())[: at.pick(2, 2, 4)])
     if task_train or task_test:
         tasks = _own_task(task_kind, task_train, task_test)
-    custom = {
+    rows = _METHODS | {
         pathlib.Path(c).name.removesuffix(".py"): _custom(c)
         for c in split_commas(methods.strip("[]"))
     }
-    rows = _METHODS | custom
     runs = {name: _pretrained(at, method) for name, method in rows.items()}
-    encoders = {"Random vectors": (runs["Skip-gram"], "encoder.pretrained=false")}
-    encoders |= {name: (run, "") for name, run in runs.items()}
+    first, probed = next(iter(tasks.items()))
 
-    def score(name: str, task: _Task, frozen: bool = True, labels: int | None = None) -> Cell:
-        init, settings = encoders[name]
-        settings += f" {task.settings} encoder.frozen={frozen} " + _HEADS[task.kind] * frozen
-        settings += at.pick("", " head.dim=128", "")
-        settings += "" if frozen or name not in rows else f" {rows[name].when_fine_tuned}"
-        settings += f" data.train_examples={labels}" if labels else ""
-        run = at.task(task.preset, init, settings, seeds=at.pick(1, 3, 3))
-        return Cell(run, task.metric, options={"data": task.data})
+    scores: dict[str, dict[str, Cell]] = {}
+    costs: dict[str, dict[str, Cell]] = {}
+    for name, method in rows.items():
+        run, row = runs[name], scores.setdefault(name, {})
+        trained, control = _encoders(method, run, runs[_VECTORS])
+        for column, task in tasks.items():
+            row[column] = _score(at, task, trained, search=True)
+            row[f"{column}, control"] = _score(at, task, control, search=True)
+        row[f"{first}, frozen probe"] = _score(at, probed, _Encoder(method, run))
+        costs[name] = {column: Cell(run, f"cost/{cost}") for column, cost in _COSTS.items()}
+        for column, (metric, examples) in method.own_scores.items():
+            limit = at.pick(67, examples, None) if examples else None  # BLiMP has 67 paradigms
+            costs[name][column] = Cell(run, metric, options={"limit": limit})
 
-    scores: dict[str, dict[str, Cell]] = {name: {} for name in encoders}
-    for name, row in scores.items():
-        row |= {column: Cell(runs.get(name), f"cost/{cost}") for column, cost in _COSTS.items()}
-        row |= {column: score(name, task) for column, task in tasks.items()}
-        if at.is_paper:
-            row |= {
-                f"{column}, fine-tuned": score(name, task, False) for column, task in tasks.items()
-            }
-        for column, metric in rows[name].own_scores if name in rows else ():
-            limit = at.limit(1000) if (column, metric) in _BITS else None
-            row[column] = Cell(runs[name], metric, options={"limit": limit})
-
-    column, task = next(iter(tasks.items()))
-    most = min(task.examples, at.pick(24, 5000, 10**9))
+    most = min(probed.examples, at.pick(24, 5000, 10**9))
     counts = [count for count in at.pick([8], [100, 1000], [100, 1000]) if count < most]
+    probes = {"Random vectors": _random_vectors(runs[_VECTORS])}
+    probes |= {name: _Encoder(rows[name], run) for name, run in runs.items()}
     labels = {
-        name: {f"{n:,}": score(name, task, labels=n) for n in counts} | {"all": score(name, task)}
-        for name in encoders
+        name: {f"{n:,}": _score(at, probed, probe, labels=n) for n in counts}
+        | {"all": _score(at, probed, probe)}
+        for name, probe in probes.items()
     }
-    corpus = at.corpus(_CORPUS)
-    note = "Encoders are frozen under one head, unless a column says otherwise. "
-    note += f"Each method has at most {_BUDGETS[scale]:.0e} FLOPs over {corpus}, and at most "
-    note += "its preset's epochs, or five. Tokens are its own: words, pieces or characters. "
-    note += "Parameters include a method's working tables. Bits per byte are on WikiText-2."
     return [
         Table(
-            "Every method, within one budget",
+            "Every method as its paper uses it, beside the same with random weights",
             scores,
-            note=note,
-            against="FLOPs",
-            axis="FLOPs of pre-training",
+            note="Word vectors are frozen, and CoVe, ELMo and Flair are frozen and stacked on the "
+            "GloVe row, which their controls keep. Transformers are fine-tuned. Each of those "
+            "cells has the best of three learning rates on validation rows. The probe is each "
+            "model alone, frozen under one head.",
         ),
         Table(
-            f"{column}, by the number of labels",
+            "Pre-training, and the scores that need no head",
+            costs,
+            note=f"Each method has at most {_BUDGETS[scale]:.0e} FLOPs over {at.corpus(_CORPUS)}, "
+            "and at most its preset's epochs, or five; modern stops at the length that its size "
+            "gives it. Tokens are a method's own: words, pieces or characters. Parameters include "
+            "its working tables. Bits per byte are on WikiText-2.",
+        ),
+        Table(
+            f"{first} under the frozen probe, by the number of labels",
             labels,
             against=[*counts, most],
             axis="labels",
         ),
     ]
+
+
+def _random_vectors(vectors: Run) -> _Encoder:
+    return _Encoder(_METHODS[_VECTORS], vectors, "encoder.pretrained=false")
+
+
+def _encoders(method: _Method, run: Run, vectors: Run) -> tuple[_Encoder, _Encoder]:
+    """A method as its paper uses it, and its control."""
+    if method.use == "frozen":  # all have one vocabulary and one size, so they share a control
+        return _Encoder(method, run), _random_vectors(vectors)
+    if method.use == "stacked":  # encoder.pretrained=false would also draw the vectors anew
+        settings = f"{run.settings} train.steps=1 optimizer.learning_rate=0"
+        untrained = dataclasses.replace(run, settings=settings, search="", flops=None)
+        beneath = [] if run.init else [vectors]
+        return _Encoder(method, [*beneath, run]), _Encoder(method, [*beneath, untrained])
+    trained = _Encoder(method, run, is_frozen=False)
+    return trained, trained._replace(settings="encoder.pretrained=false")
+
+
+def _score(
+    at: Scale, task: _Task, encoder: _Encoder, search: bool = False, labels: int | None = None
+) -> Cell:
+    """An encoder that is not frozen here follows its own recipe."""
+    settings = [task.settings, encoder.settings]
+    small = f"head.dim=128 encoder.cache_gb={encoder.method.small_cache_gb}"
+    settings.append(at.pick("", small, ""))
+    settings += ["head.spelling=false"] * (task.kind == "tag")
+    settings += ["encoder.frozen=true", _HEADS[task.kind]] * encoder.is_frozen
+    settings += [f"data.train_examples={labels}"] if labels else [at.pick("", "train.epochs=4", "")]
+    rates = ""
+    if search and at.name in _RATES:
+        own = at.pick("", encoder.method.small_rates, "")
+        rates = f"optimizer.learning_rate={own or _RATES[at.name][encoder.is_frozen]}"
+        settings.append(f"checkpoint.best_metric=valid/{task.metric} checkpoint.best_mode=max")
+    keys: dict[str, Any] = {"seeds": at.pick(1, 1, 3), "search": rates}
+    run = at.task(task.preset, encoder.init, " ".join(settings), **keys)
+    return Cell(run, f"{task.preset}/{task.metric}", options={"data": task.data})
 
 
 def _pretrained(at: Scale, method: _Method) -> Run:
@@ -151,11 +232,12 @@ def _pretrained(at: Scale, method: _Method) -> Run:
     if at.is_paper and (rate := config.optimizer.learning_rate):  # a schedule may set its own
         keys["search"] = f"optimizer.learning_rate={rate / 3:.3g},{rate:.3g},{rate * 3:.3g}"
     passes = "" if config.train.steps is None else "train.epochs=5"
-    settings = at.pick("", f"{passes} {method.when_small}", passes)
+    small = f"{passes} {method.when_small} checkpoint.keep=1"
+    settings = f"{method.settings} {at.pick('', small, passes)}"
     if "search" in keys and not validated(config).has_validation():
         settings += " data.valid=wikitext-2:valid"
     if "target" in config.data:
-        vectors = _pretrained(at, _METHODS["GloVe"])
+        vectors = _pretrained(at, _METHODS[_VECTORS])
         run = at.translator(method.presets, settings, init=vectors, **keys)
         return dataclasses.replace(
             run, note="Trained on parallel text, over the GloVe row's vectors."
@@ -174,10 +256,11 @@ def _custom(config: str) -> _Method:
     except NameError:  # a name that is imported only for type checkers
         kind = jaxpt.Model
     if kind is jaxpt.Model and not publish.__module__.startswith("jaxpt."):
-        return _Method((config,) * 3, _ANALOGIES + _BITS)
+        return _Method((config,) * 3, "by its recipe", _ANALOGIES | _BITS | _BLIMP)
     bases = [b for one in typing.get_args(kind) or [kind] for b in getattr(one, "__mro__", ())]
-    own = _ANALOGIES * (jaxpt.WordVectors in bases) + _BITS * (jaxpt.LanguageModel in bases)
-    return _Method((config,) * 3, own)
+    own = _ANALOGIES if jaxpt.WordVectors in bases else {}
+    own = own | _BITS | _BLIMP if jaxpt.LanguageModel in bases else own
+    return _Method((config,) * 3, "by its recipe", own)
 
 
 def _own_task(kind: str, train: str | None, test: str | None) -> dict[str, _Task]:
@@ -191,4 +274,4 @@ def _own_task(kind: str, train: str | None, test: str | None) -> dict[str, _Task
     settings = shlex.quote(f"data.train={train}")
     examples = len(sources.split(config.seed, Seen()).training)
     column = f"{pathlib.Path(train).name}: {metric}"
-    return {column: _Task(kind, kind, f"{kind}/{metric}", settings, test, examples)}
+    return {column: _Task(kind, kind, metric, settings, test, examples)}

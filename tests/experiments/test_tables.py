@@ -3,7 +3,7 @@
 import pytest
 
 from jaxpt.data import catalogue
-from jaxpt.presets import load_config, preset_names
+from jaxpt.presets import load_config, preset_names, validated
 from jaxpt.studies.table import TableStudy, plan, table_files
 from tests import runs
 from tests.tables import cells_of
@@ -70,17 +70,65 @@ def test_history_scores_a_users_task_by_the_metric_that_suits_it(
     name = "my labels.csv" if header else "my labels.txt"
     (tmp_path / name).write_text(header + "".join(line.format(n, "ab"[n % 2]) for n in range(200)))
     keys = [f"task.train={name}", f"task.test={name}", f"task.kind={kind}"]
-    scores, labels = plan("history", "small", keys).sheets
+    scores, _, labels = plan("history", "small", keys).sheets
     column = f"{name}: {metric}"
-    assert [slot.metric for slot in scores.slots if slot.column == column] == [metric] * 12
+    assert [slot.metric for slot in scores.slots if slot.column == column] == [metric] * 14
     assert labels.against == [100, 180]  # a tenth is held out
 
 
 def test_history_gives_a_further_method_the_columns_that_apply_to_it():
     keys = [f"methods=[gpt2:tiny,glove:tiny,{runs.ROOT}/examples/next_byte.py]"]
     columns = {}
-    for slot in plan("history", "small", keys).sheets[0].slots:
+    for slot in plan("history", "small", keys).sheets[1].slots:
         columns.setdefault(slot.row, []).append(slot.column)
     assert columns["gpt2:tiny"] == columns["GPT-2"]
     assert columns["glove:tiny"] == columns["GloVe"]
-    assert columns["next_byte"] == columns["BERT"]
+    assert columns["next_byte"] == columns["CoVe"]
+
+
+def searched(record, row, column):
+    """The runs among which a cell of the history's first table chooses."""
+    [slot] = (one for one in record.sheets[0].slots if (one.row, one.column) == (row, column))
+    [choice] = record.jobs[slot.scores[0]].models
+    return [record.jobs[run] for run in record.jobs[choice].models]
+
+
+def config_of(job):
+    return load_config(job.arguments[0], job.arguments[1:])
+
+
+@pytest.mark.parametrize("scale", ["small", "paper"])
+def test_a_control_in_the_history_differs_only_in_its_pre_training(scale):
+    record = plan("history", scale)
+    for row in dict.fromkeys(slot.row for slot in record.sheets[0].slots):
+        ours, controls = searched(record, row, "NER"), searched(record, row, "NER, control")
+        assert len({config_of(job).optimizer.learning_rate for job in ours}) == 3
+        for job, control in zip(ours, controls, strict=True):
+            if row not in ("CoVe", "ELMo", "Flair"):
+                assert set(control.arguments) ^ set(job.arguments) == {"encoder.pretrained=false"}
+                continue
+            assert (control.arguments, control.models[:-1]) == (job.arguments, job.models[:-1])
+            untrained = record.jobs[control.models[-1]]
+            assert config_of(untrained).optimizer.learning_rate == 0
+            [vectors] = [*job.models[:-1], *untrained.models]
+            assert "glove" in vectors or "glove" in record.jobs[vectors].models[0]
+
+
+def test_the_history_chooses_no_learning_rate_on_the_set_that_it_scores():
+    record = plan("history", "paper")
+    for column in ("SST-2", "MRPC"):  # GLUE's test labels are secret
+        assert {config_of(job).data.valid for job in searched(record, "BERT", column)} == {None}
+
+
+def test_every_row_of_the_history_keeps_case():
+    configs = [
+        validated(config_of(job))
+        for job in plan("history", "small").of_kind("runs").values()
+        if not job.models
+    ]
+    assert len({config.method for config in configs}) == 8  # CoVe reads words as its GloVe does
+    for config in configs:
+        tokenizer = vars(getattr(config, "tokenizer", config.data))
+        assert not vars(config.data).get("lowercase")
+        assert not tokenizer.get("lowercase")
+        assert tokenizer.get("kind") != "words"

@@ -100,5 +100,5 @@ def test_a_table_scores_the_network_that_was_trained(cli, tmp_path):
 
 
 def test_history_scores_it_as_a_language_model_without_being_told():
-    slots = plan("history", "small", ["methods=mine.py"]).sheets[0].slots
+    slots = plan("history", "small", ["methods=mine.py"]).sheets[1].slots
     assert "bits per byte" in [slot.column for slot in slots if slot.row == "mine"]

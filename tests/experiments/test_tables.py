@@ -111,7 +111,8 @@ def test_a_control_in_the_history_differs_only_in_its_pre_training(scale):
             untrained = record.jobs[control.models[-1]]
             assert config_of(untrained).optimizer.learning_rate == 0
             [vectors] = [*job.models[:-1], *untrained.models]
-            assert "glove" in vectors or "glove" in record.jobs[vectors].models[0]
+            [first, *_] = record.jobs[vectors].models or [vectors]  # `paper` chooses among runs
+            assert config_of(record.jobs[first]).method == "glove"
 
 
 def test_the_history_chooses_no_learning_rate_on_the_set_that_it_scores():

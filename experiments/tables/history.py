@@ -64,8 +64,13 @@ def _transformer(
     return _Method(presets, "fine-tuned", own_scores, settings, when_small)
 
 
+def _modern(objective: str, own_scores: _Columns = _BITS | _BLIMP) -> _Method:
+    longer = "model.heads=2 scaling.learning_rate=0.01 scaling.head_learning_rate=0.01"
+    method = _transformer("modern", "124m", f"objective.kind={objective}", longer, own_scores)
+    return method._replace(small_rates="2e-3,8e-3,3e-2")  # Muon leaves it larger weights
+
+
 _WHOLE_SENTENCES = "model.context=128 train.batch_size=8"
-_LONGER_MODERN = "model.heads=2 scaling.learning_rate=0.01 scaling.head_learning_rate=0.01"
 _NARROW_ELMO = (  # `elmo:small` would take 500 steps
     "model.dim=64 model.cells=128 model.filters=((1,16),(2,32),(3,48),(4,64)) "
     "train.batch_size=32 optimizer.learning_rate=6e-3"
@@ -88,11 +93,9 @@ _METHODS = {
     )._replace(small_rates="1e-4,2.5e-4,5e-4"),  # at 2e-3 it collapses, trained or not
     "GPT-2": _transformer("gpt2", "124m", "", _WHOLE_SENTENCES),
     "GPT-3": _transformer("gpt3", "125m", "", _WHOLE_SENTENCES),
-    "modern, causal": _transformer("modern", "124m", "", _LONGER_MODERN),
-    "modern, masked": _transformer(
-        "modern", "124m", "objective.kind=masked", _LONGER_MODERN, _BLIMP
-    ),
-    "modern, hybrid": _transformer("modern", "124m", "objective.kind=hybrid", _LONGER_MODERN),
+    "modern, causal": _modern("causal"),
+    "modern, masked": _modern("masked", _BLIMP),
+    "modern, hybrid": _modern("hybrid"),
 }
 
 
@@ -176,9 +179,8 @@ def get_tables(
             "Pre-training, and the scores that need no head",
             costs,
             note=f"Each method has at most {_BUDGETS[scale]:.0e} FLOPs over {at.corpus(_CORPUS)}, "
-            "and at most its preset's epochs, or five; modern stops at the length that its size "
-            "gives it. Tokens are a method's own: words, pieces or characters. Parameters include "
-            "its working tables. Bits per byte are on WikiText-2.",
+            "and at most its preset's epochs, or five. Tokens are a method's own: words, pieces or "
+            "characters. Parameters include its working tables. Bits per byte are on WikiText-2.",
         ),
         Table(
             f"{first} under the frozen probe, by the number of labels",
@@ -231,7 +233,8 @@ def _pretrained(at: Scale, method: _Method) -> Run:
     keys: dict[str, Any] = {"flops": _BUDGETS[at.name]}
     if at.is_paper and (rate := config.optimizer.learning_rate):  # a schedule may set its own
         keys["search"] = f"optimizer.learning_rate={rate / 3:.3g},{rate:.3g},{rate * 3:.3g}"
-    passes = "" if config.train.steps is None else "train.epochs=5"
+    has_epochs = config.train.epochs or method.use == "frozen"  # vectors choose by the corpus
+    passes = "" if has_epochs else "train.epochs=5"
     small = f"{passes} {method.when_small} checkpoint.keep=1"
     settings = f"{method.settings} {at.pick('', small, passes)}"
     if "search" in keys and not validated(config).has_validation():

@@ -133,3 +133,12 @@ def test_every_row_of_the_history_keeps_case():
         assert not vars(config.data).get("lowercase")
         assert not tokenizer.get("lowercase")
         assert tokenizer.get("kind") != "words"
+
+
+@pytest.mark.parametrize("scale", ["small", "paper"])
+def test_no_contextual_row_of_the_history_stops_at_its_presets_number_of_steps(scale):
+    runs = [job for job in plan("history", scale).of_kind("runs").values() if job.flops]
+    configs = [config_of(job) for job in runs]
+    configs = [one for one in configs if one.method not in ("word2vec", "glove", "fasttext")]
+    assert "modern" in {config.method for config in configs}
+    assert all(config.train.epochs and not config.train.steps for config in configs)

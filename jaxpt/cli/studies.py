@@ -17,7 +17,7 @@ from jaxpt.utils.signals import stop_requests
 
 if TYPE_CHECKING:
     from jaxpt.studies.sweep import Sweep
-    from jaxpt.studies.table import TableStudy
+    from jaxpt.studies.table_study import TableStudy
 
 
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
@@ -139,7 +139,7 @@ def run_table(args: argparse.Namespace) -> None:
 
 def table_of(args: argparse.Namespace, *, offline: bool = False) -> "TableStudy":
     with _planning(args) as settings:
-        from jaxpt.studies.table import TableStudy
+        from jaxpt.studies.table_study import TableStudy
 
         study = TableStudy(args.name, args.scale, args.workdir, settings, offline=offline)
     study.warn_of_untrusted_code(args.trust_code)

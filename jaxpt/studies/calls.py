@@ -18,7 +18,8 @@ from jaxpt.studies.jobs import as_text
 from jaxpt.studies.search import each_value
 from jaxpt.studies.sweep import Sweep
 from jaxpt.studies.sweep_folder import SweepFolder
-from jaxpt.studies.table import SCALES, Table, TableStudy
+from jaxpt.studies.table import SCALES, Table
+from jaxpt.studies.table_study import TableStudy
 from jaxpt.studies.workers import require_one_host
 from jaxpt.utils import hosts
 from jaxpt.utils.console import notice, printable

@@ -206,9 +206,13 @@ class Study(abc.ABC, Generic[Summary]):
         return config
 
 
+def key_of(setting: str) -> str:
+    return setting.removeprefix("--config.").partition("=")[0]
+
+
 def not_given(values: Point, arguments: Sequence[str]) -> Point:
     """The values of the keys that `CONFIG key=value ...` leaves to the preset."""
-    given = {one.removeprefix("--config.").partition("=")[0] for one in arguments[1:]}
+    given = set(map(key_of, arguments[1:]))
     given |= set(unset_by(*given))
     return {key: value for key, value in values.items() if key not in given}
 

@@ -4,7 +4,8 @@ import pytest
 
 from jaxpt.data import catalogue
 from jaxpt.presets import load_config, preset_names, validated
-from jaxpt.studies.table import TableStudy, plan, table_files
+from jaxpt.studies.table import plan, table_files
+from jaxpt.studies.table_study import TableStudy
 from tests import runs
 from tests.tables import cells_of
 

@@ -14,7 +14,7 @@ from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.comparing import Incomparable, Results
 from jaxpt.studies.costs import Costs
 from jaxpt.studies.jobs import conclude
-from jaxpt.studies.table import TableStudy
+from jaxpt.studies.table_study import TableStudy
 from jaxpt.training.resuming import with_its_split
 from jaxpt.utils.files import as_path
 from tests import runs

@@ -12,7 +12,8 @@ from jaxpt.storage.migrations import RUN_FORMAT
 from jaxpt.studies.jobs import Goal, conclude
 from jaxpt.studies.scaling import law
 from jaxpt.studies.sweep_folder import SweepFolder, SweepRecord, Trial
-from jaxpt.studies.table import TableStudy, plan
+from jaxpt.studies.table import plan
+from jaxpt.studies.table_study import TableStudy
 from jaxpt.utils.files import as_path
 from tests import runs
 from tests.studies.test_scaling import TRUE, constants, rows_of, true_loss

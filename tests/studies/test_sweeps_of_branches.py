@@ -7,7 +7,7 @@ import pytest
 import jaxpt
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.sweep import Sweep
-from jaxpt.studies.table import TableStudy
+from jaxpt.studies.table_study import TableStudy
 from tests import runs
 from tests.runs import TOY
 from tests.sweeps import RATE

@@ -10,7 +10,8 @@ import pytest
 import jaxpt
 from jaxpt.cli import main
 from jaxpt.storage import lease
-from jaxpt.studies.table import TableStudy, plan
+from jaxpt.studies.table import plan
+from jaxpt.studies.table_study import TableStudy
 from tests import runs
 from tests.buckets import stand_in_bucket
 from tests.tables import HOSTILE, PAIRS, cells_of, endings_of, write_table

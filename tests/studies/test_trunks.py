@@ -10,7 +10,7 @@ from jaxpt.cli import main
 from jaxpt.method import Pretrained
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.studies.sweep import Sweep
-from jaxpt.studies.table import TableStudy
+from jaxpt.studies.table_study import TableStudy
 from jaxpt.studies.trunks import forks_of
 from jaxpt.training.resolving import check_keys, planned_course
 from jaxpt.training.update import GradientUpdate

@@ -7,7 +7,7 @@ import pytest
 
 import jaxpt
 from jaxpt.data import digests
-from jaxpt.studies.table import TableStudy
+from jaxpt.studies.table_study import TableStudy
 from jaxpt.utils.errors import UserError
 from tests import runs
 from tests.buckets import requests_to, stand_in_bucket

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import jaxpt
+from jaxpt.data import hub
 from jaxpt.storage.run_folder import RunFolder
 from jaxpt.training import tracking
 from launch import record
 from tests import runs, tables
+from tests.hubs import stand_in_hub
 from tests.sweeps import summary_of
 
 _QUICK = ("skipgram", "modern", "lora")  # `modern` reads the store
@@ -97,3 +99,15 @@ def test_a_launch_is_found_again(folder, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     launch = record.read("tiny")
     assert (launch.accelerator, launch.arguments) == ("v5litepod-8", ["train", "gpt2:tiny"])
+
+
+def test_a_tables_commit_of_a_hub_data_set_stands(tmp_path, monkeypatch):
+    """The file is as commit 48e1d40 wrote it."""
+    monkeypatch.setenv("JAXPT_CACHE_DIR", str(tmp_path / "cache"))
+    first = "0123456789abcdef0123456789abcdef01234567"
+    (stored := tmp_path / "table/hub").mkdir(parents=True)
+    (stored / "a--b@main.json").write_text(f'{{"format_version": 1, "commit": "{first}"}}')
+    with stand_in_hub(tmp_path / "models") as server, hub.pinned(), hub.pinned_in(stored):
+        server.publish("a/b", {"0.txt": b"One."}, commit=first)
+        server.publish("a/b", {"1.txt": b"Two."})
+        assert [file.path for file in hub.files("hf://datasets/a/b/*.txt")] == ["0.txt"]

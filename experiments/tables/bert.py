@@ -60,7 +60,10 @@ def get_tables(scale: str, data_train: str | None = None) -> list[Table]:
     def glue(init: Run | str | None, task: str, metric: str, paper: float | None) -> Cell:
         values = "3e-4,1e-4,5e-5,3e-5" if init == tiny else "5e-5,4e-5,3e-5,2e-5"
         rates = f"optimizer.learning_rate={values}" * at.is_paper
-        run = at.task(f"bert_grid:{task}", init, examples=2500, search=rates) if init else None
+        # With the published model's rate and 2,500 examples, those trained here stay near chance.
+        is_weak = scale == "small" and init != tiny
+        rate, examples = ("optimizer.learning_rate=5e-4", 10_000) if is_weak else ("", 2500)
+        run = at.task(f"bert_grid:{task}", init, rate, examples, search=rates) if init else None
         return Cell(run, f"glue:{task}/{metric}", paper, options={"limit": at.limit(2000)})
 
     def squad(init: Run | str | None, metric: str, paper: float | None) -> Cell:
@@ -94,6 +97,7 @@ def get_tables(scale: str, data_train: str | None = None) -> list[Table]:
     note, options = "" if at.is_paper else smaller, {"data": "conll2003:valid"}
     entities = {}
     for name, (variant, keys, f1) in _FEATURES.items():
+        keys += " head.spelling=false" * bool(keys)  # it would show capitals to frozen rows alone
         run = at.task(f"conll2003:{variant}" if at.is_paper else "conll2003", cased, keys)
         entities[name] = {"F1": Cell(run, "conll2003/f1", f1, options=options, note=note)}
 

@@ -5,7 +5,7 @@ from jaxpt.studies.scales import Scale, on_a_tpu
 
 COST = {
     "smoke": "three minutes on two cores",
-    "small": "about 30 minutes on two cores",
+    "small": "about 35 minutes of one core",
     "paper": on_a_tpu(3 * 6 * 110e6 * 256 * (900_000 * 128 + 100_000 * 512) + 1e18),
 }
 

@@ -5,7 +5,7 @@ from jaxpt.studies.scales import Scale, on_a_tpu
 
 COST = {
     "smoke": "two minutes on two cores",
-    "small": "about 15 minutes on two cores",
+    "small": "about 15 minutes of one core",
     "paper": f"{on_a_tpu(6 * 36e6 * 5e9)}; LSTMs reach far less of it",
 }
 

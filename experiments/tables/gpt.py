@@ -5,7 +5,7 @@ from jaxpt.studies.scales import Scale, on_a_tpu
 
 COST = {
     "smoke": "two minutes on two cores",
-    "small": "about 10 minutes on two cores",
+    "small": "about 15 minutes of one core",
     "paper": on_a_tpu(6 * 117e6 * 64 * 512 * 1e6),
 }
 

@@ -7,7 +7,7 @@ from jaxpt.studies.scales import Scale, on_a_tpu
 
 COST = {
     "smoke": "a minute on two cores",
-    "small": "about 15 minutes on two cores",
+    "small": "about 15 minutes of one core",
     "paper": on_a_tpu(6 * 125e6 * 300e9),
 }
 

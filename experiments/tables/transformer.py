@@ -5,7 +5,7 @@ from jaxpt.studies.scales import Scale, on_a_tpu
 
 COST = {
     "smoke": "two minutes on two cores",
-    "small": "about 15 minutes on two cores",
+    "small": "about 25 minutes of one core",
     "paper": on_a_tpu(6 * 25_000 * (19 * 70e6 * 100_000 + 213e6 * 300_000)),
 }
 

@@ -22,7 +22,7 @@ from jaxpt.utils.errors import UserError, require_choice
 _BUDGETS = {"smoke": 1e10, "small": 2e13, "paper": 1e19}  # FLOPs of one pre-training run
 COST = {
     "smoke": "ten minutes on two cores",
-    "small": "about 80 minutes on two cores, and 5 GB of disk",
+    "small": "about 90 minutes on two cores, and 5 GB of disk",
     "paper": f"{on_a_tpu(3 * 10 * _BUDGETS['paper'] + 2e19)}; LSTMs reach far less of it",
 }
 

@@ -97,7 +97,8 @@ def get_tables(scale: str, data_train: str | None = None) -> list[Table]:
     note, options = "" if at.is_paper else smaller, {"data": "conll2003:valid"}
     entities = {}
     for name, (variant, keys, f1) in _FEATURES.items():
-        keys += " head.spelling=false" * bool(keys)  # it would show capitals to frozen rows alone
+        if keys and not at.is_paper:  # spelling would show capitals to the frozen rows alone
+            keys += " head.spelling=false"
         run = at.task(f"conll2003:{variant}" if at.is_paper else "conll2003", cased, keys)
         entities[name] = {"F1": Cell(run, "conll2003/f1", f1, options=options, note=note)}
 

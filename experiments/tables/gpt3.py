@@ -7,7 +7,7 @@ from jaxpt.studies.scales import Scale, on_a_tpu
 
 COST = {
     "smoke": "a minute on two cores",
-    "small": "about 15 minutes of one core",
+    "small": "about 30 minutes of one core",
     "paper": on_a_tpu(6 * 125e6 * 300e9),
 }
 
@@ -27,17 +27,17 @@ _TASKS: dict[str, tuple[str, dict[str, Any], int, int, tuple[float | None, ...]]
         "race/accuracy",
         {"data": "race:test-high", **_BY_CONTRAST},
         10,
-        20,
+        100,
         (35.2, 34.3, 34.3),
     ),
     "RACE, middle": (
         "race/accuracy",
         {"data": "race:test-middle", **_BY_CONTRAST},
         10,
-        20,
+        100,
         (42.1, 42.3, 42.3),
     ),
-    "CoQA": ("coqa/f1", {}, 5, 10, (34.5, 30.6, 31.1)),
+    "CoQA": ("coqa/f1", {}, 5, 100, (34.5, 30.6, 31.1)),
     "Two-digit addition": ("arithmetic/accuracy", _ADDITION, 50, 50, (0.70, 2.00, 2.00)),
     "Cycled letters": ("scrambling/accuracy", _CYCLED, 100, 50, (0.62, 1.67, 4.63)),
 }

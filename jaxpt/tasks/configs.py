@@ -63,7 +63,7 @@ _HEAD_RECIPES: dict[str, dict[str, Any]] = {
     "biattentive": {"train.epochs": 6.0, "optimizer.learning_rate": 1e-3},
 }
 _MAX_LENGTH = 512
-_DOCUMENTS_PER_BATCH = 8  # a recipe's batch is for sentences, and would leave few steps
+_DOCUMENTS_PER_BATCH = 2  # a recipe's batch is for sentences, and would leave few steps
 # Adapters need a higher learning rate than whole weights. A narrow model's is already high.
 _LORA_FACTOR, _MAX_LORA_RATE = 10, 2e-3
 

@@ -54,6 +54,13 @@ def test_a_row_holds_whole_sentences_of_one_document(data):
     assert states == ["O", "S-PER", "S-PER", "O", "S-LOC"]
 
 
+@pytest.mark.parametrize(("given", "rows"), [("null", 2), (5, 5)])
+def test_a_batch_is_two_documents_unless_it_is_set(data, given, rows):
+    keys = f"data.train={data}", CONTEXT, "data.valid_share=0", f"train.batch_size={given}"
+    task, _ = built("tag", [encoders.vectors()], *keys, with_network=False)
+    assert task.config.train.batch_size == rows
+
+
 def test_training_data_without_documents_is_refused(tmp_path):
     data = write_documents(tmp_path / "a.txt", [["mr/O ada/I-PER"]], marker="")
     with pytest.raises(jaxpt.UserError, match=r"a.txt does not say where its documents start"):
